@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q
+
+.PHONY: demo test test-slow test-services lint gpu-check bench docs clean
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py demo
+
+test: $(VENV)/.dev
+	$(PYTEST) -n 3
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -n 2 -m "slow and not service"
+
+# Needs root and Debian: the tests install and start real NFS, MooseFS, S3, Slurm and Grid Engine.
+test-services: $(VENV)/.dev
+	$(PYTEST) -m service
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict shardrun
+
+# With no network, run it in an environment that has the dependencies: python -m tests.gpu.check
+gpu-check: $(VENV)/.dev
+	$(BIN)/python -m tests.gpu.check
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m tests.docs.reference
+
+clean:
+	rm -rf $(VENV) demo dist
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "shardrun needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[demo]'
+	@touch $@
+
+# ONNX Runtime's GPU wheel wherever there is one; it runs on a CPU too.
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	if $(BIN)/python -m pip install -q --dry-run --no-deps onnxruntime-gpu >/dev/null 2>&1; \
+	then onnx=onnx-gpu; else onnx=onnx; fi; $(BIN)/python -m pip install -q -e ".[dev,$$onnx]"
+	@touch $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(BIN)/python -m pip install -q -e '.[bench]'
+	@touch $@

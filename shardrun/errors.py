@@ -1,0 +1,59 @@
+"""The errors that shardrun expects. Each says the cause and the mend, and is shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ShardrunError(Exception):
+    """The base of every error that shardrun raises on purpose."""
+
+    exit_code = 2
+
+
+class UsageError(ShardrunError):
+    """Nothing could be done: bad arguments, no matching input, a model that does not load, another job's OUT."""
+
+
+class NoJobError(UsageError):
+    """OUT holds no job, or none yet."""
+
+
+class UnfinishedError(ShardrunError):
+    """The run stopped with work left, through no item's fault. The same command continues it."""
+
+    exit_code = 75
+
+
+class StorageError(UnfinishedError):
+    """OUT is full or failing."""
+
+
+class ItemError(ShardrunError):
+    """One item cannot be processed, for a reason that the message gives in full."""
+
+    exit_code = 1
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" for the nearest known word, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def missing_extra(what: str, extra: str) -> UsageError:
+    return UsageError(
+        f"{what} needs a package that is not installed.\nInstall it with: pip install 'shardrun[{extra}]'"
+    )
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Escape control characters and undecodable bytes, so that a file's name cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() or char in keep else _escape(char) for char in text)
+
+
+def _escape(char: str) -> str:
+    if 0xDC80 <= ord(char) <= 0xDCFF:  # how Python carries a byte that is not UTF-8
+        return f"\\x{ord(char) - 0xDC00:02x}"
+    return char.encode("unicode_escape").decode()

@@ -1,0 +1,27 @@
+"""What `shardrun.run` returns."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Summary:
+    """How a run ended. `total`, `done` and `failed` count the whole job's items."""
+
+    total: int
+    done: int
+    failed: int
+    computed: int
+    """The outputs that this runner made."""
+    seconds: float
+    exit_code: int
+    """What the command would exit with."""
+    failed_rows: int = 0
+    """With `split` or `pack`, the error lines in finished pieces."""
+    unreadable_folders: int = 0
+    stopped_by: str | None = None
+    """What ended the run before the job's end: a signal's name, "--max-time", "--limit" or "--no-wait"."""
+    items_per_second: float = 0.0
+    """This runner's rate, start-up left out."""
+    bytes_per_item: float = 0.0
+    bottleneck: str | None = None
+    advice: str | None = None

@@ -1,0 +1,30 @@
+"""Numbers for people."""
+
+
+def duration(seconds: float) -> str:
+    """Two units at most: 4.2s, 3m07s, 5h12m, 500d03h."""
+    if seconds < 59.5:
+        return f"{seconds:.2g}s"
+    whole = round(seconds)
+    for large, small, size, part in (("d", "h", 86400, 3600), ("h", "m", 3600, 60)):
+        if whole >= size:
+            return f"{whole // size}{large}{whole % size // part:02}{small}"
+    return f"{whole // 60}m{whole % 60:02}s"
+
+
+def size(count: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if count < 999.5 or unit == "TB":
+            break
+        count /= 1000
+    return f"{count:.3g} {unit}"
+
+
+def rate(per_second: float) -> str:
+    if 0 < per_second < 0.5:
+        return f"{duration(1 / per_second)} an item"
+    return f"{per_second:,.{0 if per_second >= 100 else 1}f} items/s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
