@@ -1,0 +1,74 @@
+"""List, read, create exclusively, publish and remove. Only this room knows what kind of storage it is."""
+
+import os
+import re
+
+from shardrun.errors import UsageError
+from shardrun.storage import mounts
+from shardrun.storage.base import Info, Listing, Storage, join, split
+from shardrun.storage.patient import FAULTS, PatientStorage
+from shardrun.storage.posix import PosixStorage
+from shardrun.storage.urls import has_secret, holds_secret, is_url, scrub
+
+__all__ = [
+    "FAULTS",
+    "Info",
+    "Listing",
+    "PatientStorage",
+    "Storage",
+    "has_secret",
+    "holds_secret",
+    "is_url",
+    "join",
+    "open_input",
+    "open_output",
+    "scrub",
+    "split",
+]
+
+_FILE_URL = re.compile(r"\A(?:file|local)://(?:localhost(?=/))?")
+
+
+def open_input(location: str) -> Storage:
+    if _is_remote(location):
+        from shardrun.storage.connect import connect
+
+        return connect(location)
+    return PosixStorage(_local_path(location))
+
+
+def open_output(location: str, fsync: bool = True) -> PatientStorage:
+    """Open OUT, which need not exist yet. Nothing is written."""
+    if _is_remote(location):
+        return PatientStorage(_open_store(location))
+    storage = PosixStorage(_local_path(location), fsync)
+    if scheme := mounts.bucket_scheme(storage.filesystem):
+        raise UsageError(
+            f"{location} is a mounted bucket ({storage.filesystem}), where two machines can create the same file.\n"
+            f"Give the bucket's {scheme} URL as OUT instead."
+        )
+    if os.path.lexists(storage.location) and not os.path.isdir(storage.location):
+        raise UsageError(f"OUT must be a folder, and {location} is not one.")
+    return PatientStorage(storage)
+
+
+def _open_store(url: str) -> Storage:
+    from shardrun.storage.connect import connect, store_of
+
+    if not store_of(url):
+        raise UsageError(
+            f"{scrub(url)} cannot be OUT: it has no conditional write, so two runners could make the same file.\n"
+            "OUT is a folder, or an s3://, gs:// or az:// URL."
+        )
+    return connect(url)
+
+
+def _is_remote(location: str) -> bool:
+    return is_url(location) and not _FILE_URL.match(location)
+
+
+def _local_path(location: str) -> str:
+    location = _FILE_URL.sub("", location)
+    if not location:
+        raise UsageError("IN and OUT cannot be empty strings. Is a shell variable not set?")
+    return os.path.abspath(os.path.expanduser(location))

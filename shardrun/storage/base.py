@@ -1,0 +1,136 @@
+"""The one interface to storage. A key is a path under the storage's root, with forward slashes; "" is the root."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+
+class Listing(NamedTuple):
+    """The names in one folder, in no order. Links are followed; a dangling one counts as a file."""
+
+    files: list[str]
+    folders: list[str]
+
+
+class Info(NamedTuple):
+    size: int
+    modified: float
+    """Seconds since 1970, on whichever clock the storage uses."""
+    is_folder: bool = False
+    identity: object = None
+    """Equal for two keys that lead to the same folder. None where there are no links."""
+
+
+class Storage(ABC):
+    """A tree of files. Every method may be called from several threads, and fails with `OSError`.
+
+    Behind a URL, a fault of the whole store (credentials, the bucket, the network) is a `ShardrunError` instead. It
+    has been waited out already, and is never an item's fault.
+    """
+
+    location: str
+    """The absolute path or URL of the root, without any password or token. It is for showing and recording."""
+
+    parallel: int = 1
+    """How many calls are worth having in flight at once."""
+
+    whole_files: bool = False
+    """Whether a file appears only once it is complete, so that none is ever read while it is being copied."""
+
+    holds_empty_placeholders: bool = True
+    """Whether `--placeholder empty` can work here."""
+
+    access_advice: str = "OUT must be a folder that you can write to; to share one with a group, chmod -R g+rwX it."
+
+    def verify(self, scratch_key: str) -> None:  # noqa: B027 (a filesystem needs no proof)
+        """Raise `UsageError` unless a second create is really refused. The key is the caller's own, and unused."""
+
+    def parent(self) -> tuple["Storage", str]:
+        """Return the storage one folder up, with the same credentials, and the root's name in it."""
+        raise NotImplementedError(f"{self.location} has no parent")
+
+    @abstractmethod
+    def list(self, folder: str) -> Listing:
+        """List one folder; a missing one is empty. On a network the answer may be old: see `refresh`."""
+
+    def refresh(self, folder: str) -> None:  # noqa: B027 (most storage has nothing to do)
+        """Make the next listing of this folder a current one."""
+
+    @abstractmethod
+    def info(self, key: str) -> Info | None:
+        """Describe a file or folder, or return None if there is none."""
+
+    def exists(self, key: str) -> bool:
+        """Behind a URL this sees files and the root only: a folder would cost a second request."""
+        return self.info(key) is not None
+
+    @abstractmethod
+    def open(self, key: str) -> BinaryIO:
+        """Open a file afresh, for reading and seeking."""
+
+    def read(self, key: str) -> bytes | None:
+        """Return a file's current content, or None if there is no such file."""
+        try:
+            with self.open(key) as file:
+                return file.read()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    @abstractmethod
+    def local(self, key: str, spare: Path) -> Path:
+        """Return the key as a local path. Remote storage copies it into the folder `spare`, which it makes."""
+
+    @abstractmethod
+    def create(self, key: str, data: bytes) -> bool:
+        """Make a file unless the name is taken. Of any number of callers, one gets True.
+
+        A reader may find the file empty for a moment, or for ever if its maker dies.
+        """
+
+    @abstractmethod
+    def overwrite(self, key: str, data: bytes) -> None:
+        """Write over a file's start, making it if need be. A reader may get a mix of old and new."""
+
+    @abstractmethod
+    def remove(self, key: str) -> None:
+        """Remove a file, if it is there."""
+
+    @abstractmethod
+    def remove_tree(self, key: str) -> None:
+        """Remove a file or a whole folder, if it is there."""
+
+    # A draft is a result on its way to being published. It has a key, but only its writer uses it.
+
+    @abstractmethod
+    def draft_path(self, draft: str) -> Path:
+        """Return the local path at which to write a draft, as a file or a folder. Its parent exists."""
+
+    @abstractmethod
+    def write_draft(self, draft: str, data: bytes) -> None:
+        """Write a draft anew, and flush it."""
+
+    @abstractmethod
+    def flush_draft(self, draft: str) -> None:
+        """Flush what was written at `draft_path`. A failure is final: a second try would report a false success."""
+
+    @abstractmethod
+    def discard_draft(self, draft: str) -> None:
+        """Remove a draft, or a folder of drafts, if it is there."""
+
+    @abstractmethod
+    def publish(self, draft: str, key: str, replace: bool = False) -> bool:
+        """Give a draft the name `key` in one step, and discard it. Return False if the name was taken."""
+
+    def remove_if_empty(self, key: str, draft: str) -> None:
+        """Remove a zero-byte file, but not one that is filled at the same moment. `draft` is a name to work with."""
+        raise NotImplementedError(f"{self.location} cannot hold in-place placeholders")
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def split(key: str) -> tuple[str, str]:
+    """Return a key's folder and name."""
+    folder, _, name = key.rpartition("/")
+    return folder, name

@@ -1,0 +1,126 @@
+"""The few requests that shardrun makes of an fsspec filesystem. Errors are the library's own."""
+
+import errno
+import html
+import re
+from collections.abc import Callable
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+from urllib.parse import quote, unquote
+
+from shardrun.storage.base import Info, Listing, join, split
+
+Send = Callable[[Callable[[], Any]], Any]
+"""Makes a request, and repeats it after a passing fault."""
+
+BLOCK = 4 * 2**20
+"""How much an open file asks for at a time."""
+_HREF = re.compile(r"""<a\s[^>]*?href=(["'])(.*?)\1""", re.IGNORECASE)
+
+
+class Client:
+    """Works on any filesystem. A subclass knows a cheaper or a safer way for its own."""
+
+    def __init__(self, filesystem: Any) -> None:
+        self.filesystem = filesystem
+
+    def path(self, root: str, key: str) -> str:
+        path = root + key if root == "/" or not key else join(root, key)
+        # Some libraries read every path as a URL, and would quietly use the file named by what precedes a "#".
+        if not self.filesystem._strip_protocol(path).endswith(key):
+            raise OSError(errno.EINVAL, f"{type(self.filesystem).__name__} cannot address this name")
+        return path
+
+    def parent(self, root: str) -> tuple[str, str]:
+        folder, name = split(root)
+        return folder or ("/" if root.startswith("/") else ""), name
+
+    def info(self, path: str) -> Info:
+        found = self.filesystem.info(path)
+        return Info(found.get("size") or 0, _modified(found), found["type"] == "directory")
+
+    def root_info(self, path: str) -> Info:
+        return self.info(path)
+
+    def file_info(self, path: str) -> Info:
+        found = self.info(path)
+        if found.is_folder:
+            raise FileNotFoundError(path)
+        return found
+
+    def list(self, path: str, send: Send) -> Listing:
+        listing = Listing([], [])
+        for entry in send(lambda: self.filesystem.ls(path, detail=True)):
+            if entry["name"].strip("/") == path.strip("/"):  # the folder's own marker, or the path is a file's
+                continue
+            is_folder = entry["type"] == "directory" or entry["name"].endswith("/")
+            if entry["type"] == "link":
+                is_folder = send(partial(self.filesystem.isdir, entry["name"]))
+            (listing.folders if is_folder else listing.files).append(split(entry["name"].rstrip("/"))[1])
+        return listing
+
+    def read(self, path: str) -> bytes:
+        return cast(bytes, self.filesystem.cat_file(path))
+
+    def open(self, path: str) -> BinaryIO:
+        return cast(BinaryIO, self.filesystem.open(path, "rb", block_size=BLOCK))
+
+    def download(self, path: str, target: Path) -> None:
+        """Copy a file. For a folder, raise."""
+        self.file_info(path)
+        self.filesystem.get_file(path, str(target))
+
+    def put(self, path: str, content: bytes | Path, exclusive: bool, send: Send) -> None:
+        # Never open("xb"): with no bytes that overwrites, and after an exception it publishes the part written.
+        mode = "create" if exclusive else "overwrite"
+        if isinstance(content, bytes):
+            send(lambda: self.filesystem.pipe_file(path, content, mode=mode))
+        else:
+            send(lambda: self.filesystem.put_file(str(content), path, mode=mode))
+
+    def put_in_parts(self, path: str, content: Path, exclusive: bool, send: Send) -> None:
+        """Put a file the way a large one is put."""
+        self.put(path, content, exclusive, send)
+
+    def remove(self, path: str) -> None:
+        self.filesystem.rm_file(path)
+
+
+class WebClient(Client):
+    """HTTP, where names are escaped, a folder is an index page, and the query goes with every request."""
+
+    def __init__(self, filesystem: Any, query: str) -> None:
+        super().__init__(filesystem)
+        self._query = f"?{query}" if query else ""
+
+    def path(self, root: str, key: str) -> str:
+        return (join(root, quote(key)) if key else root) + self._query
+
+    def parent(self, root: str) -> tuple[str, str]:
+        folder, name = split(root)
+        return folder, unquote(name)
+
+    def info(self, path: str) -> Info:
+        found = self.filesystem.info(path)
+        address = found.get("url", path).partition("?")[0]  # servers redirect a folder to its name with a slash
+        return Info(found.get("size") or 0, _modified(found), address.endswith("/") or address.count("/") == 2)
+
+    def list(self, path: str, send: Send) -> Listing:
+        page = send(lambda: self.read(path.removesuffix(self._query) + "/" + self._query)).decode(errors="replace")
+        # Only relative links to what lies directly inside: an index also links to its parent and to its own sortings.
+        targets = {html.unescape(match[1]).removeprefix("./") for match in _HREF.findall(page)}
+        inside = [each for each in targets if each.strip("/") and not set(each.removesuffix("/")) & set("/?#:")]
+        names = [unquote(each) for each in inside]
+        return Listing([n for n in names if not n.endswith("/")], [n[:-1] for n in names if n.endswith("/")])
+
+
+def _modified(found: dict[str, Any]) -> float:
+    """Each library has its own name and type for a file's time."""
+    for name in ("mtime", "LastModified", "last_modified", "created"):
+        if isinstance(when := found.get(name), datetime):
+            return when.timestamp()
+        if isinstance(when, int | float):
+            return when
+    return 0.0

@@ -1,0 +1,111 @@
+"""OUT as the protocol sees it: a passing fault is waited out, and a lasting one stops the run and blames no item."""
+
+import errno
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from shardrun.errors import ShardrunError, StorageError, UsageError
+from shardrun.storage.base import Info, Listing, Storage
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+FAULTS = frozenset({errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ESTALE, errno.EACCES})
+"""Errors that are the storage's and not an item's, even when a handler meets them while writing its result."""
+
+_PAUSES = (0.05, 0.2, 0.5, 1.0)
+
+
+class PatientStorage:
+    """Raises `StorageError`, or `UsageError` for a lack of permission. Only a name too long stays an `OSError`."""
+
+    def __init__(self, raw: Storage, sleep: Callable[[float], None] = time.sleep) -> None:
+        self.raw = raw
+        self.location = raw.location
+        self._sleep = sleep
+        self._pooled = pooled = threading.local()
+        # It starts its threads only when they are used.
+        self._threads = ThreadPoolExecutor(raw.parallel, "storage", lambda: setattr(pooled, "inside", True))
+
+    def retry(self, call: Callable[..., T], *arguments: object) -> T:
+        pauses = iter(_PAUSES)
+        while True:
+            try:
+                return call(*arguments)
+            except OSError as error:
+                if error.errno == errno.ENAMETOOLONG:
+                    raise
+                # EACCES too can pass: another user has made a folder, and is about to open it to the group.
+                if (pause := next(pauses, None)) is None:
+                    raise self.explain(error) from None
+            self._sleep(pause)
+
+    def explain(self, error: OSError) -> ShardrunError:
+        cause = error.strerror or str(error)
+        if error.errno in (errno.EACCES, errno.EPERM, errno.ENOTDIR):
+            return UsageError(f"Cannot use {error.filename or self.location}: {cause}.\n{self.raw.access_advice}")
+        mend = "Make room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Wait until the storage is well"
+        return StorageError(f"Cannot use {self.location}: {cause}.\n{mend}, then run the same command again.")
+
+    def map(self, call: Callable[[T], R], values: Iterable[T]) -> list[R]:
+        """Apply a function that calls the storage, from several threads where the calls are slow."""
+        values = list(values)
+        # Were the pool's own threads to queue work and wait for it, none might be left to do it.
+        if self.raw.parallel == 1 or len(values) < 2 or hasattr(self._pooled, "inside"):
+            return [call(value) for value in values]
+        return list(self._threads.map(call, values))
+
+    def verify(self, scratch_key: str) -> None:
+        self.retry(self.raw.verify, scratch_key)
+
+    def list(self, folder: str, fresh: bool = False) -> Listing:
+        if fresh:
+            self.raw.refresh(folder)
+        return self.retry(self.raw.list, folder)
+
+    def info(self, key: str) -> Info | None:
+        return self.retry(self.raw.info, key)
+
+    def exists(self, key: str) -> bool:
+        return self.retry(self.raw.exists, key)
+
+    def read(self, key: str) -> bytes | None:
+        return self.retry(self.raw.read, key)
+
+    def peek(self, key: str) -> bytes | None:
+        """Read another runner's file, once. One that cannot be read looks empty."""
+        try:
+            return self.raw.read(key)
+        except OSError:
+            return b""
+
+    def create(self, key: str, data: bytes) -> bool:
+        try:
+            return self.raw.create(key, data)
+        except OSError:
+            # The call may have worked, and only its reply been lost.
+            return self.retry(lambda: self.raw.create(key, data) or (bool(data) and self.raw.read(key) == data))
+
+    def overwrite(self, key: str, data: bytes) -> None:
+        self.retry(self.raw.overwrite, key, data)
+
+    def remove(self, key: str) -> None:
+        self.retry(self.raw.remove, key)
+
+    def remove_tree(self, key: str) -> None:
+        self.retry(self.raw.remove_tree, key)
+
+    def publish(self, draft: str, key: str, replace: bool = False) -> bool:
+        return self.retry(self.raw.publish, draft, key, replace)
+
+    def put(self, draft: str, key: str, data: bytes, replace: bool = False) -> bool:
+        """Publish a record. Each try writes it anew, since a runner that finishes the job may clear the draft."""
+
+        def attempt() -> bool:
+            self.raw.write_draft(draft, data)
+            return self.raw.publish(draft, key, replace)
+
+        return self.retry(attempt)

@@ -1,0 +1,239 @@
+"""Storage on a filesystem, local or shared. It relies on `O_EXCL`, `link` and `rename`, and on no lock."""
+
+import contextlib
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from shardrun.storage import mounts
+from shardrun.storage.base import Info, Listing, Storage
+
+T = TypeVar("T")
+
+_ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG}
+_UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
+_EXCLUSIVE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_NUDGE = ".shardrun-refresh"
+
+
+class PosixStorage(Storage):
+    def __init__(self, root: str, fsync: bool = True) -> None:
+        self.location = root
+        self.filesystem = mounts.filesystem_of(root)
+        self.parallel = 1 if mounts.is_local(self.filesystem) else 16
+        self._root = os.path.join(root, "")
+        self._fsync = fsync
+
+    def parent(self) -> tuple[Storage, str]:
+        folder, name = os.path.split(self.location)
+        return PosixStorage(folder, self._fsync), name
+
+    def list(self, folder: str) -> Listing:
+        listing = Listing([], [])
+        try:
+            entries = os.scandir(self._root + folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return listing
+        with entries:
+            for entry in entries:
+                if entry.is_file(follow_symlinks=False):
+                    listing.files.append(entry.name)
+                elif os.path.isdir(entry):
+                    listing.folders.append(entry.name)
+                elif entry.is_symlink() and (os.path.isfile(entry) or not os.path.exists(entry)):
+                    listing.files.append(entry.name)
+        return listing
+
+    def refresh(self, folder: str) -> None:
+        # An NFS client keeps a listing until it sees the folder's time move. A change of its own makes it look.
+        if self.filesystem.startswith("nfs"):
+            path = os.path.join(self._root + folder, _NUDGE)
+            with contextlib.suppress(OSError):
+                os.close(os.open(path, _EXCLUSIVE, 0o666))
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+    def info(self, key: str) -> Info | None:
+        try:
+            found = os.stat(self._root + key)
+        except OSError as error:
+            if error.errno in _ABSENT:
+                return None
+            raise
+        return Info(found.st_size, found.st_mtime, stat.S_ISDIR(found.st_mode), (found.st_dev, found.st_ino))
+
+    def open(self, key: str) -> BinaryIO:
+        return open(self._root + key, "rb")
+
+    def local(self, key: str, spare: Path) -> Path:
+        return Path(self._root + key)
+
+    def create(self, key: str, data: bytes) -> bool:
+        path = self._root + key
+        try:
+            fd = self._open(path, _EXCLUSIVE)
+        except FileExistsError:
+            return False
+        try:
+            _write_and_close(fd, data, fsync=False)
+        except OSError:
+            self.remove(key)  # an empty placeholder would block the item for a whole timeout
+            raise
+        return True
+
+    def overwrite(self, key: str, data: bytes) -> None:
+        # No O_TRUNC, which shows readers an empty file, and no rename, which gives NFS readers ESTALE.
+        _write_and_close(self._open(self._root + key, os.O_WRONLY | os.O_CREAT), data, fsync=False)
+
+    def remove(self, key: str) -> None:
+        try:
+            os.unlink(self._root + key)
+        except OSError as error:
+            if error.errno not in _ABSENT:
+                raise
+
+    def remove_tree(self, key: str) -> None:
+        path = self._root + key
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path, ignore_errors=True)  # others may be clearing the same folder
+            if os.path.lexists(path):
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.rmtree(path)
+        else:
+            self.remove(key)
+
+    def draft_path(self, draft: str) -> Path:
+        path = Path(self._root + draft)
+        self._make_folder(str(path.parent))
+        return path
+
+    def write_draft(self, draft: str, data: bytes) -> None:
+        try:
+            fd = self._open(self._root + draft, _EXCLUSIVE)
+        except FileExistsError:
+            # Never truncate it: it may already be linked under an output's name.
+            self.remove_tree(draft)
+            fd = self._open(self._root + draft, _EXCLUSIVE)
+        _write_and_close(fd, data, self._fsync)
+
+    def flush_draft(self, draft: str) -> None:
+        if not self._fsync and self._group is None:
+            return
+        root = self._root + draft
+        inside = [os.path.join(at, name) for at, folders, files in os.walk(root) for name in (*files, *folders)]
+        for path in (*inside, root):
+            if os.path.islink(path) or not (os.path.isfile(path) or os.path.isdir(path)):
+                continue
+            fd = os.open(path, os.O_RDONLY)
+            try:
+                self._share(fd)
+                if self._fsync:
+                    _fsync(fd)
+            finally:
+                os.close(fd)
+
+    def discard_draft(self, draft: str) -> None:
+        self.remove_tree(draft)
+
+    def publish(self, draft: str, key: str, replace: bool = False) -> bool:
+        source, target = self._root + draft, self._root + key
+        try:
+            self._in_its_folder(target, lambda: os.rename(source, target) if replace else self._name(source, target))
+        except OSError as error:
+            # The name is taken, or someone has cleared the draft because it is.
+            taken = (errno.EEXIST, errno.ENOTEMPTY, errno.EISDIR, errno.ENOTDIR, errno.ENOENT, errno.ESTALE)
+            if error.errno != errno.EEXIST:
+                self.refresh(os.path.dirname(key))  # NFS remembers, from the claim, that the name was free
+                if not (error.errno in taken and os.path.lexists(target)):
+                    raise
+            self.discard_draft(draft)
+            return False
+        self.remove(draft)
+        return True
+
+    def remove_if_empty(self, key: str, draft: str) -> None:
+        found = self.info(key)
+        if found is None or found.size or found.is_folder:
+            return
+        # A result may replace it between that look and an unlink. Moved aside, it can be looked at in peace.
+        aside = self.draft_path(draft)
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(self._root + key, aside)
+            if aside.is_dir() or aside.stat().st_size:
+                self.publish(draft, key, replace=True)
+            self.remove(draft)
+
+    def _name(self, source: str, target: str) -> None:
+        """Give `source` the name `target`, or raise FileExistsError."""
+        try:
+            return os.link(source, target)
+        except OSError as error:
+            # Not remembered: a folder, or a file that a container wrote as another user, gets the same refusal.
+            if error.errno not in _UNSUPPORTED:
+                raise
+        # Renaming never replaces a folder that has content. For a file, one whole result may replace another here.
+        if os.path.lexists(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
+        return os.rename(source, target)
+
+    def _open(self, path: str, flags: int) -> int:
+        fd = self._in_its_folder(path, lambda: os.open(path, flags, 0o666))
+        self._share(fd)
+        return fd
+
+    def _in_its_folder(self, path: str, call: Callable[[], T]) -> T:
+        try:
+            return call()
+        except FileNotFoundError:
+            self._make_folder(os.path.dirname(path))
+            return call()
+
+    def _make_folder(self, path: str) -> None:
+        try:
+            self._in_its_folder(path, lambda: os.mkdir(path))
+        except FileExistsError:
+            return
+        if path.startswith(self._root):
+            self._share(path)
+
+    @cached_property
+    def _group(self) -> int | None:
+        """The group that may write the root, if one may."""
+        root = os.stat(self.location)
+        return root.st_gid if root.st_mode & stat.S_IWGRP else None
+
+    def _share(self, file: int | str) -> None:
+        """Give the root's group the owner's rights on a new file or folder, whatever the umask."""
+        with contextlib.suppress(OSError):  # not a member of the group, or a filesystem without modes
+            if self._group is None:
+                return
+            found = os.stat(file)
+            mode = stat.S_IMODE(found.st_mode)
+            if found.st_gid != self._group:
+                os.chown(file, -1, self._group)
+            if (wanted := mode | (mode & stat.S_IRWXU) >> 3) != mode:
+                os.chmod(file, wanted)
+
+
+def _write_and_close(fd: int, data: bytes, fsync: bool) -> None:
+    try:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(fd, rest) :]
+        if fsync:
+            _fsync(fd)
+    finally:
+        os.close(fd)  # NFS reports a full disk here
+
+
+def _fsync(fd: int) -> None:
+    try:
+        os.fsync(fd)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise

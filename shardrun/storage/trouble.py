@@ -1,0 +1,95 @@
+"""What a remote store's error means, whichever library raised it."""
+
+import errno
+import os
+import socket
+from collections.abc import Iterator
+from enum import Enum, auto
+
+
+class Trouble(Enum):
+    ABSENT = auto()
+    TAKEN = auto()
+    """The condition on a put did not hold."""
+    DENIED = auto()
+    BUSY = auto()
+    """Throttled, in conflict with another writer, or failing on its side."""
+    UNREACHABLE = auto()
+    """No answer came, so the request may or may not have been carried out."""
+    CREDENTIALS = auto()
+    NO_BUCKET = auto()
+    UNSUPPORTED = auto()
+    OTHER = auto()
+
+
+# Errors are known by name, so that no store's library has to be installed for another's sake.
+_NAMES = {
+    Trouble.CREDENTIALS: """
+        AuthorizationHeaderMalformed ExpiredToken InvalidAccessKeyId InvalidToken SignatureDoesNotMatch
+        TokenRefreshRequired RequestTimeTooSkewed NoCredentialsError PartialCredentialsError ProfileNotFound
+        CredentialRetrievalError SSOError TokenRetrievalError DefaultCredentialsError RefreshError
+        ClientAuthenticationError AuthenticationException""",
+    Trouble.NO_BUCKET: "NoSuchBucket InvalidBucketName ContainerNotFound",
+    Trouble.TAKEN: "BlobAlreadyExists",
+    Trouble.BUSY: "SlowDown RequestTimeout InternalError BadDigest IncompleteBody XAmzContentSHA256Mismatch",
+    Trouble.UNREACHABLE: """
+        ConnectionError TimeoutError FSTimeoutError HTTPClientError IncompleteReadError ResponseParserError
+        ClientConnectionError ClientPayloadError ServiceRequestError ServiceResponseError""",
+}
+_BY_NAME = {name: trouble for trouble, names in _NAMES.items() for name in names.split()}
+_BY_STATUS = {
+    401: Trouble.CREDENTIALS,
+    403: Trouble.DENIED,
+    404: Trouble.ABSENT,
+    412: Trouble.TAKEN,
+    501: Trouble.UNSUPPORTED,
+} | dict.fromkeys((408, 409, 429, 500, 502, 503, 504), Trouble.BUSY)
+_BY_TYPE = (
+    ((FileNotFoundError, NotADirectoryError), Trouble.ABSENT),
+    ((FileExistsError,), Trouble.TAKEN),
+    ((PermissionError,), Trouble.DENIED),
+    ((socket.gaierror,), Trouble.UNREACHABLE),
+)
+
+
+def diagnose(error: BaseException) -> tuple[Trouble, str]:
+    """Return the kind of an error, and its cause in one line. The line may hold secrets."""
+    # fsspec's wrappers lose the meaning: a lost race becomes EINVAL, a refused connection "file not found".
+    for cause in _causes(error):
+        code, status = _reply(cause)
+        names = [code, *(kind.__name__ for kind in type(cause).__mro__)]
+        if trouble := next((_BY_NAME[name] for name in names if name in _BY_NAME), _BY_STATUS.get(status)):
+            return trouble, _line(cause)
+    if str(error).startswith("Forbidden"):  # all that gcsfs says of a 403
+        return Trouble.DENIED, _line(error)
+    return next((trouble for kinds, trouble in _BY_TYPE if isinstance(error, kinds)), Trouble.OTHER), _line(error)
+
+
+def store_code(error: BaseException) -> str:
+    """The store's own name for an error, such as "NoSuchKey"."""
+    return next((code for cause in _causes(error) if (code := _reply(cause)[0])), "")
+
+
+def absent() -> OSError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _reply(error: BaseException) -> tuple[str, int]:
+    """Return the store's error code and the HTTP status, where an error carries them."""
+    if isinstance(reply := getattr(error, "response", None), dict):
+        return reply.get("Error", {}).get("Code", ""), reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    statuses = (getattr(error, name, None) for name in ("status_code", "status", "code"))
+    return getattr(error, "error_code", None) or "", next((each for each in statuses if isinstance(each, int)), 0)
+
+
+def _line(error: BaseException) -> str:
+    text = getattr(error, "strerror", None) or str(error) or type(error).__name__
+    if isinstance(reply := getattr(error, "response", None), dict) and (said := reply.get("Error")):
+        text = f"{said.get('Message') or 'no reason given'} ({said.get('Code')})"
+    return " ".join(text.split()).rstrip(".")[:400]

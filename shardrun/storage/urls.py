@@ -1,0 +1,63 @@
+"""Tell URLs from paths, and keep the secrets in them out of everything that is shown or stored."""
+
+import re
+from urllib.parse import quote, unquote
+
+_URL = re.compile(r"(?:\w+::)*([A-Za-z][A-Za-z0-9+.-]*)://")
+_WEB = ("http://", "https://")
+# Cloud keys hold slashes, and people paste them unescaped. Digits and then a slash are a port.
+_PASSWORD = re.compile(r"(?<=://)[^/:\[]*:(?!\d*/)[^@]*@(?:[^/]*@)?")
+_USER = re.compile(r"(?<=://)[^/]*@")
+# In a bucket, a question mark is part of a name, so only a query that looks like credentials counts.
+_TOKEN = re.compile(r"\?(?:[^/]*&)?[\w.-]*(?:sig|token|key|secret|passw|credential|auth)[\w.-]*=.*", re.I | re.S)
+_QUERY = re.compile(r"\?.+", re.S)
+_CREDENTIAL = re.compile(r"(?i)(token|secret|passw(or)?d|(api|access|secret)[_-]?key)\"? ?=|authorization: ")
+_URL_IN_WORD = re.compile(r"[A-Za-z][\w+.-]*://[^\s'\"]+")
+_LINK = re.compile(r"::(?=\w+(?:://|::))")
+
+
+def is_url(location: str) -> bool:
+    return _URL.match(location) is not None
+
+
+def scheme(url: str) -> str:
+    """Return "s3" for s3://bucket, and the outermost one of a chain such as zip://a::s3://bucket/b.zip."""
+    return re.split("://|::", url, maxsplit=1)[0]
+
+
+def links(url: str) -> list[str]:
+    """Split a chain of URLs. A single URL is a chain of one."""
+    return _LINK.split(url)
+
+
+def has_secret(url: str) -> bool:
+    """Whether a location holds a password or a token."""
+    return scrub(url) != url
+
+
+def holds_secret(word: str) -> bool:
+    """Whether an option or a word of a command looks as if it held one: `token=…`, or such a URL anywhere in it."""
+    return bool(has_secret(word) or _CREDENTIAL.search(word) or any(map(has_secret, _URL_IN_WORD.findall(word))))
+
+
+def scrub(location: str) -> str:
+    """Return a location without its passwords and tokens, fit to be shown and recorded."""
+    return "::".join(_take_apart(link)[0] for link in links(location)) if is_url(location) else location
+
+
+def redact(text: str, url: str) -> str:
+    """Clear a library's message of the secrets in `url`, and of those in any URL that it quotes."""
+    found = [secret for link in links(url) for secret in _take_apart(link)[1]]
+    parts = {part for secret in found for part in (secret, *re.split("[?&:@=]", secret)) if len(part) > 5}
+    for part in sorted({form for each in parts for form in (each, quote(each), unquote(each))}, key=len, reverse=True):
+        text = text.replace(part, "***")
+    return re.sub(r"\w+://[^\s'\"]+", lambda match: scrub(match[0]), text)
+
+
+def _take_apart(url: str) -> tuple[str, list[str]]:
+    secrets = []
+    for pattern in (_QUERY, _PASSWORD, _USER) if url.lower().startswith(_WEB) else (_TOKEN, _PASSWORD):
+        if match := pattern.search(url):
+            secrets.append(match[0])
+            url = url[: match.start()] + url[match.end() :]
+    return url, secrets

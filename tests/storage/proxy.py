@@ -1,0 +1,140 @@
+"""A loopback proxy in front of the test S3 server. It counts requests, and misbehaves on demand."""
+
+import http.client
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+from urllib.parse import parse_qs, unquote, urlsplit
+
+
+class Request(NamedTuple):
+    kind: str
+    """GET, HEAD, PUT, DELETE, LIST, or for an upload in parts START, PART, COMPLETE, ABORT."""
+    key: str
+
+
+def classify(method, target):
+    url = urlsplit(target)
+    query = parse_qs(url.query, keep_blank_values=True)
+    if "list-type" in query:
+        return Request("LIST", query.get("prefix", [""])[0])
+    if "uploads" in query or "uploadId" in query:
+        kinds = {"POST": "COMPLETE" if "uploadId" in query else "START", "PUT": "PART", "DELETE": "ABORT"}
+        method = kinds[method]
+    return Request(method, unquote(url.path).lstrip("/").partition("/")[2])
+
+
+def refuse(status, code):
+    """Answer with an S3 error, without asking the server."""
+    body = f"<Error><Code>{code}</Code><Message>The proxy says so.</Message></Error>".encode()
+    return lambda forward: (status, [("Content-Length", str(len(body)))], body)
+
+
+def answer(xml):
+    return lambda forward: (200, [("Content-Length", str(len(xml.encode())))], xml.encode())
+
+
+def lose_reply(forward):
+    """The server carries the request out, and the client never hears."""
+    forward()
+
+
+def lose_request(forward):
+    pass
+
+
+def cut_short(forward):
+    status, headers, body = forward()
+    return status, [*headers, ("Connection", "close")], body[: len(body) // 2]
+
+
+def ignore_condition(forward):
+    return forward(without="If-None-Match")
+
+
+class Proxy(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, upstream):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream = urlsplit(upstream).netloc
+        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.requests = []
+        self._faults = []
+        self._lock = threading.Lock()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def on(self, kind, fault, times=1, key=""):
+        """Let `fault(forward)` answer the next requests of this kind whose key holds `key`."""
+        self._faults.append([kind, key, fault, times])
+
+    def take_counts(self):
+        with self._lock:
+            taken, self.requests = self.requests, []
+        return dict(Counter(request.kind for request in taken))
+
+    def fault_for(self, request):
+        with self._lock:
+            self.requests.append(request)
+            for rule in self._faults:
+                kind, key, fault, times = rule
+                if times and kind == request.kind and key in request.key:
+                    rule[3] -= 1
+                    return fault
+        return lambda forward: forward()
+
+    def handle_error(self, request, client_address):
+        """Clients are killed and hang up on purpose."""
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def relay(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        fault = self.server.fault_for(classify(self.command, self.path))
+        reply = fault(lambda without=None: self.forward(body, without))
+        if reply is None:
+            self.close_connection = True
+            return
+        status, headers, content = reply
+        self.send_response_only(status)
+        for name, value in headers:
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else content)
+
+    def forward(self, body, without):
+        headers = {name: value for name, value in self.headers.items() if name not in ("Expect", without)}
+        if without:
+            headers = _sign_again(self.command, f"http://{headers['Host']}{self.path}", headers, body)
+        connection = http.client.HTTPConnection(self.server.upstream, timeout=60)
+        try:
+            connection.request(self.command, self.path, body, headers)
+            reply = connection.getresponse()
+            content = reply.read()
+        finally:
+            connection.close()
+        kept = [(name, value) for name, value in reply.getheaders() if name.lower() != "transfer-encoding"]
+        if reply.getheader("Content-Length") is None:
+            kept.append(("Content-Length", str(len(content))))
+        return reply.status, kept, content
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+
+def _sign_again(method, url, headers, body):
+    """The signature covers the condition, so a request without it needs a new one, with the test server's keys."""
+    from botocore.auth import S3SigV4Auth
+    from botocore.awsrequest import AWSRequest
+    from botocore.credentials import Credentials
+
+    request = AWSRequest(method, url, headers, body)
+    S3SigV4Auth(Credentials("testing", "testing-secret"), "s3", "us-east-1").add_auth(request)
+    return dict(request.headers)
