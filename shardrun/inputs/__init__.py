@@ -1,0 +1,1 @@
+"""Find the items in IN, and read the kinds of file that people keep there."""

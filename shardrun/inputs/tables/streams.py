@@ -1,0 +1,111 @@
+"""Read a file that may be remote or compressed: in large blocks, telling damage from a failure of the storage."""
+
+import bz2
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO, cast
+
+from shardrun.errors import ItemError, missing_extra
+
+BLOCK = 4 << 20
+COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst")
+
+_SIGNATURES = {
+    "gzip": rb"\x1f\x8b",
+    "bzip2": rb"BZh[1-9](?:1AY&SY|\x17rE8P\x90)",
+    "xz": rb"\xfd7zXZ\x00",
+    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+}
+
+
+class _Borrowed(io.RawIOBase):
+    """A view of the caller's file, which stays open when the view is closed."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._file.seek(offset, whence)
+        return self._file.tell()
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(len(buffer))
+        memoryview(buffer)[: len(data)] = data
+        return len(data)
+
+
+def buffered(file: BinaryIO, size: int = BLOCK) -> BinaryIO:
+    """Return the file from its start, to be fetched at least `size` bytes at a time."""
+    file.seek(0)
+    return io.BufferedReader(_Borrowed(file), size)
+
+
+def peek(file: BinaryIO, size: int) -> bytes:
+    return buffered(file, size).read(size)
+
+
+def compression(file: BinaryIO) -> str | None:
+    """Go by content, since a download is often unpacked on the way and keeps its name."""
+    head = peek(file, 10)
+    return next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, head)), None)
+
+
+def unpacked(file: BinaryIO, kind: str | None) -> BinaryIO:
+    """Return the file's content from its start, for reading forwards."""
+    source = buffered(file)
+    if kind is None:
+        return source
+    if kind == "zstd":
+        try:
+            import pyarrow
+        except ImportError:
+            raise missing_extra("Reading zstd", "tables") from None
+        return cast(BinaryIO, pyarrow.CompressedInputStream(source, "zstd"))
+    openers: dict[str, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
+    return cast(BinaryIO, openers[kind](source))
+
+
+def blocks(file: BinaryIO, offset: int = 0, size: int | None = None) -> Iterator[bytes]:
+    """Yield that range of the content. Compressed content has to be unpacked from its start."""
+    kind = compression(file)
+    stream, position = (unpacked(file, kind), 0) if kind else (file, offset)
+    if not kind:
+        file.seek(offset)
+    while position < offset and (skipped := stream.read(min(BLOCK, offset - position))):
+        position += len(skipped)
+    while block := stream.read(BLOCK if size is None else min(BLOCK, offset + size - position)):
+        position += len(block)
+        yield block
+
+
+def is_damage(error: BaseException) -> bool:
+    """bz2 and Arrow report bad data as a bare OSError, where a failing disk or network gives a number or a subclass."""
+    if type(error) is OSError:
+        return error.errno is None
+    return isinstance(error, EOFError | gzip.BadGzipFile | zlib.error | lzma.LZMAError)
+
+
+@contextmanager
+def reporting_damage(name: str, *signs: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not (is_damage(error) or isinstance(error, signs)):
+            raise
+        raise damaged(name, str(error)) from None
+
+
+def damaged(name: str, cause: str) -> ItemError:
+    cause = cause.strip().partition("\n")[0].rstrip(".") or "it ends too soon"
+    return ItemError(f"{name} is damaged or cut off: {cause}.\nCopy or download it again.")

@@ -1,0 +1,42 @@
+import io
+import json
+
+from shardrun.errors import ItemError
+from shardrun.inputs.tables import Table, TableOptions, plan_table, read_piece
+
+
+class Metered(io.BytesIO):
+    """Counts what a remote file would charge for."""
+
+    reads = fetched = 0
+
+    def read(self, size=-1):
+        data = super().read(size)
+        self.reads += 1
+        self.fetched += len(data)
+        return data
+
+
+def plan(data, name="t.csv", rows=2, **options):
+    return plan_table(io.BytesIO(as_bytes(data)), name, rows, TableOptions(**options))
+
+
+def read(data, name="t.csv", rows=2, **options):
+    """Read every piece as a worker would: from its own record, with a file of its own."""
+    table, found = plan(data, name, rows, **options), []
+    for index, piece in enumerate(table.pieces):
+        sent = Table.from_record(json.loads(json.dumps(table.only(index).to_record())))
+        numbered = list(read_piece(io.BytesIO(as_bytes(data)), name, sent, index))
+        assert len(numbered) == piece.rows == min(rows, table.rows - piece.first_row)
+        found += numbered
+    assert [number for number, _ in found] == list(range(table.rows))
+    return [value for _, value in found]
+
+
+def as_bytes(data):
+    return data.encode() if isinstance(data, str) else data
+
+
+def error_of(value):
+    assert isinstance(value, ItemError)
+    return str(value)
