@@ -1,0 +1,23 @@
+"""Find, choose and reserve GPUs, and count CPUs. Nothing here imports a runtime or starts CUDA."""
+
+from shardrun.devices.choose import Busy, Choice, choose_devices
+from shardrun.devices.cpus import allotted_cpus
+from shardrun.devices.device import CPU, Device, Grant
+from shardrun.devices.nvml import Gpu, Machine, sample, survey
+from shardrun.devices.request import GpuRequest, parse_gpus
+
+__all__ = [
+    "CPU",
+    "Busy",
+    "Choice",
+    "Device",
+    "Gpu",
+    "GpuRequest",
+    "Grant",
+    "Machine",
+    "allotted_cpus",
+    "choose_devices",
+    "parse_gpus",
+    "sample",
+    "survey",
+]

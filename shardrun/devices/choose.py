@@ -1,0 +1,211 @@
+"""From --gpus, the environment and the machine to the devices of one run."""
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from shardrun.devices.device import CPU, Device, Grant
+from shardrun.devices.idle import Use, describe_process
+from shardrun.devices.nvml import Gpu, Machine, survey
+from shardrun.devices.request import GpuRequest
+from shardrun.devices.reserve import Reservation
+from shardrun.devices.visible import VARIABLE, Candidate, Unidentified, matching, permitted
+from shardrun.errors import UsageError, printable
+
+log = logging.getLogger("shardrun")
+
+
+@dataclass
+class Choice:
+    """The devices to run on, never empty. Keep this object for as long as they should stay reserved."""
+
+    devices: list[Device]
+    _reservations: list[Reservation] = field(default_factory=list, repr=False)
+
+    def release(self) -> None:
+        while self._reservations:
+            self._reservations.pop().release()
+
+
+@dataclass(frozen=True)
+class Busy:
+    """No GPU is idle now. Ask again later."""
+
+    message: str
+
+
+def choose_devices(request: GpuRequest | None, *, require_gpu: bool, grant: Grant) -> Choice | Busy:
+    """Choose without waiting. `request` is None when --gpus was not given; only `idle` can be answered with Busy."""
+    if request and request.kind == "none":
+        if require_gpu:
+            raise UsageError("--gpus none and --require-gpu contradict each other.\nLeave one of them out.")
+        return Choice([CPU])
+    machine = survey()
+    candidates = permitted(machine, grant, os.environ)
+    if request is None and candidates and names_no_gpu(grant):
+        cause = f"the scheduler ({grant.scheduler}) named none for this job, and those here may be other people's"
+        return _without_gpu(cause, require_gpu, "Ask it for a GPU, or say which to use with --gpus (all, idle, 0,2).")
+    if request and request.kind == "named":
+        candidates = _named(request, candidates, machine, grant)
+    usable = _usable(candidates, machine)
+    if not usable:
+        cause = "; ".join(_faults(candidates)) or _why_none(machine, grant)
+        if request and request.kind == "named":
+            raise UsageError(f"--gpus {request} cannot be used: {cause}.\nChoose another GPU, or --gpus none.")
+        return _without_gpu(cause, require_gpu)
+    if request and request.kind == "idle":
+        return _take_idle(_judgeable(usable, machine), request.count)
+    return _take_all(usable)
+
+
+def _notice(message: str) -> None:
+    # The whole text is the template, so that each distinct notice shows once however often a waiting runner asks.
+    log.warning(message, extra={"once": True})
+
+
+def names_no_gpu(grant: Grant) -> bool:
+    return bool(grant.scheduler) and not grant.isolated and grant.gpus is None and VARIABLE not in os.environ
+
+
+def _without_gpu(cause: str, required: bool, mend: str = "") -> Choice:
+    if required:
+        mend = mend or "Run where there is one, or leave out --require-gpu to use the CPU."
+        raise UsageError(f"No GPU can be used: {cause}.\n{mend}")
+    _notice(f"No GPU, so using the CPU: {cause}. {mend}".rstrip())
+    return Choice([CPU])
+
+
+def _limits(grant: Grant) -> str:
+    """Name what narrows the choice of GPUs."""
+    limits = [f"{VARIABLE}={os.environ[VARIABLE]!r}"] if VARIABLE in os.environ else []
+    if grant.gpus is not None:
+        limits.append(f"the scheduler's grant ({printable(','.join(grant.gpus)) or 'none'})")
+    return " and ".join(limits)
+
+
+def _why_none(machine: Machine, grant: Grant) -> str:
+    if not machine.gpus:
+        return machine.problem or "the NVIDIA driver lists none"
+    return "; ".join([f"none is within {_limits(grant)}", *_faults(machine.gpus)])
+
+
+def _faults(candidates: Sequence[Candidate]) -> list[str]:
+    return [f"{each.label} {each.problem}" for each in candidates if isinstance(each, Gpu) and each.problem]
+
+
+def _usable(candidates: list[Candidate], machine: Machine) -> list[Candidate]:
+    usable = [each for each in candidates if isinstance(each, Unidentified) or not each.problem]
+    if usable:
+        # A lost GPU has no UUID to tell whether an inherited list meant it.
+        lost = [gpu for gpu in machine.gpus if not gpu.uuid and os.environ.get(VARIABLE, "").startswith("GPU-")]
+        for fault in _faults([*candidates, *lost]):
+            _notice(f"{fault}; going on without it.")
+        if machine.problem:
+            _notice(f"Using the GPUs named for this job without checking them: {machine.problem}.")
+    return usable
+
+
+def _named(request: GpuRequest, candidates: list[Candidate], machine: Machine, grant: Grant) -> list[Candidate]:
+    chosen = [each for name in request.names for each in _find(name, candidates, machine, grant)]
+    return list(dict.fromkeys(chosen))
+
+
+def _find(name: str, candidates: list[Candidate], machine: Machine, grant: Grant) -> list[Candidate]:
+    # An inherited number is CUDA's and a typed one is nvidia-smi's, so they are equal only where nvidia-smi has none.
+    as_inherited = [each for each in candidates if isinstance(each, Unidentified) and each.entry == name]
+    if as_inherited and (machine.problem or not name.isdecimal()):
+        return list(as_inherited)
+    if machine.problem and candidates:
+        raise _outside(name, candidates, grant)
+    units = _one_gpu(name, machine, grant).units
+    if inside := [each for each in candidates if each in units]:
+        return list(inside)
+    if any(isinstance(each, Unidentified) for each in candidates):
+        raise _unknowable(name, machine)
+    raise _outside(name, candidates, grant)
+
+
+def _one_gpu(name: str, machine: Machine, grant: Grant) -> Gpu:
+    matches = matching(name, machine)
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        labels = ", ".join(gpu.label for gpu in matches)
+        raise UsageError(f"--gpus {name} could be any of {labels}.\nGive more of the UUID; nvidia-smi -L lists them.")
+    if not machine.gpus:
+        raise UsageError(f"--gpus {name} names a GPU, but {_why_none(machine, grant)}.\nUse --gpus none for the CPU.")
+    numbers = "; ".join([",".join(str(gpu.index) for gpu in machine.gpus), *_faults(machine.gpus)])
+    raise UsageError(
+        f"--gpus {name} is not a GPU of this machine, which has {numbers}.\n"
+        "Give numbers or UUIDs from nvidia-smi -L; for a count, use --gpus idle:N."
+    )
+
+
+def _outside(name: str, candidates: list[Candidate], grant: Grant) -> UsageError:
+    inside = ", ".join(each.device.label for each in candidates)
+    mend = (
+        f"Choose among {inside}, or leave out --gpus." if inside else "No GPU is within it: widen it, or use the CPU."
+    )
+    return UsageError(f"--gpus {name} is outside {_limits(grant)}.\n{mend}")
+
+
+def _unknowable(request: str, machine: Machine) -> UsageError:
+    if machine.problem:
+        return UsageError(f"--gpus {request} needs to look at the GPUs, but {machine.problem}.\nLeave out --gpus.")
+    return UsageError(
+        f"--gpus {request} needs to know which GPUs {VARIABLE}={os.environ[VARIABLE]!r} means, and here only CUDA does."
+        "\nLeave out --gpus, put UUIDs in the variable, or (without MIG) set CUDA_DEVICE_ORDER=PCI_BUS_ID."
+    )
+
+
+def _judgeable(usable: list[Candidate], machine: Machine) -> list[Device]:
+    if any(isinstance(each, Unidentified) for each in usable):
+        raise _unknowable("idle", machine)
+    return [each.device for each in usable]
+
+
+def _take_all(usable: list[Candidate]) -> Choice:
+    """Take the GPUs whoever else is there, and reserve those that can be, so that `idle` jobs keep off them."""
+    reservations = [Reservation(each.device) for each in usable if isinstance(each, Gpu)]
+    for reservation in reservations:
+        with suppress(OSError):
+            reservation.acquire()
+    return Choice([each.device for each in usable], reservations)
+
+
+def _take_idle(devices: list[Device], count: int | None) -> Choice | Busy:
+    """Take up to `count` idle GPUs. Settling for fewer means that no job holds one GPU while it waits for another."""
+    uses = {device: Use.of(device) for device in devices}
+    holders = {device: str(use) for device, use in uses.items() if not use.is_idle}
+    taken: dict[Device, Reservation] = {}
+    # The emptiest first, which leaves the one that drives a display until last.
+    for device in sorted((each for each in devices if each not in holders), key=lambda each: uses[each].memory):
+        if len(taken) == count:
+            break
+        reservation = Reservation(device)
+        if holder := _reserve(reservation):
+            holders[device] = holder
+        else:
+            taken[device] = reservation
+    if not taken:
+        return Busy("\n".join(["Waiting for an idle GPU.", *(f"  {each.label}: {holders[each]}" for each in devices)]))
+    if count and len(taken) < count:
+        _notice(f"--gpus idle:{count} found {len(taken)} idle of {len(devices)}; going on with that.")
+    return Choice([device for device in devices if device in taken], list(taken.values()))
+
+
+def _reserve(reservation: Reservation) -> str | None:
+    """Return who holds the reservation, or None if we may go ahead."""
+    try:
+        if reservation.acquire():
+            return None
+    except OSError as error:
+        _notice(
+            f"Cannot reserve GPUs in {reservation.folder} ({error.strerror or error}), so a job that starts at the "
+            "same moment may take the same ones. Remove it, or make it a folder of mode 777."
+        )
+        return None
+    pid = reservation.holder()
+    return "reserved by another shardrun" + (f", {describe_process(pid)}" if pid else "")

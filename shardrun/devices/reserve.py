@@ -1,0 +1,84 @@
+"""Machine-wide reservations, which cover the seconds before a new job shows in NVML.
+
+They are a courtesy between shardrun jobs and stop no one from using a GPU. The kernel drops a dead holder's lock.
+"""
+
+import os
+import shutil
+import stat
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from shardrun.devices.device import Device
+
+# Not TMPDIR, which differs from job to job. Tests move it with a private variable.
+_FOLDER = "/tmp/shardrun-gpus"
+
+
+class Reservation:
+    """One GPU's lock, and beside it a note of the holder's pid. filelock owns the lock file's content."""
+
+    def __init__(self, device: Device) -> None:
+        from filelock import FileLock
+
+        self.folder = Path(os.environ.get("_SHARDRUN_RESERVATIONS", _FOLDER))
+        name = device.pin.replace("/", "_")
+        self._note = self.folder / f"{name}.pid"
+        self._lock = FileLock(self.folder / f"{name}.lock", mode=0o666, thread_local=False)
+
+    def acquire(self) -> bool:
+        """Return whether the GPU is now reserved for us. Raises OSError if the folder or the file is unusable."""
+        from filelock import Timeout
+
+        _make_shared_folder(self.folder)
+        _make_shared_file(Path(self._lock.lock_file))
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            return False
+        # The note is a link's target: it is whole at once, readable under any umask, and written through nothing.
+        with suppress(OSError):
+            self._note.unlink(missing_ok=True)
+            self._note.symlink_to(str(os.getpid()))
+        return True
+
+    def holder(self) -> int | None:
+        try:
+            return int(os.readlink(self._note))
+        except (OSError, ValueError):
+            return None
+
+    def release(self) -> None:
+        if self._lock.is_locked:
+            with suppress(OSError):
+                self._note.unlink()
+            self._lock.release()
+
+
+def _make_shared_folder(folder: Path) -> None:
+    """Make the folder writable by all, and not sticky.
+
+    In a sticky folder, fs.protected_regular and recent filelock both refuse another user's lock file, and the
+    releases of filelock that remove the file cannot.
+    """
+    if not os.path.lexists(folder):
+        # Renamed into place, so that no one meets it while it still has our umask.
+        draft = tempfile.mkdtemp(prefix=f".{folder.name}-", dir=folder.parent)
+        # A rename replaces an empty folder, even under a job that has begun to use it.
+        Path(draft, "keep").touch()
+        os.chmod(draft, 0o777)
+        try:
+            os.rename(draft, folder)
+        except OSError:  # another job made it first
+            shutil.rmtree(draft)
+    if not stat.S_ISDIR(folder.lstat().st_mode):
+        raise NotADirectoryError("it is a link or a file, not a folder")
+
+
+def _make_shared_file(path: Path) -> None:
+    """filelock creates under the umask and widens the mode afterwards; another user who came between would fail."""
+    if not os.path.lexists(path):
+        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".") as draft, suppress(FileExistsError):
+            os.fchmod(draft.fileno(), 0o666)
+            os.link(draft.name, path)
