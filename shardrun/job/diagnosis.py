@@ -1,0 +1,69 @@
+"""Name what holds a job back, from where its workers' time went, and say what to type.
+
+A worker's predicting thread is always in one of: "predict", "wait_load", "wait_save" or "wait_claim". The other
+threads add up their own time: "load" (of which "load_cpu" on a core), "save" (encoding) and "storage" (publishing).
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+Seconds = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What advice depends on, for one runner."""
+
+    gpus: int
+    workers_per_device: int
+    cpus: int
+    loaders: int
+    fsync: bool
+    utilisation: float | None = None
+    throttled: tuple[str, ...] = ()
+
+
+def shares(seconds: Seconds) -> dict[str, float]:
+    """Split the predicting threads' time among the four stages that they worked in or waited for."""
+    encoding, publishing = seconds.get("save", 0.0), seconds.get("storage", 0.0)
+    for_save = seconds.get("wait_save", 0.0) * encoding / (encoding + publishing or 1)
+    parts = {
+        "load": seconds.get("wait_load", 0.0),
+        "predict": seconds.get("predict", 0.0),
+        "save": for_save,
+        "storage": seconds.get("wait_save", 0.0) - for_save + seconds.get("wait_claim", 0.0),
+    }
+    total = sum(parts.values())
+    return {stage: part / total for stage, part in parts.items()} if total else {}
+
+
+def bottleneck(seconds: Seconds) -> str | None:
+    parts = shares(seconds)
+    return max(parts, key=lambda stage: parts[stage]) if parts else None
+
+
+def advice(seconds: Seconds, setup: Setup) -> str | None:
+    """One sentence: the figure, and the one change that follows from it."""
+    if (stage := bottleneck(seconds)) is None:
+        return None
+    share = f"{100 * shares(seconds)[stage]:.0f} % of the time"
+    device = "the GPU" if setup.gpus else "the model"
+    room = setup.cpus // max(1, setup.gpus)
+    more = f"try --workers-per-gpu {min(room, 4 * setup.workers_per_device)}" if room > setup.workers_per_device else ""
+    if stage == "load" and seconds.get("load_cpu", 0.0) < 0.1 * seconds.get("load", 0.0):
+        loaders = f"try --loaders {min(128, max(16, 2 * setup.loaders))}, or" if setup.loaders < 128 else "use"
+        return f"{device} waited {share} for reading; {loaders} faster storage"
+    if stage in ("load", "save"):
+        work = "decoding" if stage == "load" else "saving"
+        return f"{device} waited {share} for {work}; " + (f"{more}, or " if more else "") + "ask for more CPUs"
+    if stage == "storage":
+        flush = ", or --no-fsync" if setup.fsync else ""
+        return f"{device} waited {share} for claiming and publishing; try --pack 1000{flush}"
+    busy = f"predict ran {share}"
+    if setup.throttled:
+        return f"{busy}, on a GPU slowed by: {', '.join(setup.throttled)}; check its cooling and power"
+    if setup.gpus and setup.utilisation is not None and setup.utilisation < 60:
+        return f"{busy}, but the GPU was only {setup.utilisation:.0f} % busy; {more or 'ask for more CPUs'}"
+    if not setup.gpus and more:
+        return f"{busy}; {more}, or use a GPU"
+    return f"{busy}; to go faster, run the same command on more {'GPUs' if setup.gpus else 'machines'}"

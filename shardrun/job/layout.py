@@ -1,0 +1,115 @@
+"""Where everything in an OUT folder lives, and what it is called. This is format 1."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardrun.errors import UsageError
+from shardrun.storage import join, split
+
+FORMAT = 1
+
+HOME = ".shardrun"
+JOB = f"{HOME}/job"
+SELECTION = f"{HOME}/selection"
+COMPLETE = f"{HOME}/complete"
+RUNNERS = f"{HOME}/runners"
+DRAFTS = f"{HOME}/tmp"
+LOGS = f"{HOME}/logs"
+EMPTY_RESULTS = f"{HOME}/empty"
+PLANS = f"{HOME}/plans"
+PIECE_FORMAT = f"{HOME}/piece-format"
+ROW_ERRORS = f"{HOME}/errors"
+
+MARKER = re.compile(r"\.(?P<stem>.+)\.(?:claim(?P<number>[1-9][0-9]*)?|(?P<failed>failed))", re.DOTALL)
+"""A placeholder's or a failure record's name."""
+
+_LONGEST_STEM = 243  # with its dot and ".claim99999", the 255 bytes that a name may have
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]
+
+
+def stem(name: str) -> str:
+    """What stands for an output's name in its placeholders and its failure record."""
+    return name if len(name) * 4 <= _LONGEST_STEM or len(os.fsencode(name)) <= _LONGEST_STEM else digest(name)
+
+
+def placeholder(output: str, number: int = 1) -> str:
+    return _marker(output, "claim" if number == 1 else f"claim{number}")
+
+
+def failure_record(output: str) -> str:
+    return _marker(output, "failed")
+
+
+def _marker(output: str, kind: str) -> str:
+    folder, name = split(output)
+    return join(folder, f".{stem(name)}.{kind}")
+
+
+def heartbeat(runner: str) -> str:
+    return f"{RUNNERS}/{runner}"
+
+
+def draft(runner: str, key: str, extension: str = "") -> str:
+    """A new name under which `runner` writes what will become `key`. It starts with the key's digest."""
+    return f"{DRAFTS}/{runner}/{digest(key)}-{os.urandom(4).hex()}{extension}"
+
+
+def is_inside(key: str) -> bool:
+    """Whether a key read from a record stays under its root."""
+    return not key.startswith("/") and ".." not in key.split("/")
+
+
+def dump(record: dict[str, Any]) -> bytes:
+    return json.dumps(record, indent=1).encode() + b"\n"
+
+
+def parse(data: bytes | None) -> dict[str, Any] | None:
+    """Read a record, or return None if it is missing or is not one."""
+    try:
+        record = json.loads(data or b"")
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) else None
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How an input's name becomes its output's."""
+
+    suffix: str
+    drop_extension: bool = False
+    strip: str = ""
+
+    def output(self, item: str) -> str:
+        """Name the output of an item, given by its name alone or with its folder."""
+        if self.strip and item.endswith(self.strip) and split(item)[1] != self.strip:
+            item = item.removesuffix(self.strip)
+        elif self.drop_extension:
+            item = os.path.splitext(item)[0]
+        return item + self.suffix
+
+    def outputs(self, items: Iterable[str]) -> Iterable[str]:
+        if self.strip or self.drop_extension:
+            return map(self.output, items)
+        suffix = self.suffix
+        return (item + suffix for item in items)
+
+    def check(self, folder: str, names: Sequence[str], subfolders: Sequence[str]) -> None:
+        """Refuse two inputs of one folder that need the same name in OUT."""
+        taken = {name: f"{name}/" for name in subfolders if name.endswith(self.suffix)}
+        if not (taken or self.strip or self.drop_extension):
+            return
+        for name, output in zip(names, self.outputs(names), strict=True):
+            if (other := taken.setdefault(output, name)) != name:
+                raise UsageError(
+                    f"{join(folder, other)} and {join(folder, name)} would both become {join(folder, output)}.\n"
+                    "Rename one or leave it out with --exclude, or name outputs so that they differ."
+                )

@@ -1,0 +1,162 @@
+"""Take things out of a job, so that the next run does them again: `retry` and `redo`."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shardrun.errors import UsageError
+from shardrun.inputs.follow import signature
+from shardrun.inputs.globs import Globs
+from shardrun.inputs.scan import Scan
+from shardrun.inputs.source import Source
+from shardrun.job import layout, pieces
+from shardrun.job.claims import Claims
+from shardrun.job.heartbeat import new_runner_id
+from shardrun.job.inplace import forget_empty_result
+from shardrun.job.outputs import Survey
+from shardrun.job.peers import Peers
+from shardrun.job.plans import Plans
+from shardrun.job.record import Record
+from shardrun.job.selection import Selection, mark_incomplete
+from shardrun.job.status import read_failures
+from shardrun.job.variants import outputs_of
+from shardrun.settings import DEFAULT_STALE_AFTER
+from shardrun.storage import PatientStorage, join, open_input
+
+log = logging.getLogger("shardrun")
+
+
+@dataclass(frozen=True)
+class Retried:
+    items: int
+    pieces: int
+
+
+class Tending:
+    def __init__(self, storage: PatientStorage) -> None:
+        self.record = Record.require(storage)
+        self._storage = storage
+        self._id = new_runner_id()
+        self._outputs = outputs_of(storage, self.record, self._id)
+        self._peers = Peers(storage, self._id, DEFAULT_STALE_AFTER)
+        selection = Selection.read(storage)
+        self._mirrors = set(selection.mirrors) if selection else None
+
+    def retry(self, match: Globs) -> Retried:
+        """Forget failures, and remove the pieces that hold errors."""
+        notes = pieces.read_errors(self._storage, fresh=True)
+        notes = [n for n in notes if not match or any(map(match.match, (n.file, *(line["item"] for line in n.lines))))]
+        if notes:
+            self.remove([note.output for note in notes])
+            self._storage.map(self._storage.remove, [note.key for note in notes])
+        claims, count = Claims(self._storage, self._outputs, self._peers, self._id), 0
+        for folder, survey in self._walk():
+            self._outputs.sweep(folder, survey)
+            outputs = sorted(join(folder, stem) for stem in survey.failures)
+            for output, failure in zip(outputs, read_failures(self._storage, outputs), strict=True):
+                if match and not (match.match_with_folders(failure.item) or match.match(output)):
+                    continue
+                if not count:
+                    mark_incomplete(self._storage)
+                # Placeholders first: with the record gone, one of them would make the item wait for a takeover.
+                for number in survey.claims.get(output.rpartition("/")[2], ()):
+                    if (holder := claims.holder(output, [number])).number and claims.is_gone(output, holder):
+                        self._storage.remove(layout.placeholder(output, number))
+                self._storage.remove(layout.failure_record(output))
+                count += 1
+        return Retried(count, len(notes))
+
+    def outputs(self) -> Iterator[str]:
+        """Every output, in order."""
+        for folder, survey in self._walk():
+            names = (name for name in survey.names.difference(survey.folders) if name[0] != ".")
+            yield from (join(folder, name) for name in sorted(names) if name.endswith(self.record.naming.suffix))
+
+    def matching(self, match: Globs) -> list[str]:
+        """The outputs that match by their own names, or by their inputs' as far as those can be told."""
+        suffix = self.record.naming.suffix
+        endings = pieces.FORMATS if self.record.has_pieces else ()
+
+        def names(output: str) -> tuple[str, ...]:
+            stem = output.removesuffix(suffix)
+            return (output, stem, stem + self.record.naming.strip, *(output + ending for ending in endings))
+
+        return [output for output in self.outputs() if any(map(match.match_with_folders, names(output)))]
+
+    def older_than_inputs(self, source: Source) -> list[str]:
+        def is_older(output: str, inputs: list[str]) -> bool:
+            info = self._storage.info(self._file_of(output))
+            return info is not None and any(signature(source.storage, name)[1] > info.modified for name in inputs)
+
+        pairs = list(self._made_from(source))
+        older = self._storage.map(lambda pair: is_older(*pair), pairs)
+        return sorted({output for (output, _), is_old in zip(pairs, older, strict=True) if is_old})
+
+    def _made_from(self, source: Source) -> Iterator[tuple[str, list[str]]]:
+        """Pair outputs with their inputs. A table or an archive that changed is refused by a run, so is left out."""
+        if self.record.has_pieces:
+            yield from ((entry.pieces[0], entry.inputs) for entry in Plans(self._storage).read_new() if not entry.stamp)
+            return
+        naming, types = self.record.naming, Globs(self.record.include if self.record.naming.drop_extension else ())
+        scan = Scan(
+            source,
+            lambda folder: join(source.storage.location, folder) == self._storage.location,
+            depth=self.record.shape["folders"],
+        )
+        for folder, names, _ in scan:
+            there = self._outputs.survey(folder).names
+            # With extensions dropped, a.txt beside a.jpg must not pass for the input of a.json.
+            for name in types.select(folder, names) if types else names:
+                if naming.output(name) in there:
+                    yield naming.output(join(folder, name)), [join(folder, name)]
+
+    def _file_of(self, output: str) -> str:
+        return (self._outputs.file_of(output) if isinstance(self._outputs, pieces.PieceOutputs) else None) or output
+
+    def require_no_runner(self) -> None:
+        if self._peers.look_around(fresh=True):
+            log.info("Making sure that no runner is at work.", extra={"once": True})
+        if living := self._peers.wait_for_verdicts():
+            raise UsageError(
+                f"A runner is at work on this job (process {living[0].pid} on {living[0].host}).\n"
+                "Outputs are removed only while none is. Stop it, or wait for it."
+            )
+
+    def remove(self, outputs: list[str]) -> None:
+        self.require_no_runner()
+        mark_incomplete(self._storage)
+        try:
+            self._storage.map(self._remove_output, outputs)
+        finally:
+            self._storage.retry(self._storage.raw.discard_draft, f"{layout.DRAFTS}/{self._id}")
+
+    def _remove_output(self, output: str) -> None:
+        output = self._file_of(output)
+        if (info := self._storage.info(output)) and info.is_folder:
+            # Out of sight in one step: half a folder must never stand under an output's name.
+            aside = layout.draft(self._id, output)
+            self._storage.publish(output, aside, replace=True)
+            output = aside
+        self._storage.remove_tree(output)
+        if self.record.shape["placeholder"] == "empty":
+            forget_empty_result(self._storage, output)
+
+    def _walk(self) -> Iterator[tuple[str, Survey]]:
+        """Survey OUT's folders. In each, `folders` is cut down to those that are not outputs."""
+        suffix = self.record.naming.suffix
+        for folder, survey in self._outputs.walk():
+            if not self.record.has_pieces:
+                survey.folders[:] = [
+                    name for name in survey.folders if not name.endswith(suffix) or self._is_mirror(join(folder, name))
+                ]
+            yield folder, survey
+
+    def _is_mirror(self, folder: str) -> bool:
+        if self._mirrors is not None and folder in self._mirrors:
+            return True
+        if self.record.naming.suffix:
+            return False
+        # Without a suffix, only IN can tell. Taking an output for a mirror would let half of it be removed.
+        if depth := self.record.shape["folders"]:
+            return bool(folder.count("/") + 1 < depth)
+        return bool((info := open_input(self.record.input).info(folder)) and info.is_folder)

@@ -1,0 +1,124 @@
+"""The promises over many seeded schedules. `Schedule(SEED).play()` repeats one."""
+
+from collections import Counter
+
+import pytest
+
+from shardrun.job import layout
+from shardrun.job.claims import Claims
+from shardrun.job.outputs import Outputs
+from shardrun.job.peers import Peers
+from tests.simulation.runners import Protocol, Schedule
+from tests.simulation.world import Broken
+
+
+def play(seeds):
+    seen = Counter()
+    for seed in seeds:
+        try:
+            schedule = Schedule(seed).play()
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        seen.update({runner.code for runner in schedule.runners.values()})
+        seen["takeover"] += bool(schedule.referee.takeovers)
+        seen["twice"] += any(len(runners) > 1 for runners in schedule.referee.computed.values())
+    return seen
+
+
+def test_the_promises_hold_whatever_the_order():
+    seen = play(range(2000))
+    killed = None
+    assert all(seen[what] > 50 for what in (0, 1, 75, killed, "takeover", "twice")), f"too gentle: {seen}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(2000, 32000, 10000))
+def test_the_promises_hold_over_many_more_schedules(first):
+    play(range(first, first + 10000))
+
+
+def test_a_seed_repeats_its_schedule():
+    for seed in range(20):
+        first, second = Schedule(seed).play(), Schedule(seed).play()
+        assert (first.world.now, first.referee.published) == (second.world.now, second.referee.published)
+
+
+class NoSecondLook(Claims):
+    def _second_look(self, claim, previous):
+        return True
+
+
+class NoReRead(Claims):
+    """It takes over from the owner that it read before it found that runner gone."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._read = {}
+
+    def holder(self, output, numbers):
+        self._read[output] = super().holder(output, numbers)
+        return self._read[output]
+
+    def take_over(self, item, output, numbers):
+        return self.acquire(item, output, self._read[output])
+
+    def _still_names(self, output, holder):
+        return True
+
+
+class ReplacingPublish(Outputs):
+    def _install(self, draft, output):
+        return self._storage.publish(draft, output, replace=True)
+
+
+class WritingInPlace(Outputs):
+    def _install(self, draft, output):
+        return self._storage.create(output, self._storage.read(draft))
+
+
+class LookingBeforeClaiming(Claims):
+    def acquire(self, item, output, previous=None):
+        return None if self._outputs.exists(output) else super().acquire(item, output, previous)
+
+
+class TrustingOneBadRead(Peers):
+    def is_gone(self, runner):
+        return super().is_gone(runner) or self.known[runner].unreadable_since is not None
+
+
+class TrustingFileTimes(Peers):
+    def is_gone(self, runner):
+        info = self._storage.info(layout.heartbeat(runner))
+        return super().is_gone(runner) or bool(info and info.modified < 2**30)
+
+
+class NeverTakingOver(Claims):
+    def is_gone(self, output, holder):
+        return False
+
+
+class NeverSweeping(Outputs):
+    def sweep(self, folder, survey):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("part", "sabotaged", "promise"),
+    [
+        ("claims", NoSecondLook, "once"),
+        ("claims", NoReRead, "once"),
+        ("outputs", ReplacingPublish, "kept"),
+        ("outputs", WritingInPlace, "whole"),
+        ("claims", LookingBeforeClaiming, "once"),
+        ("peers", TrustingOneBadRead, "once"),
+        ("peers", TrustingFileTimes, "once"),
+        ("claims", NeverTakingOver, "finished"),
+        ("outputs", NeverSweeping, "tidy"),
+    ],
+)
+def test_a_sabotaged_protocol_is_caught(part, sabotaged, promise):
+    fates = ["stop"] if sabotaged is NoReRead else None  # its race needs a runner that lets go and ends
+    with pytest.raises(Broken, match=f"^{promise}: "):
+        for seed in range(10000):
+            Schedule(seed, Protocol(**{part: sabotaged})).play(fates)
