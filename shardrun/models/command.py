@@ -1,0 +1,98 @@
+"""A command after `--` as a handler. No shell is involved, so a file's name is only ever a word."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import tempfile
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from shardrun.errors import ItemError
+from shardrun.handler import Handler, Item
+
+_SLOT = re.compile(r"\{(in|out)\}")
+_TAIL_BYTES = 4000
+_PYTHON_IGNORES = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+class CommandError(ItemError):
+    """The command failed. `stderr` is the end of what it wrote there."""
+
+    def __init__(self, message: str, stderr: str = "") -> None:
+        super().__init__(message)
+        self.stderr = stderr
+
+
+class CommandHandler(Handler):
+    batch_size = 1
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._words = words
+        self._names_out = any("{out}" in word for word in words)
+        self._names_in = any("{in}" in word for word in words)
+        self.suffix = "" if self._names_out else ".txt"
+        self._program = shutil.which(words[0])
+        self._environment = dict(os.environb)
+        self._errors = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (a pipe would wait for its children too)
+
+    def load(self, item: Item) -> Item:
+        os.fspath(item)  # a remote input is fetched here, beside the command before it
+        return item
+
+    def predict(self, batch: list[Any]) -> list[None]:
+        for item in batch:
+            self._run(item)
+        return [None] * len(batch)
+
+    def close(self) -> None:
+        self._errors.close()
+
+    def _run(self, item: Item) -> None:
+        # One pass, so that "{out}" in an input's name is left alone.
+        paths = {"in": str(item.path), "out": str(item.out)}
+        words = [_SLOT.sub(lambda slot: paths[slot[1]], word) for word in self._words]
+        status = self._call(
+            words, os.devnull if self._names_in else paths["in"], None if self._names_out else paths["out"]
+        )
+        tail = self._take_errors()
+        if status or not os.path.lexists(item.out):
+            ending = describe_exit(status) if status else "exited with status 0 but wrote nothing at {out}"
+            last_line = f": {tail.splitlines()[-1][-300:]}" if tail else ""
+            raise CommandError(f"{os.path.basename(words[0])} {ending}{last_line}", tail)
+
+    def _call(self, words: list[str], stdin: str, stdout: str | None) -> int:
+        """Without `subprocess`, whose set-up costs as much as a short command does."""
+        with open(stdin, "rb", 0) as source, open(stdout, "xb", 0) if stdout else nullcontext(self._errors) as result:
+            files = [(os.POSIX_SPAWN_DUP2, file.fileno(), at) for at, file in enumerate((source, result, self._errors))]
+            try:
+                pid = os.posix_spawn(
+                    self._program or words[0], words, self._environment, file_actions=files, setsigdef=_PYTHON_IGNORES
+                )
+            except OSError as error:
+                raise CommandError(f"cannot run {shlex.quote(words[0])}: {error.strerror}") from None
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    def _take_errors(self) -> str:
+        if not (size := self._errors.seek(0, os.SEEK_END)):
+            return ""
+        tail = os.pread(self._errors.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
+        self._errors.truncate(self._errors.seek(0))
+        return tail.decode(errors="replace").strip()
+
+
+def describe_exit(status: int) -> str:
+    """Put a process's return code into words."""
+    if status >= 0:
+        return f"exited with status {status}"
+    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+    likely = {
+        "SIGKILL": ", most likely for using too much memory",
+        "SIGSEGV": ", a segmentation fault in native code",
+        "SIGABRT": ", an abort in native code",
+        "SIGBUS": ", which a full /dev/shm or a changed mapped file can cause",
+        "SIGILL": ": a library was built for another processor",
+    }
+    return f"was killed by {name}{likely.get(name, '')}"

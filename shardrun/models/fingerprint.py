@@ -1,0 +1,146 @@
+"""Say what shapes a model's results, in terms that are the same on every machine."""
+
+import hashlib
+import inspect
+import json
+import mmap
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from functools import partial
+from importlib.machinery import PathFinder
+from typing import Any
+
+from shardrun.errors import UsageError
+from shardrun.models.spec import ModelSpec
+from shardrun.storage import holds_secret
+
+Facts = dict[str, dict[str, str]]
+"""By label, a "text" to show, and the "content" digest of a file, which counts in place of the text."""
+
+_SCRIPTS = (".py", ".sh", ".bash", ".pl", ".r", ".rb", ".js", ".jl", ".m", ".awk", ".lua")
+_SIDE_FILE = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x0f])")  # in an ONNX tensor's protobuf
+
+
+def fingerprint(spec: ModelSpec, given: Any = None) -> tuple[Facts, str]:
+    """Return the facts that must not change within a job, and a digest of the source, which may."""
+    try:
+        if spec.kind == "command":
+            return _command(spec.command)
+        facts = {"model": _model(spec)}
+        for key, value in (_bound_values(given) | spec.options).items():
+            text = os.fsdecode(value) if isinstance(value, str | os.PathLike) else _as_text(value)
+            facts[f"-o {key}"] = _word(text, key)
+        return facts, _source(spec, given)
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def _bound_values(given: Any) -> dict[str, Any]:
+    """What a partial, a closure or an instance was made with. It tells models apart as options do."""
+    if isinstance(given, partial):
+        return {f"argument {at}": value for at, value in enumerate(given.args, 1)} | given.keywords
+    if inspect.isfunction(given):
+        values = dict(inspect.getclosurevars(given).nonlocals)
+    else:
+        values = {} if inspect.isclass(given) else getattr(getattr(given, "__self__", given), "__dict__", {})
+    return {key: value for key, value in values.items() if isinstance(value, str | os.PathLike | int | float | tuple)}
+
+
+def _as_text(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, default=lambda other: f"<{type(other).__name__}>")
+
+
+def _model(spec: ModelSpec) -> dict[str, str]:
+    name = os.path.basename(spec.target)
+    if spec.kind in ("onnx", "torch"):
+        return {
+            "text": name,
+            "content": _digest([spec.target, *(_side_files(spec.target) if spec.kind == "onnx" else ())]),
+        }
+    if spec.kind == "hf" and os.path.isabs(spec.target):
+        return {"text": name, "content": _digest(_model_files(spec.target))}
+    if spec.is_built_in:
+        return {"text": f"{spec.kind}:{spec.target}"}
+    module = name if spec.kind == "file" else spec.target
+    return {"text": f"{module}:{spec.attribute}" if module else spec.attribute}
+
+
+def _command(words: tuple[str, ...]) -> tuple[Facts, str]:
+    facts, scripts = {}, []
+    for at, word in enumerate(words):
+        path = (shutil.which(word) or word) if at == 0 else word
+        if _is_script(path):
+            scripts.append(path)
+        # Programs are installed in different places, and built differently, on different machines.
+        facts[f"word {at}"] = (
+            {"text": os.path.basename(word)} if at == 0 or path in scripts else _word(word, words[at - 1])
+        )
+    return facts, _digest(scripts)
+
+
+def _word(word: str, key: str) -> dict[str, str]:
+    """A word that names a file, alone or as --flag=FILE, counts by the file's content. A log is not an input."""
+    if holds_secret(word) or ("=" not in key and holds_secret(f"{key}=")):
+        return {"text": "***", "content": hashlib.pbkdf2_hmac("sha256", os.fsencode(word), b"shardrun", 100_000).hex()}
+    flag, _, path = word.partition("=") if word.startswith("-") else ("", "", word)
+    path = os.path.expanduser(path)
+    if os.path.isfile(path) and os.path.getsize(path) and not path.endswith(".log") and not path.startswith("/dev/"):
+        return {"text": word, "content": flag + _digest([path])}
+    return {"text": word}
+
+
+def _is_script(path: str) -> bool:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with open(path, "rb") as file:
+        return path.lower().endswith(_SCRIPTS) or file.read(2) == b"#!"
+
+
+def _source(spec: ModelSpec, given: Any) -> str:
+    if spec.kind == "file":
+        return _digest([spec.target])
+    if spec.kind == "module":
+        path: list[str] | None = list(spec.search_path)
+        found = None
+        for part in spec.target.split("."):  # importlib.util.find_spec would import the parent packages
+            found = PathFinder.find_spec(part, path) if path else None
+            path = list(found.submodule_search_locations or ()) if found else None
+        return _digest([found.origin]) if found and found.origin and os.path.isfile(found.origin) else ""
+    if spec.kind == "object":
+        code = getattr(given, "func", given)
+        try:
+            code = code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
+            return hashlib.sha256(inspect.getsource(code).encode()).hexdigest()[:32]
+        except (OSError, TypeError):
+            return ""
+    return ""
+
+
+def _side_files(model: str) -> list[str]:
+    if not os.path.getsize(model):
+        return []
+    names = set()
+    with open(model, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        for found in _SIDE_FILE.finditer(data):
+            length = sum((byte & 0x7F) << 7 * at for at, byte in enumerate(found[1]))
+            names.add(os.fsdecode(data[found.end() : found.end() + length]))
+    paths = (os.path.join(os.path.dirname(model), name) for name in sorted(names))
+    return [path for path in paths if os.path.isfile(path)]
+
+
+def _model_files(folder: str) -> list[str]:
+    """A Transformers folder's own files and its sentence-transformers modules, but no training checkpoints."""
+    modules = [name for name in os.listdir(folder) if re.match(r"\d+_", name)]
+    places = [folder, *(path for name in sorted(modules) if os.path.isdir(path := os.path.join(folder, name)))]
+    paths = [os.path.join(at, name) for at in places for name in sorted(os.listdir(at)) if name[0] != "."]
+    return [path for path in paths if os.path.isfile(path) and not path.endswith((".md", ".log"))]
+
+
+def _digest(paths: Iterable[str]) -> str:
+    whole = hashlib.sha256()
+    for path in paths:
+        with open(path, "rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()[:32]

@@ -1,0 +1,109 @@
+"""A Transformers model as a folder on this machine, whether it was named as one or on the hub."""
+
+import contextlib
+import glob
+import hashlib
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from shardrun.errors import UsageError
+from shardrun.models import hub
+
+# The hub's cache cannot say whether a file is absent or not fetched yet, and a model without its pooling settings
+# would load and give other vectors. So a finished download is marked.
+_COMPLETE = ".shardrun-complete"
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # best first; the library reads a .bin without running its code
+_SMALL_FILE = re.compile(r"[^/]+\.(json|txt|model|spm|codes|tiktoken|jinja|py)|\d+_\w+/[^/]+")
+
+
+def locate(name: str) -> Path:
+    """Return the model's folder, downloading it if need be. A hub name may end in "@revision"."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").is_file() or not _weight_files(folder):
+            raise UsageError(
+                f"{name} is not a Transformers model: it needs config.json and all of its weights.\n"
+                "Name the folder that save_pretrained() wrote."
+            )
+        return folder.absolute()
+    repo, _, revision = name.partition("@")
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", repo):
+        raise UsageError(f"hf:{name} is neither a folder nor a name on the Hugging Face Hub, such as owner/name.")
+    return hub.fetch(name, lambda cached: (_from_cache if cached else _from_hub)(repo, revision or None))
+
+
+def digest(folder: Path) -> str:
+    digests = [hub.digest(path) for path in _weight_files(folder)]
+    return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
+
+
+def read_json(path: Path) -> Any:
+    """Return a settings file's content, or an empty dict if there is none."""
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid JSON ({error}). Save or download the model again.") from None
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """The files that the library will load, or none if any of them is missing."""
+    for name in _WEIGHTS:
+        shards = sorted(set(read_json(folder / f"{name}.index.json").get("weight_map", {}).values()))
+        for paths in ([folder / name], [folder / shard for shard in shards]):
+            if paths and all(path.is_file() for path in paths):
+                return paths
+    return []
+
+
+def _snapshot(repo: str, revision: str | None) -> Path:
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(repo, "config.json", revision=revision)
+    if not isinstance(config, str) or not _weight_files(Path(config).parent):
+        raise FileNotFoundError(repo)
+    return Path(config).parent
+
+
+def _from_cache(repo: str, revision: str | None) -> Path:
+    folder = _snapshot(repo, revision)
+    if not (folder / _COMPLETE).exists():
+        raise FileNotFoundError(repo)
+    return folder
+
+
+def _from_hub(repo: str, revision: str | None) -> Path:
+    from huggingface_hub import list_repo_files, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    disable_progress_bars()
+    try:
+        files = list_repo_files(repo, revision=revision)
+    except Exception:
+        # A cache that Transformers itself filled has no mark, and is all that an offline machine has.
+        with contextlib.suppress(FileNotFoundError):
+            return _snapshot(repo, revision)
+        raise
+    wanted = [glob.escape(file) for file in _wanted(repo, files)]
+    folder = Path(snapshot_download(repo, revision=revision, allow_patterns=wanted))
+    with contextlib.suppress(OSError):  # a site's shared cache may be read-only
+        (folder / _COMPLETE).touch()
+    return folder
+
+
+def _wanted(repo: str, files: list[str]) -> list[str]:
+    """Repositories often hold the same weights in five formats. Take one."""
+    for name in _WEIGHTS:
+        stem, extension = name.split(".")
+        weights = [file for file in files if re.fullmatch(rf"{stem}(-\d+-of-\d+)?\.{extension}", file)]
+        if weights and "config.json" in files:
+            return weights + [file for file in files if _SMALL_FILE.fullmatch(file)]
+    raise UsageError(
+        f"{repo} is not a Transformers model: it needs config.json and {' or '.join(_WEIGHTS)}.\n"
+        "For an ONNX export, download the file and give --model FILE.onnx."
+    )

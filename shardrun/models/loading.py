@@ -1,0 +1,79 @@
+"""Make the handler for a model, inside a pinned worker."""
+
+import gc
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from shardrun.handler import Handler
+from shardrun.models import user
+from shardrun.models.base import Placement
+from shardrun.models.command import CommandHandler
+from shardrun.models.spec import ModelSpec
+
+_BUILT_IN = {"timm": "timm_model", "hf": "hf_model", "onnx": "onnx_model", "torch": "torch_file"}
+
+
+def load_handler(spec: ModelSpec, placement: Placement) -> Handler:
+    if spec.is_built_in:
+        return _built_in(spec, placement)
+    if spec.kind == "command":
+        return CommandHandler(spec.command)
+    if placement.device != "cpu" and (placement.memory_bytes or placement.memory_fraction):
+        sys.meta_path.insert(0, _CapTorch(placement))
+    return user.build(spec, placement.device)
+
+
+def _built_in(spec: ModelSpec, placement: Placement) -> Handler:
+    # Importing a runtime makes a million objects that live for good. Collecting among them is wasted time.
+    gc.disable()
+    try:
+        handler: Handler = _runtime(spec).build(spec.target, spec.task, dict(spec.options), placement)
+    finally:
+        gc.freeze()
+        gc.enable()
+    return handler
+
+
+def download(spec: ModelSpec) -> None:
+    """Fetch a hub model's weights into this machine's cache."""
+    from_hub = spec.options.get("pretrained", True) and "checkpoint" not in spec.options
+    if spec.kind in ("timm", "hf") and not spec.target.startswith("/") and from_hub:
+        _runtime(spec).download(spec.target)
+
+
+def _runtime(spec: ModelSpec) -> ModuleType:
+    return importlib.import_module(f"shardrun.models.{_BUILT_IN[spec.kind]}")
+
+
+class _CapTorch(importlib.abc.MetaPathFinder):
+    """Applies `--gpu-memory` when the user's code imports torch, wherever it does so, and if it does at all."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self._searching = False
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if fullname != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            found = importlib.util.find_spec(fullname)
+        finally:
+            self._searching = False
+        if found and found.loader:
+            run = found.loader.exec_module
+
+            def run_then_cap(module: ModuleType) -> None:
+                run(module)
+                if module.cuda.is_available():
+                    from shardrun.models.torch_runtime import cap_memory
+
+                    cap_memory(self._placement)
+
+            found.loader.exec_module = run_then_cap  # type: ignore[method-assign]
+        return found

@@ -1,0 +1,92 @@
+"""`FILE.onnx`, through ONNX Runtime. Nothing here imports torch."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardrun.errors import UsageError
+from shardrun.models import onnx_runtime, vision
+from shardrun.models.base import BuiltIn, Placement
+from shardrun.models.network import Array, Encoding, Network, Outputs, Port, Sample
+
+log = logging.getLogger("shardrun")
+
+_DTYPES = {"float": "float32", "double": "float64", "string": "str"}
+
+
+def build(path: str, task: str | None, options: dict[str, Any], placement: Placement) -> BuiltIn:
+    checked = vision.read_options(path, task, options, vision.FILE_OPTIONS)
+    return vision.assemble(OnnxNetwork(path, placement), task, checked)
+
+
+class OnnxNetwork(Network):
+    def __init__(self, path: str, placement: Placement) -> None:
+        self._session, runtime = onnx_runtime.open_session(path, placement)
+        inputs = [_port(node) for node in self._session.get_inputs()]
+        outputs = [_port(node) for node in self._session.get_outputs()]
+        arrays = [port for port in outputs if port.dtype is not None]
+        if not inputs or not arrays or any(port.dtype is None for port in inputs):
+            raise UsageError(f"{path} does not take and give arrays that NumPy can hold. Run it from a Python handler.")
+        for port in outputs:
+            if port.dtype is None:
+                log.warning(
+                    "The output %r of %s is not an array, and is left out.", port.name, path, extra={"once": True}
+                )
+        super().__init__(path, placement.device, runtime, inputs, arrays)
+        self._buffer: Array = np.empty(0, np.float32)
+
+    def forward(self, batch: Sequence[Sample]) -> Outputs:
+        first = batch[0]
+        if first.encoding is not None:
+            arrays = [self._encode(batch, first.encoding)]
+        elif first.batched:
+            arrays = list(first.arrays)
+        else:
+            arrays = [np.stack(column) for column in zip(*(sample.arrays for sample in batch), strict=True)]
+        names = [port.name for port in self.outputs]
+        feed = {port.name: array for port, array in zip(self.inputs, arrays, strict=True)}
+        outputs = onnx_runtime.run(self._session, names, feed)
+        # An output that is simply the input may come back as the buffer itself, which the next batch overwrites.
+        return {n: a.copy() if np.may_share_memory(a, self._buffer) else a for n, a in zip(names, outputs, strict=True)}
+
+    def to_numpy(self, tensor: Any) -> Array:
+        array = np.asarray(tensor)
+        return array.astype(str) if array.dtype == object else array  # Objects could be saved only by pickling.
+
+    def _encode(self, batch: Sequence[Sample], encoding: Encoding) -> Array:
+        dtype = self.inputs[0].dtype
+        assert dtype is not None
+        images = [
+            sample.arrays[0] if encoding.channels_last else sample.arrays[0].transpose(2, 0, 1) for sample in batch
+        ]
+        if dtype.kind != "f":
+            return np.stack(images).astype(dtype, order="C", copy=False)
+        shape = (len(images), *images[0].shape)
+        if self._buffer.size < math.prod(shape):  # Kept between batches: faulting fresh pages in costs a third more.
+            self._buffer = np.empty(math.prod(shape), np.float32)
+        values = self._buffer[: math.prod(shape)].reshape(shape)
+        scale, offset = (_spread(numbers, encoding, shape) for numbers in (encoding.scale, encoding.offset))
+        for image, target in zip(images, values, strict=True):  # An image at a time stays in the CPU's cache.
+            target[...] = image
+            target *= scale
+            target += offset
+        return values.astype(dtype, copy=False)
+
+
+def _spread(numbers: Sequence[float], encoding: Encoding, shape: tuple[int, ...]) -> Array:
+    """Shape one number for each channel so that NumPy's inner loop runs along a whole row, not over three values."""
+    values = np.array(numbers, np.float32)
+    return np.tile(values, (shape[2], 1)) if encoding.channels_last else values[:, None, None]
+
+
+def _port(node: Any) -> Port:
+    """A port without a dtype is one that NumPy cannot hold: a sequence, a map, or bfloat16."""
+    kind = node.type.removeprefix("tensor(").removesuffix(")")
+    kind = _DTYPES.get(kind, kind)
+    dtype = np.dtype(kind) if kind in np.sctypeDict and kind != "bfloat16" else None
+    # ONNX Runtime reports an unknown rank as no axes, which cannot be told from a scalar.
+    shape = tuple(length if isinstance(length, int) and length > 0 else None for length in node.shape or ())
+    return Port(node.name, shape or None, dtype)

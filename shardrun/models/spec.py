@@ -1,0 +1,108 @@
+"""Understand `--model` without importing it: the runner's own process runs no model code."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardrun.errors import UsageError, suggest
+
+_FILES = {".onnx": "onnx", ".pt2": "torch", ".pt": "torch", ".pth": "torch", ".ts": "torch"}
+_FORMS = "timm:NAME, hf:NAME, FILE.onnx, FILE.pt2, FILE.pt, FILE.py:NAME or package.module:NAME"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    kind: str
+    """Built in: "timm", "hf", "onnx", "torch". The user's: "file", "module", "object", "command"."""
+    target: str = ""
+    """A hub's name, an absolute path, or a module."""
+    attribute: str = ""
+    task: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    command: tuple[str, ...] = ()
+    pickled: bytes = b""
+    """A function or class given in Python, on its way from a runner to its own workers. It is never stored."""
+    search_path: tuple[str, ...] = ()
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.kind in ("timm", "hf", "onnx", "torch")
+
+
+def parse_model(model: Any, task: str | None, options: dict[str, Any], command: Sequence[str] = ()) -> ModelSpec:
+    parts = _command(command, options) if command else _named(model) if isinstance(model, str) else _object(model)
+    spec = ModelSpec(**parts, task=task, options=options)
+    if task and not spec.is_built_in:
+        raise UsageError("--task is for built-in models. A handler or a command decides for itself what it writes.")
+    return spec
+
+
+def _named(model: str) -> dict[str, Any]:
+    prefix, _, name = model.partition(":")
+    if prefix in ("timm", "hf"):
+        if not name:
+            raise UsageError(f"--model {model} needs a name after the colon.")
+        is_path = prefix == "hf" and (os.path.isdir(name) or name.startswith(("/", "./", "../", "~")))
+        return _transformers_folder(name) if is_path else {"kind": prefix, "target": name}
+    if kind := _FILES.get(os.path.splitext(model)[1].lower()):
+        return {"kind": kind, "target": _existing_file(model, "model")}
+    if os.path.isdir(model):
+        return _transformers_folder(model)
+    if model.endswith(".py"):
+        raise UsageError(f"--model {model} needs the name of a function or class too: {model}:NAME.")
+    where, _, attribute = model.rpartition(":")
+    if where.endswith(".py"):
+        return {"kind": "file", "target": _existing_file(where, "handler"), "attribute": attribute}
+    if re.fullmatch(r"[\w.]+:[\w.]+", model):
+        return {"kind": "module", "target": where, "attribute": attribute, "search_path": _search_path()}
+    guess = f" Did you mean {'hf' if '/' in model else 'timm'}:{model}?" if not os.path.exists(model) else ""
+    raise UsageError(f"--model {model} is not a kind of model that shardrun knows.{guess}\nIt takes {_FORMS}.")
+
+
+def _existing_file(path: str, what: str) -> str:
+    full = os.path.abspath(os.path.expanduser(path))
+    if not os.path.isfile(full):
+        neighbours = os.listdir(folder) if os.access(folder := os.path.dirname(full), os.R_OK | os.X_OK) else []
+        raise UsageError(f"The {what} file {path} does not exist.{suggest(os.path.basename(full), neighbours)}")
+    return full
+
+
+def _transformers_folder(path: str) -> dict[str, Any]:
+    full = os.path.abspath(os.path.expanduser(path))
+    if not os.path.isfile(os.path.join(full, "config.json")):
+        raise UsageError(f"{path} is not a Transformers model's folder: there is no config.json in it.")
+    return {"kind": "hf", "target": full}
+
+
+def _object(model: Any) -> dict[str, Any]:
+    import cloudpickle
+
+    named = getattr(model, "func", model)  # a functools.partial goes by its function
+    name = getattr(named, "__qualname__", type(named).__qualname__)
+    try:
+        pickled = cloudpickle.dumps(model)
+    except Exception as error:
+        raise UsageError(
+            f"{name} cannot be sent to a worker process: {error}.\n"
+            "Open files, locks and models inside it (in a Handler's __init__), not in a variable that it uses."
+        ) from None
+    return {"kind": "object", "attribute": name, "pickled": pickled, "search_path": _search_path()}
+
+
+def _command(words: Sequence[str], options: dict[str, Any]) -> dict[str, Any]:
+    if options:
+        raise UsageError("-o is for models and handlers. Give a command its options among its own words.")
+    if words[0] != "{in}" and shutil.which(words[0]) is None:
+        if os.path.isfile(words[0]):
+            raise UsageError(f"Cannot run {words[0]}. Give it as ./{os.path.relpath(words[0])}, after chmod +x.")
+        shell = " No shell is involved, so give each word on its own." if " " in words[0] else ""
+        raise UsageError(f"The command {words[0]!r} was not found.{shell}")
+    return {"kind": "command", "command": tuple(words)}
+
+
+def _search_path() -> tuple[str, ...]:
+    return tuple(dict.fromkeys(os.path.abspath(entry) for entry in (*sys.path, "")))

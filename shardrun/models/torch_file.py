@@ -1,0 +1,177 @@
+"""`FILE.pt2` (torch.export) and `FILE.pt` (TorchScript): files that hold a model's code as well as its weights."""
+
+import copy
+import logging
+import warnings
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from shardrun.errors import UsageError
+from shardrun.models import torch_network, torch_runtime, vision
+from shardrun.models.base import BuiltIn, Placement
+from shardrun.models.network import Port, Sample
+from shardrun.models.options import Options
+from shardrun.models.torch_folding import agree, fold_graph
+from shardrun.models.torch_network import TorchNetwork
+
+log = logging.getLogger("shardrun")
+
+_NO_LIMIT = 2**31
+
+
+def build(path: str, task: str | None, options: dict[str, Any], placement: Placement) -> BuiltIn:
+    checked = vision.read_options(path, task, options, (*vision.FILE_OPTIONS, *torch_network.OPTIONS))
+    load = _loader(path)
+    torch_runtime.prepare(placement)
+    return vision.assemble(load(path, placement.device, checked), task, checked)
+
+
+def _loader(path: str) -> Callable[[str, str, Options], TorchNetwork]:
+    """Tell the kind of file from the names in its archive, so that a pickle is never so much as opened."""
+    if not Path(path).is_file():
+        raise UsageError(f"There is no model file {path}.")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = {name.split("/", 1)[-1] for name in archive.namelist()}
+    except zipfile.BadZipFile:
+        with open(path, "rb") as file:
+            names = {"data.pkl"} if file.read(1) == b"\x80" else set()  # torch.save wrote bare pickles until 1.6.
+    if names & {"archive_format", "serialized_exported_program.json"}:
+        return _exported
+    if "constants.pkl" in names:
+        return _scripted
+    if "data.pkl" in names:
+        raise UsageError(
+            f"{path} was written by torch.save, so it is a state dict or a pickled module, without the model's code.\n"
+            f"Use --model timm:NAME -o checkpoint={path}, save the model with torch.export.save, or write a handler."
+        )
+    raise UsageError(f"{path} is cut off, or is not from torch.export.save or torch.jit.save. Copy or save it again.")
+
+
+class _FileNetwork(TorchNetwork):
+    """Unknown code may depend on the order of its input in memory, so a faster form must first prove itself."""
+
+    def tune(self, example: Sample) -> None:
+        if self.device != "cpu" or self.channels_last:
+            return
+        (pixels,) = self.tensors(self._fill([example]))
+        try:
+            with torch.no_grad():
+                faster = _faster(self.module)
+                if agree(faster(pixels.clone(memory_format=torch.channels_last)), self.module(pixels)):
+                    self.module, self.channels_last = faster, True
+        except Exception as error:  # The trial that follows reports a model that cannot run at all.
+            log.debug("%s runs as it was saved: %s", self.name, error)
+
+
+def _faster(module: torch.nn.Module) -> torch.nn.Module:
+    with warnings.catch_warnings(action="ignore"):
+        faster = copy.deepcopy(module)
+        if isinstance(faster, torch.fx.GraphModule):
+            fold_graph(faster)
+        faster.to(memory_format=torch.channels_last)
+        return torch.jit.freeze(faster) if isinstance(faster, torch.jit.ScriptModule) else faster
+
+
+def _scripted(path: str, device: str, options: Options) -> TorchNetwork:
+    if options.flag("compile", False):
+        raise UsageError(f"{path} is TorchScript, which -o compile cannot compile. Leave it out, or export a .pt2.")
+    module = _load(path, lambda: torch.jit.load(path, map_location="cpu"))  # type: ignore[no-untyped-call]
+    if not hasattr(module, "forward"):
+        raise UsageError(f"{path} has no forward method. Run it from a Python handler.")
+    arguments = [argument for argument in module.forward.schema.arguments[1:] if not argument.has_default_value()]
+    _require_tensors(path, [str(argument.type) == "Tensor" for argument in arguments])
+    if device != "cpu":  # Not module.to(): that leaves behind the constants of a traced or frozen model.
+        module = _load(path, lambda: torch.jit.load(path, map_location=device))  # type: ignore[no-untyped-call]
+    if hasattr(module, "training"):  # Freezing removes it.
+        module.eval()
+    return _FileNetwork(path, module, device, options, [Port(argument.name) for argument in arguments])
+
+
+def _exported(path: str, device: str, options: Options) -> TorchNetwork:
+    from torch.export.passes import move_to_device_pass
+
+    program = _load(path, lambda: torch.export.load(path))
+    _require_evaluation(path, program)
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"}
+    inputs = [(name, values.get(name)) for name in program.graph_signature.user_inputs]
+    _require_tensors(path, [isinstance(value, torch.Tensor) for _, value in inputs])
+    ports, outputs = [_port(name, value) for name, value in inputs], _outputs(program)
+    smallest, largest = _batch_range(program, inputs[0][1])
+    with warnings.catch_warnings(action="ignore"):
+        module: torch.nn.Module = move_to_device_pass(program, device).module()
+    layout = program.call_spec.in_spec
+    if pytree.tree_unflatten(list(range(len(ports))), layout) != (tuple(range(len(ports))), {}):
+        module = _Rearranged(module, layout)
+    network = _FileNetwork(path, module, device, options, ports, outputs)
+    network.smallest_batch, network.largest_batch = smallest, largest
+    return network
+
+
+class _Rearranged(torch.nn.Module):
+    """Takes tensors in order, for a program that was exported with keyword or nested arguments."""
+
+    def __init__(self, module: torch.nn.Module, layout: Any) -> None:
+        super().__init__()
+        self.module, self.layout = module, layout
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        arguments, keywords = pytree.tree_unflatten(list(tensors), self.layout)
+        return self.module(*arguments, **keywords)
+
+
+def _load(path: str, load: Callable[[], Any]) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, which no user's file can help.
+            return load()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__
+        raise UsageError(
+            f"torch {torch.__version__} could not load {path}: {cause}.\n"
+            "Save it with this version of torch. A model with operators from another package needs a Python handler."
+        ) from error
+
+
+def _require_tensors(path: str, is_tensor: list[bool]) -> None:
+    if not is_tensor or not all(is_tensor):
+        raise UsageError(f"{path} takes arguments that are not tensors. Run it from a Python handler.")
+
+
+def _require_evaluation(path: str, program: Any) -> None:
+    """Exporting fixes the mode for good, and in training each item's answer depends on chance or on its batch."""
+    for node in program.graph.nodes:
+        if node.op == "call_function" and hasattr(node.target, "_schema"):
+            given = dict(zip((argument.name for argument in node.target._schema.arguments), node.args, strict=False))
+            dropping = given.get("train") is True and given.get("p")
+            if dropping or (given.get("training") is True and given.get("running_mean") is not None):
+                raise UsageError(f"{path} was exported in training mode. Call model.eval(), and export it again.")
+
+
+def _port(name: str, tensor: Any) -> Port:
+    dtype = None if tensor.dtype == torch.bfloat16 else torch.empty(0, dtype=tensor.dtype).numpy().dtype
+    return Port(name, tuple(length if isinstance(length, int) else None for length in tensor.shape), dtype)
+
+
+def _outputs(program: Any) -> list[Port]:
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+    flat = [values.get(name) for name in program.graph_signature.user_outputs]
+    nested = pytree.tree_unflatten(flat, program.call_spec.out_spec)
+    return [_port(name, tensor) for name, tensor in torch_network.named_tensors(nested)]
+
+
+def _batch_range(program: Any, tensor: Any) -> tuple[int, int | None]:
+    length = tensor.shape[0] if tensor.ndim else 1
+    if isinstance(length, int):
+        return length, length
+    bounds = program.range_constraints.get(length.node.expr)
+    if bounds is None:
+        return 1, None
+    # torch records a minimum of 2 for an axis that it has merely assumed is not 0 or 1, and does not enforce that.
+    return (int(bounds.lower) if bounds.lower > 2 else 1), (int(bounds.upper) if bounds.upper < _NO_LIMIT else None)

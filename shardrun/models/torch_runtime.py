@@ -1,0 +1,68 @@
+"""Getting torch ready in a worker: can it use this GPU, and how much of it."""
+
+import re
+import warnings
+
+import torch
+
+from shardrun.errors import UsageError
+from shardrun.models.base import Placement
+
+_OTHER_BUILD = "https://pytorch.org/get-started/locally"
+
+
+def prepare(placement: Placement) -> None:
+    """Check the device, cap its memory and take this worker's share of the cores."""
+    require_device(placement)
+    cap_memory(placement)
+    torch.set_num_threads(placement.threads)
+
+
+def require_device(placement: Placement) -> None:
+    """Raise UsageError if the worker was given a GPU that this torch cannot compute on."""
+    if placement.device == "cpu":
+        return
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        raise _unusable("it is a build without CUDA", f"Install a CUDA build ({_OTHER_BUILD})")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch warns at length about what the error below says.
+            # Only a kernel that has run proves it: torch calls a card available that it has no code for.
+            torch.ones(1, device=placement.device).add(1).item()
+    except RuntimeError as error:
+        if re.search("out of memory|busy or unavailable", str(error)):
+            raise  # This GPU's trouble, not the installation's: the others may be fine.
+        raise _diagnose(str(error), placement.device) from error
+
+
+def cap_memory(placement: Placement) -> None:
+    """Apply `--gpu-memory`. It caps torch's allocator; the CUDA context comes on top."""
+    if placement.device == "cpu":
+        return
+    fraction = placement.memory_fraction
+    if fraction is None and placement.memory_bytes is not None:
+        fraction = placement.memory_bytes / torch.cuda.get_device_properties(placement.device).total_memory
+    if fraction is not None:
+        torch.cuda.set_per_process_memory_fraction(min(float(fraction), 1.0), torch.device(placement.device))
+
+
+def _diagnose(message: str, device: str) -> UsageError:
+    if re.search("driver.* (too old|insufficient)", message):
+        return _unusable(
+            f"it is built for CUDA {torch.version.cuda}, and the NVIDIA driver is too old for that",
+            f"Update the driver, install a torch built for an older CUDA ({_OTHER_BUILD})",
+        )
+    if "no kernel image" in message:
+        major, minor = torch.cuda.get_device_capability(device)
+        return _unusable(
+            f"the {torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, "
+            f"and this build has code only for {', '.join(torch.cuda.get_arch_list())}",
+            f"Install a torch built for this card ({_OTHER_BUILD})",
+        )
+    cause = message.strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+    return _unusable(cause, "Check the driver with `shardrun doctor`")
+
+
+def _unusable(cause: str, mend: str) -> UsageError:
+    return UsageError(
+        f"torch {torch.__version__} cannot use the GPU: {cause}.\n{mend}, or use the CPU with --gpus none."
+    )

@@ -1,0 +1,109 @@
+"""Make a handler from the user's own function or class."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from shardrun.errors import UsageError, suggest
+from shardrun.handler import Handler
+from shardrun.models.spec import ModelSpec
+
+
+class FunctionHandler(Handler):
+    batch_size = 1
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        self._function = function
+        self._options = options
+
+    def predict(self, batch: list[Any]) -> list[Any]:
+        return [self._function(each, **self._options) for each in batch]
+
+
+def build(spec: ModelSpec, device: str) -> Handler:
+    found = _find(spec)
+    if inspect.isclass(found):
+        return _instantiate(found, spec.options, device)
+    if isinstance(found, Handler):
+        _check_options(spec.attribute, lambda: None, spec.options)
+        found.device = device
+        return found
+    if not callable(found) or inspect.iscoroutinefunction(found):
+        raise UsageError(f"{spec.attribute} must be a plain function that takes a path, or a shardrun.Handler class.")
+    _check_options(spec.attribute, found, spec.options, "path")
+    return FunctionHandler(found, spec.options)
+
+
+def _instantiate(kind: type, options: dict[str, Any], device: str) -> Handler:
+    name = kind.__name__
+    if getattr(kind, "predict", Handler.predict) is Handler.predict:
+        raise UsageError(f"The class {name} has no predict(self, batch) method.")
+    if not issubclass(kind, Handler):
+        kind = type(name, (kind, Handler), {})
+    _check_options(name, kind, options)
+    handler: Handler = object.__new__(kind)
+    handler.device = device  # before __init__, which is where a model is moved to it
+    handler.__init__(**options)  # type: ignore[misc]
+    return handler
+
+
+def _check_options(name: str, target: Callable[..., Any], options: dict[str, Any], *positional: object) -> None:
+    try:
+        signature = inspect.signature(target)
+    except (TypeError, ValueError):  # written in C
+        return
+    try:
+        signature.bind(*positional, **options)
+    except TypeError as error:
+        known = list(signature.parameters)[len(positional) :]
+        unknown = [key for key in options if key not in known]
+        if unknown and not any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
+            takes = f"It takes {', '.join(known)}." if known else "It takes none."
+            raise UsageError(f"{name} has no option {unknown[0]!r}.{suggest(unknown[0], known)}\n{takes}") from None
+        gets = "It gets one path, and further" if positional else "Its"
+        raise UsageError(f"Cannot call {name}{signature}: {error}.\n{gets} arguments come from -o KEY=VALUE.") from None
+
+
+def _find(spec: ModelSpec) -> Any:
+    sys.path += [entry for entry in spec.search_path if entry not in sys.path]
+    if spec.kind == "object":
+        return pickle.loads(spec.pickled)
+    found: Any = _import_file(spec.target) if spec.kind == "file" else _import_module(spec.target)
+    for part in spec.attribute.split("."):
+        if not hasattr(found, part):
+            own = [k for k, v in vars(found).items() if callable(v) and getattr(v, "__module__", "") == found.__name__]
+            hint = suggest(part, own) or (f" It has {', '.join(own)}." if own else "")
+            raise UsageError(f"{os.path.basename(spec.target)} has no function or class {spec.attribute!r}.{hint}")
+        found = getattr(found, part)
+    return found
+
+
+def _import_module(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # the module is there, and lacks something of its own
+            raise
+        raise UsageError(f"There is no module {name!r}, here or installed. For a file, write FILE.py:NAME.") from None
+
+
+def _import_file(path: str) -> ModuleType:
+    # As `python FILE.py` would: its neighbours can be imported, and processes that it starts can import it.
+    folder, name = os.path.dirname(path), Path(path).stem
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    while name in sys.modules and getattr(sys.modules[name], "__file__", None) != path:
+        name += "_"
+    found = importlib.util.spec_from_file_location(name, path)
+    assert found
+    sys.modules[name] = module = importlib.util.module_from_spec(found)
+    # Compiled afresh: cached bytecode goes by size and whole seconds, and misses a quick one-character mend.
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module

@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from shardrun.errors import ItemError
+from shardrun.models import faults
+
+
+class Fail(Exception):
+    """ONNX Runtime's errors are not RuntimeErrors."""
+
+
+@pytest.mark.parametrize(
+    ("error", "out_of_memory", "spoils"),
+    [
+        (torch.OutOfMemoryError("anything"), True, False),
+        (MemoryError(), True, False),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), True, False),
+        (RuntimeError("GET was unable to find an engine to execute this computation"), True, False),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), True, False),
+        (Fail("Failed to allocate memory for requested buffer of size 1024"), True, False),
+        (Fail("Available memory of 0 is smaller than requested bytes of 256"), True, False),
+        (RuntimeError("CUDA error: device-side assert triggered"), False, True),
+        (Fail("CUDA failure 719: unspecified launch failure"), False, True),
+        (RuntimeError("mat1 and mat2 shapes cannot be multiplied"), False, False),
+        (ItemError("train.py exited with status 1: CUDA error: out of memory, device-side assert"), False, False),
+    ],
+)
+def test_faults_are_told_apart_also_when_wrapped(error, out_of_memory, spoils):
+    wrapped = ValueError("the pipeline failed")
+    wrapped.__cause__ = error
+    for each in (error, wrapped):
+        assert (faults.is_out_of_memory(each), faults.spoils_the_process(each)) == (out_of_memory, spoils)
