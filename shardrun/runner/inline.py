@@ -1,0 +1,57 @@
+"""`--debug`: a worker in the runner's own process and thread, so that `pdb` works and an error comes straight out."""
+
+import os
+from collections.abc import Mapping
+
+from shardrun.runner.process import Exited, Post
+from shardrun.worker.board import Board
+from shardrun.worker.messages import Brief, Report, Ticket
+from shardrun.worker.predictor import predict
+from shardrun.worker.setup import describe, set_up, work_for
+
+
+class InlineWorker:
+    def __init__(self, brief: Brief, environment: Mapping[str, str], post: Post) -> None:
+        self.board = Board()
+        self._post = post
+        self._open = True
+        self._environment_before = {name: os.environ.get(name) for name in environment}
+        os.environ.update(environment)
+        try:
+            self._context, suffix = set_up(brief)
+        except BaseException:
+            self._restore_environment()
+            raise
+        post(self, describe(self._context, suffix))
+
+    def give(self, tickets: list[Ticket]) -> None:
+        for ticket in tickets:
+            work = work_for(self._context, ticket)
+            while not work.exhausted:
+                entry = work.next()
+                try:
+                    if not entry.skip:
+                        entry.value = predict(self._context.handler, [work.load(entry)])[0]
+                    outcome = work.finish(entry)
+                except Exception as error:
+                    error.add_note(f"while processing {entry.name}")
+                    raise
+                if outcome:
+                    self._post(self, Report([outcome], 1))
+
+    def stop(self) -> None:
+        if self._open:
+            self.kill()
+            self._context.handler.close()
+
+    def kill(self) -> None:
+        if self._open:
+            self._open = False
+            self._restore_environment()
+            self._post(self, Exited(0))
+
+    def _restore_environment(self) -> None:
+        for name, value in self._environment_before.items():
+            del os.environ[name]
+            if value is not None:
+                os.environ[name] = value

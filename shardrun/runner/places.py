@@ -1,0 +1,60 @@
+"""Where each worker goes: its device, its share of the cores, and the variables that say so to its libraries."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardrun.devices import Device
+from shardrun.errors import UsageError
+from shardrun.models.base import Placement
+
+log = logging.getLogger("shardrun")
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+@dataclass(frozen=True)
+class Place:
+    number: int
+    device: Device
+    placement: Placement
+
+    def __str__(self) -> str:
+        return f"Worker {self.number} ({self.device.label})"
+
+    def environment(self) -> dict[str, str]:
+        """Set before the process starts, and so before any runtime is imported. The user's own values win."""
+        defaults = (
+            {} if "OMP_NUM_THREADS" in os.environ else dict.fromkeys(_THREAD_VARIABLES, str(self.placement.threads))
+        )
+        if self.device.is_gpu:
+            # Left alone, TensorFlow and JAX take the whole GPU at once.
+            defaults |= {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+            if self.placement.memory_fraction:
+                defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{self.placement.memory_fraction:.4f}"
+        own = {"CUDA_VISIBLE_DEVICES": self.device.pin, "SHARDRUN_WORKER": str(self.number)}
+        return {name: value for name, value in defaults.items() if name not in os.environ} | own
+
+
+def plan_places(devices: Sequence[Device], per_device: int, cpus: int, memory: float | int | None) -> list[Place]:
+    for device in devices:
+        if device.exclusive and per_device > 1:
+            log.warning("%s is in exclusive mode, so it gets one worker.", device.label)
+    # In turns, so that the first few workers are on different GPUs.
+    order = [device for turn in range(per_device) for device in devices if not (turn and device.exclusive)]
+    share, spare = divmod(cpus, len(order))
+    return [
+        Place(number, device, _placement(device, max(1, share + (number < spare)), memory))
+        for number, device in enumerate(order)
+    ]
+
+
+def _placement(device: Device, threads: int, memory: float | int | None) -> Placement:
+    if not device.is_gpu:
+        return Placement("cpu", threads)
+    if isinstance(memory, float):
+        return Placement("cuda:0", threads, memory, int(memory * device.memory) if device.memory else None)
+    if memory and device.memory and memory > device.memory:
+        raise UsageError(f"--gpu-memory is more than the {device.memory / 2**30:.1f} GiB that {device.label} has.")
+    return Placement("cuda:0", threads, memory / device.memory if memory and device.memory else None, memory)

@@ -1,0 +1,129 @@
+"""Turn the selected inputs into pieces, by the job's plans, adding one for inputs that none has."""
+
+import logging
+import threading
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from shardrun.errors import ItemError, UsageError
+from shardrun.inputs import tables
+from shardrun.inputs.archives import ARCHIVE_GLOBS
+from shardrun.inputs.globs import Globs
+from shardrun.inputs.pieces import Piece, Stamp
+from shardrun.inputs.scan import Group
+from shardrun.job import plans
+from shardrun.job.layout import Naming
+from shardrun.job.member import Member
+from shardrun.job.plans import Entry, Planned, Plans
+from shardrun.settings import Settings
+from shardrun.storage import Storage, join, split
+from shardrun.words import counted
+
+log = logging.getLogger("shardrun")
+
+_OWN_KEYS = ("item", "row", "result", "error")
+
+
+class Planning:
+    def __init__(self, source: Storage, settings: Settings, member: Member, column: str | None) -> None:
+        """`column` is the one that a built-in model will read."""
+        self._source = source
+        self._settings = settings
+        self._member = member
+        self._columns = (*settings.keep, *([column] if column else ()))
+        self._plans = Plans(member.storage, member.id)
+        self._claims = member.claims_on(self._plans.outputs)
+        self._by_item: dict[str, Planned] = {}
+        self._busy = threading.Lock()
+        if clash := [name for name in settings.keep if name in _OWN_KEYS]:
+            raise UsageError(
+                f"--keep {clash[0]} would clash with the output's own {clash[0]!r}. Spell it {clash[0].upper()}."
+            )
+
+    def file_types(self, handlers: list[str]) -> tuple[str, ...]:
+        if self._settings.split:
+            return tables.TABLE_GLOBS
+        return (*handlers, *ARCHIVE_GLOBS) if handlers else ()
+
+    def piece_of(self, item: str) -> Piece:
+        return self._by_item[item].piece(item, self._settings.keep)
+
+    def pieces(self, found: Iterable[Group], handlers: list[str], stopped: threading.Event) -> Iterator[Group]:
+        selected: dict[str, None] = {}
+        for group in found:
+            if self._settings.split:
+                self._folder_naming().check(*group)
+            selected |= dict.fromkeys(join(group.folder, name) for name in group.names)
+        with self._busy:
+            entries = self._cover(selected, handlers, stopped)
+        by_folder: dict[str, list[str]] = {}
+        for entry in entries:
+            self._check(entry)
+            by_folder.setdefault(entry.folder, []).extend(entry.pieces)
+            self._by_item |= {join(entry.folder, name): entry for name in entry.pieces}
+        return (Group(folder, names) for folder, names in by_folder.items())
+
+    def _cover(self, new: dict[str, None], handlers: list[str], stopped: threading.Event) -> list[Planned]:
+        """Return the entries that hold these inputs, once every one of them is in some plan."""
+        entries, seen = [], 0
+        while True:
+            list(self._plans.read_new(fresh=self._member.entered))
+            for entry in self._plans.entries[seen:]:
+                if [new.pop(name) for name in entry.inputs if name in new]:
+                    entries.append(entry)
+            seen = len(self._plans.entries)
+            if not new:
+                return entries
+            self._member.enrol()
+            if not self._plans.try_to_add(self._claims, partial(self._plan, list(new), handlers)):
+                log.info("Another runner is planning the pieces. Waiting for it.", extra={"once": True})
+                if stopped.wait(0.3):
+                    return []
+
+    def _plan(self, names: list[str], handlers: list[str]) -> list[Entry]:
+        if self._settings.split:
+            return [self._plan_table(name) for name in names]
+        size, first = self._settings.pack or 1, len(self._plans.entries)
+        archives, takes_whole = Globs(ARCHIVE_GLOBS), Globs(handlers)
+        shards = [name for name in names if archives.match(name) and not takes_whole.match(name)]
+        loose = [name for name in names if not archives.match(name) or takes_whole.match(name)] if shards else names
+        entries = [plans.pack_entry(first + at // size, loose[at : at + size]) for at in range(0, len(loose), size)]
+        members = tuple(glob for glob in self._settings.include if not archives.match(glob)) or tuple(handlers)
+        for number, name in enumerate(shards, first + len(entries)):
+            entries.append(plans.archive_entry(number, Stamp.of(self._source, name), members, self._settings.exclude))
+        return entries
+
+    def _plan_table(self, name: str) -> Entry:
+        settings, stamp = self._settings, Stamp.of(self._source, name)
+        options = tables.TableOptions(settings.delimiter, settings.encoding, settings.header)
+        log.info("Planning the pieces of %s.", name, extra={"once": True})
+        try:
+            with self._source.open(name) as file:
+                table = tables.plan_table(file, name, settings.split or 1, options)
+        except OSError as error:
+            raise UsageError(f"Cannot read {name}: {error.strerror or error}.") from None
+        if Stamp.of(self._source, name) != stamp:
+            raise UsageError(f"{name} changed while it was being read. Run this again once it is complete.")
+        self._check_columns(name, table)
+        folder = self._folder_naming().output(name)
+        if other := next((entry for entry in self._plans.entries if entry.folder == folder), None):
+            raise UsageError(f"{other.inputs[0]} and {name} would both become {folder}. Rename the second.")
+        columns = f", with the columns {', '.join(table.columns[:12])}" if table.columns else ""
+        log.info("%s has %s%s.", name, counted(table.rows, "row"), columns, extra={"once": True})
+        return plans.table_entry(folder, stamp, table)
+
+    def _check(self, entry: Planned) -> None:
+        if entry.stamp:
+            entry.stamp.check(self._source)
+        if entry.stamp and entry.table:
+            self._check_columns(entry.stamp.name, entry.table)
+
+    def _check_columns(self, name: str, table: tables.Table) -> None:
+        try:
+            for column in self._columns if table.columns is not None and table.rows else ():
+                tables.find_column(table.columns or (), column)
+        except ItemError as error:
+            raise UsageError(f"{split(name)[1]}: {error}") from None
+
+    def _folder_naming(self) -> Naming:
+        return Naming("", self._settings.drop_extension, self._settings.strip)

@@ -1,0 +1,1 @@
+"""One process pinned to one device: load, batch, predict, save and publish."""

@@ -1,0 +1,218 @@
+"""A worker's process: its link to the runner, its signals, and its exit."""
+
+import atexit
+import contextlib
+import faulthandler
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+from shardrun.errors import ItemError, ShardrunError, UnfinishedError, UsageError
+from shardrun.worker import blame
+from shardrun.worker.board import Board
+from shardrun.worker.keeper import STOP_SIGNALS
+from shardrun.worker.messages import STOP, Brief, Fatal, Notice, Outcome, Report, Spoiled
+from shardrun.worker.pipeline import Pipeline
+from shardrun.worker.setup import describe, set_up, work_for
+from shardrun.worker.work import Context
+
+log = logging.getLogger("shardrun")
+
+_TICK = 0.1
+_LONGEST_GATHER = 0.05
+
+
+def serve(link: int, board: int) -> NoReturn:
+    for fd in (link, board):
+        os.set_inheritable(fd, False)
+    faulthandler.enable()
+    sys.argv = ["shardrun"]
+    Worker(Connection(link), Board(board)).serve()
+
+
+class Worker(logging.Handler):
+    def __init__(self, link: Connection, board: Board) -> None:
+        super().__init__()
+        self._link = link
+        self._board = board
+        self._pid = os.getpid()
+        self._sending = threading.RLock()
+        self._pending: list[Outcome] = []
+        self._news = threading.Event()
+        self._reported: dict[str, float] = {}
+        self._signal = 0
+        self._running: tuple[Context, Pipeline] | None = None
+
+    def serve(self) -> NoReturn:
+        log.addHandler(self)
+        log.setLevel(logging.DEBUG)
+        log.propagate = False
+        self._take_signals()
+        brief: Brief = self._link.recv()
+        self._start(self._listen)
+        try:
+            context, suffix = set_up(brief)
+        except BaseException as error:
+            self._send(_failed_to_load(error))
+            self._exit(1)
+        pipeline = Pipeline(context, self._board, self)
+        self._running = context, pipeline
+        self._send(describe(context, suffix, pipeline.sizes.latest.size, pipeline.prefetch))
+        self._start(self._keep_reporting)
+        try:
+            pipeline.run()
+        except BaseException as error:
+            self.last_words(error)
+            self._leave()
+        self._report()
+        self._close(context)
+
+    def outcomes(self, outcomes: list[Outcome]) -> None:
+        if outcomes:
+            self._pending.extend(outcomes)
+            self._news.set()
+
+    def last_words(self, cause: Spoiled | BaseException) -> None:
+        if isinstance(cause, BaseException) and not isinstance(cause, ShardrunError):
+            import traceback
+
+            cause = UnfinishedError("A worker met a fault in shardrun:\n" + "".join(traceback.format_exception(cause)))
+        self._send(cause if isinstance(cause, Spoiled) else Fatal(_plain(cause)))
+        threading.Thread(target=self._leave, name="leave", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        once = str(record.msg) if getattr(record, "once", False) else None
+        self._send(Notice(record.levelno, record.getMessage(), once))
+
+    def _start(self, job: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                job()
+            except BaseException as error:
+                self.last_words(error)
+
+        threading.Thread(target=guarded, name=job.__name__, daemon=True).start()
+
+    def _take_signals(self) -> None:
+        """A scheduler or a terminal signals the whole group. Stop as if told to, so as to publish what is computed."""
+        wake_up, write_end = os.pipe()
+        os.set_blocking(write_end, False)
+        numbers = [each for each in STOP_SIGNALS if signal.getsignal(each) != signal.SIG_IGN]  # mind nohup
+
+        def wait() -> None:  # a Python handler would have to wait for the main thread to come out of predict
+            while (number := os.read(wake_up, 1)[0]) not in numbers:
+                pass
+            self._signal = number
+            self._stop()
+
+        def note(*_: object) -> None:
+            if self._running:
+                self._running[1].predictor.interrupted = True
+
+        def in_a_child() -> None:  # the handler's own processes must stay easy to terminate
+            signal.set_wakeup_fd(-1)
+            for number in numbers:
+                signal.signal(number, signal.SIG_DFL)
+
+        for number in numbers:
+            signal.signal(number, note)
+        signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+        os.register_at_fork(after_in_child=in_a_child)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        threading.Thread(target=wait, name="signals", daemon=True).start()
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while (tickets := self._link.recv()) != STOP and self._running:
+                context, pipeline = self._running
+                pipeline.queues.add(work_for(context, ticket) for ticket in tickets)
+        self._stop()
+
+    def _stop(self) -> None:
+        """Once what is computed is saved, leave at once, unless the main thread is free to close the handler."""
+        if self._running is None:
+            self._exit(0)
+        queues = self._running[1].queues
+        queues.stop()
+        if queues.predicting_since is not None:
+            self._leave()
+
+    def _leave(self) -> NoReturn:
+        if self._running:
+            self._running[1].queues.stop()
+            self._report()
+        self._exit(1)
+
+    def _keep_reporting(self) -> None:
+        assert self._running
+        pipeline = self._running[1]
+        tended = reported = time.monotonic()
+        per_item = 0.0
+        while True:
+            if self._news.wait(_TICK):  # gather outcomes into one report, for a small part of the work in hand
+                spare = pipeline.queues.backlog - 2 * pipeline.sizes.latest.size
+                time.sleep(max(0.0, min(_LONGEST_GATHER, spare * per_item / 8)))
+            self._news.clear()
+            if (now := time.monotonic()) - tended >= _TICK:
+                tended = now
+                pipeline.tend()
+            if self._pending or now - reported >= 0.5:
+                per_item, reported = (now - reported) / max(1, len(self._pending)), now
+                self._report()
+
+    def _report(self) -> None:
+        assert self._running
+        context, pipeline = self._running
+        with self._sending:
+            outcomes = self._pending[:]
+            del self._pending[: len(outcomes)]
+            before, self._reported = self._reported, dict(context.seconds)
+            spent = {name: seconds - before.get(name, 0.0) for name, seconds in self._reported.items()}
+            self._send(Report(outcomes, pipeline.sizes.latest.size, pipeline.queues.loaders, spent))
+
+    def _send(self, message: Any) -> None:
+        if os.getpid() == self._pid:  # not from a process that the handler forked
+            with self._sending, contextlib.suppress(OSError):
+                self._link.send(message)
+
+    def _close(self, context: Context) -> NoReturn:
+        try:
+            context.handler.close()
+        except BaseException as error:
+            log.warning("The handler's close() failed: %s", blame.frames(error) or blame.summary(error))
+        if not context.brief.model.is_built_in:
+            # What the interpreter would run: thread and process pools stop first, or waiting for them would hang.
+            for hook in (*reversed(getattr(threading, "_threading_atexits", ())), atexit._run_exitfuncs):
+                with contextlib.suppress(Exception):
+                    hook()
+        self._exit(0)
+
+    def _exit(self, code: int) -> NoReturn:
+        """Leave without the interpreter's clean-up, which takes seconds with torch and can hang on threads."""
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        with self._sending:  # never in the middle of a message
+            os._exit(128 + self._signal if self._signal else code)
+
+
+def _plain(error: ShardrunError) -> ShardrunError:
+    """The runner must not have to import a handler's own subclass in order to read it."""
+    return (UnfinishedError if isinstance(error, UnfinishedError) else UsageError)(str(error))
+
+
+def _failed_to_load(error: BaseException) -> Fatal:
+    if isinstance(error, ItemError):
+        return Fatal(UsageError(str(error)))
+    if isinstance(error, ShardrunError):
+        return Fatal(_plain(error))
+    frames = blame.frames(error)
+    return Fatal(
+        UsageError(f"The model did not load: {blame.summary(error)}" + (f"\n{frames}" if frames else "")), False
+    )

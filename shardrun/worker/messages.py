@@ -1,0 +1,140 @@
+"""What a runner and its workers say to each other. Results never travel this way: they go straight to storage.
+
+runner ──▶ worker    Brief, once;  then lists of Ticket;  then STOP
+runner ◀── worker    Ready or Fatal, once;  then Report, Notice;  at worst Spoiled or Fatal
+"""
+
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from shardrun.errors import ShardrunError
+from shardrun.job.claims import Claim
+from shardrun.job.failures import Failure
+from shardrun.models.base import Placement
+from shardrun.models.spec import ModelSpec
+
+STOP = "stop"
+"""Start nothing more, publish what is computed, and leave."""
+
+
+@dataclass(frozen=True)
+class Brief:
+    """All that a worker knows of its job."""
+
+    runner: str
+    source: str
+    out: str
+    model: ModelSpec
+    placement: Placement = Placement()
+    suffix: str | None = None
+    placeholder: str = "hidden"
+    fsync: bool = True
+    batch_size: int | str | None = None
+    loaders: int | None = None
+    retries: int = 1
+    timeout: float | None = None
+    expect: tuple[str, ...] = ()
+    cpu_fallback: bool = False
+    pieces: str | None = None
+    """"--split" or "--pack", when the items are pieces."""
+
+
+@dataclass(slots=True)
+class Ticket:
+    """A claimed item, as handed to a worker."""
+
+    id: int
+    claim: Claim
+    piece: Any = None
+    """For `--split` and `--pack`, the `Piece` that says what is in it."""
+    alone: bool = False
+    """Nothing else runs in the worker meanwhile, so that a crash has one suspect."""
+    attempts: int = 0
+    trial: bool = False
+    """A finished item, run again only to see that the worker is sound. Nothing is published."""
+    seen: tuple[int, float] | None = None
+    """The input's size and time when it was last found to be changing."""
+    changes: int = 0
+    lenient: bool = False
+    """Publish this piece even if all its rows fail."""
+    doomed: dict[int, str] | None = None
+    """The parts of a piece that kill workers, with the error to write for each."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ticket, _ticket_values(self)  # several times faster than the default
+
+
+_ticket_values = attrgetter(*(each.name for each in fields(Ticket)))
+
+
+@dataclass(frozen=True)
+class Ready:
+    suffix: str
+    include: tuple[str, ...]
+    task: str | None
+    weights: str | None
+    runtime: str
+    batch_size: int
+    prefetch: bool
+    """Whether holding the next batch lets loading overlap with the device's work."""
+
+
+class Done(NamedTuple):
+    ticket: int
+    began: float
+    """When its predict began. Times in messages are `time.monotonic`, which a machine's processes share."""
+    size: int = 0
+    bad_rows: int = 0
+
+
+class Failed(NamedTuple):
+    ticket: int
+    failure: Failure
+    at: float
+    """When it first went wrong. A success that began later shows that the worker was sound."""
+    rows: int = 0
+    """For a piece whose rows all failed, how many."""
+
+
+class Returned(NamedTuple):
+    """Handed back undone: its input is changing (`seen`), or it was waiting behind a long item."""
+
+    ticket: int
+    seen: tuple[int, float] | None = None
+    changes: int = 0
+
+
+Outcome = Done | Failed | Returned
+
+
+@dataclass(frozen=True)
+class Report:
+    outcomes: list[Outcome]
+    batch_size: int
+    loaders: int = 1
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Time spent since the last report, by the names in `job.diagnosis`."""
+
+
+@dataclass(frozen=True)
+class Notice:
+    level: int
+    text: str
+    once: str | None
+
+
+@dataclass(frozen=True)
+class Spoiled:
+    """A CUDA error has spoiled the process for good. It is about to exit."""
+
+    failure: Failure
+    part: int = -1
+
+
+@dataclass(frozen=True)
+class Fatal:
+    """The worker cannot go on. An `expected` error ends the run; another may be this device's alone."""
+
+    error: ShardrunError
+    expected: bool = True

@@ -1,0 +1,192 @@
+"""A worker's threads: loaders and savers on either side of `predict`, and what they do when an item raises."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from shardrun.errors import StorageError, UsageError
+from shardrun.models import faults
+from shardrun.worker.blame import failure_of, summary
+from shardrun.worker.board import Board
+from shardrun.worker.messages import Outcome, Returned, Spoiled
+from shardrun.worker.predictor import Predictor
+from shardrun.worker.queues import Queues
+from shardrun.worker.sizing import Sizes, shape_of
+from shardrun.worker.work import Context, Entry, Work
+
+log = logging.getLogger("shardrun")
+
+MOST_LOADERS = 128
+_MOST_WAITING_LOADERS = 64
+_QUICK = 0.005
+"""A thread takes as many entries at once as it gets through in this time, since each hand-over has a cost."""
+_QUICK_SAVE = 0.0004
+_LONG_CALL = 2.0
+
+
+class Listener(Protocol):
+    def outcomes(self, outcomes: list[Outcome]) -> None: ...
+
+    def last_words(self, cause: Spoiled | BaseException) -> None:
+        """The worker cannot go on."""
+
+
+class Pipeline:
+    def __init__(self, context: Context, board: Board, listener: Listener) -> None:
+        brief, handler = context.brief, context.handler
+        fixed = brief.batch_size or handler.batch_size
+        light = not (context.overrides("load") and not brief.model.command) and not context.source.whole_files
+        self.prefetch = not light or fixed != 1
+        self.sizes = Sizes(fixed if isinstance(fixed, int) else None, brief.timeout)
+        self.queues = Queues(self.sizes, light and not brief.pieces, context.spend)
+        self._context = context
+        self._board = board
+        self._listener = listener
+        self.predictor = Predictor(context, self.sizes, board, self._to_savers, self._failed)
+        self._savers = 0
+        self._saving_is_quick = False
+        flushing = 8 if brief.fsync else 1
+        self._most_savers = min(32, max(flushing, context.storage.raw.parallel, 2 * brief.placement.threads))
+        self._before: dict[str, float] = {}
+        self._add_loaders(brief.loaders or (1 if light else min(16, brief.placement.threads)))
+
+    def run(self) -> None:
+        """Predict, in the calling thread, until stopped."""
+        while batch := self.queues.next_batch():
+            self.predictor.run(batch)
+        self.queues.stop()
+        self.predictor.close()
+
+    def tend(self) -> None:
+        """Called a few times a second."""
+        if self._context.brief.loaders is None and self._loaders_only_wait():
+            self._add_loaders(min(self.queues.loaders, _MOST_WAITING_LOADERS - self.queues.loaders))
+        self.queues.wake_savers()
+        # Savers that never wait for the storage would only queue for the GIL.
+        if self.queues.savers_are_behind and self._savers < self._most_savers and not self._saving_is_quick:
+            self._add_saver()
+        since = self.queues.predicting_since
+        if since and time.monotonic() - since > _LONG_CALL and self.queues.backlog:
+            # These were claimed when items were quick. Another worker may be free to take them.
+            spare = self.queues.recall(self.sizes.latest.size if self.prefetch else 0)
+            self._listener.outcomes([Returned(work.ticket.id) for work in spare])
+
+    def _loaders_only_wait(self) -> bool:
+        """Whether `predict` has been starved by loads that use little CPU, so that more of them would help."""
+        now = self._context.seconds | {"clock": time.monotonic(), "cpu": time.process_time()}
+        spent = {name: seconds - self._before.get(name, 0.0) for name, seconds in now.items()}
+        self._before = now
+        starved = spent.get("wait_load", 0.0) > 0.02 * spent["clock"] and self.queues.loaders_are_behind
+        # Threads that queue for the GIL or for a core also seem to wait, but then the process is busy.
+        spare_cpu = spent["cpu"] - spent.get("predict", 0.0) < 0.4 * spent["clock"]
+        return starved and spare_cpu and spent.get("load_cpu", 0.0) <= 0.3 * spent.get("load", 0.0)
+
+    def _add_loaders(self, count: int) -> None:
+        for _ in range(min(count, MOST_LOADERS - self.queues.loaders)):
+            self.queues.loaders += 1
+            self._start(self._load_some, "load")
+
+    def _add_saver(self) -> None:
+        self._savers += 1
+        self._start(self._save_some, "save")
+
+    def _start(self, step: Callable[[int], tuple[int, float]], name: str) -> None:
+        def loop() -> None:
+            try:
+                most = 1
+                while (took := step(most))[0]:
+                    most = max(1, min(2 * most, 64, int(_QUICK * took[0] / max(took[1], 1e-6))))
+            except BaseException as error:
+                self._listener.last_words(error)
+
+        threading.Thread(target=loop, name=name, daemon=True).start()
+
+    def _load_some(self, most: int) -> tuple[int, float]:
+        tasks = self.queues.next_to_load(most)
+        started, cpu = time.monotonic(), time.thread_time()
+        try:
+            entries = [entry for task in tasks if (entry := self._load(task))]
+        except BaseException:
+            self.queues.loaded(len(tasks), [])
+            raise
+        self.queues.loaded(len(tasks), entries)
+        self._context.spend("load", seconds := time.monotonic() - started)
+        self._context.spend("load_cpu", time.thread_time() - cpu)
+        return len(tasks), seconds
+
+    def _load(self, task: Work | Entry) -> Entry | None:
+        if isinstance(task, Entry):
+            entry = task
+        else:
+            self._board.show(task.ticket.id, -1, "load")
+            entry = task.next()
+            if not task.exhausted and not task.ticket.alone:
+                self.queues.add([task], first=True)
+        try:
+            if entry.skip:
+                self._to_savers([entry])
+                return None
+            self._board.show(entry.work.ticket.id, entry.part, "load")
+            entry.value = entry.work.load(entry)
+            entry.shape, entry.loaded_at = shape_of(entry.value), time.monotonic()
+            return entry
+        except BaseException as error:
+            self._failed([entry], "load", error)
+            return None
+        finally:
+            self._board.clear()
+
+    def _to_savers(self, entries: list[Entry]) -> None:
+        self.queues.predicted(entries)
+        if not self._savers:
+            self._add_saver()
+
+    def _save_some(self, most: int) -> tuple[int, float]:
+        entries = self.queues.next_to_save(most)
+        started = time.monotonic()
+        try:
+            self._listener.outcomes([outcome for entry in entries if (outcome := self._save(entry))])
+        finally:
+            self.queues.saved(len(entries))
+        seconds = time.monotonic() - started
+        self._saving_is_quick = seconds < _QUICK_SAVE * len(entries)
+        return len(entries), seconds
+
+    def _save(self, entry: Entry) -> Outcome | None:
+        work = entry.work
+        self._board.show(work.ticket.id, entry.part, "save")
+        try:
+            outcome = work.finish(entry)
+        except BaseException as error:
+            if entry.skip:  # no code of the handler's ran
+                raise
+            self._failed([entry], "save", error)
+            return None
+        finally:
+            self._board.clear()
+        entry.value = None
+        if work.ticket.alone and not work.exhausted:
+            self.queues.add([work])
+        return outcome
+
+    def _failed(self, entries: list[Entry], stage: str, error: BaseException) -> None:
+        """Try again, or give up. A batch's entries are loaded afresh, since `predict` may have changed them."""
+        if isinstance(error, StorageError | UsageError):
+            raise error
+        if faults.spoils_the_process(error):
+            self.queues.stopping = True
+            self._listener.last_words(Spoiled(failure_of(error, entries[0].name, stage), entries[0].part))
+            return
+        if len(entries) > 1:
+            template = "A batch failed, so its items run one at a time: %s"
+            log.info(template, summary(error).partition("\n")[0], extra={"once": True})
+        for entry in entries:
+            entry.value, entry.single = None, True
+            if entry.work.undo(entry, error, stage) and len(entries) == 1:
+                entry.attempts += 1
+                entry.failed_at = entry.failed_at or (entry.began if stage == "save" else time.monotonic())
+                if entry.attempts > self._context.brief.retries:
+                    entry.failure, entry.skip = failure_of(error, entry.name, stage, entry.attempts), True
+        self.queues.add(entries, first=True)

@@ -1,0 +1,205 @@
+"""The bounded queues between a worker's stages, and the forming of batches.
+
+tickets ─▶ inbox ─▶ loaders ─▶ loaded, by shape ─▶ predict ─▶ results ─▶ savers
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
+
+from shardrun.worker.sizing import Sizes
+from shardrun.worker.work import Entry, Work
+
+_LINGER = 1.0
+"""The longest that a loaded item waits for its batch to fill."""
+_SPARE_RESULTS = 64
+_GATHER = 0.01
+
+
+class Queues:
+    """One lock guards it all. Each stage waits on a condition of its own, so that only the one needed is woken."""
+
+    def __init__(self, sizes: Sizes, light: bool, spend: Callable[[str, float], None]) -> None:
+        """`light` says that a loaded item is only a path, so that any number may wait."""
+        self.stopping = False
+        self.loaders = 0
+        self.predicting_since: float | None = None
+        """When the current call began, or the first of a burst of quick ones. None while predict waits."""
+        self._sizes = sizes
+        self._light = light
+        self._spend = spend
+        self._lock = threading.Lock()
+        self._to_load, self._to_predict, self._to_save, self._saved = (
+            threading.Condition(self._lock) for _ in range(4)
+        )
+        self._inbox: deque[Work | Entry] = deque()
+        self._loading = 0
+        self._loaded: dict[Hashable, deque[Entry]] = {}
+        self._loaded_count = 0
+        self._results: deque[Entry] = deque()
+        self._saving = 0
+        self._idle_savers = 0
+
+    @property
+    def loaders_are_behind(self) -> bool:
+        return bool(self._inbox) and self._room() > 0
+
+    @property
+    def savers_are_behind(self) -> bool:
+        return len(self._results) > self._idle_savers
+
+    @property
+    def backlog(self) -> int:
+        return len(self._inbox) + self._loaded_count
+
+    def add(self, tasks: Iterable[Work | Entry], first: bool = False) -> None:
+        tasks = list(tasks)
+        with self._lock:
+            if first:
+                self._inbox.extendleft(reversed(tasks))
+            else:
+                self._inbox.extend(tasks)
+            self._to_load.notify(len(tasks))
+            if not self._loading:
+                self._to_predict.notify()  # it now waits for another reason
+
+    def next_to_load(self, most: int) -> list[Work | Entry]:
+        """Wait for something to load. Answer each task with `loaded`. An empty list means stop."""
+        with self._lock:
+            while not self.stopping and not self.loaders_are_behind:
+                self._to_load.wait()
+            count = 0 if self.stopping else min(most, self._room(), len(self._inbox))
+            self._loading += count
+            return [self._inbox.popleft() for _ in range(count)]
+
+    def loaded(self, tasks: int, entries: list[Entry]) -> None:
+        with self._lock:
+            self._loading -= tasks
+            self._loaded_count += len(entries)
+            for entry in entries:
+                self._loaded.setdefault(entry if entry.single else entry.shape, deque()).append(entry)
+            if not self._more_is_coming() or (entries and self._loaded_count >= self._size(entries[-1])):
+                self._to_predict.notify()
+            if len(entries) < tasks:
+                self._to_load.notify(tasks - len(entries))  # they left room
+
+    def next_batch(self) -> list[Entry]:
+        """Wait for a batch, noting what was being waited for. An empty list means stop."""
+        with self._lock:
+            while not self.stopping:
+                now = time.monotonic()
+                if self._has_room_for_results() and (batch := self._form_batch(now)):
+                    if self.predicting_since is None or now - self.predicting_since > _GATHER:
+                        self._wake_a_saver()
+                        self.predicting_since = now
+                    self._to_load.notify(len(batch))
+                    return batch
+                self.predicting_since = None
+                self._wake_a_saver()
+                loading = (self._inbox or self._loading) and self._has_room_for_results()
+                cause = "wait_load" if loading else "wait_save" if self._results or self._saving else None
+                self._to_predict.wait(0.05 if cause else None)
+                if cause:
+                    self._spend(cause, time.monotonic() - now)
+            self.predicting_since = None
+            return []
+
+    def predicted(self, entries: list[Entry]) -> None:
+        with self._lock:
+            self._results.extend(entries)
+            # While predict makes results faster than a saver wakes, let them gather. `wake_savers` is the backstop.
+            quick = self.predicting_since and time.monotonic() - self.predicting_since < _GATHER
+            if not (quick and self._loaded and len(self._results) < _SPARE_RESULTS):
+                self._wake_a_saver()
+
+    def wake_savers(self) -> None:
+        with self._lock:
+            self._wake_a_saver()
+
+    def next_to_save(self, most: int) -> list[Entry]:
+        """Wait for results. Answer with `saved`."""
+        with self._lock:
+            self._idle_savers += 1
+            while not self._results:
+                self._to_save.wait()
+            self._idle_savers -= 1
+            count = min(most, len(self._results))
+            self._saving += count
+            entries = [self._results.popleft() for _ in range(count)]
+            self._wake_a_saver()
+            return entries
+
+    def saved(self, count: int) -> None:
+        with self._lock:
+            self._saving -= count
+            if self.predicting_since is None:
+                self._to_predict.notify()
+            if self.stopping:
+                self._saved.notify_all()
+
+    def recall(self, keep: int) -> list[Work]:
+        """Remove and return the plain items that wait behind the next `keep`."""
+        with self._lock:
+            waiting: list[Work | Entry] = [entry for group in self._loaded.values() for entry in group]
+            spare = {task for task in (*waiting, *self._inbox)[keep:] if _is_recallable(task)}
+            self._inbox = deque(task for task in self._inbox if task not in spare)
+            groups = (
+                (key, deque(entry for entry in group if entry not in spare)) for key, group in self._loaded.items()
+            )
+            self._loaded = {key: group for key, group in groups if group}
+            self._loaded_count = sum(map(len, self._loaded.values()))
+        return [task.work if isinstance(task, Entry) else task for task in spare]
+
+    def stop(self) -> None:
+        """Let nothing more be loaded or predicted, and wait until what is computed is saved."""
+        with self._lock:
+            self.stopping = True
+            self._to_load.notify_all()
+            self._to_predict.notify()
+            self._to_save.notify_all()
+            while self._results or self._saving:
+                self._saved.wait()
+
+    def _wake_a_saver(self) -> None:
+        """Just one, which wakes the next if it leaves any results: each waking costs as much as saving one does."""
+        if self._results:
+            self._to_save.notify()
+
+    def _more_is_coming(self) -> bool:
+        return bool(self._loading) or self.loaders_are_behind
+
+    def _room(self) -> int:
+        """Two batches may wait, beside one item for each loader."""
+        if self._light:
+            return len(self._inbox)
+        return 2 * self._sizes.latest.size + self.loaders - self._loaded_count - self._loading
+
+    def _has_room_for_results(self) -> bool:
+        return len(self._results) < 2 * self._sizes.latest.size + _SPARE_RESULTS
+
+    def _form_batch(self, now: float) -> list[Entry]:
+        if not self._loaded:
+            return []
+        key, oldest = min(self._loaded.items(), key=lambda pair: pair[1][0].loaded_at)
+        size = self._size(oldest[0])
+        if len(oldest) < size and self._more_is_coming() and now - oldest[0].loaded_at < _LINGER:
+            full = [key for key, group in self._loaded.items() if len(group) >= self._size(group[0])]
+            if not full:
+                return []
+            key, size = full[0], self._size(self._loaded[full[0]][0])
+        group = self._loaded[key]
+        batch = [group.popleft() for _ in range(min(len(group), size))]
+        if not group:
+            del self._loaded[key]
+        self._loaded_count -= len(batch)
+        return batch
+
+    def _size(self, entry: Entry) -> int:
+        return 1 if entry.single else self._sizes.of(entry.shape, entry.value).size
+
+
+def _is_recallable(task: Work | Entry) -> bool:
+    if isinstance(task, Entry):
+        return task.part < 0 and not task.single and task.failed_at is None
+    return task.ticket.piece is None

@@ -1,0 +1,52 @@
+"""Make a worker's handler, and say what it is."""
+
+import os
+
+from shardrun.errors import UsageError
+from shardrun.inputs.source import open_source
+from shardrun.job.outputs import Outputs
+from shardrun.job.variants import open_outputs
+from shardrun.models.base import BuiltIn
+from shardrun.models.loading import load_handler
+from shardrun.storage import open_output
+from shardrun.values import suffix as read_suffix
+from shardrun.worker.filework import FileWork
+from shardrun.worker.messages import Brief, Ready, Ticket
+from shardrun.worker.work import Context, Work
+
+
+def set_up(brief: Brief) -> tuple[Context, str]:
+    """Return the worker's context, and the handler's own suffix, which `--suffix` replaces."""
+    storage = open_output(brief.out, brief.fsync)
+    source = open_source(brief.source, may_come_later=True).storage
+    outputs: Outputs = open_outputs(storage, brief.runner, brief.placeholder, bool(brief.pieces))
+    handler = load_handler(brief.model, brief.placement)
+    name = type(handler).__name__
+    try:
+        own_suffix = read_suffix(handler.suffix)
+    except ValueError as error:
+        raise UsageError(f"{name}.suffix cannot be {handler.suffix!r}: {error}.") from None
+    if handler.batch_size is not None and not (isinstance(handler.batch_size, int) and handler.batch_size > 0):
+        raise UsageError(f"{name}.batch_size cannot be {handler.batch_size!r}: it must be 1 or more, or None.")
+    handler.suffix = own_suffix if brief.suffix is None else brief.suffix
+    context = Context(brief, handler, source, storage, outputs)
+    if brief.pieces and context.overrides("save"):
+        raise UsageError(f"{name} has a save(), and {brief.pieces} puts many results in one file. Return them instead.")
+    return context, own_suffix
+
+
+def describe(context: Context, suffix: str, batch_size: int = 1, prefetch: bool = False) -> Ready:
+    handler, model = context.handler, context.brief.model
+    include = (handler.include,) if isinstance(handler.include, str) else tuple(handler.include or ())
+    if isinstance(handler, BuiltIn):
+        return Ready(suffix, include, handler.task, handler.weights, handler.runtime, batch_size, prefetch)
+    runtime = os.path.basename(model.command[0]) if model.command else model.attribute
+    return Ready(suffix, include, None, None, runtime, batch_size, prefetch)
+
+
+def work_for(context: Context, ticket: Ticket) -> Work:
+    if ticket.piece is None:
+        return FileWork(context, ticket)
+    from shardrun.worker.piecework import PieceWork
+
+    return PieceWork(context, ticket)

@@ -1,0 +1,112 @@
+"""Find the batch size: grow while items per second improve, and stay under what has run out of memory."""
+
+import math
+import time
+from collections.abc import Callable, Hashable
+from typing import Any
+
+LARGEST = 512
+_HOST_BYTES = 512 * 2**20
+_GAIN_PER_DOUBLING = 0.04
+_FIRST_REST, _LONGEST_REST = 5.0, 600.0
+_SHAPES_KEPT = 1000
+
+
+def shape_of(value: Any) -> Hashable:
+    """Return what must be equal for two loaded items to share a batch."""
+    if (shape := getattr(value, "shape", None)) is not None:
+        return tuple(shape) if isinstance(shape, tuple | list) else repr(shape)
+    if isinstance(value, tuple | list) or hasattr(value, "keys"):
+        parts = value.values() if hasattr(value, "values") else value if isinstance(value, tuple | list) else ()
+        return tuple(shape for shape in map(shape_of, parts) if shape is not None) or None
+    return None
+
+
+class Search:
+    """The batch size for one shape of input.
+
+    `size` is either the best so far, or a larger one on trial. After a trial is lost the search rests, twice as long
+    each time, and then tries again from scratch: a neighbour on the GPU may have left.
+    """
+
+    def __init__(self, most: int, measure: bool, longest: float, clock: Callable[[], float]) -> None:
+        self.size = self._best = 1 if measure else most
+        self._most = most
+        self._measure = measure
+        self._longest = longest
+        self._clock = clock
+        self._rate = 0.0
+        self._too_large: int | None = None
+        self._times: list[float] = []
+        self._resting_until: float | None = None
+        self._rest = _FIRST_REST
+
+    def ran(self, count: int, seconds: float) -> None:
+        if count < self.size:
+            return
+        self._times.append(seconds)
+        # The quickest of a few: the first batch of a new size often pays for warming up.
+        if self._measure and len(self._times) < (3 if seconds < 0.2 else 2 if seconds < 10 else 1):
+            return
+        seconds, self._times = max(min(self._times), 1e-9), []
+        needed = self._rate * (1 + _GAIN_PER_DOUBLING * math.log2(self.size / self._best))
+        if self.size > self._best and self._measure and self.size / seconds < needed:
+            self._settle()
+            return
+        self._best, self._rate = self.size, self.size / seconds
+        if self._resting_until is not None:
+            if self._clock() < self._resting_until:
+                return
+            self._resting_until = self._too_large = None
+        self._try_larger(seconds)
+
+    def ran_out_of_memory(self, count: int) -> None:
+        self._too_large = min(count, self._too_large or count)
+        if count <= self._best:
+            self._best, self._rate, self._resting_until = max(1, count // 2), 0.0, None
+        self.size, self._times = self._best, []
+
+    def _try_larger(self, seconds: float) -> None:
+        larger = min(2 * self._best, self._most)
+        if self._too_large:
+            larger = min(larger, (self._best + self._too_large) // 2)
+        worthwhile = larger > self._best and (larger == self._most or larger - self._best >= self._best / 8)
+        if worthwhile and not (self._measure and 2 * seconds > self._longest):
+            self.size = larger
+        else:
+            self._settle()
+
+    def _settle(self) -> None:
+        self.size = self._best
+        self._resting_until = self._clock() + self._rest
+        self._rest = min(2 * self._rest, _LONGEST_REST)
+
+
+class Sizes:
+    """A search for each shape. With a fixed batch size it starts there, and only memory moves it."""
+
+    def __init__(self, fixed: int | None, timeout: float | None, clock: Callable[[], float] = time.monotonic) -> None:
+        self.latest = Search(fixed or 1, False, math.inf, clock)
+        self._fixed = fixed
+        self._longest = timeout / 4 if timeout else math.inf
+        self._clock = clock
+        self._searches: dict[Hashable, Search] = {}
+
+    def of(self, shape: Hashable, example: Any = None) -> Search:
+        if (search := self._searches.get(shape)) is None:
+            if len(self._searches) >= _SHAPES_KEPT:
+                del self._searches[next(iter(self._searches))]
+            most = self._fixed or max(1, min(LARGEST, _HOST_BYTES // max(1, _bytes_in(example))))
+            search = self._searches[shape] = Search(most, self._fixed is None, self._longest, self._clock)
+        return search
+
+
+def _bytes_in(value: Any) -> int:
+    if isinstance(value, tuple | list | dict):
+        return sum(map(_bytes_in, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, bytes | str):
+        return len(value)
+    if hasattr(value, "getbands"):  # a Pillow image
+        return int(4 * value.width * value.height)
+    size = getattr(value, "nbytes", 0)
+    return size if isinstance(size, int) else 0
