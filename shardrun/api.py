@@ -1,0 +1,69 @@
+"""`shardrun.run` and `shardrun.status`. The rest is imported only when they are called."""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from shardrun.errors import ShardrunError
+from shardrun.summary import Summary
+
+log = logging.getLogger("shardrun")
+
+Location = str | os.PathLike[str]
+
+
+def run(input: Location, output: Location, **options: Any) -> Summary:
+    """Do the job, as the `shardrun` command does, and return how it ended.
+
+    The keywords are the command's options, with underscores: `workers_per_gpu=2`, `option={"top_k": 3}`. `model` may
+    also be a function or a `Handler` class, and `command` is the words after `--`. Failed items are counted in the
+    summary, not raised. It raises `UsageError` where the command would exit with 2, and `UnfinishedError` for a full
+    disk or a broken device. After a signal it releases its claims, then raises `KeyboardInterrupt` or `SystemExit`.
+    """
+    summary = execute(os.fspath(input), os.fspath(output), options, owns_process=False)
+    if summary.exit_code > 128:
+        raise KeyboardInterrupt if summary.exit_code == 130 else SystemExit(summary.exit_code)
+    return summary
+
+
+def status(output: Location) -> dict[str, Any]:
+    """Return what `shardrun status --json` prints. Nothing is written."""
+    from shardrun.job.status import read_status
+    from shardrun.storage import open_output
+
+    return read_status(open_output(os.fspath(output)))
+
+
+def execute(source: str, out: str, given: Mapping[str, Any], owns_process: bool) -> Summary:
+    """One run with its messages, for both `run` and the command."""
+    from shardrun import config, display
+    from shardrun.cluster import current_task
+    from shardrun.devices import Grant
+    from shardrun.runner.runner import Runner
+    from shardrun.settings import DEFAULT_MODEL
+    from shardrun.storage import scrub
+
+    with display.messages():
+        settings, file = config.gather(given)
+    task = current_task()
+    place = {"scheduler": task.scheduler, "job": task.job, "task": task.index} if task else {}
+    view = display.ProgressView(bar=not (settings.quiet or settings.debug))
+    with display.messages(settings.quiet, settings.verbose):
+        if file and file != os.devnull:
+            log.info("Read settings from %s.", file)
+        runner = Runner(source, out, settings, task.grant if task else Grant(), place, view.show, owns_process)
+        log.addHandler(runner.log_file)
+        if settings.model is None and not settings.command:
+            log.info("No --model was given, so images are classified with %s.", DEFAULT_MODEL)
+        try:
+            summary = runner.run()
+            view.close()
+            display.summarise(summary, scrub(out), "piece" if settings.pieces else "item")
+        except ShardrunError as error:
+            log.error("%s", error, extra={"file_only": True})
+            raise
+        finally:
+            view.close()
+            runner.leave()
+    return summary

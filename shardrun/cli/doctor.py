@@ -1,0 +1,41 @@
+"""`shardrun doctor`."""
+
+import sys
+from collections import Counter
+
+import click
+
+from shardrun.errors import printable
+from shardrun.words import counted
+
+_COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
+_LEVEL, _TOPIC = 8, 17
+
+
+@click.command()
+@click.argument("out", required=False, type=click.Path(readable=False))
+def doctor(out: str | None) -> None:
+    """Check the GPUs, the runtimes, the scheduler and OUT's storage.
+
+    OUT need not exist yet, and nothing is left in it. The exit status is 1 if there is a problem.
+    """
+    from shardrun.cluster import current_task
+    from shardrun.devices import Grant
+    from shardrun.display import messages
+    from shardrun.doctor import examine
+
+    grant, name = Grant(), None
+    if task := current_task():
+        parts = (("job", task.job), ("task", task.index))
+        grant = task.grant
+        name = ", ".join([task.scheduler, *(f"{word} {value}" for word, value in parts if value is not None)])
+    levels: Counter[str] = Counter()
+    with messages():
+        for finding in examine(grant, name, out):
+            levels[finding.level] += 1
+            level = click.style(finding.level.ljust(_LEVEL), fg=_COLOURS[finding.level])
+            click.echo(f"{level} {printable(finding.topic):{_TOPIC}} {printable(finding.text)}")
+            for line in finding.mend.splitlines():
+                click.echo(" " * (_LEVEL + _TOPIC + 2) + printable(line))
+    click.echo(f"\n{counted(levels['problem'], 'problem')}." if levels["problem"] else "\nNo problems.")
+    sys.exit(int(levels["problem"] > 0))

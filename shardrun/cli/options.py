@@ -1,0 +1,78 @@
+"""The options of a run as click sees them, for `run` and `submit`. Their values are read later, in `config`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from shardrun.errors import suggest
+from shardrun.settings import OPTIONS
+
+_PATHS = ("model", "files")
+COMMAND = "shardrun.command"
+
+
+class GroupedOption(click.Option):
+    def __init__(self, *arguments: Any, group: str, **more: Any) -> None:
+        super().__init__(*arguments, **more)
+        self.group = group
+
+
+class JobCommand(click.Command):
+    """Takes IN, OUT and every option of a run, and keeps the words after `--` in `ctx.meta[COMMAND]`."""
+
+    def __init__(self, name: str, params: list[click.Parameter], **more: Any) -> None:
+        places = [
+            click.Argument([name], metavar=shown, type=click.Path(readable=False))
+            for name, shown in (("source", "IN"), ("out", "OUT"))
+        ]
+        config = GroupedOption(
+            ["--config"], group="Other", metavar="FILE", type=click.Path(), help="Read settings from this TOML file."
+        )
+        super().__init__(name, params=[*params, *map(_declare, OPTIONS), config, *places], **more)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        ctx.meta[COMMAND] = args[at + 1 :]
+        if at == len(args) - 1 and not ctx.resilient_parsing:
+            raise click.UsageError("There is no command after --.", ctx)
+        try:
+            return super().parse_args(ctx, args[:at])
+        except click.MissingParameter as error:
+            from shardrun.cli import COMMANDS
+
+            hint = suggest(args[0], COMMANDS) if args else ""
+            raise click.UsageError(error.format_message() + hint, ctx) from None
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
+                groups.setdefault(getattr(parameter, "group", "Other"), []).append(row)
+        for group in sorted(groups, key=lambda name: name == "Other"):
+            with formatter.section(group):
+                formatter.write_dl(groups[group], col_max=24)
+
+
+def option(group: str, *names: str, **more: Any) -> Callable[[Any], Any]:
+    return click.option(*names, cls=GroupedOption, group=group, **more)
+
+
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the options that were not typed, so that variables and the file can supply them."""
+    typed = {name: value for name, value in values.items() if value not in (None, False, ())}
+    return typed | {"command": click.get_current_context().meta[COMMAND]}
+
+
+def _declare(name: str) -> GroupedOption:
+    about = OPTIONS[name]
+    names = [about.short, about.flag] if about.short else [about.flag]
+    if not about.metavar:
+        return GroupedOption(names, group=about.group, help=about.help, is_flag=True)
+    kind = click.Path(readable=False) if name in _PATHS else click.UNPROCESSED
+    return GroupedOption(
+        names, group=about.group, help=about.help, metavar=about.metavar, multiple=about.repeatable, type=kind
+    )

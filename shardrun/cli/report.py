@@ -1,0 +1,25 @@
+"""`shardrun report`."""
+
+from pathlib import Path
+
+import click
+
+from shardrun.errors import printable
+
+
+@click.command()
+@click.argument("out", type=click.Path(readable=False))
+@click.argument("file", metavar="FILE.html", type=click.Path(path_type=Path, readable=False))
+@click.option("--in", "source", metavar="IN", type=click.Path(readable=False), help="Where IN is, if it has moved.")
+def report(out: str, file: Path, source: str | None) -> None:
+    """Write one web page about a job.
+
+    It shows speed, runners, failures and some results, and needs no network.
+    """
+    from shardrun.display import messages
+    from shardrun.report import write_report
+    from shardrun.words import size
+
+    with messages():
+        written = write_report(out, file, source)
+    click.echo(f"Wrote {printable(str(file))} ({size(written)}).", err=True)

@@ -1,0 +1,139 @@
+"""`shardrun status`."""
+
+import itertools
+import json
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from shardrun import api, words
+from shardrun.errors import NoJobError, printable
+
+Status = dict[str, Any]
+
+_CAUSES, _RUNNERS, _PAST_RUNNERS = 5, 30, 3
+
+
+@click.command()
+@click.argument("out", type=click.Path(readable=False))
+@click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, a line each time.")
+@click.option("--watch", is_flag=True, help="Keep it up to date until the job is complete.")
+@click.option("--failed", is_flag=True, help="List every failure, with its traceback.")
+def status(out: str, as_json: bool, watch: bool, failed: bool) -> None:
+    """Show how far a job has come. Nothing is written."""
+    if watch:
+        _wait_for_a_job(out)
+    while True:
+        started = time.monotonic()
+        now = api.status(out)
+        took = time.monotonic() - started
+        if as_json:
+            click.echo(json.dumps(now, indent=None if watch else 2))
+        else:
+            text = "\n".join(printable(line) for line in (_failures(now) if failed else _overview(now)))
+            if watch and sys.stdout.isatty():
+                click.clear()
+            click.echo(text + "\n" * watch)
+        if not watch or now["complete"]:
+            return
+        time.sleep(max(1.0, 5 * took))
+
+
+def _wait_for_a_job(out: str) -> None:
+    for attempt in itertools.count():
+        try:
+            api.status(out)
+            return
+        except NoJobError as error:
+            if not attempt:
+                click.echo(f"{printable(str(error))} Waiting for a runner to start.", err=True)
+            time.sleep(1)
+
+
+def _overview(now: Status) -> Iterator[str]:
+    total, settled = now["total"], now["done"] + now["failed"]
+    filled = 30 * settled // total if total else 0
+    yield f"{now['model']}"
+    yield (
+        f"[{'#' * filled:.<30}] {100 * settled // max(1, total)} % of {total:,}"
+        + " so far (still scanning)" * now["scanning"]
+    )
+    counts = [f"{now[name]:,} {name}" for name in ("done", "failed", "running", "stale", "pending")]
+    yield ", ".join(counts + [words.counted(now["failed_rows"], "failed row")] * bool(now["failed_rows"]))
+    alive = [each for each in now["runners"] if each["state"] in ("running", "waiting")]
+    if now["items_per_second"] and now["eta_seconds"]:
+        yield f"{words.rate(now['items_per_second'])}, {words.duration(now['eta_seconds'])} left"
+    elif settled < total and not alive:
+        yield "No runner is at work. Run the same command again to go on."
+    if oldest := now["oldest_claim"]:
+        yield f"Oldest claim: {oldest['output']}, for {words.duration(oldest['seconds'])}"
+    if now["advice"]:
+        yield f"Bottleneck: {now['advice']}."
+    yield from _runners(now["runners"], alive)
+    yield from _causes(now["failures"])
+
+
+def _runners(everyone: list[Status], alive: list[Status]) -> Iterator[str]:
+    shown = alive[:_RUNNERS] + [each for each in everyone if each not in alive][-_PAST_RUNNERS:]
+    rows = [("RUNNER", "STATE", "DONE", "RATE", "DEVICES")]
+    for each in shown:
+        job = f" (job {each['job']}, task {each['task']})" if each["task"] is not None else ""
+        state = f"silent {words.duration(each['silent_seconds'])}" if each["state"] == "stale" else each["state"]
+        rate = words.rate(each["items_per_second"]) if each["items_per_second"] else "-"
+        devices = "; ".join(
+            _device(name, each["gpus"].get(name, {}) if each in alive else {}) for name in each["devices"]
+        )
+        rows.append((each["id"] + job, state, f"{each['done']:,}", rate, devices or "-"))
+    if shown:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        yield ""
+        yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    if len(everyone) > len(shown):
+        yield f"and {len(everyone) - len(shown):,} more; --json lists them all"
+
+
+def _device(name: str, figures: Status) -> str:
+    parts = [f"{figures['utilisation']} %"] if "utilisation" in figures else []
+    parts += [words.size(figures["memory_used"])] if "memory_used" in figures else []
+    if "power" in figures:
+        parts.append(
+            f"{figures['power']:.0f}" + (f" of {figures['power_limit']:.0f} W" if "power_limit" in figures else " W")
+        )
+    parts += [f"{figures['temperature']} C"] if "temperature" in figures else []
+    parts += [f"slowed by {reason}" for reason in figures.get("throttling", ())]
+    return f"{name} ({', '.join(parts)})" if parts else name
+
+
+def _causes(failures: list[Status]) -> Iterator[str]:
+    from shardrun.job.failures import by_cause
+
+    causes = by_cause(failures)
+    if causes:
+        yield ""
+        yield "Failures by cause (--failed lists each):"
+    for cause, group in causes[:_CAUSES]:
+        yield f"{len(group):>7,}  {cause[:200]}"
+        yield f"         {', '.join(map(_name, group[:3]))}{', ...' * (len(group) > 3)}"
+    if len(causes) > _CAUSES:
+        yield f"         and {words.counted(len(causes) - _CAUSES, 'other cause')}"
+
+
+def _failures(now: Status) -> Iterator[str]:
+    for failure in now["failures"]:
+        where = [str(failure[name]) for name in ("stage", "host", "device") if failure.get(name)]
+        where += [words.counted(failure["attempts"], "attempt")] if "attempts" in failure else []
+        yield _name(failure) + (f"  ({', '.join(where)})" if where else "")
+        trace = failure.get("traceback", "")
+        text = trace if failure["error"] in trace else f"{failure['error']}\n{trace}"
+        yield from (f"    {line}" for line in text.strip().split("\n"))
+    if (unlisted := now["failed"] + now["failed_rows"] - len(now["failures"])) > 0:
+        yield f"{unlisted:,} more are in the pieces' error lines; `shardrun collect` has them all."
+    if not now["failures"]:
+        yield "There are no failures."
+
+
+def _name(failure: Status) -> str:
+    return str(failure["item"]) + (f", row {failure['row']}" if "row" in failure else "")

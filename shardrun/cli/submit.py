@@ -1,0 +1,53 @@
+"""`shardrun submit`."""
+
+import os
+from dataclasses import fields
+from functools import partial
+from typing import Any
+
+import click
+
+from shardrun.cli.options import JobCommand, given, option
+
+_array = partial(option, "Array")
+_resource = partial(option, "Resources of each task")
+
+
+@click.command(cls=JobCommand)
+@_array("--array", metavar="N", required=True, help="How many tasks to queue. Any number can finish the job.")
+@_array("--scheduler", type=click.Choice(["torque", "pbs", "slurm", "sge"]), help="Default: the one that is found.")
+@_array("--dry-run", is_flag=True, help="Print the job script. Nothing is queued, written or downloaded.")
+@_array("--after", metavar="JOB", multiple=True, help="Start once this job has ended, whether well or not.")
+@_array("--setup", metavar="COMMAND", multiple=True, help="Shell code for each task to run first: 'module load cuda'.")
+@_array("--directive", metavar="TEXT", multiple=True, help="One more #SBATCH, #PBS or #$ line.")
+@_resource("--walltime", metavar="TIME", help="Such as 4h or 04:00:00. Tasks stop cleanly just before it.")
+@_resource("--gpus-per-task", metavar="N", help="0 for none. Default: 1.")
+@_resource("--cpus-per-task", metavar="N", help="Default: the site's, usually 1.")
+@_resource("--memory", metavar="SIZE", help="Such as 16G. Default: the site's.")
+@_resource("--queue", metavar="NAME", help="The queue, or Slurm's partition.")
+@_resource("--account", metavar="NAME", help="The account to charge.")
+def submit(source: str, out: str, scheduler: str | None, dry_run: bool, **options: Any) -> None:
+    """Queue the job as an array on Slurm, Torque, PBS Pro or Grid Engine.
+
+    The new job's id goes to standard output. Submitting again continues the job.
+    """
+    from shardrun import config, display
+    from shardrun.cluster.checks import agree_on_gpus
+    from shardrun.cluster.resources import Resources
+    from shardrun.cluster.submission import Submission
+    from shardrun.settings import DEFAULT_MODEL
+
+    typed = {each.name: options.pop(each.name) for each in fields(Resources)}
+    resources = Resources.read(typed)
+    with display.messages():
+        settings, file = config.gather(given(options))
+    with display.messages(settings.quiet, settings.verbose):
+        if file:
+            display.log.info("Read settings from %s.", file)
+        if settings.model is None and not settings.command:
+            display.log.info("No --model was given, so images are classified with %s.", DEFAULT_MODEL)
+        submission = Submission(source, out, *agree_on_gpus(settings, resources, typed["gpus_per_task"] is not None))
+        if dry_run:
+            click.echo(os.fsencode(submission.rehearse(scheduler)), nl=False)
+        else:
+            click.echo(submission.queue(scheduler))

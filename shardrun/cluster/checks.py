@@ -1,0 +1,78 @@
+"""Find on the login node what would otherwise stop every task, hours later. Nothing is written."""
+
+import logging
+import shutil
+import time
+from dataclasses import replace
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+
+from shardrun.cluster.resources import Resources
+from shardrun.devices import parse_gpus
+from shardrun.errors import UsageError
+from shardrun.inputs.source import open_source
+from shardrun.job.heartbeat import new_runner_id
+from shardrun.job.member import Member
+from shardrun.job.record import Record
+from shardrun.models.spec import ModelSpec, parse_model
+from shardrun.runner import identity
+from shardrun.runner.intake import Intake
+from shardrun.settings import DEFAULT_MODEL, DEFAULT_STALE_AFTER, Settings
+from shardrun.storage import PatientStorage
+
+log = logging.getLogger("shardrun")
+
+
+def agree_on_gpus(settings: Settings, resources: Resources, count_was_typed: bool) -> tuple[Settings, Resources]:
+    """A task that asks for no GPU uses none, and one that uses none asks for none."""
+    uses_none = settings.gpus is not None and parse_gpus(settings.gpus).kind == "none"
+    if uses_none and not count_was_typed:
+        resources = replace(resources, gpus_per_task=0)
+    elif uses_none and resources.gpus_per_task:
+        log.warning("Each task asks for a GPU, which --gpus none will leave unused.")
+    elif settings.gpus is None and not resources.gpus_per_task:
+        settings, uses_none = replace(settings, gpus="none"), True
+    if uses_none and settings.require_gpu:
+        raise UsageError("--require-gpu does not go with --gpus-per-task 0 or --gpus none.")
+    return settings, resources
+
+
+def check_job(source: str, storage: PatientStorage, settings: Settings, resources: Resources) -> ModelSpec:
+    """Check the settings, the model's path, IN and OUT as a runner would, and return the model."""
+    if settings.debug:
+        raise UsageError("--debug needs a terminal, and a task has none. Run it in an interactive job.")
+    if settings.placeholder == "empty" and not storage.raw.holds_empty_placeholders:
+        raise UsageError(f"--placeholder empty needs a filesystem, and {storage.location} is an object store.")
+    spec = _model(settings, resources)
+    member = Member(storage, new_runner_id(), DEFAULT_STALE_AFTER, settings.accept_change, lambda error: None)
+    if resources.after or settings.follow:
+        _mention_if_missing(source)
+    else:
+        intake = Intake(source, settings, member, spec)
+        while not intake.has_candidates():
+            time.sleep(0.01)
+    if recorded := Record.read(storage):
+        member.joining.agrees(recorded, identity.before_loading(settings, spec, source, recorded))
+    return spec
+
+
+def _model(settings: Settings, resources: Resources) -> ModelSpec:
+    command = settings.command
+    if command and resources.setup and "/" not in command[0] and not shutil.which(command[0]):
+        log.warning("The command %r is not found here, so --setup must provide it.", command[0])
+        return replace(parse_model(None, settings.task, settings.option, ["/bin/sh"]), command=command)
+    spec = parse_model(settings.model or DEFAULT_MODEL, settings.task, settings.option, command)
+    if spec.kind == "module" and not resources.setup:
+        package = spec.target.partition(".")[0]  # looking deeper would import it
+        if not (package and (PathFinder.find_spec(package, list(spec.search_path)) or find_spec(package))):
+            raise UsageError(
+                f"--model {settings.model}: there is no module {package!r}.\nInstall it, or set PYTHONPATH."
+            )
+    return spec
+
+
+def _mention_if_missing(source: str) -> None:
+    try:
+        open_source(source)
+    except UsageError as error:
+        log.warning("%s Going on, since another job may yet make it.", error)

@@ -1,0 +1,101 @@
+"""Find this machine's scheduler, and hand it a script."""
+
+import logging
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+
+from shardrun.cluster.resources import Resources
+from shardrun.cluster.schedulers import SCHEDULERS, Scheduler
+from shardrun.errors import UsageError
+
+log = logging.getLogger("shardrun")
+
+# Never `qsub -help`, which Torque reads as -h -e lp, and answers by queueing its standard input.
+_VERSION_REPLIES = {"pbs": r"^pbs_version\b", "torque": r"^[Vv]ersion: ", "sge": r"invalid option argument"}
+
+# These describe the machine or the job that submit itself runs in. A task would take them for its own grant.
+_OF_THIS_PLACE = re.compile(
+    r"CUDA_VISIBLE_DEVICES|JOB_ID|JOB_COMPLETION_INDEX|NSLOTS|NCPUS|LSB_JOB\w+|SGE_(TASK|HGR)_\w+"
+    r"|PBS_(JOBID|ARRAY\w+|GPUFILE|NUM_\w+|VERSION)|SLURM_(JOB|STEP|ARRAY|CPU|GPU|MEM|TRES|NTASKS|NPROCS|NNODES)\w*"
+)
+
+
+def find_scheduler() -> Scheduler | None:
+    """Three schedulers have a `qsub`, and Slurm has a fourth that imitates Torque's."""
+    if shutil.which("qsub"):
+        if os.environ.get("SGE_ROOT"):
+            return SCHEDULERS["sge"]
+        reply = _qsub_version()
+        for name, pattern in _VERSION_REPLIES.items():
+            if re.search(pattern, reply, re.MULTILINE):
+                return SCHEDULERS[name]
+    return SCHEDULERS["slurm"] if shutil.which("sbatch") else None
+
+
+def require_scheduler(name: str | None) -> Scheduler:
+    scheduler = SCHEDULERS[name] if name else find_scheduler()
+    if scheduler is None:
+        found = "This qsub is none that shardrun knows" if shutil.which("qsub") else "There is no sbatch or qsub here"
+        raise UsageError(
+            f"{found}.\nSubmit from a login node, name the scheduler with --scheduler {'|'.join(SCHEDULERS)}, "
+            "or print the script with --dry-run."
+        )
+    if not shutil.which(scheduler.command[0]):
+        raise UsageError(
+            f"{scheduler.title}'s {scheduler.command[0]} is not on the PATH.\n"
+            "Submit from a login node, or print the script with --dry-run."
+        )
+    return scheduler
+
+
+def hand_over(scheduler: Scheduler, resources: Resources, script: bytes, secrets: Mapping[str, str]) -> str:
+    """Queue the script with this environment, and return the job's id."""
+    overriding = scheduler.overriding(resources)
+    environment = {
+        name: value for name, value in os.environ.items() if not (name in overriding or _OF_THIS_PLACE.fullmatch(name))
+    }
+    try:
+        reply = subprocess.run(scheduler.command, input=script, env={**environment, **secrets}, capture_output=True)
+    except OSError as error:
+        raise UsageError(f"Cannot run {scheduler.command[0]}: {error.strerror}.") from None
+    lines = [line.strip() for line in (reply.stderr + b"\n" + reply.stdout).decode(errors="replace").splitlines()]
+    said = [line for line in lines if line]
+    if reply.returncode:
+        reason = "\n".join(said) or f"{scheduler.command[0]} exited with status {reply.returncode}"
+        raise UsageError(f"{scheduler.title} refused the job: {reason}\n{_mend(reason, resources)}")
+    return _job_id(scheduler, said)
+
+
+def _job_id(scheduler: Scheduler, said: list[str]) -> str:
+    """Sites wrap the id in notices of their own, which the user should see."""
+    ids = [found for line in said if (found := re.fullmatch(scheduler.reply, line))]
+    for line in said:
+        if not ids or line != ids[-1][0]:
+            log.warning("%s", line, extra={"plain": True})
+    if not ids:
+        raise UnknownJobError(
+            f"{scheduler.command[0]} reported no error, and no job's id either.\n"
+            f"The job may be queued: look with {scheduler.watch.split()[0]} before you submit it again."
+        )
+    return str(ids[-1][1])
+
+
+class UnknownJobError(UsageError):
+    """The scheduler may have taken the job."""
+
+
+def _mend(reason: str, resources: Resources) -> str:
+    if resources.gpus_per_task and re.search(r"(?i)gpu|gres|generic resource|node configuration", reason):
+        return "Each task asks for a GPU: name a --queue that has some, or give --gpus-per-task 0."
+    return "Nothing was queued. --dry-run shows what was asked for."
+
+
+def _qsub_version() -> str:
+    try:
+        reply = subprocess.run(["qsub", "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return (reply.stdout + b"\n" + reply.stderr).decode(errors="replace")

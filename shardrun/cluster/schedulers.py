@@ -1,0 +1,195 @@
+"""How each scheduler is asked for an array, and what it calls things."""
+
+import logging
+import math
+import subprocess
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from shardrun.cluster.resources import Resources
+
+log = logging.getLogger("shardrun")
+
+
+@dataclass(frozen=True)
+class Request:
+    resources: Resources
+    logs: str | None
+    """The folder for the scheduler's own remarks, or None if a directive cannot hold its name."""
+    shares_gpus: bool = False
+
+
+class Scheduler(ABC):
+    """`--after` waits for a job to end, well or not: a task that meets its walltime ends with 75."""
+
+    name: str
+    title: str
+    command: tuple[str, ...] = ("qsub",)
+    """Takes the script on its standard input."""
+    prefix: str = "#PBS"
+    reply: str = r"(\d+(?:\[\])?(?:\.[\w.@-]+)?)"
+    """The line that holds the new job's id."""
+    watch: str = "qstat -t"
+    cancel: str = "qdel"
+    job_variable: str = "PBS_JOBID"
+    index_variable: str
+    first_index: int = 0
+    gpu_variables: tuple[str, ...] = ()
+    """For a scheduler that may count GPUs without naming them: where it names them if it does."""
+
+    @abstractmethod
+    def directives(self, request: Request) -> Iterator[str]: ...
+
+    def overriding(self, resources: Resources) -> set[str]:
+        """Name the variables that would win over these directives."""
+        return set()
+
+
+class Slurm(Scheduler):
+    name, title = "slurm", "Slurm"
+    command = ("sbatch", "--parsable")
+    prefix = "#SBATCH"
+    reply = r"(\d+)(?:;\S+)?"
+    watch, cancel = "squeue -j", "scancel"
+    job_variable, index_variable = "SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID"
+
+    def directives(self, request: Request) -> Iterator[str]:
+        wanted = request.resources
+        yield from ("--job-name=shardrun", f"--array=0-{wanted.array - 1}", "--nodes=1", "--ntasks=1", "--export=ALL")
+        yield f"--output={request.logs}/slurm-%A.%a.log" if request.logs else "--output=/dev/null"
+        yield "--open-mode=append"
+        yield from _given(
+            ("--time={}", wanted.clock),
+            ("--gres=gpu:{}", wanted.gpus_per_task),
+            ("--cpus-per-task={}", wanted.cpus_per_task),
+            ("--mem={}M", wanted.memory),
+            ("--partition={}", wanted.queue),
+            ("--account={}", wanted.account),
+            ("--dependency=afterany:{}", ":".join(wanted.after)),
+        )
+
+    def overriding(self, resources: Resources) -> set[str]:
+        return {"SBATCH_ARRAY_INX", "SBATCH_EXPORT", "SBATCH_OUTPUT", "SBATCH_OPEN_MODE"}.union(
+            _given(
+                ("SBATCH_TIMELIMIT", resources.walltime),
+                ("SBATCH_MEM_PER_NODE", resources.memory),
+                ("SBATCH_PARTITION", resources.queue),
+                ("SBATCH_ACCOUNT", resources.account),
+            )
+        )
+
+
+class Torque(Scheduler):
+    name, title = "torque", "Torque"
+    index_variable = "PBS_ARRAYID"
+
+    def directives(self, request: Request) -> Iterator[str]:
+        wanted = request.resources
+        yield from _pbs_family(request)
+        yield f"-t 0-{wanted.array - 1}"
+        # Torque puts a GPU in exclusive mode unless told otherwise, and that admits one process.
+        gpus = ":gpus={}:shared" if request.shares_gpus else ":gpus={}"
+        yield "-l nodes=1" + "".join(_given((":ppn={}", wanted.cpus_per_task), (gpus, wanted.gpus_per_task)))
+        kinds = (
+            ("afteranyarray:{}", ":".join(job for job in wanted.after if "[]" in job)),
+            ("afterany:{}", ":".join(job for job in wanted.after if "[]" not in job)),
+        )
+        yield from _given(("-l mem={}mb", wanted.memory), ("-W depend={}", ",".join(_given(*kinds))))
+
+
+class PbsPro(Scheduler):
+    name, title = "pbs", "PBS Pro"
+    index_variable = "PBS_ARRAY_INDEX"
+    gpu_variables = ("CUDA_VISIBLE_DEVICES",)
+
+    def directives(self, request: Request) -> Iterator[str]:
+        wanted = request.resources
+        yield from _pbs_family(request)
+        if wanted.array > 1:  # it refuses an array of one, and one that may not be run again
+            yield from (f"-J 0-{wanted.array - 1}", "-r y")
+        chunk = ((":ncpus={}", wanted.cpus_per_task), (":ngpus={}", wanted.gpus_per_task), (":mem={}mb", wanted.memory))
+        yield from _given(("-l select=1{}", "".join(_given(*chunk))), ("-W depend=afterany:{}", ":".join(wanted.after)))
+
+
+class GridEngine(Scheduler):
+    name, title = "sge", "Grid Engine"
+    command = ("qsub", "-terse")
+    prefix = "#$"
+    reply = r"(\d+)(?:\.[\d:-]+)?"
+    watch = "qstat -j"
+    job_variable, index_variable = "JOB_ID", "SGE_TASK_ID"
+    first_index = 1
+    gpu_variables = ("CUDA_VISIBLE_DEVICES", "SGE_HGR_gpu", "SGE_HGR_GPU")
+
+    def directives(self, request: Request) -> Iterator[str]:
+        wanted = request.resources
+        # Without -notify, the first that a task hears of qdel is SIGKILL.
+        yield from ("-N shardrun", "-S /bin/bash", "-V", "-notify", f"-t 1-{wanted.array}", "-j y")
+        yield f"-o {request.logs}/sge-$JOB_ID.$TASK_ID.log" if request.logs else "-o /dev/null"
+        yield from _given(
+            ("-l h_rt={}", wanted.clock),
+            ("-q {}", wanted.queue),
+            ("-A {}", wanted.account),
+            ("-hold_jid {}", ",".join(wanted.after)),
+        )
+        yield from self._hardware(wanted)
+
+    def _hardware(self, wanted: Resources) -> Iterator[str]:
+        """A site names its own resources, and most count once for every slot that a task has."""
+        slots = wanted.cpus_per_task or 1
+        site = _complexes() if wanted.gpus_per_task or wanted.memory else {}
+        if slots > 1:
+            yield f"-pe smp {slots}"
+        if wanted.memory:  # not h_vmem, which caps address space: CUDA maps far more than it uses
+            per_slot = site.get("mem_free", _Complex()).per_slot
+            yield f"-l mem_free={math.ceil(wanted.memory / slots) if per_slot else wanted.memory}M"
+        if wanted.gpus_per_task:
+            name = next((name for name in ("gpu", "gpus", "ngpus", "GPU", "gpu_card") if name in site), "gpu")
+            yield f"-l {name}={site.get(name, _Complex()).amount(name, wanted.gpus_per_task, slots):g}"
+
+
+SCHEDULERS = {each.name: each for each in (Torque(), PbsPro(), Slurm(), GridEngine())}
+
+
+def _given(*templates: tuple[str, object]) -> Iterator[str]:
+    return (template.format(value) for template, value in templates if value)
+
+
+def _pbs_family(request: Request) -> Iterator[str]:
+    wanted = request.resources
+    yield from ("-N shardrun", "-S /bin/bash", "-V", "-j oe")
+    yield f"-o {request.logs}/" if request.logs else "-o /dev/null"
+    yield from _given(("-l walltime={}", wanted.clock), ("-q {}", wanted.queue), ("-A {}", wanted.account))
+
+
+@dataclass(frozen=True)
+class _Complex:
+    """One of Grid Engine's resources."""
+
+    per_slot: bool = False
+    divisible: bool = False
+
+    def amount(self, name: str, count: int, slots: int) -> float:
+        """Return what to ask for, so that a task of this many slots gets `count`."""
+        if not self.per_slot:
+            return count
+        if self.divisible:
+            return math.floor(count / slots * 10_000) / 10_000
+        each = math.ceil(count / slots)
+        if each * slots > count:
+            log.warning(
+                "This Grid Engine counts %s for each slot, so a task of %d CPUs reserves %d GPUs, not %d.",
+                *(name, slots, each * slots, count),
+            )
+        return each
+
+
+def _complexes() -> dict[str, _Complex]:
+    """Ask the site for its resources. A dry run may have no one to ask."""
+    try:
+        table = subprocess.run(["qconf", "-sc"], stdin=subprocess.DEVNULL, capture_output=True, timeout=30).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return {}
+    rows = (line.split() for line in table.decode(errors="replace").splitlines())
+    return {row[0]: _Complex(row[5] == "YES", row[2] == "DOUBLE") for row in rows if len(row) > 5}

@@ -1,0 +1,87 @@
+"""`submit`, from its settings to a queued array."""
+
+import logging
+import os
+import shlex
+import time
+
+from shardrun.cluster import queueing
+from shardrun.cluster.checks import check_job
+from shardrun.cluster.resources import Resources
+from shardrun.cluster.schedulers import SCHEDULERS, Scheduler
+from shardrun.cluster.script import Script, write_script
+from shardrun.errors import UsageError
+from shardrun.job import layout
+from shardrun.models.loading import download
+from shardrun.settings import Settings
+from shardrun.storage import PatientStorage, is_url, open_input, open_output
+from shardrun.words import counted
+
+log = logging.getLogger("shardrun")
+
+_SCRIPTS = f"{layout.HOME}/scripts"
+_LOGS_OF_A_URL = ".shardrun-logs"
+
+
+class Submission:
+    def __init__(self, source: str, out: str, settings: Settings, resources: Resources) -> None:
+        self._storage = open_output(out)
+        # Absolute, so that neither can pass for a flag. A URL stays as typed: its `location` has lost its password.
+        self._source = source if is_url(source) else open_input(source).location
+        self._settings = settings
+        self._resources = resources
+        self._in_a_bucket = is_url(self._storage.location)
+        self._logs = os.path.abspath(_LOGS_OF_A_URL) if self._in_a_bucket else f"{self._storage.location}/{layout.LOGS}"
+
+    def rehearse(self, name: str | None) -> str:
+        """Return the script, having written and downloaded nothing."""
+        check_job(self._source, self._storage, self._settings, self._resources)
+        scheduler = SCHEDULERS[name] if name else queueing.find_scheduler()
+        if scheduler is None:
+            log.info("No scheduler was found, so this script is for Slurm. --scheduler names another.")
+        script = self._script(scheduler or SCHEDULERS["slurm"])
+        if script.secrets:
+            log.info("Words that hold secrets are left out: submit passes them as %s.", ", ".join(script.secrets))
+        if not os.path.isdir(self._logs):
+            log.info("To queue this script by hand, first run: mkdir -p %s", shlex.quote(self._logs))
+        return script.text
+
+    def queue(self, name: str | None) -> str:
+        """Return the new job's id."""
+        scheduler = queueing.require_scheduler(name)
+        download(check_job(self._source, self._storage, self._settings, self._resources))
+        script = self._script(scheduler)
+        data = os.fsencode(script.text)
+        copy = f"{_SCRIPTS}/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.sh"
+        self._storage.verify(f"{copy}.probe")
+        self._make_log_folder()
+        self._storage.create(copy, data)  # before queueing, as the proof that OUT can be written
+        try:
+            job = queueing.hand_over(scheduler, self._resources, data, script.secrets)
+        except UsageError as error:
+            if not isinstance(error, queueing.UnknownJobError):
+                self._storage.remove(copy)
+            raise
+        self._announce(scheduler, job, copy)
+        return job
+
+    def _script(self, scheduler: Scheduler) -> Script:
+        if self._resources.gpus_per_task and not self._resources.cpus_per_task:
+            log.info("A task usually gets one CPU, too few to feed a GPU. --cpus-per-task asks for more.")
+        out = self._storage.location
+        return write_script(scheduler, self._resources, self._settings, self._source, out, self._logs)
+
+    def _make_log_folder(self) -> None:
+        """A scheduler drops a task whose log it cannot open. OUT's storage makes folders that its group can share."""
+        home: PatientStorage = open_output(self._logs) if self._in_a_bucket else self._storage
+        home.retry(home.raw.draft_path, "log" if self._in_a_bucket else f"{layout.LOGS}/log")
+
+    def _announce(self, scheduler: Scheduler, job: str, copy: str) -> None:
+        out, quoted = self._storage.location, shlex.quote(job)
+        aside = "  (a scheduler cannot write to a bucket)" if self._in_a_bucket else ""
+        log.info("Submitted %s to %s as job %s.", counted(self._resources.array, "task"), scheduler.title, job)
+        log.info("  Progress: shardrun status --watch %s", shlex.quote(out))
+        log.info("  Queue:    %s %s", scheduler.watch, quoted)
+        log.info("  Cancel:   %s %s", scheduler.cancel, quoted)
+        log.info("  Logs:     %s%s", shlex.quote(self._logs), aside)
+        log.info("  Script:   %s", shlex.quote(f"{out}/{copy}"))

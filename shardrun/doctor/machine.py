@@ -1,0 +1,92 @@
+"""The scheduler, the CPUs, the driver and the GPUs."""
+
+import os
+import platform
+from collections.abc import Generator, Iterator
+
+from shardrun._version import __version__
+from shardrun.devices import Device, Gpu, Grant, Machine, allotted_cpus, sample, survey
+from shardrun.devices.choose import names_no_gpu
+from shardrun.devices.idle import Use
+from shardrun.devices.visible import VARIABLE, Candidate, permitted
+from shardrun.doctor.finding import Finding
+from shardrun.words import counted
+
+_CPUS_PER_GPU = 4
+_NO_GPU_HERE = ("no NVIDIA driver", "Driver Not Loaded")  # login nodes often have the library and no card
+_FOR_THE_CPU = "Runs will use the CPU."
+
+
+def host(grant: Grant, task: str | None) -> Iterator[Finding]:
+    system = f"{platform.system()} {platform.machine()}"
+    yield Finding("ok", "shardrun", f"{__version__}, Python {platform.python_version()}, {system}")
+    yield Finding("ok", "scheduler", task or "not inside a scheduler's job")
+    yield Finding("ok", "CPUs", f"{allotted_cpus(grant)} allotted, of the machine's {os.cpu_count()}")
+
+
+def gpus(grant: Grant) -> Generator[Finding, None, list[Device]]:
+    """Describe every GPU, and return those that a run may use. None is reserved."""
+    machine = survey()
+    allowed = permitted(machine, grant, os.environ)
+    yield _driver(machine, allowed)
+    # An inherited number that only CUDA can place may mean any of them.
+    placed = all(isinstance(each, Gpu) for each in allowed)
+    for gpu in (unit for each in machine.gpus for unit in each.units):
+        yield from _gpu(gpu, gpu in allowed or not placed)
+    devices = [each.device for each in allowed if not (isinstance(each, Gpu) and each.problem)]
+    if devices and names_no_gpu(grant):
+        text = f"{grant.scheduler} named no GPU for this job, and those here may be other people's. {_FOR_THE_CPU}"
+        yield Finding("note", "GPUs", text, "Ask the scheduler for a GPU, or say which to use with --gpus.")
+        return []
+    if machine.gpus or devices:
+        yield from _in_use(devices, grant)
+    return devices
+
+
+def _driver(machine: Machine, allowed: list[Candidate]) -> Finding:
+    if machine.problem and not any(words in machine.problem for words in _NO_GPU_HERE):
+        mend = "Run nvidia-smi for the details. After a driver update, restart the machine."
+        return Finding("problem", "driver", machine.problem, mend)
+    if not machine.gpus:
+        cause = machine.problem or "the NVIDIA driver lists none"
+        return Finding("note", "driver", f"no GPU was found: {cause}." + f" {_FOR_THE_CPU}" * (not allowed))
+    cuda = f", for CUDA up to {machine.cuda[0]}.{machine.cuda[1]}" if machine.cuda else ""
+    return Finding("ok", "driver", f"NVIDIA {machine.driver or 'of an unknown version'}{cuda}")
+
+
+def _gpu(gpu: Gpu, allowed: bool) -> Iterator[Finding]:
+    if gpu.problem:
+        # A lost GPU has no UUID, so nothing says that it was someone else's.
+        mend = "Runs skip it. Show its administrator the output of nvidia-smi -q."
+        yield Finding("problem" if allowed or not gpu.uuid else "note", gpu.label, gpu.problem, mend)
+        return
+    facts = [gpu.name]
+    facts += [f"{gpu.memory / 2**30:.1f} GiB"] if gpu.memory else []
+    facts += [f"compute capability {gpu.capability[0]}.{gpu.capability[1]}"] if gpu.capability else []
+    if not allowed:
+        yield Finding("ok", gpu.label, f"{', '.join(facts)}; not among this job's")
+        return
+    use = Use.of(gpu.device)
+    if use.is_idle:
+        yield Finding("ok", gpu.label, f"{', '.join(facts)}; idle")
+    else:
+        yield Finding("note", gpu.label, f"{', '.join(facts)}; {use}", "--gpus idle keeps off GPUs that are in use.")
+    if gpu.exclusive:
+        mend = "For more, ask the scheduler for shared mode, or the administrator for nvidia-smi -c DEFAULT."
+        yield Finding("note", gpu.label, "is in exclusive mode, so it gets one worker", mend)
+    if reasons := [each for each in sample(gpu.device).get("throttling", ()) if each != "power cap"]:
+        yield Finding("note", gpu.label, f"is slowed by: {', '.join(reasons)}", "Check its cooling and power.")
+
+
+def _in_use(devices: list[Device], grant: Grant) -> Iterator[Finding]:
+    limits = [f"{VARIABLE}={os.environ[VARIABLE]!r}"] if VARIABLE in os.environ else []
+    limits += [f"the scheduler's grant ({','.join(grant.gpus)})"] if grant.gpus is not None else []
+    within = f" within {' and '.join(limits)}" if limits else ""
+    if not devices:
+        mend = "To use a GPU, name one there by its number or UUID." if limits else ""
+        yield Finding("note", "GPUs", f"none can be used{within}. {_FOR_THE_CPU}", mend)
+        return
+    yield Finding("ok", "GPUs", f"runs may use {', '.join(device.label for device in devices)}{within}")
+    if (cpus := allotted_cpus(grant)) < _CPUS_PER_GPU * len(devices):
+        text = f"{counted(cpus, 'CPU')} may decode images too slowly for {counted(len(devices), 'GPU')}"
+        yield Finding("note", "CPUs", text, "If a run names decoding as its bottleneck, ask for more CPUs.")

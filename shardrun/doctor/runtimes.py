@@ -1,0 +1,81 @@
+"""Whether torch and ONNX Runtime really compute on the devices. Each is asked in a process that may crash or hang."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardrun.devices import CPU, Device
+from shardrun.devices.idle import Use
+from shardrun.doctor.finding import Finding
+from shardrun.words import duration
+
+PATIENCE = 120.0
+"""A first import of torch from a network filesystem can take a minute."""
+
+_START = "import sys; sys.path.append(sys.argv[1]); from shardrun.doctor.probe import main; main(*sys.argv[2:])"
+_HOME = str(Path(__file__).parents[2])
+
+
+def examine(devices: list[Device]) -> Iterator[Finding]:
+    # What a build can use depends on the kind of card, so the emptiest of each kind stands for the others.
+    fullest_first = sorted(devices, key=lambda device: Use.of(device).memory, reverse=True)
+    kinds = list({device.name: device for device in fullest_first}.values()) or [CPU]
+    yield from (ask("torch", device) for device in kinds)
+    if importlib.util.find_spec("onnxruntime"):
+        yield from (ask("onnxruntime", device) for device in kinds)
+    else:
+        extra = "onnx" if sys.platform == "darwin" else "onnx-gpu"
+        yield Finding("note", "onnxruntime", "is not installed", f"For .onnx models: pip install 'shardrun[{extra}]'")
+
+
+def ask(runtime: str, device: Device, patience: float = PATIENCE) -> Finding:
+    where = device.label if device.is_gpu else "the CPU"
+    with tempfile.TemporaryDirectory(prefix="shardrun-doctor-", ignore_cleanup_errors=True) as folder:
+        status = _run_probe(runtime, device, Path(folder), patience)
+        file = Path(folder, "answer")
+        answer = json.loads(file.read_text()) if file.exists() else {}
+        last_words = Path(folder, "said").read_text(errors="replace").strip().rpartition("\n")[2][:300]
+    if "works" in answer:
+        return Finding("ok", runtime, f"computes on {where} ({answer['works']})")
+    if "busy" in answer:
+        return Finding(
+            "note", runtime, f"could not be tried on {where}: {answer['busy']}", "Ask again once it is free."
+        )
+    if "refused" in answer:
+        # A run's error sends people here, which is no help to those who have come.
+        text = answer["refused"].replace("with `shardrun doctor`", "with nvidia-smi")
+        return Finding.from_error(runtime, text)
+    if status is None:
+        mend = "See whether nvidia-smi answers, and whether the filesystem that holds Python's packages does."
+        return Finding("problem", runtime, f"gave no answer on {where} within {duration(patience)}", mend)
+    cause = signal.strsignal(-status) if status < 0 else last_words or f"exit {status}"
+    return Finding(
+        "problem", runtime, f"failed on {where}: {cause}", f"Install {runtime} afresh, in a new environment."
+    )
+
+
+def _run_probe(runtime: str, device: Device, folder: Path, patience: float) -> int | None:
+    """Return the exit status, or None if the time ran out."""
+    with (folder / "said").open("wb") as said:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _START, _HOME, runtime, "cuda:0" if device.is_gpu else "cpu", str(folder)],
+            env=os.environ | {"CUDA_VISIBLE_DEVICES": device.pin, "TMPDIR": str(folder)},
+            stdin=subprocess.DEVNULL,
+            stdout=said,
+            stderr=said,
+        )
+    try:
+        return process.wait(patience)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver outlives SIGKILL
+            process.wait(2)

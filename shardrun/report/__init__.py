@@ -1,0 +1,30 @@
+"""One web page about a job, made from OUT alone, that needs no network and no script."""
+
+from pathlib import Path
+
+from shardrun.errors import UsageError
+from shardrun.job.record import Record
+from shardrun.report.page import render
+from shardrun.report.samples import find_input
+from shardrun.storage import is_url, open_output
+from shardrun.wholefile import writing
+
+__all__ = ["write_report"]
+
+
+def write_report(out: str, file: Path, source: str | None = None) -> int:
+    """Write the page, whole or not at all, and return its size. `source` is IN, if it has moved."""
+    if file.suffix.lower() not in (".html", ".htm") or file.is_dir():
+        raise UsageError(f"The report is one web page, and cannot be {file}. Name a file that ends in .html.")
+    storage = open_output(out)
+    record = Record.require(storage)
+    in_out = not is_url(storage.location) and file.resolve().is_relative_to(Path(storage.location).resolve())
+    if in_out and not record.has_pieces and file.name.endswith(record.naming.suffix):
+        raise UsageError(f"{file} would pass for one of the job's outputs. Name a file outside OUT.")
+    page = render(storage, record, find_input(record, source)).encode()
+    try:
+        with writing(file) as opened:
+            opened.write(page)
+    except OSError as error:
+        raise UsageError(f"Cannot write {file}: {error.strerror}. Name a file in another folder.") from None
+    return len(page)

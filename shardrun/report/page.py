@@ -1,0 +1,107 @@
+"""Gather what the page says, and fill in its template."""
+
+import time
+from collections import Counter
+from typing import Any
+
+import jinja2
+
+from shardrun import words
+from shardrun._version import __version__
+from shardrun.errors import printable
+from shardrun.job import diagnosis
+from shardrun.job.failures import by_cause
+from shardrun.job.record import Record
+from shardrun.job.status import read_status, sight_runners
+from shardrun.report import charts, pictures
+from shardrun.report.samples import take_samples
+from shardrun.report.spread import spread
+from shardrun.report.timeline import Timeline
+from shardrun.storage import PatientStorage, Storage
+
+_MOST_GROUPED = 20_000
+
+
+def render(storage: PatientStorage, record: Record, source: Storage | None) -> str:
+    status, timeline = read_status(storage), Timeline(sight_runners(storage))
+    failures = spread(status["failures"], _MOST_GROUPED)
+    return _template().render(
+        status=status,
+        state=_state(status),
+        noun="piece" if record.has_pieces else "item",
+        out=storage.location,
+        source=source.location if source else record.input,
+        settings=_settings(record),
+        timeline=timeline,
+        causes=by_cause(failures),
+        grouped=len(failures),
+        samples=take_samples(storage, record, source),
+        version=__version__,
+        now=time.time(),
+        **_figures(timeline),
+    )
+
+
+def _figures(timeline: Timeline) -> dict[str, Any]:
+    beats = [lane.sighting.beat for lane in timeline.lanes]
+    seconds: Counter[str] = Counter()
+    for beat in beats:
+        seconds.update(beat.details.get("seconds", {}))
+    lanes, gpu_use, at_work = charts.shown_lanes(timeline.lanes), timeline.gpu_use(), timeline.runners_at_work()
+    return {
+        "axis": charts.Axis(timeline),
+        "lanes": lanes,
+        "throughput": charts.area(timeline.throughput(), 160),
+        "at_work": charts.area(at_work, 96) if len(lanes) < len(beats) else None,
+        "gpu_use": gpu_use and charts.area(gpu_use, 96, top=100),
+        "stages": diagnosis.shares(seconds),
+        "seconds": seconds,
+        "made": sum(beat.done for beat in beats),
+        "hosts": len({beat.host for beat in beats}),
+        "deaths": sum(lane.died for lane in timeline.lanes),
+        "takeovers": sum(lane.points[-1].takeovers for lane in timeline.lanes),
+        "last_beat": max((beat.started + beat.seconds for beat in beats), default=None),
+    }
+
+
+def _state(status: dict[str, Any]) -> str:
+    if status["done"] + status["failed"] == status["total"] and status["complete"]:
+        return "finished with failures" if status["failed"] or status["failed_rows"] else "finished"
+    return "running" if any(each["state"] in ("running", "waiting") for each in status["runners"]) else "stopped"
+
+
+def _settings(record: Record) -> list[str]:
+    """What shaped the results, as it would be typed."""
+    typed = [f"--task {fact['text']}" for label, fact in record.model.items() if label == "task"]
+    typed += [f"{label}={fact['text']}" for label, fact in record.model.items() if label.startswith("-o ")]
+    return typed + [f"--{name} {record.shape[name]}" for name in ("folders", "split", "pack") if record.shape.get(name)]
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("shardrun.report"),
+        autoescape=True,
+        finalize=_visible,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(WIDTH=charts.WIDTH, LEFT=charts.LEFT, RIGHT=charts.RIGHT)
+    environment.filters.update(
+        name=lambda value: printable(str(value)),
+        number="{:,}".format,
+        percent=lambda share: f"{100 * share:.0f} %" if share >= 0.005 or not share else "<1 %",
+        brief=lambda seconds: f"{1000 * seconds:.3g} ms" if seconds < 0.9995 else words.duration(seconds),
+        date=lambda seconds: time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds)),
+        counted=words.counted,
+        duration=words.duration,
+        rate=words.rate,
+        size=words.size,
+        data_url=pictures.data_url,
+    )
+    return environment.get_template("page.html")
+
+
+def _visible(value: Any) -> Any:
+    """Spell out control characters and undecodable bytes in all text, before it is escaped. Markup is our own."""
+    return value if hasattr(value, "__html__") else printable(str(value), keep="\n\t")

@@ -1,0 +1,143 @@
+"""Choose a few results from all over a job, and find their inputs."""
+
+import contextlib
+import io
+import itertools
+import logging
+import math
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from shardrun import piecefile
+from shardrun.errors import ItemError, ShardrunError, UsageError
+from shardrun.handler import Item
+from shardrun.inputs.globs import Globs
+from shardrun.inputs.pieces import MemberItem
+from shardrun.inputs.source import open_source
+from shardrun.job import layout
+from shardrun.job.pieces import PieceOutputs
+from shardrun.job.plans import Planned, Plans
+from shardrun.job.record import Record
+from shardrun.job.selection import Selection
+from shardrun.job.variants import outputs_of
+from shardrun.report.spread import spread
+from shardrun.report.views import View, Viewer, of_value
+from shardrun.storage import PatientStorage, Storage, join, split
+
+log = logging.getLogger("shardrun")
+
+COUNT = 12
+_PIECES = 4
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str
+    given: View | None
+    result: View
+
+
+def find_input(record: Record, moved_to: str | None) -> Storage | None:
+    if moved_to is not None:
+        return open_source(moved_to).storage
+    try:
+        return open_source(record.input).storage
+    except ShardrunError as error:
+        cause = str(error).partition("\n")[0]
+        log.warning("%s Results are shown alone; if IN has moved, say where with --in.", cause)
+        return None
+
+
+def take_samples(storage: PatientStorage, record: Record, source: Storage | None) -> list[Sample]:
+    if record.has_pieces:
+        return _from_pieces(storage, record, source)
+    outputs = _choose_outputs(storage, record)
+    items = _items_of(outputs, record, source)
+    masks = record.model.get("task", {}).get("text") == "segment" or None
+    samples = []
+    for output in outputs:
+        item = items.get(output) or output.removesuffix(record.naming.suffix)
+        given = Viewer().stored(source, item) if source else None
+        samples.append(Sample(item, given, Viewer(given.picture if given else None, masks).stored(storage.raw, output)))
+    return samples
+
+
+def _choose_outputs(storage: PatientStorage, record: Record) -> list[str]:
+    """List only until a dozen folders have given something, and take from each in turn."""
+    outputs, selection = outputs_of(storage, record), Selection.read(storage)
+    chance = random.Random(0)  # so that the same outputs give the same page
+    if selection:
+        folders = list(filter(layout.is_inside, selection.folders))
+        chance.shuffle(folders)
+        surveys = outputs.survey_each(folders)
+    else:
+        surveys = outputs.walk()
+    found, suffix = [], record.naming.suffix
+    for folder, survey in surveys:
+        mirrors = [name for at, name in map(split, selection.mirrors) if at == folder] if selection else survey.folders
+        names = [name for name in survey.names.difference(mirrors) if name.endswith(suffix) and name[0] != "."]
+        if names:
+            found.append([join(folder, name) for name in chance.sample(sorted(names), min(COUNT, len(names)))])
+        if len(found) == COUNT:
+            break
+    in_turn = (output for turn in itertools.zip_longest(*found) for output in turn if output)
+    return sorted(itertools.islice(in_turn, COUNT))
+
+
+def _items_of(outputs: list[str], record: Record, source: Storage | None) -> dict[str, str]:
+    """Name the inputs of outputs that have lost their inputs' endings."""
+    naming, wanted, types = record.naming, set(outputs), Globs(record.include)
+    items: dict[str, str] = {}
+    if source and (naming.drop_extension or naming.strip):
+        for folder in {split(output)[0] for output in outputs}:
+            with contextlib.suppress(OSError, ShardrunError):
+                files, folders = source.list(folder)
+                for item in (join(folder, name) for name in (folders if record.shape["folders"] else files)):
+                    # Of a.jpg and the a.xml beside it, the handler's file types tell which was the input.
+                    if (output := naming.output(item)) in wanted and (output not in items or types.match(item)):
+                        items[output] = item
+    return items
+
+
+def _from_pieces(storage: PatientStorage, record: Record, source: Storage | None) -> list[Sample]:
+    """The first lines of a few pieces, so that neither a piece nor a table is read through."""
+    outputs, entries = PieceOutputs(storage, ""), list(Plans(storage).read_new())
+    surveys = dict(outputs.survey_each(list({entry.folder for entry in entries})))
+    done = [(entry, name) for entry in entries for name in entry.pieces if name in surveys[entry.folder].names]
+    chosen, samples = spread(done, _PIECES), []
+    for entry, name in chosen:
+        file = outputs.file_of(join(entry.folder, name)) or join(entry.folder, name)
+        try:
+            with storage.raw.open(file) as opened:
+                lines = list(itertools.islice(piecefile.read_piece_file(opened, file), math.ceil(COUNT / len(chosen))))
+        except (OSError, ItemError, UsageError) as error:
+            samples.append(Sample(file, None, View(error=str(error))))
+            continue
+        inputs = _inputs_of(entry, name, source) if source else itertools.repeat(None)
+        samples += [_of_line(entry, line, given) for line, given in zip(lines, inputs, strict=False)]
+    return samples
+
+
+def _inputs_of(entry: Planned, name: str, source: Storage) -> Iterable[View]:
+    try:
+        yield from (_view_of(part, source) for _, part in entry.piece(name, ()).parts(source, lambda at: Item(at, at)))
+    except (OSError, ShardrunError) as error:
+        yield from itertools.repeat(View(caption=str(getattr(error, "strerror", None) or error).partition("\n")[0]))
+
+
+def _view_of(part: Any, source: Storage) -> View:
+    if isinstance(part, MemberItem):
+        data = part.read_bytes()
+        return Viewer().file(part.name, io.BytesIO(data), len(data))
+    if isinstance(part, Item):
+        return Viewer().stored(source, part.name)
+    return View(caption="cannot be read") if isinstance(part, ItemError) else of_value(part)
+
+
+def _of_line(entry: Planned, line: piecefile.Line, given: View | None) -> Sample:
+    name = f"{entry.inputs[0]}, row {line.get('row')}" if entry.table else str(line.get("item"))
+    return Sample(
+        name, given, View(error=str(line["error"])[:600]) if "error" in line else of_value(line.get("result"))
+    )

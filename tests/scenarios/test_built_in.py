@@ -1,0 +1,113 @@
+"""The built-in models, through the whole command."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib.resources import files
+
+import numpy as np
+import pytest
+
+from tests.lab import ROOT, SHARED
+from tests.models.vision_files import onnx_classifier, picture
+
+PHOTOS = SHARED / "data/photos"
+needs_photos = pytest.mark.skipif(not PHOTOS.is_dir(), reason="the shared photos are not here")
+
+
+def assert_timms_answers(lab, model):
+    answers = json.loads((PHOTOS / f"{model}.json").read_text())
+    assert lab.files() == sorted(f"{name}.json" for name in answers)
+    for name, answer in answers.items():
+        best = lab.result(name)["predictions"][0]
+        assert (best["index"], best["score"]) == (answer["top5"][0], pytest.approx(answer["scores"][0], abs=0.02)), name
+
+
+def put_coffee(lab):
+    lab.inputs({"coffee.png": files("skimage.data").joinpath("coffee.png").read_bytes()})
+
+
+@pytest.mark.slow
+@needs_photos
+def test_the_main_job_as_typed_gives_timms_answers(lab):
+    lab.inp.symlink_to(PHOTOS)
+    run = lab.command("--workers-per-gpu", 2, "in/", "out/", env={"SHARDRUN_GPUS": None})
+    assert "timm:resnet50.a1_in1k" in run.stderr
+    assert_timms_answers(lab, "resnet50.a1_in1k")
+
+
+@pytest.mark.slow
+@needs_photos
+def test_resnet18_in_onnx_gives_timms_answers(lab):
+    import timm
+    import torch
+
+    net = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    free = [{0: torch.export.Dim.AUTO}]
+    torch.onnx.export(net, (torch.zeros(2, 3, 224, 224),), lab.path / "r.onnx", dynamic_shapes=free, external_data=True)
+    assert (lab.path / "r.onnx.data").exists()
+    lab.inp = PHOTOS
+    lab.run("--workers-per-gpu", 2, "--model", "r.onnx", "-o", "preprocess=timm:resnet18.a1_in1k")
+    assert_timms_answers(lab, "resnet18.a1_in1k")
+
+
+def test_a_timm_model_labels_photos_and_a_broken_one_fails_by_name(lab):
+    put_coffee(lab)
+    lab.inputs({"cut.png": (lab.inp / "coffee.png").read_bytes()[:9000], "notes.txt": "not a photo"})
+    model = ("--model", "timm:resnet18.a1_in1k")
+    lab.run(*model, code=1)
+    assert lab.result("coffee.png")["predictions"][0]["label"] == "espresso"
+    assert list(lab.failures()) == ["cut.png"]
+    assert "task=classify, and this run has task=embed" in lab.run(*model, "--task", "embed", code=2).error
+
+
+def test_onnx_needs_its_preprocessing_stated_and_its_side_file_counts_as_the_model(lab):
+    lab.inp.mkdir()
+    for at in range(3):
+        picture(lab.inp / f"{at}.png", seed=at)
+    onnx_classifier(lab.path / "net.onnx", side_file=True)
+    assert "preprocess" in lab.run("--model", "net.onnx", code=2).error
+    options = ("--model", "net.onnx", "-o", "size=32", "-o", "mean=0.5", "-o", "std=0.5")
+    lab.run(*options)
+    assert len(lab.result("0.png")["predictions"]) == 5
+    lab.command("in", "vectors", *options, "--task", "embed")
+    assert np.load(lab.path / "vectors/0.png.npy").dtype == np.float32
+    assert "--suffix .npy, and this run has --suffix .json" in lab.command("in", "vectors", *options, code=2).error
+    [side_file] = (path for path in lab.path.iterdir() if path.is_file() and path.name != "net.onnx")
+    side_file.write_bytes(side_file.read_bytes()[::-1])
+    assert "another net.onnx" in lab.run(*options, code=2).error
+
+
+@pytest.mark.slow
+def test_a_text_model_reads_a_column(lab):
+    lab.inputs({"t.csv": "id,Review\n1,I loved it\n2,Dreadful and dull\n"})
+    model = ("--model", "hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english", "--split", 10)
+    assert "Did you mean 'Review'?" in lab.run(*model, "-o", "column=Reviews", code=2).error
+    lab.run(*model, "-o", "column=review")
+    rows = [json.loads(line) for line in (lab.out / "t.csv/part-00000.jsonl").read_text().splitlines()]
+    assert [row["result"]["predictions"][0]["label"] for row in rows] == ["POSITIVE", "NEGATIVE"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_a_plain_install_from_a_wheel_or_a_git_url_runs_the_main_job(lab):
+    def do(*words):
+        subprocess.run(list(map(str, words)), check=True, cwd=lab.path, env=os.environ | {"PYTHONPATH": ""})
+
+    put_coffee(lab)
+    do(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", ROOT)
+    do(sys.executable, "-m", "venv", "venv")
+    try:
+        for at, source in enumerate([*(lab.path / "dist").iterdir(), f"git+file://{ROOT}"]):
+            do("venv/bin/pip", "uninstall", "-q", "-y", "shardrun")
+            do("venv/bin/pip", "install", "-q", source)
+            lab.out = lab.path / f"out{at}"
+            lab.start_program("venv/bin/shardrun", "--workers-per-gpu", 2, "in/", lab.out).wait()
+            assert lab.result("coffee.png")["predictions"][0]["label"] == "espresso"
+            assert list((lab.path / "venv").glob("lib/*/site-packages/shardrun/py.typed"))
+        (lab.path / "net.onnx").write_bytes(b"x")
+        lacking = lab.start_program("venv/bin/shardrun", "--model", "net.onnx", "in", "other").wait(2)
+        assert "shardrun[onnx" in lacking.error
+    finally:
+        do("rm", "-rf", "venv")  # several gigabytes

@@ -1,0 +1,80 @@
+"""Each example, run by the commands at its top."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+import wave
+from importlib.resources import files
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.lab import ROOT
+
+
+@pytest.fixture
+def example(lab):
+    (lab.path / "examples").symlink_to(ROOT / "examples")
+    lab.env["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+
+    def run(name):
+        lines = (ROOT / "examples" / name).read_text().splitlines()
+        commands = [shlex.split(line) for line in lines if line.startswith(("shardrun --", "python examples/"))]
+        return [lab.start_program(*words).wait() for words in commands][-1]
+
+    return run
+
+
+def put(lab, folder, contents):
+    lab.inp = lab.path / folder
+    lab.inputs(contents)
+
+
+def test_count_words(lab, example):
+    put(lab, "texts", {"a.txt": "one two three"})
+    example("count_words.py")
+    assert json.loads((lab.path / "counts/a.txt.json").read_text()) == {"words": 3}
+
+
+def test_torch_handler(lab, example):
+    put(lab, "photos", {"coffee.png": files("skimage.data").joinpath("coffee.png").read_bytes()})
+    example("torch_handler.py")
+    assert json.loads((lab.path / "labels/coffee.png.json").read_text())["index"] == 967  # espresso
+
+
+def test_segment_fcn(lab, example):
+    (lab.path / "photos").mkdir()
+    for name, (height, width) in {"small.png": (40, 70), "tiled.png": (300, 610)}.items():
+        pixels = np.zeros((height, width), np.uint8)
+        pixels[:, width // 2 :] = 255
+        Image.fromarray(pixels).save(lab.path / "photos" / name)
+    example("segment_fcn.py")
+    for photo in (lab.path / "photos").iterdir():
+        mask = np.array(Image.open(lab.path / f"masks/{photo.name}.png"))
+        assert np.array_equal(mask, np.array(Image.open(photo)) // 255)
+
+
+@pytest.mark.slow
+def test_embed_text(lab, example):
+    put(lab, ".", {"reviews.csv": "ID;Text\n007;The pasta was tasty\n008;My train was late\n009;Delicious spaghetti\n"})
+    assert example("embed_text.py").stdout == "Most alike: 007 and 009\n"
+
+
+@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")
+def test_to_wav(lab, example):
+    lab.inp.mkdir()
+    lab.start_program("ffmpeg", "-f", "lavfi", "-i", "sine=duration=1", "-ac", 2, "in/tone.flac").wait()
+    lab.start_program("examples/to_wav.sh", "in", "out").wait()
+    with wave.open(str(lab.out / "tone.wav")) as sound:
+        assert (sound.getframerate(), sound.getnchannels(), sound.getnframes()) == (16000, 1, 16000)
+
+
+def test_train_sweep(lab, example):
+    put(lab, "configs", {f"{rate}.json": json.dumps({"learning_rate": rate, "epochs": 3}) for rate in (0.1, 0.0001)})
+    example("train_sweep.py")
+    fast, slow = (json.loads((lab.path / f"runs/{rate}.json.run/metrics.json").read_text()) for rate in (0.1, 0.0001))
+    assert fast["loss"] < 0.01 < slow["loss"]
+    assert (lab.path / "runs/0.1.json.run/weights.pt").stat().st_size

@@ -1,0 +1,268 @@
+"""`--split`, `--pack`, `--follow` and `collect`."""
+
+import csv
+import io
+import json
+import signal
+import sys
+import tarfile
+import time
+import zipfile
+
+import pyarrow.dataset
+import pyarrow.parquet
+import pytest
+
+from tests.lab import until
+
+
+def table(count):
+    text = io.StringIO()
+    csv.writer(text).writerows([("Id", "text"), *((f"{at:05}", f'line one\nand "two", {at}') for at in range(count))])
+    return text.getvalue()
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def collected(lab, *options):
+    lab.command("collect", "out", "all.jsonl", *options)
+    return lines(lab.path / "all.jsonl")
+
+
+def test_every_row_once_and_in_order_although_a_runner_is_killed(lab):
+    lab.inputs({"big.csv": table(20_000)})
+    lab.handler("""
+        class Rows(shardrun.Handler):
+            def predict(self, batch):
+                note(len(batch))
+                if os.environ.get("DOOMED") and len(batch) > 1:
+                    note("held")
+                    hold("never")
+                if not os.environ.get("DOOMED"):
+                    hold()
+                return [row["text"] for row in batch]
+    """)
+    options = ("--split", 500, "--keep", "id")
+    runs = [lab.start(*options, env={"DOOMED": doomed}) for doomed in ("1", None, None)]
+    until(lambda: "held" in lab.notes())
+    runs[0].kill()
+    assert "--partial" in lab.command("collect", "out", "all.jsonl", code=2).error
+    lab.open_gate()
+    for run in runs[1:]:
+        run.wait()
+    assert lab.files() == [f"big.csv/part-{at:05}.jsonl" for at in range(40)]
+    expected = [
+        {"item": "big.csv", "row": at, "id": f"{at:05}", "result": f'line one\nand "two", {at}'} for at in range(20_000)
+    ]
+    assert collected(lab) == expected
+
+
+def test_a_planner_that_dies_is_taken_over(lab):
+    lab.inputs({"t.csv": table(10)})
+    lab.handler("def work(row): return row['Id']")
+    script = """
+import pathlib, time, shardrun.cli, shardrun.inputs.tables as tables
+tables.plan_table = lambda *_: (pathlib.Path("planning").touch(), time.sleep(600))
+shardrun.cli.main()
+"""
+    planner = lab.start_program(sys.executable, "-c", script, "in", "out", "--split", 4, "--stale-after", 1)
+    until((lab.path / "planning").exists)
+    waiter = lab.start("--split", 4)
+    until(lambda: "Another runner is planning" in waiter.stderr)
+    planner.signal(signal.SIGSTOP)
+    waiter.wait()
+    assert [line["result"] for line in collected(lab)] == [f"{at:05}" for at in range(10)]
+
+
+def test_a_bad_row_is_an_error_line_and_retry_redoes_only_its_piece(lab):
+    lab.inputs({"t.csv": table(12) + "too,many,fields\r\n", "other.txt": "1\n2\n"})
+    source = """
+        def work(row):
+            note(row)
+            number = int(row["Id"] if isinstance(row, dict) else row)
+            if number == 5 and not (HERE / "go").exists():
+                os.abort()
+            if number == 6 and not (HERE / "go").exists():
+                return object()
+            return number
+    """
+    lab.handler(source)
+    assert "3 lines" in lab.run("--split", 4, code=1).stderr
+    rows = [line for line in collected(lab) if line["item"] == "t.csv"]
+    assert [line.get("result") for line in rows] == [0, 1, 2, 3, 4, None, None, 7, 8, 9, 10, 11, None]
+    assert "SIGABRT" in rows[5]["error"]
+    status = lab.status()
+    assert (status["done"], status["failed_rows"], [each["row"] for each in status["failures"]]) == (5, 3, [5, 6, 12])
+    lab.run("--split", 4, code=1)
+    lab.command("retry", "out")
+    lab.open_gate()
+    before = len(lab.notes())
+    lab.run("--split", 4, code=1)
+    assert len(lab.notes()) - before == 4
+    assert lab.status()["failed_rows"] == 1
+
+
+def test_a_handler_that_fails_on_every_row_publishes_nothing(lab):
+    lab.inputs({"t.csv": table(100)})
+    lab.handler("def work(row): return row['txet']")
+    assert "KeyError" in lab.run("--split", 10, code=2).error
+    assert "no column 'idd'" in lab.run("--split", 10, "--keep", "idd", code=2).error
+    assert lab.files() == []
+    lab.handler("def work(row): return 1 / (int(row['Id']) // 30 != 1)")
+    lab.run("--split", 20, code=1)
+    assert (len(lab.files()), lab.status()["failed_rows"]) == (5, 30)
+
+
+def test_a_later_table_gets_a_further_plan_and_a_changed_one_is_refused(lab):
+    lab.inputs({"a.csv": table(3)})
+    lab.handler("def work(row): return note(1)")
+    lab.run("--split", 2)
+    lab.inputs({"sub/b.tsv": "x\ty\n1\t2\n"})
+    lab.run("--split", 2)
+    assert lab.files() == ["a.csv/part-00000.jsonl", "a.csv/part-00001.jsonl", "sub/b.tsv/part-00000.jsonl"]
+    assert len(lab.notes()) == 4
+    lab.inputs({"a.csv": table(4)})
+    assert "a.csv has changed" in lab.run("--split", 2, code=2).error
+
+
+def test_packs_hold_each_file_once_also_one_added_later(lab):
+    names = lab.inputs(2500)
+    lab.handler()
+    lab.run("--pack", 1000, "--workers-per-gpu", 2)
+    assert lab.files() == [f"pack-0000{at}.jsonl" for at in range(3)]
+    names += lab.inputs(["00010-late.txt"])
+    lab.run("--pack", 1000)
+    assert len(lab.files()) == 4
+    assert sorted(lab.notes()) == sorted(names)
+    assert collected(lab) == [{"item": name, "result": {"text": ascii(name)}} for name in names]
+
+
+def test_arrays_go_to_parquet(lab):
+    lab.inputs(7)
+    lab.handler("import numpy as np\ndef work(path): return np.full(3, 6 // int(path.stem), 'float32')")
+    lab.run("--pack", 3, code=1)
+    assert lab.files() == [f"pack-0000{at}.parquet" for at in range(3)]
+    read = pyarrow.dataset.dataset(lab.out).to_table()
+    assert read["result"].to_pylist() == [None] + [[6 // at] * 3 for at in range(1, 7)]
+    lab.command("collect", "out", "all.parquet")
+    assert pyarrow.parquet.read_table(lab.path / "all.parquet")["result"].type.value_type == "float"
+    lab.command("redo", "out", "--match", "pack-00001.parquet", "--yes")
+    assert lab.status()["pending"] == 1
+
+
+def test_archives_are_packs_and_a_damaged_one_fails_by_name(lab):
+    lab.inp.mkdir()
+    with tarfile.open(lab.inp / "a.tar", "w") as archive:
+        for name in ("x/1.txt", "x/1.cls", "x/2.txt"):
+            info = tarfile.TarInfo(name)
+            info.size = len(name)
+            archive.addfile(info, io.BytesIO(name.encode()))
+    with zipfile.ZipFile(lab.inp / "b.zip", "w") as archive:
+        archive.writestr("3.txt", "three")
+    (lab.inp / "cut.tar").write_bytes((lab.inp / "a.tar").read_bytes()[:1200])
+    lab.handler("""
+        class Texts(shardrun.Handler):
+            include = ("*.txt",)
+
+            def predict(self, batch):
+                return [path.read_text() for path in batch]
+    """)
+    lab.run("--pack", 100, code=1)
+    *good, bad = collected(lab)
+    assert {line["item"]: line["result"] for line in good} == {
+        "a.tar/x/1.txt": "x/1.txt",
+        "a.tar/x/2.txt": "x/2.txt",
+        "b.zip/3.txt": "three",
+    }
+    assert (bad["item"], "error" in bad) == ("cut.tar", True)
+
+
+@pytest.mark.parametrize("options", [[], ["--drop-extension"]])
+def test_collect_gives_each_file_in_order_and_keeps_formulas_as_text(lab, options):
+    names = lab.inputs(["=1+1.txt", "a.txt", "a/z.txt", "a0.txt", "bad.txt"])
+    lab.handler("def work(path): return {'n': 1 // (path.stem != 'bad')}")
+    lab.run("--limit", 2, *options)
+    assert len(collected(lab, "--partial")) == 2
+    lab.run(*options, code=1)
+    records = collected(lab)
+    assert [record["item"] for record in records] == names
+    assert [record.get("result") for record in records] == [{"n": 1}] * 4 + [None]
+    lab.command("collect", "out", "all.csv")
+    cells = [row["item"] for row in csv.DictReader((lab.path / "all.csv").open(encoding="utf-8-sig"))]
+    assert cells[0].endswith("=1+1.txt")
+    assert not cells[0].startswith("=")
+
+
+def test_a_second_stage_runs_beside_the_first_and_ends_by_itself(lab):
+    names = lab.inputs(6)
+    lab.handler("""
+        def second(path):
+            return path.read_text().upper()
+
+        def first(path):
+            if path.name == "00003.txt":
+                hold()
+            return "done"
+    """)
+    second = lab.start_command("out", "final", "--follow", "--model", "handler.py:second")
+    until(lambda: "Waiting for it" in second.stderr)
+    first = lab.start()
+    until((lab.path / "final/00002.txt.json.json").exists)
+    assert first.is_running
+    assert second.is_running
+    lab.open_gate()
+    first.wait()
+    second.wait()
+    lab.out = lab.path / "final"
+    assert lab.files() == [f"{name}.json.json" for name in names]
+    assert lab.status()["complete"]
+
+
+def test_follow_takes_a_file_once_it_stops_changing_and_keeps_the_model(lab):
+    lab.inputs({"first": "1"})
+    lab.handler("note('loaded')\ndef work(path): note(path.read_text()); return 1")
+    run = lab.start("--follow")
+    with (lab.inp / "slow").open("w") as file:
+        for _ in range(10):
+            print(end="x", file=file, flush=True)
+            time.sleep(0.4)
+    until(lambda: len(lab.outputs()) == 2)
+    run.signal(signal.SIGINT)
+    run.wait(130)
+    assert lab.notes() == ["loaded", "1", "x" * 10]
+    assert lab.status()["total"] == 2
+
+
+def test_many_pieces_of_bad_rows_do_not_pass_for_a_broken_machine(lab):
+    lab.inputs({"t.csv": table(240)})
+    lab.handler("def work(row): return 1 / (not 0 < int(row['Id']) // 20 < 10 and int(row['Id']) != 0)")
+    lab.run("--split", 20, "--limit", 3, code=1)
+    lab.run("--split", 20, code=1)
+    assert (len(lab.files()), lab.status()["failed_rows"]) == (12, 181)
+
+
+@pytest.mark.parametrize(("killers", "code", "pieces"), [("(5, 25, 26)", 1, 2), ("range(40)", 2, 0)])
+def test_rows_that_kill_the_worker_are_told_from_a_machine_that_always_does(lab, killers, code, pieces):
+    lab.inputs({"t.csv": table(40)})
+    lab.handler(f"def work(row): return int(row['Id']) in {killers} and os._exit(9)")
+    lab.run("--split", 20, "--retries", 0, code=code)
+    assert len(lab.files()) == pieces
+
+
+def test_a_file_that_cannot_be_looked_at_is_one_line_of_its_pack(lab):
+    lab.inputs(["a", "z"])
+    (lab.inp / "loop").symlink_to("loop")
+    lab.handler()
+    lab.run("--pack", 5, code=1)
+    assert ["error" in line for line in collected(lab)] == [False, True, False]
+
+
+def test_follow_refuses_a_later_input_with_an_earlier_ones_output_name(lab):
+    lab.inputs(["a.jpg"])
+    lab.handler()
+    run = lab.start("--follow", "--drop-extension")
+    until(lab.outputs)
+    lab.inputs(["a.png"])
+    assert "would both become a.json" in run.wait(2).error

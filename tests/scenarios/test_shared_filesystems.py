@@ -1,0 +1,46 @@
+"""The scenarios of tests/job/two_clients.py on real shared filesystems, each mounted by two clients."""
+
+import contextlib
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.lab import ROOT
+
+pytestmark = [pytest.mark.service, pytest.mark.timeout(900)]
+
+SERVICES = ROOT / "tests/services"
+
+
+@contextlib.contextmanager
+def service(script):
+    with tempfile.TemporaryDirectory(prefix="shardrun-") as name:  # not tmp_path: sockets in it need short names
+        folder = Path(name, "fs")
+        try:
+            subprocess.run([SERVICES / script, "up", folder], check=True)
+            yield folder
+        finally:
+            subprocess.run([SERVICES / script, "down", folder], check=True)
+
+
+def run_scenarios(tmp_path, *prefix, **env):
+    words = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--tb=short", f"--basetemp={tmp_path}/labs"]
+    run = subprocess.run([*prefix, *words, "tests/job/two_clients.py"], cwd=ROOT, env=os.environ | env, check=False)
+    assert run.returncode == 0, "see the captured output"
+
+
+def test_moosefs(tmp_path):
+    with service("moosefs.sh") as folder:
+        run_scenarios(tmp_path, SHARED_A=f"{folder}/a", SHARED_B=f"{folder}/b")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="NFS runs in User-Mode Linux, which needs x86-64")
+@pytest.mark.parametrize("options", ["vers=4.2", "vers=3,nolock"])
+def test_nfs(tmp_path, options):
+    with service("nfs.sh") as folder:
+        run_scenarios(tmp_path, SERVICES / "nfs.sh", "run", folder, "--", NFS_OPTS=options)
