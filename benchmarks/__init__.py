@@ -1,0 +1,1 @@
+"""shardrun against its peers, and against its own targets. docs/performance.md has the method."""

@@ -1,0 +1,160 @@
+"""shardrun and its peers on the same work: whole commands, in turns, with their answers compared."""
+
+import json
+import shutil
+import statistics
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks import inputs
+from benchmarks.bench import SHARDRUN, Bench, Words
+from shardrun.models.loading import download
+from shardrun.models.spec import parse_model
+
+Entrant = Callable[[Path], float]
+"""Does the work into a new folder, and returns the seconds that it took."""
+
+PEERS = {"script": "script", "DataLoader": "dataloader", "Ray Data": "ray_data", "Daft": "daft_frame"}
+BORROWED = "script with shardrun's model"
+
+
+@dataclass
+class Contest:
+    title: str
+    items: int
+    target: float
+    rivals: tuple[str, ...]
+    """The entrants that the target is set against. Any others are there to explain the result."""
+    tolerance: float = 0.02
+    times: dict[str, list[float]] = field(default_factory=dict)
+    difference: float = 0.0
+    """The largest difference in a best score between any entrant and the first rival."""
+
+    @property
+    def medians(self) -> dict[str, float]:
+        return {name: statistics.median(times) for name, times in self.times.items()}
+
+    @property
+    def ratio(self) -> float:
+        return min(self.medians[name] for name in self.rivals) / self.medians["shardrun"]
+
+    def hold(self, bench: Bench, entrants: dict[str, Entrant]) -> "Contest":
+        answers = {}
+        for turn in range(bench.repeats):
+            order = list(entrants)
+            for name in order[turn % len(order) :] + order[: turn % len(order)]:
+                seconds = entrants[name](out := bench.fresh())
+                self.times.setdefault(name, []).append(seconds)
+                answers[name] = _answers(out)
+                print(f"  {self.title}: {name} {seconds:.2f} s", file=sys.stderr, flush=True)
+        for name, given in answers.items():
+            self._compare(name, given, answers[self.rivals[0]])
+        return self
+
+    def _compare(self, name: str, given: dict[str, Any], expected: dict[str, Any]) -> None:
+        if given.keys() != expected.keys() or len(given) != self.items:
+            raise SystemExit(f"{self.title}: {name} wrote {len(given)} outputs, not the {self.items} expected.")
+        for item, answer in expected.items():
+            if not (answer and "predictions" in answer):
+                difference = float(given[item] != answer)
+            else:
+                scores = {each["index"]: each["score"] for each in given[item]["predictions"]}
+                best = answer["predictions"][0]
+                # A class that is not among the five has at most the score of the fifth.
+                difference = abs(scores.get(best["index"], min(scores.values())) - best["score"])
+                difference = max(difference, abs(max(scores.values()) - best["score"]))
+            self.difference = max(self.difference, difference)
+            if difference > self.tolerance:
+                raise SystemExit(f"{self.title}: {name} gave {given[item]} for {item}, and {self.rivals[0]} {answer}.")
+
+
+def _answers(out: Path) -> dict[str, Any]:
+    return {path.name: json.loads(path.read_bytes() or b"null") for path in out.iterdir() if path.name[0] != "."}
+
+
+def _shardrun(bench: Bench, source: Path, *options: Any, gpus: bool = False) -> Entrant:
+    per_device = max(1, bench.cores // max(1, len(bench.gpus))) if gpus else bench.cores
+    words: Words = ["--workers-per-gpu", per_device, *([] if gpus else ["--gpus", "none"]), *options]
+    return lambda out: bench.time([*SHARDRUN, source, out, *words])
+
+
+def _peer(bench: Bench, module: str, work: str, source: Path, gpus: bool = False) -> Entrant:
+    variables = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    if gpus:
+        variables |= {"BENCH_GPUS": str(len(bench.gpus)), "BENCH_GPU_UUIDS": ",".join(bench.gpus)}
+    start = [sys.executable, "-m", f"benchmarks.peers.{module}", work, source]
+    return lambda out: bench.time([*start, out, bench.cores], **variables)
+
+
+def _classify(bench: Bench, contest: Contest, photos: list[Path], model: str, options: dict[str, Any]) -> Contest:
+    source = inputs.repeat(bench.fresh(), photos, contest.items)
+    flags = [word for key, value in options.items() for word in ("-o", f"{key}={value}")]
+    work = model if model.startswith("timm:") else f"onnx:{model}"
+    entrants = {"shardrun": _shardrun(bench, source, "--model", model, *flags, gpus=True)}
+    entrants |= {name: _peer(bench, module, work, source, gpus=True) for name, module in PEERS.items()}
+    entrants[BORROWED] = _peer(bench, "script", f"shardrun:{json.dumps([model, options])}", source, gpus=True)
+    return contest.hold(bench, entrants)
+
+
+def model_bound(bench: Bench) -> Contest:
+    model = "timm:resnet18.a1_in1k"
+    download(parse_model(model, None, {}))
+    return _classify(bench, Contest("ResNet-18", bench.count(1000), 1.5, tuple(PEERS)), bench.photos, model, {})
+
+
+def decode_bound(bench: Bench) -> Contest:
+    contest = Contest("Decoding web photos", bench.count(6000), 1.7, tuple(PEERS))
+    model = str(inputs.free_classifier(bench.fresh(".onnx")))
+    return _classify(bench, contest, bench.photos, model, {"preprocess": "imagenet"})
+
+
+def large_photos(bench: Bench) -> Contest:
+    contest = Contest("Decoding 12 MP photos", bench.count(400), 2.5, tuple(PEERS))
+    photos, model = inputs.camera_photos(bench.fresh(), bench.photos), inputs.free_classifier(bench.fresh(".onnx"))
+    return _classify(bench, contest, photos, str(model), {"preprocess": "imagenet", "fast_decode": True})
+
+
+def runner_bound(bench: Bench) -> Contest:
+    contest = Contest("An empty function", bench.count(20_000), 1.0, ("Ray Data", "Daft"))
+    source, model = inputs.tiny_files(bench.fresh(), contest.items), ("--model", "benchmarks.handlers:nothing")
+    entrants = {"shardrun": _shardrun(bench, source, *model, "--no-fsync")}
+    entrants |= {name: _peer(bench, module, "nothing", source) for name, module in PEERS.items()}
+    entrants["shardrun, flushing"] = _shardrun(bench, source, *model)
+    return contest.hold(bench, entrants)
+
+
+def commands(bench: Bench) -> Contest:
+    if not shutil.which("parallel"):
+        raise SystemExit("GNU parallel is not installed. Install it, or leave out its contest with --only.")
+    contest = Contest("An empty command", bench.count(2000), 3.0, ("GNU parallel",))
+    source, names = inputs.tiny_files(bench.fresh(), contest.items), bench.fresh()
+    names.write_text("".join(f"{path}\n" for path in source.iterdir()))
+    program = shutil.which("true")
+
+    def parallel(out: Path) -> float:
+        out.mkdir()
+        words: Words = [
+            "parallel",
+            "--will-cite",
+            "-u",
+            "-j",
+            bench.cores,
+            "-a",
+            names,
+            f"{program} {{}} >{out}/{{/}}.txt",
+        ]
+        return bench.time(words, PARALLEL_SHELL="/bin/sh")
+
+    return contest.hold(bench, {"shardrun": _shardrun(bench, source, "--", program, "{in}"), "GNU parallel": parallel})
+
+
+CONTESTS = {
+    "model": model_bound,
+    "decode": decode_bound,
+    "large": large_photos,
+    "empty": runner_bound,
+    "command": commands,
+}
