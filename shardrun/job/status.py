@@ -105,14 +105,14 @@ def sight_runners(storage: PatientStorage) -> list[Sighting]:
 
 def _count(folders: Iterator[tuple[str, Survey]], record: Record, selection: Selection | None) -> Census:
     census = Census(done=-selection.strangers if selection else 0)
-    strange = set(selection.strange_failures if selection else ())
+    strange, suffix = set(selection.strange_failures if selection else ()), record.naming.suffix
     mirrors: dict[str, list[str]] = {}
     for folder, name in map(split, selection.mirrors if selection else ()):
         mirrors.setdefault(folder, []).append(name)
     for folder, survey in folders:
-        census.done += count_outputs(
-            survey, record.naming.suffix, mirrors.get(folder, ()) if selection else survey.folders
-        )
+        if selection is None:  # nothing says which folders are outputs, so none counts
+            mirrors[folder] = [name for name in survey.folders if name.endswith(suffix) and name[0] != "."]
+        census.done += count_outputs(survey, suffix, mirrors.get(folder, ()))
         finished = survey.finished()
         census.failed += [
             key for stem in survey.failures.difference(finished) if (key := join(folder, stem)) not in strange

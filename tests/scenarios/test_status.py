@@ -106,6 +106,14 @@ def test_watch_ends_with_the_job_and_failures_are_grouped_by_cause(lab):
     assert "1  ZeroDivisionError" in last
 
 
+def test_outputs_are_counted_before_any_scan_has_ended(lab):
+    lab.inputs(["a", "one/b", "one/two/c", "d.json/e"])
+    lab.handler()
+    lab.run()
+    (lab.out / ".shardrun/selection").unlink()
+    assert lab.status()["done"] == 4
+
+
 def test_a_folder_without_a_job_is_refused(lab):
     lab.inputs(1)
     assert "does not exist" in lab.command("status", "out", code=2).error
