@@ -10,11 +10,13 @@ from shardrun.export import can_decode, decode_output
 from shardrun.inputs.scan import Scan
 from shardrun.inputs.source import Source
 from shardrun.job import layout
+from shardrun.job.belongings import OwnFolders
 from shardrun.job.failures import Failure
 from shardrun.job.outputs import Survey
 from shardrun.job.pieces import PieceOutputs
 from shardrun.job.plans import Planned, Plans
 from shardrun.job.record import Record
+from shardrun.job.selection import Selection
 from shardrun.job.variants import outputs_of
 from shardrun.storage import PatientStorage, join, open_input
 
@@ -37,12 +39,15 @@ class _FileResults:
         self._storage = storage
         self._record = record
         self._outputs = outputs_of(storage, record)
+        self._own = OwnFolders(Selection.read(storage))
         self._naming = record.naming
         self._inputs = self._input_names() if self._naming.drop_extension or self._naming.strip else {}
 
     def read(self, folder: str) -> Iterator[Result]:
         """In the order of the items' paths, as `sorted` would put them."""
         survey = self._outputs.survey(folder)
+        if not self._own.has(folder, survey):
+            return
         entries = sorted(self._entries(folder, survey), key=lambda entry: entry[0])
         for is_folder, run in itertools.groupby(entries, key=lambda entry: entry[0].endswith("/")):
             while some := list(itertools.islice(run, 4 * self._storage.raw.parallel)):
@@ -59,7 +64,8 @@ class _FileResults:
             if join(folder, name) not in (layout.HOME, "lost+found")
         )
         for name in survey.names.difference(survey.folders):
-            if name.endswith(suffix):
+            # Other hidden names may be outputs, of inputs that were named. These are macOS's notes on files.
+            if name.endswith(suffix) and not name.startswith("._"):
                 output = join(folder, name)
                 yield self._inputs.get(output) or output.removesuffix(suffix), output
         for stem in survey.failures.difference(survey.finished()):

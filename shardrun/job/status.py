@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from shardrun.job import diagnosis, layout, locallock, pieces
+from shardrun.job.belongings import OwnFolders
 from shardrun.job.failures import Failure
 from shardrun.job.heartbeat import RUNNER_ID, Beat
 from shardrun.job.outputs import Outputs, Survey
@@ -78,7 +79,7 @@ def read_status(storage: PatientStorage) -> dict[str, Any]:
 
 def selected_folders(outputs: Outputs, selection: Selection | None) -> Iterator[tuple[str, Survey]]:
     """Survey the folders of the latest run's items, or all if no run has finished its scan yet."""
-    return outputs.walk() if selection is None else outputs.survey_each(selection.folders)
+    return OwnFolders(None).walk(outputs) if selection is None else outputs.survey_each(selection.folders)
 
 
 def read_failures(storage: PatientStorage, outputs: list[str]) -> list[Failure]:

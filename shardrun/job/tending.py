@@ -10,6 +10,7 @@ from shardrun.inputs.globs import Globs
 from shardrun.inputs.scan import Scan
 from shardrun.inputs.source import Source
 from shardrun.job import layout, pieces
+from shardrun.job.belongings import OwnFolders
 from shardrun.job.claims import Claims
 from shardrun.job.heartbeat import new_runner_id
 from shardrun.job.inplace import forget_empty_result
@@ -40,6 +41,7 @@ class Tending:
         self._outputs = outputs_of(storage, self.record, self._id)
         self._peers = Peers(storage, self._id, DEFAULT_STALE_AFTER)
         selection = Selection.read(storage)
+        self._own = OwnFolders(selection)
         self._mirrors = set(selection.mirrors) if selection else None
 
     def retry(self, match: Globs) -> Retried:
@@ -144,12 +146,24 @@ class Tending:
     def _walk(self) -> Iterator[tuple[str, Survey]]:
         """Survey OUT's folders. In each, `folders` is cut down to those that are not outputs."""
         suffix = self.record.naming.suffix
-        for folder, survey in self._outputs.walk():
+        for folder, survey in self._own.walk(self._outputs):
             if not self.record.has_pieces:
                 survey.folders[:] = [
-                    name for name in survey.folders if not name.endswith(suffix) or self._is_mirror(join(folder, name))
+                    name
+                    for name in survey.folders
+                    if not (name.endswith(suffix) and self._is_output(join(folder, name)))
                 ]
             yield folder, survey
+
+    def _is_output(self, folder: str) -> bool:
+        if self._is_mirror(folder):
+            return False
+        # Another job's OUT, unless this job's command made it from an input of that name.
+        is_a_job = self._storage.exists(join(folder, layout.JOB))
+        return (
+            not is_a_job
+            or open_input(self.record.input).info(folder.removesuffix(self.record.naming.suffix)) is not None
+        )
 
     def _is_mirror(self, folder: str) -> bool:
         if self._mirrors is not None and folder in self._mirrors:

@@ -17,6 +17,7 @@ from shardrun.inputs.globs import Globs
 from shardrun.inputs.pieces import MemberItem
 from shardrun.inputs.source import open_source
 from shardrun.job import layout
+from shardrun.job.belongings import OwnFolders
 from shardrun.job.pieces import PieceOutputs
 from shardrun.job.plans import Planned, Plans
 from shardrun.job.record import Record
@@ -73,7 +74,7 @@ def _choose_outputs(storage: PatientStorage, record: Record) -> list[str]:
         chance.shuffle(folders)
         surveys = outputs.survey_each(folders)
     else:
-        surveys = outputs.walk()
+        surveys = OwnFolders(None).walk(outputs)
     found, suffix = [], record.naming.suffix
     for folder, survey in surveys:
         mirrors = [name for at, name in map(split, selection.mirrors) if at == folder] if selection else survey.folders
