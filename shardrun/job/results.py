@@ -7,10 +7,8 @@ from typing import Any
 from shardrun import piecefile
 from shardrun.errors import ItemError, UsageError
 from shardrun.export import can_decode, decode_output
-from shardrun.inputs.scan import Scan
-from shardrun.inputs.source import Source
 from shardrun.job import layout
-from shardrun.job.belongings import OwnFolders
+from shardrun.job.belongings import OwnFolders, lost_names
 from shardrun.job.failures import Failure
 from shardrun.job.outputs import Survey
 from shardrun.job.pieces import PieceOutputs
@@ -18,7 +16,7 @@ from shardrun.job.plans import Planned, Plans
 from shardrun.job.record import Record
 from shardrun.job.selection import Selection
 from shardrun.job.variants import outputs_of
-from shardrun.storage import PatientStorage, join, open_input
+from shardrun.storage import PatientStorage, join
 
 Result = dict[str, Any]
 
@@ -41,7 +39,10 @@ class _FileResults:
         self._outputs = outputs_of(storage, record)
         self._own = OwnFolders(Selection.read(storage))
         self._naming = record.naming
-        self._inputs = self._input_names() if self._naming.drop_extension or self._naming.strip else {}
+        try:
+            self._inputs = lost_names(record, storage.location)
+        except UsageError:
+            self._inputs = {}
 
     def read(self, folder: str) -> Iterator[Result]:
         """In the order of the items' paths, as `sorted` would put them."""
@@ -67,7 +68,8 @@ class _FileResults:
             # Other hidden names may be outputs, of inputs that were named. These are macOS's notes on files.
             if name.endswith(suffix) and not name.startswith("._"):
                 output = join(folder, name)
-                yield self._inputs.get(output) or output.removesuffix(suffix), output
+                items = self._inputs.get(output, ())
+                yield items[0] if len(items) == 1 else output.removesuffix(suffix), output
         for stem in survey.failures.difference(survey.finished()):
             failure = Failure.decode(self._storage.peek(layout.failure_record(output := join(folder, stem))), output)
             yield failure.item, failure
@@ -81,26 +83,6 @@ class _FileResults:
             raise UsageError(
                 f"{output}: {error}\nRemove it with `shardrun redo --match`, and run the job again."
             ) from None
-
-    def _input_names(self) -> dict[str, str]:
-        """An output's name has lost its input's ending. If IN is still where it was, that has it."""
-        try:
-            scan = Scan(
-                Source(open_input(self._record.input)), lambda folder: False, depth=self._record.shape["folders"]
-            )
-            types = scan.file_types(self._record.include)
-            items = [
-                join(folder, name)
-                for folder, names, _ in scan
-                for name in (types.select(folder, names) if types else names)
-            ]
-        except UsageError:
-            return {}
-        names: dict[str, str] = {}
-        for item in items:
-            output = self._naming.output(item)
-            names[output] = "" if output in names else item
-        return names
 
 
 def _from_pieces(storage: PatientStorage) -> Iterator[Result]:

@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from shardrun.errors import UsageError
 from shardrun.inputs.follow import signature
 from shardrun.inputs.globs import Globs
-from shardrun.inputs.scan import Scan
 from shardrun.inputs.source import Source
 from shardrun.job import layout, pieces
-from shardrun.job.belongings import OwnFolders
+from shardrun.job.belongings import OwnFolders, inputs_by_output, lost_names
 from shardrun.job.claims import Claims
 from shardrun.job.heartbeat import new_runner_id
 from shardrun.job.inplace import forget_empty_result
@@ -47,7 +47,7 @@ class Tending:
     def retry(self, match: Globs) -> Retried:
         """Forget failures, and remove the pieces that hold errors."""
         notes = pieces.read_errors(self._storage, fresh=True)
-        notes = [n for n in notes if not match or any(map(match.match, (n.file, *(line["item"] for line in n.lines))))]
+        notes = [note for note in notes if not match or any(map(match.match_with_folders, self._suspects(note)))]
         if notes:
             self.remove([note.output for note in notes])
             self._storage.map(self._storage.remove, [note.key for note in notes])
@@ -56,7 +56,8 @@ class Tending:
             self._outputs.sweep(folder, survey)
             outputs = sorted(join(folder, stem) for stem in survey.failures)
             for output, failure in zip(outputs, read_failures(self._storage, outputs), strict=True):
-                if match and not (match.match_with_folders(failure.item) or match.match(output)):
+                inputs = self._inputs.get(output, ()) if match and self.record.has_pieces else ()
+                if match and not any(map(match.match_with_folders, (failure.item, output, *inputs))):
                     continue
                 if not count:
                     mark_incomplete(self._storage)
@@ -67,6 +68,11 @@ class Tending:
                 self._storage.remove(layout.failure_record(output))
                 count += 1
         return Retried(count, len(notes))
+
+    def _suspects(self, note: pieces.ErrorNote) -> list[str]:
+        """The names that a piece's errors go by. A note lists only the first, so any input may be among the rest."""
+        unlisted = self._inputs.get(note.output, []) if note.count > len(note.lines) else []
+        return [note.file, *(line["item"] for line in note.lines), *unlisted]
 
     def outputs(self) -> Iterator[str]:
         """Every output, in order."""
@@ -80,8 +86,8 @@ class Tending:
         endings = pieces.FORMATS if self.record.has_pieces else ()
 
         def names(output: str) -> tuple[str, ...]:
-            stem = output.removesuffix(suffix)
-            return (output, stem, stem + self.record.naming.strip, *(output + ending for ending in endings))
+            own = (output, output.removesuffix(suffix), *(output + ending for ending in endings))
+            return (*own, *self._inputs.get(output, ()))
 
         return [output for output in self.outputs() if any(map(match.match_with_folders, names(output)))]
 
@@ -99,18 +105,21 @@ class Tending:
         if self.record.has_pieces:
             yield from ((entry.pieces[0], entry.inputs) for entry in Plans(self._storage).read_new() if not entry.stamp)
             return
-        naming, types = self.record.naming, Globs(self.record.include if self.record.naming.drop_extension else ())
-        scan = Scan(
-            source,
-            lambda folder: join(source.storage.location, folder) == self._storage.location,
-            depth=self.record.shape["folders"],
-        )
-        for folder, names, _ in scan:
-            there = self._outputs.survey(folder).names
-            # With extensions dropped, a.txt beside a.jpg must not pass for the input of a.json.
-            for name in types.select(folder, names) if types else names:
-                if naming.output(name) in there:
-                    yield naming.output(join(folder, name)), [join(folder, name)]
+        for folder, found in inputs_by_output(self.record, source, self._storage.location):
+            for output in found.keys() & self._outputs.survey(folder).names:
+                yield join(folder, output), [join(folder, name) for name in found[output]]
+
+    @cached_property
+    def _inputs(self) -> dict[str, list[str]]:
+        """The inputs of those outputs whose own names do not tell them."""
+        if self.record.has_pieces:
+            planned = ((entry, entry.inputs) for entry in Plans(self._storage).read_new())
+            return {join(entry.folder, name): inputs for entry, inputs in planned for name in entry.pieces}
+        try:
+            return lost_names(self.record, self._storage.location)
+        except UsageError as error:
+            log.warning("%s Only the outputs' own names are matched.", str(error).partition("\n")[0])
+            return {}
 
     def _file_of(self, output: str) -> str:
         return (self._outputs.file_of(output) if isinstance(self._outputs, pieces.PieceOutputs) else None) or output

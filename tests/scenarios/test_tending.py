@@ -1,6 +1,10 @@
 """`retry`, `redo` and `collect` take this job's files, and go by the names that the user knows."""
 
 import json
+import os
+import time
+
+import pytest
 
 PICKY = """
 def work(path):
@@ -45,3 +49,44 @@ def test_hidden_inputs_that_were_listed_are_collected(lab):
     lab.handler()
     lab.run("--files", "list")
     assert collected(lab) == names
+
+
+@pytest.mark.parametrize(
+    ("options", "left"),
+    [(["--drop-extension"], ["b.json"]), (["--strip", ".jpg"], ["b.png.json"]), (["--pack", 1], ["pack-00001.jsonl"])],
+)
+def test_redo_knows_outputs_by_their_inputs_names(lab, options, left):
+    lab.inputs(["a.jpg", "b.png"])
+    lab.handler()
+    lab.run(*options)
+    lab.command("redo", "out", "--match", "*.jpg", "--yes")
+    assert lab.outputs() == left
+
+
+def test_redo_finds_changed_inputs_of_any_type_and_passes_over_their_sidecars(lab):
+    lab.inputs(["a.jpg", "a.xml", "b.tif"])
+    lab.handler("""
+        class Work(shardrun.Handler):
+            include = ("*.jpg",)
+
+            def predict(self, batch):
+                return [1] * len(batch)
+    """)
+    lab.run("--drop-extension", "--exclude", "*.xml", "--include", "*")
+    assert collected(lab) == ["a.jpg", "b.tif"]
+    for name in ("a.xml", "b.tif"):
+        os.utime(lab.inp / name, (time.time() + 5,) * 2)
+    lab.command("redo", "out", "--changed", "--yes")
+    assert lab.outputs() == ["a.json"]
+    lab.inp.rename(lab.path / "moved")
+    assert "Only the outputs' own names" in lab.command("redo", "out", "--match", "a.jpg", "--yes").stderr
+
+
+def test_retry_finds_a_packs_failures_by_folder_and_beyond_those_noted(lab):
+    lab.inputs([*(f"{at}.{kind}" for at in range(100, 210) for kind in ("bad", "good")), "sub/bad", "sub/good"])
+    lab.handler(PICKY)
+    lab.run("--pack", 220, "--retries", 0, code=1)
+    lab.command("retry", "out", "--match", "sub")
+    assert lab.outputs() == ["pack-00000.jsonl"]
+    lab.command("retry", "out", "--match", "209.bad")
+    assert lab.outputs() == []
