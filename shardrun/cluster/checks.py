@@ -22,6 +22,8 @@ from shardrun.storage import PatientStorage
 
 log = logging.getLogger("shardrun")
 
+_STREAMS = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")
+
 
 def agree_on_gpus(settings: Settings, resources: Resources, count_was_typed: bool) -> tuple[Settings, Resources]:
     """A task that asks for no GPU uses none, and one that uses none asks for none."""
@@ -41,6 +43,8 @@ def check_job(source: str, storage: PatientStorage, settings: Settings, resource
     """Check the settings, the model's path, IN and OUT as a runner would, and return the model."""
     if settings.debug:
         raise UsageError("--debug needs a terminal, and a task has none. Run it in an interactive job.")
+    if settings.files and (settings.files == "-" or settings.files.startswith(_STREAMS)):
+        raise UsageError(f"--files {settings.files} is a stream, which no task can read. Save the list as a file.")
     if settings.placeholder == "empty" and not storage.raw.holds_empty_placeholders:
         raise UsageError(f"--placeholder empty needs a filesystem, and {storage.location} is an object store.")
     spec = _model(settings, resources)

@@ -186,6 +186,8 @@ def test_weights_that_cannot_be_fetched_stop_the_submission(site, lab):
         ("in out --gpus first", "--gpus cannot be"),
         ("in out --gpus-per-task 0 --require-gpu", "does not go with"),
         ("in out --debug", "needs a terminal"),
+        ("in out --files -", "no task can read"),
+        ("in out --files /dev/fd/63", "no task can read"),
         ("in handler.py/out", "Cannot use"),
     ],
 )
