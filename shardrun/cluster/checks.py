@@ -27,7 +27,14 @@ _STREAMS = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")
 
 def agree_on_gpus(settings: Settings, resources: Resources, count_was_typed: bool) -> tuple[Settings, Resources]:
     """A task that asks for no GPU uses none, and one that uses none asks for none."""
-    uses_none = settings.gpus is not None and parse_gpus(settings.gpus).kind == "none"
+    kind = None if settings.gpus is None else parse_gpus(settings.gpus).kind
+    if kind == "named" and resources.gpus_per_task:
+        log.warning(
+            "--gpus %s says which GPUs, not how many, and a task that is given others will fail.\n"
+            "To ask for a number of them, leave it out and use --gpus-per-task.",
+            settings.gpus,
+        )
+    uses_none = kind == "none"
     if uses_none and not count_was_typed:
         resources = replace(resources, gpus_per_task=0)
     elif uses_none and resources.gpus_per_task:

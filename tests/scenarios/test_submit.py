@@ -145,6 +145,11 @@ def test_where_grid_engine_names_no_gpu_a_task_takes_an_idle_one(site, lab, fake
     assert "Warning" not in site.log()
 
 
+def test_gpus_given_as_a_count_gets_a_warning(site):
+    assert "not how many" in site.submit("--dry-run", "--gpus", "2").stderr
+    assert "Warning" not in site.submit("--dry-run", "--gpus", "2", "--gpus-per-task", "0").stderr
+
+
 def test_an_array_of_one_is_a_plain_job_on_pbs_pro(site, lab):
     site.install("pbs", out="21.head.example\n")
     assert site.submit(array=1).stdout == "21.head.example\n"
