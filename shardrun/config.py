@@ -34,26 +34,27 @@ def gather(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) ->
     file = os.fspath(file) if file else _DEFAULT_FILE if os.path.isfile(_DEFAULT_FILE) else None
     variables = {name: environ[option.variable] for name, option in OPTIONS.items() if environ.get(option.variable)}
     merged: dict[str, Any] = {}
+    labels: dict[str, str] = {}
     for source, where in ((_read_file(file), "{key} in {file}"), (variables, "{variable}"), (given, "{flag}")):
         for key, value in source.items():
-            name, value = _read(key, value, where, file)
+            name, labels[name], value = _read(key, value, where, file)
             merged[name] = merged.get(name, {}) | value if name == "option" else value
     settings = Settings(command=command, **merged)
-    _check_together(settings)
+    _check_together(settings, labels)
     return settings, file
 
 
-def _check_together(settings: Settings) -> None:
+def _check_together(settings: Settings, labels: Mapping[str, str]) -> None:
+    """`labels` name the settings as they were given: a flag, a variable, or a key in the file."""
     for one, other in _CONFLICTS:
         if getattr(settings, one) and getattr(settings, other):
-            raise UsageError(f"{OPTIONS[one].flag} does not go with {OPTIONS[other].flag}.")
+            raise UsageError(f"{labels[one]} does not go with {labels[other]}.")
     for name in _NEED_SPLIT:
         if getattr(settings, name) not in (None, ()) and not settings.split:
-            raise UsageError(f"{OPTIONS[name].flag} is for tables, and needs --split ROWS.")
+            raise UsageError(f"{labels[name]} is for tables, and needs --split ROWS.")
     if settings.pieces and (settings.command or settings.placeholder == "empty"):
-        raise UsageError(
-            f"{settings.pieces} does not go with {'a command' if settings.command else '--placeholder empty'}."
-        )
+        other = "a command" if settings.command else "--placeholder empty"
+        raise UsageError(f"{labels['split' if settings.split else 'pack']} does not go with {other}.")
 
 
 def _command(words: Any) -> tuple[str, ...]:
@@ -62,16 +63,16 @@ def _command(words: Any) -> tuple[str, ...]:
     return values.texts(words)
 
 
-def _read(key: str, value: Any, where: str, file: str | None) -> tuple[str, Any]:
+def _read(key: str, value: Any, where: str, file: str | None) -> tuple[str, str, Any]:
     name = key.replace("-", "_")
     option = OPTIONS.get(_ALIASES.get(name, name))
     if option is None:
         place = f" in {file}" if "{file}" in where else ""
         raise UsageError(f"There is no setting {key!r}{place}.{suggest(name, OPTIONS)}")
+    label = where.format(key=key, file=file, variable=option.variable, flag=option.flag)
     try:
-        return option.name, option.read(value)
+        return option.name, label, option.read(value)
     except ValueError as error:
-        label = where.format(key=key, file=file, variable=option.variable, flag=option.flag)
         shown = " ".join(map(str, value)) if isinstance(value, tuple) else value
         raise UsageError(f"{label} cannot be {shown!r}: {error}.") from None
 

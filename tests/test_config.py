@@ -79,6 +79,9 @@ def test_a_variable_can_turn_off_what_the_file_turned_on():
         ("", {"config": "nowhere.toml"}, {}, "Cannot read the settings file"),
         ("", {"split": 2, "follow": True}, {}, "--split does not go with --follow"),
         ("", {"keep": "id"}, {}, "needs --split"),
+        ('keep = "id"', {}, {}, "keep in shardrun.toml is for tables"),
+        ("pack = 9", {}, {"SHARDRUN_FOLLOW": "1"}, "pack in shardrun.toml does not go with SHARDRUN_FOLLOW"),
+        ("", {"command": ["cat"]}, {"SHARDRUN_PACK": "9"}, "SHARDRUN_PACK does not go with a command"),
         ("", {"model": "a.onnx", "command": ["cat"]}, {}, "one or the other"),
     ],
 )
