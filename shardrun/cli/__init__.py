@@ -9,9 +9,10 @@ import click
 from click.shell_completion import CompletionItem
 
 from shardrun._version import __version__
-from shardrun.errors import ShardrunError, printable
+from shardrun.errors import ShardrunError, printable, suggest
 
 COMMANDS = ("run", "status", "retry", "redo", "collect", "report", "doctor", "submit")
+_HINT = "shardrun.hint"
 
 
 class _Commands(click.Group):
@@ -25,6 +26,8 @@ class _Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args and args[0] not in (*COMMANDS, "-h", "--help", "--version"):
+            if args[0].isalpha() and not os.path.lexists(args[0]):  # no IN, so perhaps a mistyped command
+                ctx.meta[_HINT] = suggest(args[0], COMMANDS)
             args = ["run", *args]
         return super().parse_args(ctx, args)
 
@@ -46,13 +49,14 @@ class _Commands(click.Group):
         return super().shell_complete(ctx, incomplete) or [CompletionItem(incomplete, type="file")]
 
     def invoke(self, ctx: click.Context) -> Any:
+        hint = ctx.meta.get(_HINT, "")
         try:
             return super().invoke(ctx)
         except ShardrunError as error:
-            _fail(str(error), error.exit_code)
+            _fail(f"{error}{hint * (error.exit_code == 2)}", error.exit_code)
         except click.UsageError as error:
             name = error.ctx.command.name if error.ctx else None
-            _fail(f"{error.format_message()}\nSee shardrun {f'{name} ' * (name in COMMANDS[1:])}--help.", 2)
+            _fail(f"{error.format_message()}{hint}\nSee shardrun {f'{name} ' * (name in COMMANDS[1:])}--help.", 2)
         except KeyboardInterrupt:
             sys.exit(130)
 

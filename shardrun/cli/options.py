@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from shardrun.errors import suggest
 from shardrun.settings import OPTIONS
 
 _PATHS = ("model", "files")
@@ -36,13 +35,7 @@ class JobCommand(click.Command):
         ctx.meta[COMMAND] = args[at + 1 :]
         if at == len(args) - 1 and not ctx.resilient_parsing:
             raise click.UsageError("There is no command after --.", ctx)
-        try:
-            return super().parse_args(ctx, args[:at])
-        except click.MissingParameter as error:
-            from shardrun.cli import COMMANDS
-
-            hint = suggest(args[0], COMMANDS) if args else ""
-            raise click.UsageError(error.format_message() + hint, ctx) from None
+        return super().parse_args(ctx, args[:at])
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]

@@ -114,6 +114,12 @@ def test_outputs_are_counted_before_any_scan_has_ended(lab):
     assert lab.status()["done"] == 4
 
 
+@pytest.mark.parametrize("words", ["statsu", "statsu out", "stats out --watch"])
+def test_a_mistyped_command_is_guessed(lab, words):
+    lab.handler()
+    assert "Did you mean 'status'?" in lab.command(*words.split(), code=2).error
+
+
 def test_a_folder_without_a_job_is_refused(lab):
     lab.inputs(1)
     assert "does not exist" in lab.command("status", "out", code=2).error
