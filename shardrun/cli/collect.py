@@ -4,12 +4,13 @@ from pathlib import Path
 
 import click
 
+from shardrun.cli.options import local_file
 from shardrun.errors import UsageError, printable
 
 
 @click.command()
 @click.argument("out", type=click.Path(readable=False))
-@click.argument("file", type=click.Path(path_type=Path, readable=False))
+@click.argument("file", type=click.Path(readable=False), callback=local_file)
 @click.option("--partial", is_flag=True, help="Take what there is, although the job is not finished.")
 def collect(out: str, file: Path, partial: bool) -> None:
     """Gather all results in one .jsonl, .csv or .parquet FILE."""

@@ -1,6 +1,7 @@
 """The options of a run as click sees them, for `run` and `submit`. Their values are read later, in `config`."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -52,6 +53,17 @@ class JobCommand(click.Command):
 
 def option(group: str, *names: str, **more: Any) -> Callable[[Any], Any]:
     return click.option(*names, cls=GroupedOption, group=group, **more)
+
+
+def local_file(ctx: click.Context, parameter: click.Parameter, value: str | None) -> Path | None:
+    """As a path, s3://bucket/a would be a folder named "s3:" here."""
+    from shardrun.storage import is_url, scrub
+
+    if value is None:  # during shell completion
+        return None
+    if is_url(value):
+        raise click.UsageError(f"The file is written on this machine, so it cannot be a URL: {scrub(value)}", ctx)
+    return Path(value)
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:

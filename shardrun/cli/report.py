@@ -4,12 +4,13 @@ from pathlib import Path
 
 import click
 
+from shardrun.cli.options import local_file
 from shardrun.errors import printable
 
 
 @click.command()
 @click.argument("out", type=click.Path(readable=False))
-@click.argument("file", metavar="FILE.html", type=click.Path(path_type=Path, readable=False))
+@click.argument("file", metavar="FILE.html", type=click.Path(readable=False), callback=local_file)
 @click.option("--in", "source", metavar="IN", type=click.Path(readable=False), help="Where IN is, if it has moved.")
 def report(out: str, file: Path, source: str | None) -> None:
     """Write one web page about a job.

@@ -90,3 +90,8 @@ def test_retry_finds_a_packs_failures_by_folder_and_beyond_those_noted(lab):
     assert lab.outputs() == ["pack-00000.jsonl"]
     lab.command("retry", "out", "--match", "209.bad")
     assert lab.outputs() == []
+
+
+@pytest.mark.parametrize(("command", "file"), [("collect", "memory://b/all.csv"), ("report", "memory://b/job.html")])
+def test_a_url_is_refused_as_the_file_to_write(lab, command, file):
+    assert "cannot be a URL" in lab.command(command, "out", file, code=2).error
