@@ -66,7 +66,7 @@ def _overview(now: Status) -> Iterator[str]:
     alive = [each for each in now["runners"] if each["state"] in ("running", "waiting")]
     if now["items_per_second"] and now["eta_seconds"]:
         yield f"{words.rate(now['items_per_second'])}, {words.duration(now['eta_seconds'])} left"
-    elif settled < total and not alive:
+    elif not (now["complete"] or alive):
         yield "No runner is at work. Run the same command again to go on."
     if oldest := now["oldest_claim"]:
         yield f"Oldest claim: {oldest['output']}, for {words.duration(oldest['seconds'])}"

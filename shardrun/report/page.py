@@ -65,7 +65,7 @@ def _figures(timeline: Timeline) -> dict[str, Any]:
 
 
 def _state(status: dict[str, Any]) -> str:
-    if status["done"] + status["failed"] == status["total"] and status["complete"]:
+    if status["complete"]:
         return "finished with failures" if status["failed"] or status["failed_rows"] else "finished"
     return "running" if any(each["state"] in ("running", "waiting") for each in status["runners"]) else "stopped"
 

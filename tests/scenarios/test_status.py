@@ -114,6 +114,15 @@ def test_outputs_are_counted_before_any_scan_has_ended(lab):
     assert lab.status()["done"] == 4
 
 
+def test_a_job_that_no_run_has_closed_says_so_although_every_item_is_done(lab):
+    lab.inputs(1)
+    lab.handler()
+    lab.run()
+    assert "Run the same command again" not in lab.command("status", "out").stdout
+    (lab.out / ".shardrun/complete").unlink()
+    assert "Run the same command again" in lab.command("status", "out").stdout
+
+
 @pytest.mark.parametrize("words", ["statsu", "statsu out", "stats out --watch"])
 def test_a_mistyped_command_is_guessed(lab, words):
     lab.handler()
