@@ -37,7 +37,8 @@ def redo(out: str, match: tuple[str, ...], changed: bool, source: str | None, ye
                 set(_changed(job, source)).intersection(outputs) if outputs is not None else _changed(job, source)
             )
         if not outputs:
-            click.echo("No output matches.", err=True)
+            hint = " A GLOB starts below OUT or IN, as in sub/a.jpg." * bool(match)
+            click.echo(f"There is no such output to remove.{hint}", err=True)
             return
         for output in outputs[:_SHOWN]:
             click.echo(f"  {printable(output)}", err=True)

@@ -95,3 +95,11 @@ def test_retry_finds_a_packs_failures_by_folder_and_beyond_those_noted(lab):
 @pytest.mark.parametrize(("command", "file"), [("collect", "memory://b/all.csv"), ("report", "memory://b/job.html")])
 def test_a_url_is_refused_as_the_file_to_write(lab, command, file):
     assert "cannot be a URL" in lab.command(command, "out", file, code=2).error
+
+
+def test_redo_says_why_it_found_nothing(lab):
+    lab.inputs(["a"])
+    lab.handler()
+    lab.run()
+    assert "starts below OUT" in lab.command("redo", "out", "--match", "out/a.json").stderr
+    assert "GLOB" not in lab.command("redo", "out", "--changed").stderr
