@@ -38,7 +38,8 @@ def write_piece(lines: Sequence[Line], suffix: str, like: Line | None = None) ->
     for line in lines:
         add_shapes(shapes, line)
     for name, value in storable(like or {}).items():
-        shapes[name] = shapes.get(name) or shape_of(value)
+        if shapes.get(name) is None:
+            shapes[name] = shape_of(value)
     # Readers of a folder take the first file's types, and can turn the null type into any other, but not back.
     if shapes.get("result") is None and not (lines and lines[0].get("row")):
         shapes["result"] = ["array", "float32", 1]
@@ -179,7 +180,7 @@ def in_order(shapes: dict[str, Shape]) -> dict[str, Shape]:
     names: list[str] = [name for name in ("item", "row") if name in shapes]
     names += [name for name in shapes if name not in ("item", "row", "result", "error")]
     ends = {"result": shapes.get("result"), "error": shapes.get("error") or "text"}
-    return {name: shapes[name] or "text" for name in names} | ends
+    return {name: "text" if shapes[name] is None else shapes[name] for name in names} | ends
 
 
 def to_table(lines: Sequence[Line], shapes: dict[str, Shape]) -> Any:

@@ -87,3 +87,9 @@ def test_a_cut_off_piece_and_an_unstorable_result_are_item_errors(suffix):
         list(read_piece_file(io.BytesIO(write_piece([{"row": 0, "result": 1}], suffix)[:-4]), suffix))
     with pytest.raises(ItemError, match="Cannot write"):
         write_piece([{"row": 0, "result": object()}], suffix)
+
+
+def test_a_column_of_empty_dicts_is_not_taken_for_one_without_values():
+    lines = [{"row": 1, "meta": {}, "result": {}}]
+    data = write_piece(lines, ".parquet", {"row": 0, "meta": None, "result": np.ones(2)})
+    assert list(read_piece_file(io.BytesIO(data), ".parquet")) == lines
