@@ -114,7 +114,8 @@ def storable(value: Any) -> Any:
         value = (value.float() if is_exotic else value).numpy(force=True)  # NumPy has no bfloat16
     import numpy as np
 
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf" and value.dtype.itemsize <= 8:
+    is_numeric = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf" and value.dtype.itemsize <= 8
+    if is_numeric and not np.ma.is_masked(value):  # `asarray` would bring out what lies under a mask
         return np.asarray(value, value.dtype.name) if value.ndim else value.item()
     return json.loads(to_json(value))
 

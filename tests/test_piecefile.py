@@ -93,3 +93,7 @@ def test_a_column_of_empty_dicts_is_not_taken_for_one_without_values():
     lines = [{"row": 1, "meta": {}, "result": {}}]
     data = write_piece(lines, ".parquet", {"row": 0, "meta": None, "result": np.ones(2)})
     assert list(read_piece_file(io.BytesIO(data), ".parquet")) == lines
+
+
+def test_masked_values_are_null():
+    assert results_of([np.ma.masked_equal([1.5, -9999], -9999), np.ma.masked]) == [[1.5, None], None]
