@@ -128,6 +128,9 @@ def _sample(scan: Scan, dialect: Dialect, start: int, name: str) -> list[_Row]:
         after_blank = kind == Kind.BLANK
         if len(rows) == _SAMPLE_ROWS:
             break
+    # A gap under every row sets none apart. Python's csv module leaves those on Windows, with CR CR LF.
+    if len(rows) > 2 and all(row.after_blank for row in rows[1:]):
+        return [row._replace(after_blank=False) for row in rows]
     return rows
 
 
@@ -173,8 +176,8 @@ def _find_header(rows: list[_Row], name: str) -> int:
     if _data_cell(rows[found:]) or not (candidate.after_blank or is_clear):
         raise UsageError(
             f"{name}: line {first.line} names fewer columns than line {candidate.line} fills, so the header is unclear."
-            "\nPass --header with the number of its line, or --header 0 if there is none. "
-            + ("If there is just one column, pass --delimiter tab." if len(first.cells) == 1 else "")
+            "\nPass --header with the number of its line, or --header 0 if there is none."
+            + (" If there is just one column, pass --delimiter tab." if len(first.cells) == 1 else "")
         )
     _notice("%s: the header is taken to be line %d, and the lines above it are left out.", name, candidate.line)
     return found

@@ -197,3 +197,9 @@ def test_a_column_is_found_in_another_case_but_never_guessed():
         find_column(["Text", "TEXT"], "text")
     with pytest.raises(ItemError, match="The columns are: 'id', 'body'"):
         find_column(iter(["id", "body"]), "text")
+
+
+def test_a_gap_under_every_row_does_not_make_the_header_a_title():
+    assert read("#id,city\r\r\nann,Rome\r\r\nbob,Oslo\r\r\n")[0] == {"#id": "ann", "city": "Rome"}
+    with pytest.raises(UsageError, match="header is unclear"):
+        plan("name,,city\r\r\nann,x,Rome\r\r\nbob,y,Oslo\r\r\n")
