@@ -123,7 +123,7 @@ class _Planner:
         elif texts[0].startswith("```"):
             raise UsageError(f"{where}: the table is inside a Markdown code fence.\nDelete the lines with ```.")
         elif self._format == "jsonl":
-            _check_json_lines(texts, where)
+            _check_json_lines(texts, where, self._suffix == ".json")
         elif self._options.header is None and isinstance(_parsed(texts[0]), dict):
             raise UsageError(f"{where}: this is JSON, not a header.\nIf the file is JSON Lines, name it .jsonl.")
 
@@ -140,10 +140,11 @@ def _parsed(text: str) -> Any:
         return error
 
 
-def _check_json_lines(texts: list[str], where: str) -> None:
+def _check_json_lines(texts: list[str], where: str, is_named_json: bool) -> None:
     values = [_parsed(text) for text in texts]
     first, opening = values[0], texts[0].strip()
-    is_whole_array = len(values) == 1 and isinstance(first, list) and any(isinstance(one, dict | str) for one in first)
+    is_lone_list = len(values) == 1 and isinstance(first, list)
+    is_whole_array = is_lone_list and (is_named_json or any(isinstance(one, dict | str) for one in first))
     if is_whole_array or opening == "[" or (opening.startswith("[") and opening.endswith((",", "{"))):
         raise UsageError(f"{where}: this is one JSON array, not a value on each line.\nConvert it with: jq -c '.[]'")
     if opening == "{" or all(isinstance(value, Exception) for value in values):

@@ -57,6 +57,13 @@ def test_json_that_is_not_in_lines_is_refused(text):
         plan(text, "t.jsonl")
 
 
+@pytest.mark.parametrize("text", ['[["a",1],["b",2]]', "[1,2]", "[]"])
+def test_a_json_file_of_one_array_is_not_one_row(text):
+    with pytest.raises(UsageError, match="one JSON array"):
+        plan(text, "t.json")
+    assert len(read(text, "t.jsonl")) == 1
+
+
 def test_plain_lines_keep_their_numbers_and_their_text():
     assert read('a, "b\r\n\r\n  c \nd', "t.txt") == ['a, "b', "", "  c ", "d"]
     assert plan("a\n", "t.txt").columns is None
