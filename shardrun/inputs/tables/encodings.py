@@ -46,6 +46,9 @@ def _usable(stated: str, head: bytes, name: str) -> str:
         encoding = codecs.lookup(stated).name.removesuffix("-sig")
     except LookupError:
         raise UsageError(f"--encoding {stated!r} is not a text encoding. Try cp1252, cp1251 or shift_jis.") from None
+    # Nearly any bytes pass for UTF-16, but its line ends hold a NUL.
+    if encoding.startswith(("utf-16", "utf-32")) and b"\0" not in head and head.count(b"\n") > 1:
+        raise UsageError(f"{name} is not in {stated}.\nLeave --encoding out: UTF-16 and UTF-32 are recognised.")
     if encoding in ("utf-16", "utf-32"):
         return encoding + ("-be" if detect_encoding(head, name).endswith("-be") else "-le")
     if encoding in _MARKS.values():
