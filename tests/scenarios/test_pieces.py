@@ -266,3 +266,10 @@ def test_follow_refuses_a_later_input_with_an_earlier_ones_output_name(lab):
     until(lab.outputs)
     lab.inputs(["a.png"])
     assert "would both become a.json" in run.wait(2).error
+
+
+def test_every_table_that_loses_a_title_is_named(lab):
+    lab.inputs(dict.fromkeys(["a.csv", "b.csv"], "Sales report\n" + table(2)))
+    lab.handler("def work(row): return 1")
+    said = lab.run("--split", 5).stderr
+    assert [said.count(f"{name}: the header is taken to be line 2") for name in ("a.csv", "b.csv")] == [1, 1]

@@ -240,5 +240,6 @@ def _check_header(rows: list[_Row], name: str) -> None:
             _notice(message, name, row.line, row.line)
 
 
-def _notice(message: str, *arguments: object) -> None:
-    log.warning(message, *arguments, extra={"once": True})
+def _notice(message: str, name: str, *arguments: object) -> None:
+    """Once for each table: a guess that suits one says nothing of the next."""
+    log.warning(message, name, *arguments, extra={"once": message + name})
