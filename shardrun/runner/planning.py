@@ -16,7 +16,7 @@ from shardrun.job.layout import Naming
 from shardrun.job.member import Member
 from shardrun.job.plans import Entry, Planned, Plans
 from shardrun.settings import Settings
-from shardrun.storage import Storage, join, split
+from shardrun.storage import Storage, join
 from shardrun.words import counted
 
 log = logging.getLogger("shardrun")
@@ -100,6 +100,10 @@ class Planning:
         try:
             with self._source.open(name) as file:
                 table = tables.plan_table(file, name, settings.split or 1, options)
+                if table.format == "jsonl":
+                    tables.require_keys(file, name, table, settings.keep)
+        except ItemError as error:
+            raise UsageError(f"{name}: {error}") from None
         except OSError as error:
             raise UsageError(f"Cannot read {name}: {error.strerror or error}.") from None
         if Stamp.of(self._source, name) != stamp:
@@ -119,11 +123,16 @@ class Planning:
             self._check_columns(entry.stamp.name, entry.table)
 
     def _check_columns(self, name: str, table: tables.Table) -> None:
+        if table.format == "lines" and table.rows and self._settings.keep:
+            raise UsageError(
+                f"{name} is read as plain lines, so it has no column for --keep.\n"
+                "If it has columns, pass --delimiter; if it is not a table, leave it out with --exclude."
+            )
         try:
             for column in self._columns if table.columns is not None and table.rows else ():
                 tables.find_column(table.columns or (), column)
         except ItemError as error:
-            raise UsageError(f"{split(name)[1]}: {error}") from None
+            raise UsageError(f"{name}: {error}") from None
 
     def _folder_naming(self) -> Naming:
         return Naming("", self._settings.drop_extension, self._settings.strip)

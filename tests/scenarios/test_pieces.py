@@ -273,3 +273,12 @@ def test_every_table_that_loses_a_title_is_named(lab):
     lab.handler("def work(row): return 1")
     said = lab.run("--split", 5).stderr
     assert [said.count(f"{name}: the header is taken to be line 2") for name in ("a.csv", "b.csv")] == [1, 1]
+
+
+def test_keep_is_refused_for_a_column_that_no_row_has(lab):
+    lab.inputs({"t.jsonl": '{"text": "a"}\n[]\n{"ID": 7}\n', "u.txt": "id,text\n"})
+    lab.handler("def work(row): return 1")
+    assert "t.jsonl: There is no column 'txt'" in lab.run("--split", 2, "--keep", "txt", code=2).error
+    assert "u.txt is read as plain lines" in lab.run("--split", 2, "--keep", "id", code=2).error
+    lab.run("--split", 2, "--keep", "id", "--exclude", "u.txt")
+    assert [line["id"] for line in collected(lab)] == [None, None, 7]

@@ -1,5 +1,6 @@
 """One big table as many pieces: plan them in one pass, then read any one of them on its own."""
 
+import functools
 import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
@@ -12,7 +13,17 @@ from shardrun.inputs.tables.records import MAX_ROW_BYTES
 from shardrun.inputs.tables.streams import COMPRESSED_SUFFIXES, peek
 from shardrun.inputs.tables.table import Piece, Table, TableOptions
 
-__all__ = ["MAX_ROW_BYTES", "TABLE_GLOBS", "Piece", "Table", "TableOptions", "find_column", "plan_table", "read_piece"]
+__all__ = [
+    "MAX_ROW_BYTES",
+    "TABLE_GLOBS",
+    "Piece",
+    "Table",
+    "TableOptions",
+    "find_column",
+    "plan_table",
+    "read_piece",
+    "require_keys",
+]
 
 _TEXT = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".txt")
 TABLE_GLOBS = (*(f"*{text}{packed}" for text in _TEXT for packed in ("", *COMPRESSED_SUFFIXES)), "*.parquet", "*.pq")
@@ -51,5 +62,22 @@ def find_column(columns: Iterable[str], wanted: str) -> str:
     raise ItemError(f"There is no column {wanted!r}.{suggest(wanted, names)} The columns are: {listed or 'none'}.")
 
 
+def require_keys(file: BinaryIO, name: str, table: Table, wanted: Iterable[str]) -> None:
+    """Raise an `ItemError` for a key that no row of JSON Lines has. Any row may leave one out, so this reads on."""
+    missing = {_loosely(key): key for key in wanted}
+    example: dict[str, Any] = {}
+    for index in range(len(table.pieces) if missing else 0):
+        for _, row in read_piece(file, name, table, index):
+            if isinstance(row, dict):
+                example = example or row
+                for key in row:
+                    missing.pop(_loosely(key), None)
+                if not missing:
+                    return
+    for key in missing.values() if table.rows else ():
+        find_column(example, key)
+
+
+@functools.lru_cache(4096)
 def _loosely(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
