@@ -17,6 +17,7 @@ from shardrun.handler import Item
 from shardrun.inputs import archives, tables
 from shardrun.inputs.follow import signature
 from shardrun.inputs.globs import Globs
+from shardrun.piecefile import storable
 from shardrun.storage import Storage
 
 Part = tuple[dict[str, Any], Any]
@@ -63,9 +64,16 @@ def _cell(row: Any, column: str) -> Any:
     if not isinstance(row, dict):
         return None
     try:
-        return row[column if column in row else tables.find_column(row, column)]
+        value = row[column if column in row else tables.find_column(row, column)]
     except ItemError:  # JSON Lines may leave a key out
         return None
+    try:
+        return storable(value)  # a copy, so that a handler which changes its row leaves this alone
+    except ItemError:
+        raise UsageError(
+            f"--keep {column}: an output cannot hold this column's values, which are of type {type(value).__name__}.\n"
+            "Leave the option out, and have the handler return them as text."
+        ) from None
 
 
 @dataclass(frozen=True)
