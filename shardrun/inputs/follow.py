@@ -47,7 +47,11 @@ class Follower:
 
     def _is_quiet(self, before: dict[str, tuple[Signature, float]]) -> Callable[[str], bool]:
         def judge(item: str) -> bool:
-            now, seen = time.monotonic(), signature(self._storage, item)
+            now = time.monotonic()
+            try:
+                seen = signature(self._storage, item)
+            except OSError:  # if that lasts, a worker fails the item by name
+                seen = -1, 0.0
             since = before[item][1] if item in before and before[item][0] == seen else now
             if now - since < QUIET_SECONDS:
                 self.changing[item] = seen, since

@@ -37,7 +37,9 @@ class Stamp:
         return cls(name, *signature(storage, name))
 
     def check(self, storage: Storage) -> None:
-        now = Stamp.of(storage, self.name)
+        self.require(Stamp.of(storage, self.name))
+
+    def require(self, now: "Stamp") -> None:
         # Filesystems and their clients round times differently.
         if now.size != self.size or int(now.modified) != int(self.modified):
             raise UsageError(

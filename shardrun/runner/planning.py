@@ -90,11 +90,11 @@ class Planning:
         entries = [plans.pack_entry(first + at // size, loose[at : at + size]) for at in range(0, len(loose), size)]
         members = tuple(glob for glob in self._settings.include if not archives.match(glob)) or tuple(handlers)
         for number, name in enumerate(shards, first + len(entries)):
-            entries.append(plans.archive_entry(number, Stamp.of(self._source, name), members, self._settings.exclude))
+            entries.append(plans.archive_entry(number, self._stamp(name), members, self._settings.exclude))
         return entries
 
     def _plan_table(self, name: str) -> Entry:
-        settings, stamp = self._settings, Stamp.of(self._source, name)
+        settings, stamp = self._settings, self._stamp(name)
         options = tables.TableOptions(settings.delimiter, settings.encoding, settings.header)
         log.info("Planning the pieces of %s.", name, extra={"once": True})
         try:
@@ -105,8 +105,8 @@ class Planning:
         except ItemError as error:
             raise UsageError(f"{name}: {error}") from None
         except OSError as error:
-            raise UsageError(f"Cannot read {name}: {error.strerror or error}.") from None
-        if Stamp.of(self._source, name) != stamp:
+            raise _unreadable(name, error) from None
+        if self._stamp(name) != stamp:
             raise UsageError(f"{name} changed while it was being read. Run this again once it is complete.")
         self._check_columns(name, table)
         folder = self._folder_naming().output(name)
@@ -116,9 +116,15 @@ class Planning:
         log.info("%s has %s%s.", name, counted(table.rows, "row"), columns, extra={"once": True})
         return plans.table_entry(folder, stamp, table)
 
+    def _stamp(self, name: str) -> Stamp:
+        try:
+            return Stamp.of(self._source, name)
+        except OSError as error:
+            raise _unreadable(name, error) from None
+
     def _check(self, entry: Planned) -> None:
         if entry.stamp:
-            entry.stamp.check(self._source)
+            entry.stamp.require(self._stamp(entry.stamp.name))
         if entry.stamp and entry.table:
             self._check_columns(entry.stamp.name, entry.table)
 
@@ -136,3 +142,7 @@ class Planning:
 
     def _folder_naming(self) -> Naming:
         return Naming("", self._settings.drop_extension, self._settings.strip)
+
+
+def _unreadable(name: str, error: OSError) -> UsageError:
+    return UsageError(f"Cannot read {name}: {error.strerror or error}.\nMend that, or leave it out with --exclude.")

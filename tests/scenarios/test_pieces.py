@@ -291,3 +291,21 @@ def test_a_kept_value_is_the_tables_own_or_is_refused_by_its_column(lab):
     assert "--keep hash" in lab.run("--split", 2, "--keep", "hash", code=2).error
     lab.run("--split", 2, "--keep", "tags")
     assert collected(lab) == [{"item": "t.parquet", "row": 0, "tags": ["a", "b"], "result": "b"}]
+
+
+@pytest.mark.parametrize(("name", "option"), [("loop.csv", "--split"), ("loop.tar", "--pack")])
+def test_a_table_or_archive_that_cannot_be_looked_at_is_refused_by_name(lab, name, option):
+    lab.inp.mkdir()
+    (lab.inp / name).symlink_to(name)
+    lab.handler()
+    assert f"Cannot read {name}" in lab.run(option, 5, code=2).error
+
+
+def test_follow_goes_on_past_a_file_that_cannot_be_looked_at(lab):
+    lab.inputs(["a"])
+    (lab.inp / "loop").symlink_to("loop")
+    lab.handler()
+    run = lab.start("--follow")
+    until(lambda: lab.outputs() and lab.failures())
+    run.signal(signal.SIGINT)
+    run.wait(130)
