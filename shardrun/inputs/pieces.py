@@ -39,12 +39,15 @@ class Stamp:
     def check(self, storage: Storage) -> None:
         self.require(Stamp.of(storage, self.name))
 
-    def require(self, now: "Stamp") -> None:
+    def fits(self, now: "Stamp") -> bool:
         # Filesystems and their clients round times differently.
-        if now.size != self.size or int(now.modified) != int(self.modified):
+        return now.size == self.size and int(now.modified) == int(self.modified)
+
+    def require(self, now: "Stamp") -> None:
+        if not self.fits(now):
             raise UsageError(
                 f"{self.name} has changed since this job planned its pieces, which would no longer fit it.\n"
-                "Put it back as it was, give the new file another name, or use another output folder."
+                "Put it back as it was, remove its outputs with `shardrun redo --match`, or use another output folder."
             )
 
 

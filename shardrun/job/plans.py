@@ -1,11 +1,12 @@
 """The plans of `--split` and `--pack`: which inputs make up each piece.
 
 A plan is published like any output, by whoever claims it, so a planner that dies is taken over. It never changes:
-inputs that come later get a further plan.
+inputs that come later get a further plan. So does a table or an archive that changes before it has any output, and its
+later entry then replaces the earlier.
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -33,6 +34,10 @@ def archive_entry(number: int, stamp: Stamp, include: tuple[str, ...], exclude: 
     return {"pack": number, "stamp": asdict(stamp), "include": include, "exclude": exclude}
 
 
+def number_of(piece: str) -> int:
+    return int(piece.rpartition("-")[2])
+
+
 @dataclass
 class Planned:
     """One entry, ready for use."""
@@ -46,12 +51,17 @@ class Planned:
     _names: str = field(default="", repr=False)  # joined, which takes a third of the memory of a list
 
     @property
+    def place(self) -> str:
+        """What it has to itself in OUT: a table's folder, or a pack's name."""
+        return self.folder or self.pieces[0]
+
+    @property
     def inputs(self) -> list[str]:
         return [self.stamp.name] if self.stamp else self._names.split("\0")
 
     def piece(self, name: str, keep: tuple[str, ...]) -> Piece:
         if self.stamp and self.table:
-            return Rows(self.stamp, self.table.only(int(name.rpartition("-")[2])), keep)
+            return Rows(self.stamp, self.table.only(number_of(name)), keep)
         return Archive(self.stamp, *self.globs) if self.stamp else Pack(self.inputs)
 
     @classmethod
@@ -70,26 +80,29 @@ class Planned:
 
 class Plans:
     def __init__(self, storage: PatientStorage, runner: str = "") -> None:
-        self.entries: list[Planned] = []
+        self.entries: dict[str, Planned] = {}
+        """By their places."""
         self.outputs = Outputs(storage, runner)
         self._storage = storage
         self._runner = runner
         self._count = 0
         self._placeholders: list[int] = []
 
-    def read_new(self, fresh: bool = False) -> Iterator[Planned]:
+    def read_new(self, fresh: bool = False) -> list[Planned]:
         """Read the plans that have been published since the last call."""
         survey = self.outputs.survey(layout.PLANS, fresh)
+        found: dict[str, Planned] = {}
         while (name := f"{self._count:05}") in survey.names:
             key = join(layout.PLANS, name)
             try:
                 new = [Planned.read(json.loads(line)) for line in (self._storage.read(key) or b"").splitlines()]
             except (ValueError, KeyError, TypeError) as error:
                 raise UsageError(f"The plan {self._storage.location}/{key} is damaged: {error}.") from None
-            self.entries += new
+            found |= {entry.place: entry for entry in new}
             self._count += 1
-            yield from new
+        self.entries |= found
         self._placeholders = survey.claims.get(name, [])
+        return list(found.values())
 
     def try_to_add(self, claims: Claims, make: Callable[[], list[Entry]]) -> bool:
         """Make and publish the next plan, unless another runner is at it."""

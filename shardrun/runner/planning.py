@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.inputs import tables
@@ -14,6 +14,7 @@ from shardrun.inputs.scan import Group
 from shardrun.job import plans
 from shardrun.job.layout import Naming
 from shardrun.job.member import Member
+from shardrun.job.pieces import PieceOutputs
 from shardrun.job.plans import Entry, Planned, Plans
 from shardrun.settings import Settings
 from shardrun.storage import Storage, join
@@ -63,35 +64,63 @@ class Planning:
             self._by_item |= {join(entry.folder, name): entry for name in entry.pieces}
         return (Group(folder, names) for folder, names in by_folder.items())
 
-    def _cover(self, new: dict[str, None], handlers: list[str], stopped: threading.Event) -> list[Planned]:
+    def _cover(self, selected: dict[str, None], handlers: list[str], stopped: threading.Event) -> list[Planned]:
         """Return the entries that hold these inputs, once every one of them is in some plan."""
-        entries, seen = [], 0
+        archives, takes_whole = Globs(ARCHIVE_GLOBS), Globs(handlers)
+        found = archives.select("", list(selected)) if self._settings.pack else []
+        shards = takes_whole.select("", found, matching=False)
+        members = self._member_globs(handlers)
+        has_planned = False
+        self._plans.read_new(fresh=self._member.entered)
         while True:
-            list(self._plans.read_new(fresh=self._member.entered))
-            for entry in self._plans.entries[seen:]:
-                if [new.pop(name) for name in entry.inputs if name in new]:
-                    entries.append(entry)
-            seen = len(self._plans.entries)
-            if not new:
+            new = dict(selected)
+            entries = [one for one in self._plans.entries.values() if [new.pop(n) for n in one.inputs if n in new]]
+            outdated = [] if has_planned else self._outdated(entries, members)
+            if not (new or outdated):
                 return entries
             self._member.enrol()
-            if not self._plans.try_to_add(self._claims, partial(self._plan, list(new), handlers)):
+            make = partial(self._plan, list(new), outdated, set(shards), members)
+            while not self._plans.read_new(fresh=self._member.entered):
+                if self._plans.try_to_add(self._claims, make):
+                    has_planned = True
+                    continue
                 log.info("Another runner is planning the pieces. Waiting for it.", extra={"once": True})
                 if stopped.wait(0.3):
                     return []
 
-    def _plan(self, names: list[str], handlers: list[str]) -> list[Entry]:
+    def _member_globs(self, handlers: list[str]) -> tuple[str, ...]:
+        return tuple(glob for glob in self._settings.include if not Globs(ARCHIVE_GLOBS).match(glob)) or tuple(handlers)
+
+    def _outdated(self, entries: list[Planned], members: tuple[str, ...]) -> list[Planned]:
+        """The entries that no longer fit, and can be replaced: nothing has been made from them, or is being made."""
+
+        @cache
+        def begun(folder: str) -> set[str]:
+            survey = PieceOutputs(self._member.storage, self._member.id).survey(folder, self._member.entered)
+            return survey.names | (survey.claims.keys() - survey.failures)
+
+        def fits(entry: Planned, stamp: Stamp) -> bool:
+            same_members = entry.table is not None or entry.globs == (members, self._settings.exclude)
+            return same_members and stamp.fits(self._stamp(stamp.name))
+
+        return [
+            one
+            for one in entries
+            if one.stamp and not fits(one, one.stamp) and begun(one.folder).isdisjoint(one.pieces)
+        ]
+
+    def _plan(
+        self, names: list[str], outdated: list[Planned], shards: set[str], members: tuple[str, ...]
+    ) -> list[Entry]:
         if self._settings.split:
-            return [self._plan_table(name) for name in names]
+            return [self._plan_table(name) for name in (*(entry.inputs[0] for entry in outdated), *names)]
         size, first = self._settings.pack or 1, len(self._plans.entries)
-        archives, takes_whole = Globs(ARCHIVE_GLOBS), Globs(handlers)
-        shards = [name for name in names if archives.match(name) and not takes_whole.match(name)]
-        loose = [name for name in names if not archives.match(name) or takes_whole.match(name)] if shards else names
+        loose = [name for name in names if name not in shards]
         entries = [plans.pack_entry(first + at // size, loose[at : at + size]) for at in range(0, len(loose), size)]
-        members = tuple(glob for glob in self._settings.include if not archives.match(glob)) or tuple(handlers)
-        for number, name in enumerate(shards, first + len(entries)):
-            entries.append(plans.archive_entry(number, self._stamp(name), members, self._settings.exclude))
-        return entries
+        numbered = [(plans.number_of(entry.place), entry.inputs[0]) for entry in outdated]
+        numbered += enumerate((name for name in names if name in shards), first + len(entries))
+        exclude = self._settings.exclude
+        return entries + [plans.archive_entry(number, self._stamp(name), members, exclude) for number, name in numbered]
 
     def _plan_table(self, name: str) -> Entry:
         settings, stamp = self._settings, self._stamp(name)
@@ -110,7 +139,7 @@ class Planning:
             raise UsageError(f"{name} changed while it was being read. Run this again once it is complete.")
         self._check_columns(name, table)
         folder = self._folder_naming().output(name)
-        if other := next((entry for entry in self._plans.entries if entry.folder == folder), None):
+        if (other := self._plans.entries.get(folder)) and other.inputs != [name]:
             raise UsageError(f"{other.inputs[0]} and {name} would both become {folder}. Rename the second.")
         columns = f", with the columns {', '.join(table.columns[:12])}" if table.columns else ""
         log.info("%s has %s%s.", name, counted(table.rows, "row"), columns, extra={"once": True})

@@ -309,3 +309,39 @@ def test_follow_goes_on_past_a_file_that_cannot_be_looked_at(lab):
     until(lambda: lab.outputs() and lab.failures())
     run.signal(signal.SIGINT)
     run.wait(130)
+
+
+def zipped(*names):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in names:
+            archive.writestr(name, name)
+    return file.getvalue()
+
+
+def test_a_table_without_outputs_may_change(lab):
+    lab.inputs({"t.csv": "id,body\n1,a\n2,b\n3,c\n"})
+    lab.handler("def work(row): return row['text']")
+    lab.run("--split", 2, code=1)
+    lab.command("retry", "out")
+    lab.inputs({"t.csv": "id,text\n1,a\n"})
+    lab.run("--split", 2)
+    assert [line["result"] for line in collected(lab)] == ["a"]
+    lab.inputs({"t.csv": "id,text\n1,x\n2,y\n3,z\n"})
+    assert "redo --match" in lab.run("--split", 2, code=2).error
+    lab.command("redo", "out", "--match", "t.csv", "--yes")
+    lab.run("--split", 2)
+    assert [line["result"] for line in collected(lab)] == ["x", "y", "z"]
+
+
+def test_a_cut_off_archive_can_be_replaced_and_a_finished_one_cannot(lab):
+    lab.inputs({"a.zip": zipped("1")[:40], "b.zip": zipped("2")})
+    lab.handler("def work(path): return 1")
+    lab.run("--pack", 5, code=1)
+    lab.inputs({"a.zip": zipped("1"), "c.zip": zipped("3")})
+    lab.command("retry", "out")
+    lab.run("--pack", 5)
+    assert lab.files() == [f"pack-0000{at}.jsonl" for at in range(3)]
+    assert collected(lab) == [{"item": item, "result": 1} for item in ("a.zip/1", "b.zip/2", "c.zip/3")]
+    lab.inputs({"a.zip": zipped("1", "4")})
+    assert "a.zip has changed" in lab.run("--pack", 5, code=2).error
