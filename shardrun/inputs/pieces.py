@@ -102,11 +102,18 @@ class Archive:
             return (not include or include.match(path)) and not exclude.match_with_folders(path)
 
         self.stamp.check(storage)
+        name = None
         with storage.open(self.stamp.name) as file:
             for path, content in archives.read_members(file, self.stamp.name, wanted):
                 name = f"{self.stamp.name}/{path}"
                 yield {"item": name}, content if isinstance(content, ItemError) else MemberItem(name, content)
         self.stamp.check(storage)
+        if name is None:
+            matching = f" that matches {' '.join(self.include[:6])}{' …' * (len(self.include) > 6)}" if include else ""
+            raise ItemError(
+                f"{self.stamp.name} holds no file{matching}{', once --exclude is applied' if exclude else ''}.\n"
+                "Choose its files with --include, or leave it out with --exclude."
+            )
 
 
 Piece = Rows | Pack | Archive

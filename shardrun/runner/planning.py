@@ -69,7 +69,7 @@ class Planning:
         archives, takes_whole = Globs(ARCHIVE_GLOBS), Globs(handlers)
         found = archives.select("", list(selected)) if self._settings.pack else []
         shards = takes_whole.select("", found, matching=False)
-        members = self._member_globs(handlers)
+        members = self._member_globs(shards, handlers)
         has_planned = False
         self._plans.read_new(fresh=self._member.entered)
         while True:
@@ -88,8 +88,13 @@ class Planning:
                 if stopped.wait(0.3):
                     return []
 
-    def _member_globs(self, handlers: list[str]) -> tuple[str, ...]:
-        return tuple(glob for glob in self._settings.include if not Globs(ARCHIVE_GLOBS).match(glob)) or tuple(handlers)
+    def _member_globs(self, shards: list[str], handlers: list[str]) -> tuple[str, ...]:
+        """Each `--include` chooses either archives, or the files in them."""
+
+        def chooses_archives(glob: str) -> bool:
+            return Globs(ARCHIVE_GLOBS).match(glob) or (glob != "*" and any(map(Globs([glob]).match, shards)))
+
+        return tuple(glob for glob in self._settings.include if not chooses_archives(glob)) or tuple(handlers)
 
     def _outdated(self, entries: list[Planned], members: tuple[str, ...]) -> list[Planned]:
         """The entries that no longer fit, and can be replaced: nothing has been made from them, or is being made."""

@@ -345,3 +345,15 @@ def test_a_cut_off_archive_can_be_replaced_and_a_finished_one_cannot(lab):
     assert collected(lab) == [{"item": item, "result": 1} for item in ("a.zip/1", "b.zip/2", "c.zip/3")]
     lab.inputs({"a.zip": zipped("1", "4")})
     assert "a.zip has changed" in lab.run("--pack", 5, code=2).error
+
+
+def test_include_chooses_archives_or_members_and_never_leaves_an_empty_pack(lab):
+    lab.inputs({f"{name}.zip": zipped("1.jpg", "1.cls") for name in ("train-0", "train-1", "val-0")})
+    lab.handler("def work(path): return 1")
+    run = lab.run("--pack", 5, "--include", "train-*", "--include", "*.jpeg", code=1)
+    assert ("holds no file that matches *.jpeg" in run.stderr, lab.status()["done"]) == (True, 0)
+    lab.command("retry", "out")
+    lab.run("--pack", 5, "--include", "train-*", "--include", "*.jpg")
+    assert [line["item"] for line in collected(lab)] == ["train-0.zip/1.jpg", "train-1.zip/1.jpg"]
+    lab.run("--pack", 5, "--include", "val-*")
+    assert [line["item"] for line in lines(lab.out / "pack-00002.jsonl")] == ["val-0.zip/1.jpg", "val-0.zip/1.cls"]
