@@ -53,7 +53,7 @@ def write_piece(lines: Sequence[Line], suffix: str, like: Line | None = None) ->
 
 
 def read_piece_file(file: BinaryIO, suffix: str) -> Iterator[Line]:
-    """Yield the lines as they were written, with arrays from Parquet as NumPy's. Damage raises `ItemError`."""
+    """Yield the lines; from Parquet, in their columns' types and with NumPy's arrays. Damage raises `ItemError`."""
     try:
         yield from _read_parquet(file) if _is_parquet(suffix) else _read_json_lines(file)
     except (ValueError, OSError) as error:
