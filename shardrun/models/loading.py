@@ -16,6 +16,7 @@ from shardrun.models.command import CommandHandler
 from shardrun.models.spec import ModelSpec
 
 _BUILT_IN = {"timm": "timm_model", "hf": "hf_model", "onnx": "onnx_model", "torch": "torch_file"}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def load_handler(spec: ModelSpec, placement: Placement) -> Handler:
@@ -31,12 +32,23 @@ def load_handler(spec: ModelSpec, placement: Placement) -> Handler:
 def _built_in(spec: ModelSpec, placement: Placement) -> Handler:
     # Importing a runtime makes a million objects that live for good. Collecting among them is wasted time.
     gc.disable()
+    _keep_freed_memory()
     try:
         handler: Handler = _runtime(spec).build(spec.target, spec.task, dict(spec.options), placement)
     finally:
         gc.freeze()
         gc.enable()
     return handler
+
+
+def _keep_freed_memory() -> None:
+    """glibc gives each freed image back to the kernel, and the next one pays for a fault on every page."""
+    if sys.platform == "linux":
+        import ctypes
+
+        mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
 
 
 def download(spec: ModelSpec) -> None:

@@ -15,6 +15,7 @@ from shardrun.models.network import Port
 from shardrun.models.options import Options
 from shardrun.models.timm_weights import Source
 from shardrun.models.torch_folding import folded
+from shardrun.models.torch_winograd import use_winograd
 
 _OPTIONS = ("checkpoint", "pretrained", *torch_network.OPTIONS)
 
@@ -104,6 +105,8 @@ def _network(
         title, model, placement.device, options, [Port("x", (None, channels, None, None))]
     )
     network.channels_last = True
+    if placement.device == "cpu" and network.is_plain_float32 and use_winograd(model):
+        network.cpu_batch = 8  # the last layers have few tiles in each image, and large weights to share among them
     return network
 
 

@@ -46,6 +46,10 @@ class TorchNetwork(Network):
         if self._precision == torch.bfloat16 and device != "cpu" and not torch.cuda.is_bf16_supported():
             raise UsageError(f"The {torch.cuda.get_device_name(device)} has no bfloat16. Use -o precision=fp16.")
 
+    @property
+    def is_plain_float32(self) -> bool:
+        return self._precision == self._dtype == torch.float32 and not self._compile
+
     @functools.cached_property
     def _call(self) -> Any:
         return torch.compile(self.module) if self._compile else self.module
