@@ -70,7 +70,7 @@ def read_image(
         try:
             image = _identify(file if file.seekable() else io.BytesIO(file.read()), name, max_pixels)
             _decode(image, name, at_least)
-            return _turn_upright(_to_rgb(image, name, value_range), _orientation(image))
+            return turn_upright(_to_rgb(image, name, value_range), orientation_of(image))
         except (ShardrunError, MemoryError):
             raise
         except Exception as error:  # Pillow's parsers raise a dozen kinds on bad data
@@ -213,7 +213,7 @@ def _range_of_format(image: Image, values: Any, name: str) -> tuple[float, float
     return 0, white
 
 
-def _orientation(image: Image) -> object:
+def orientation_of(image: Image) -> object:
     """Call after decoding: a PNG may keep its EXIF last, and Pillow turns a TIFF itself and drops the tag."""
     try:
         return image.getexif().get(_EXIF_ORIENTATION)
@@ -221,7 +221,7 @@ def _orientation(image: Image) -> object:
         return None
 
 
-def _turn_upright(image: Image, orientation: object) -> Image:
+def turn_upright(image: Image, orientation: object) -> Image:
     import PIL.Image
 
     if orientation not in _UPRIGHT:

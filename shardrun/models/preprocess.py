@@ -12,7 +12,7 @@ from PIL import Image
 from shardrun.errors import UsageError
 from shardrun.models.network import Array
 from shardrun.models.options import Options
-from shardrun.models.resampling import resize_part
+from shardrun.models.resampling import resize_part, to_array
 
 OPTIONS = ("preprocess", "size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
 MEND = "State that with -o preprocess=imagenet, -o preprocess=timm:NAME, or -o size=224 -o mean=R,G,B -o std=R,G,B."
@@ -49,13 +49,14 @@ class Preprocess:
 
     def apply(self, image: Image.Image) -> Array:
         if self.size is None:
-            return np.asarray(image)
+            return to_array(image)
         height, width = self.size
         full_height, full_width = self._resized(image.height, image.width)
         resample = Image.Resampling[self.interpolation.upper()]
         top, left = _margin(full_height, height), _margin(full_width, width)
         if top < 0 or left < 0:
-            canvas = Image.new(image.mode, (width, height), self.background(len(image.mode)))
+            mode = image.mode.removesuffix("X")
+            canvas = Image.new(mode, (width, height), self.background(len(mode)))
             canvas.paste(image.resize((full_width, full_height), resample), (-left, -top))
             return np.asarray(canvas)
         # Resizing only the part that the crop keeps samples the same points as resizing it all, in less time.

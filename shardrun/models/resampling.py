@@ -23,18 +23,26 @@ def resize_part(image: Image.Image, box: Box, size: tuple[int, int], interpolati
     """
     (x0, y0, x1, y1), (width, height) = box, size
     shrinks = x1 - x0 > width and y1 - y0 > height  # a small image takes no time, and enlarging differs at the edges
-    if simd is None or not shrinks or image.mode != "RGB" or interpolation not in _SAME_FILTERS:
+    if simd is None or not shrinks or image.mode == "L" or interpolation not in _SAME_FILTERS:
         resample = Image.Resampling[interpolation.upper()]
         if image.height > image.width:  # given a tall image and a box, Pillow would swap its two passes
             image, x0, x1 = image.resize((width, image.height), resample, (x0, 0, x1, image.height)), 0, width
-        return np.asarray(image.resize(size, resample, (x0, y0, x1, y1)))
+        return to_array(image.resize(size, resample, (x0, y0, x1, y1)))
     # Through bytes, and not its way into Pillow's own memory, whose layout changes between releases.
-    pixels, resizer = simd.ImageData(*image.size, simd.PixelType.U8x3, image.tobytes()), simd.Resizer()
+    padded = simd.PixelType.U8x4  # four bytes a pixel fill its vectors, and resize in half the time of three
+    pixels, resizer = simd.ImageData(*image.size, padded, image.tobytes("raw", "RGBX")), simd.Resizer()
     method = simd.ResizeAlg.convolution(simd.FilterType[_SAME_FILTERS[interpolation]])
     for to, part in (((width, image.height), (x0, 0, x1 - x0, image.height)), (size, (0, y0, width, y1 - y0))):
-        source, pixels = pixels, simd.ImageData(*to, simd.PixelType.U8x3)
+        source, pixels = pixels, simd.ImageData(*to, padded)
         resizer.resize(source, pixels, simd.ResizeOptions(method, use_alpha=False, crop_box=_inside(part, source)))
-    return np.frombuffer(pixels.get_buffer(), np.uint8).reshape(height, width, 3)
+    return to_array(Image.frombuffer("RGBX", size, pixels.get_buffer(), "raw", "RGBX", 0, 1))
+
+
+def to_array(image: Image.Image) -> Array:
+    """The pixels of an image in the mode L, RGB or RGBX, without the padding."""
+    if image.mode != "RGBX":
+        return np.asarray(image)
+    return np.frombuffer(image.tobytes("raw", "RGB"), np.uint8).reshape(image.height, image.width, 3)
 
 
 def _inside(part: Box, image: "simd.ImageData") -> "simd.CropBox":

@@ -10,6 +10,7 @@ import numpy as np
 from shardrun.errors import ItemError, UsageError
 from shardrun.handler import Item
 from shardrun.inputs.images import MAX_PIXELS, read_image
+from shardrun.inputs.jpeg import read_jpeg
 from shardrun.models.network import Array, Encoding, Network, Port, Sample, describe
 from shardrun.models.options import Options
 from shardrun.models.preprocess import Preprocess
@@ -60,7 +61,9 @@ class ImageReader:
         return all(fixed in (None, length) for fixed, length in zip(self.fixed_size, size, strict=False))
 
     def read(self, item: Item) -> Sample:
-        image = read_image(item, max_pixels=self._max_pixels, at_least=self._at_least, value_range=self._value_range)
+        image = read_jpeg(item, self._max_pixels, self._at_least) or read_image(
+            item, max_pixels=self._max_pixels, at_least=self._at_least, value_range=self._value_range
+        )
         pixels = self.preprocess.apply(image.convert("L") if self.channels == 1 else image)
         return Sample((np.atleast_3d(pixels),), self.encoding, image_size=(image.height, image.width))
 
