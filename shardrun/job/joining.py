@@ -1,13 +1,16 @@
 """Agree with the job's record, or write it: the protocol's first step."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 
 from shardrun.errors import UsageError
 from shardrun.job import layout
-from shardrun.job.outputs import Outputs
+from shardrun.job.belongings import OwnFolders
+from shardrun.job.outputs import Outputs, Survey
 from shardrun.job.peers import Peers
 from shardrun.job.record import Record
+from shardrun.job.selection import Selection
 from shardrun.storage import PatientStorage, join
 
 log = logging.getLogger("shardrun")
@@ -68,7 +71,7 @@ class Joining:
             return
         if has_output:
             raise objection
-        for folder, survey in self._outputs.walk():
+        for folder, survey in self._own_folders():
             for stem in survey.failures:
                 self._storage.remove(layout.failure_record(join(folder, stem)))
         for key in (layout.COMPLETE, layout.SELECTION, layout.PIECE_FORMAT):
@@ -79,9 +82,13 @@ class Joining:
     def _still_says(self, recorded: Record) -> bool:
         return (Record.read(self._storage) or recorded).digest == recorded.digest
 
+    def _own_folders(self) -> Iterator[tuple[str, Survey]]:
+        return OwnFolders(Selection.read(self._storage)).walk(self._outputs)
+
     def _has_output(self, recorded: Record) -> bool:
         suffix = recorded.naming.suffix
-        for _, survey in self._outputs.walk():
+        # With no suffix, a folder that holds another job may be an output too: this job's command may be shardrun.
+        for _, survey in self._own_folders() if suffix or recorded.has_pieces else self._outputs.walk():
             # With no suffix, a folder may be a mere mirror. If it is an output, the walk finds files in it.
             names = survey.names if suffix else survey.names.difference(survey.folders)
             if any(name.endswith(suffix) and name[0] != "." for name in names):

@@ -69,6 +69,16 @@ def test_a_typo_binds_no_one_while_there_is_no_output(lab, options):
     assert (lab.status()["done"], lab.status()["failed"]) == (3, 0)
 
 
+def test_starting_afresh_neither_counts_nor_clears_a_job_inside_out(lab):
+    lab.inputs(["good", "bad"])
+    lab.handler("def work(path, fail): return 1 / (fail not in (path.name, 'all'))")
+    lab.command("in", "out/inner", "-o", "fail=bad", code=1)
+    inner = lab.files()
+    lab.run("-o", "fail=all", code=1)
+    lab.run("-o", "fail=neither")
+    assert lab.files() == ["bad.json", "good.json", *inner]
+
+
 def test_the_corrected_command_joins_a_job_that_a_quicker_runner_of_it_has_taken(lab):
     lab.inputs(2)
     lab.handler("if os.environ.get('SLOW'): note('loading'); hold()" + TWO)
