@@ -3,10 +3,13 @@
 import logging
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardrun.errors import ShardrunError
 from shardrun.summary import Summary
+
+if TYPE_CHECKING:
+    from shardrun.settings import Settings
 
 log = logging.getLogger("shardrun")
 
@@ -21,7 +24,7 @@ def run(input: Location, output: Location, **options: Any) -> Summary:
     summary, not raised. It raises `UsageError` where the command would exit with 2, and `UnfinishedError` for a full
     disk or a broken device. After a signal it releases its claims, then raises `KeyboardInterrupt` or `SystemExit`.
     """
-    summary = execute(os.fspath(input), os.fspath(output), options, owns_process=False)
+    summary = execute(os.fspath(input), os.fspath(output), read_settings(options), owns_process=False)
     if summary.exit_code > 128:
         raise KeyboardInterrupt if summary.exit_code == 130 else SystemExit(summary.exit_code)
     return summary
@@ -35,23 +38,31 @@ def status(output: Location) -> dict[str, Any]:
     return read_status(open_output(os.fspath(output)))
 
 
-def execute(source: str, out: str, given: Mapping[str, Any], owns_process: bool) -> Summary:
-    """One run with its messages, for both `run` and the command."""
+def read_settings(given: Mapping[str, Any]) -> "Settings":
+    """Add the variables and the settings file to what was given, and say if a file was read."""
     from shardrun import config, display
+
+    with display.messages():
+        settings, file = config.gather(given)
+    if file and file != os.devnull:
+        with display.messages(settings.quiet, settings.verbose):
+            log.info("Read settings from %s.", file)
+    return settings
+
+
+def execute(source: str, out: str, settings: "Settings", owns_process: bool) -> Summary:
+    """One run with its messages, for both `run` and the command."""
+    from shardrun import display
     from shardrun.cluster import current_task
     from shardrun.devices import Grant
     from shardrun.runner.runner import Runner
     from shardrun.settings import DEFAULT_MODEL
     from shardrun.storage import scrub
 
-    with display.messages():
-        settings, file = config.gather(given)
     task = current_task()
     place = {"scheduler": task.scheduler, "job": task.job, "task": task.index} if task else {}
     view = display.ProgressView(bar=not (settings.quiet or settings.debug))
     with display.messages(settings.quiet, settings.verbose):
-        if file and file != os.devnull:
-            log.info("Read settings from %s.", file)
         runner = Runner(source, out, settings, task.grant if task else Grant(), place, view.show, owns_process)
         log.addHandler(runner.log_file)
         if settings.model is None and not settings.command:

@@ -171,6 +171,15 @@ def test_debug_runs_in_this_process_and_stops_at_the_first_error(lab):
     assert lab.status()["complete"]
 
 
+def test_debug_from_a_variable_or_the_file_ends_as_the_flag_does(lab):
+    lab.inputs(1)
+    lab.handler("def work(path): return 1 / 0")
+    assert "ZeroDivisionError" in lab.run(env={"SHARDRUN_DEBUG": "1"}, code=1).stderr
+    (lab.path / "debug.toml").write_text("debug = true")
+    assert "Read settings from debug.toml" in lab.run("--config", "debug.toml", code=1).stderr
+    assert lab.files() == []
+
+
 class TestCommands:
     def test_standard_output_is_the_result_without_out(self, lab):
         lab.inputs({"a.md": "one two", "empty.md": ""})
