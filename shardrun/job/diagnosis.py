@@ -19,6 +19,7 @@ class Setup:
     cpus: int
     loaders: int
     fsync: bool
+    can_pack: bool
     utilisation: float | None = None
     throttled: tuple[str, ...] = ()
 
@@ -57,8 +58,8 @@ def advice(seconds: Seconds, setup: Setup) -> str | None:
         work = "decoding" if stage == "load" else "saving"
         return f"{device} waited {share} for {work}; " + (f"{more}, or " if more else "") + "ask for more CPUs"
     if stage == "storage":
-        flush = ", or --no-fsync" if setup.fsync else ""
-        return f"{device} waited {share} for claiming and publishing; try --pack 1000{flush}"
+        mends = ["--pack 1000 with a new OUT"] * setup.can_pack + ["--no-fsync"] * setup.fsync
+        return f"{device} waited {share} for claiming and publishing; try {', or '.join(mends) or 'faster storage'}"
     busy = f"predict ran {share}"
     if setup.throttled:
         return f"{busy}, on a GPU slowed by: {', '.join(setup.throttled)}; check its cooling and power"

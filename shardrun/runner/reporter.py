@@ -118,7 +118,14 @@ class Reporter:
             self._hardware.cpus,
             max((slot.loaders for slot in slots), default=1),
             not self._settings.no_fsync,
+            can_pack(self._settings),
             self._meter.utilisation,
             self._meter.throttled,
         )
         return diagnosis.advice(self._crew.seconds, setup)
+
+
+def can_pack(settings: Settings) -> bool:
+    """Whether --pack could be added to this command."""
+    others = (settings.command, settings.pieces, settings.folders, settings.follow, settings.expect)
+    return not any(others) and settings.placeholder != "empty"
