@@ -26,7 +26,7 @@ class Record:
     """The handler's own suffix and file types, so that a later run can find nothing to do without loading it."""
     include: list[str] = field(default_factory=list)
     input: str = ""
-    """Where the runner that wrote this saw IN. Only `redo --changed` and `report` look there."""
+    """Where the runner that wrote this saw IN. `collect`, `redo` and `report` look there; a run never does."""
     format: int = layout.FORMAT
     written_by: str = __version__
 

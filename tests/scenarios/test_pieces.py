@@ -357,3 +357,14 @@ def test_include_chooses_archives_or_members_and_never_leaves_an_empty_pack(lab)
     assert [line["item"] for line in collected(lab)] == ["train-0.zip/1.jpg", "train-1.zip/1.jpg"]
     lab.run("--pack", 5, "--include", "val-*")
     assert [line["item"] for line in lines(lab.out / "pack-00002.jsonl")] == ["val-0.zip/1.jpg", "val-0.zip/1.cls"]
+
+
+@pytest.mark.parametrize("source", ["in", "in/t.csv"])
+def test_collect_never_replaces_the_input(lab, source):
+    lab.inputs({"t.csv": "id,text\n1,a\n"})
+    lab.handler("def work(row): return 1")
+    lab.command(source, "out", "--split", 5)
+    assert "is in the job's input" in lab.command("collect", "out", "in/t.csv", code=2).error
+    assert (lab.inp / "t.csv").read_text() == "id,text\n1,a\n"
+    (lab.path / "all.jsonl").write_text("an earlier collection")
+    assert [line["result"] for line in collected(lab)] == [1]
