@@ -10,7 +10,9 @@ from shardrun.errors import ItemError
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED|Unable to find a valid cuDNN algorithm"
     r"|unable to find an engine|can't allocate memory|Failed to allocate memory for requested buffer"
-    r"|is smaller than requested bytes|RESOURCE_EXHAUSTED|OOM when allocating",
+    r"|is smaller than requested bytes|RESOURCE_EXHAUSTED.*(allocat|memory)|OOM when allocating"
+    # On a MIG instance or a Jetson, torch fails this assertion while it words its own out-of-memory error.
+    r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator",
     re.IGNORECASE,
 )
 _STICKY = re.compile(
@@ -18,7 +20,7 @@ _STICKY = re.compile(
     r"|illegal instruction was encountered|misaligned address|invalid program counter|hardware stack error"
     r"|uncorrectable ECC|CUDA error: unknown error|CUDA.{0,40}busy or unavailable"
     r"|CUDA_ERROR_(ILLEGAL|LAUNCH_FAILED|ASSERT)"
-    r"|cuda ?(error|failure):? \(?(700|702|710|71[4-9])\b",
+    r"|cuda ?(error|failure):? \(?(700|702|710|71[4-9]|999)\b",
     re.IGNORECASE,
 )
 

@@ -42,7 +42,7 @@ class Allocate(shardrun.Handler):
     def predict(self, batch):
         try:
             torch.empty(sum(batch), dtype=torch.uint8, device=self.device)[-1:].zero_().sum().item()
-        except torch.OutOfMemoryError:
+        except RuntimeError:  # under MIG it is not always an OutOfMemoryError
             self.refusals += 1
             raise
         time.sleep(0.05)  # so that whole batches are waiting
