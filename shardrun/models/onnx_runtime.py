@@ -73,8 +73,8 @@ def _open(onnxruntime: Any, path: str, placement: Placement, providers: list[Any
         # By path and not by bytes, so that weights in a side file are found.
         session = onnxruntime.InferenceSession(path, settings, providers=providers, enable_fallback=False)
     except Exception as error:  # Its exceptions share no base class.
-        if faults.is_out_of_memory(error) or "busy or unavailable" in str(error):
-            raise
+        if faults.is_out_of_memory(error) or faults.spoils_the_process(error):
+            raise  # This GPU's trouble, not the installation's: the others may be fine.
         if re.search(f"(CUDA|CUDNN|CUBLAS) failure|{_OLD_CARD}|{_NO_LIBRARY}", str(error)):
             raise _unusable(onnxruntime, str(error)) from error
         raise UsageError(

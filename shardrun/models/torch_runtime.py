@@ -6,6 +6,7 @@ import warnings
 import torch
 
 from shardrun.errors import UsageError
+from shardrun.models import faults
 from shardrun.models.base import Placement
 
 _OTHER_BUILD = "https://pytorch.org/get-started/locally"
@@ -29,7 +30,7 @@ def require_device(placement: Placement) -> None:
             # Only a kernel that has run proves it: torch calls a card available that it has no code for.
             torch.ones(1, device=placement.device).add(1).item()
     except RuntimeError as error:
-        if re.search("out of memory|busy or unavailable", str(error)):
+        if faults.is_out_of_memory(error) or faults.spoils_the_process(error):
             raise  # This GPU's trouble, not the installation's: the others may be fine.
         raise _diagnose(str(error), placement.device) from error
 

@@ -287,3 +287,12 @@ def test_cpu_wheel_on_a_gpu_names_the_mend(model, monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
     with pytest.raises(UsageError, match=r"force-reinstall onnxruntime-gpu.*--gpus none"):
         onnx_model.build(model, None, {}, Placement("cuda:0"))
+
+
+def test_a_broken_gpu_is_not_blamed_on_the_installation(model, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("CUDA failure 214: uncorrectable ECC error encountered")
+
+    monkeypatch.setattr("onnxruntime.InferenceSession", fail)
+    with pytest.raises(RuntimeError, match="ECC"):
+        build(model, "raw")

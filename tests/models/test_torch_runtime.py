@@ -31,6 +31,8 @@ def test_cpu_wheel_is_named(monkeypatch):
         ("The NVIDIA driver on your system is too old (found version 12020).", UsageError, "Update the driver"),
         ("CUDA error: no kernel image is available for execution on the device", UsageError, r"V100 .*7\.0.*sm_75"),
         ("CUDA error: out of memory", RuntimeError, "out of memory"),
+        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", RuntimeError, "busy"),
+        ("CUDA error: uncorrectable ECC error encountered", RuntimeError, "ECC"),
     ],
 )
 def test_failure_of_the_first_kernel_is_explained(monkeypatch, said, error, message):
