@@ -16,6 +16,7 @@ _PAUSES = (0.1, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 12.0, 12.0)
 _FIRST_CONTACT = 2
 """How many pauses a store gets that has never answered: its address is probably wrong."""
 
+_LONGEST_CAUSE = 400
 _ERRNO = {Trouble.TAKEN: errno.EEXIST, Trouble.DENIED: errno.EACCES, Trouble.OTHER: errno.EIO}
 _AWS = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
 _CREDENTIALS = {"s3": _AWS, "s3a": _AWS}
@@ -42,7 +43,7 @@ class Connection:
                 pauses = _PAUSES if self._answered else _PAUSES[:_FIRST_CONTACT]
                 if trouble not in (Trouble.BUSY, Trouble.UNREACHABLE) or tries >= len(pauses):
                     # The library's own error may quote the URL, so it stays out of tracebacks.
-                    raise self._explain(error, trouble, urls.redact(cause, self._url)) from None
+                    raise self._explain(error, trouble, urls.redact(cause, self._url)[:_LONGEST_CAUSE]) from None
             else:
                 self._answered = True
                 return result

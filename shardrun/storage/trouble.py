@@ -92,4 +92,4 @@ def _line(error: BaseException) -> str:
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     if isinstance(reply := getattr(error, "response", None), dict) and (said := reply.get("Error")):
         text = f"{said.get('Message') or 'no reason given'} ({said.get('Code')})"
-    return " ".join(text.split()).rstrip(".")[:400]
+    return " ".join(text.split()).rstrip(".")

@@ -7,6 +7,7 @@ _URL = re.compile(r"(?:\w+::)*([A-Za-z][A-Za-z0-9+.-]*)://")
 _WEB = ("http://", "https://")
 # Cloud keys hold slashes, and people paste them unescaped. Digits and then a slash are a port.
 _PASSWORD = re.compile(r"(?<=://)[^/:\[]*:(?!\d*/)[^@]*@(?:[^/]*@)?")
+_PASSWORD_WITH_MARK = re.compile(r"(?<=://)[^/:\[?@]*:(?!\d*[/?])[^/?@]*\?[^@]*@")  # its "?" begins no query
 _USER = re.compile(r"(?<=://)[^/]*@")
 # In a bucket, a question mark is part of a name, so only a query that looks like credentials counts.
 _TOKEN = re.compile(r"\?(?:[^/]*&)?[\w.-]*(?:sig|token|key|secret|passw|credential|auth)[\w.-]*=.*", re.I | re.S)
@@ -56,7 +57,8 @@ def redact(text: str, url: str) -> str:
 
 def _take_apart(url: str) -> tuple[str, list[str]]:
     secrets = []
-    for pattern in (_QUERY, _PASSWORD, _USER) if url.lower().startswith(_WEB) else (_TOKEN, _PASSWORD):
+    is_web = url.lower().startswith(_WEB)
+    for pattern in (_PASSWORD_WITH_MARK, _QUERY, _PASSWORD, _USER) if is_web else (_TOKEN, _PASSWORD):
         if match := pattern.search(url):
             secrets.append(match[0])
             url = url[: match.start()] + url[match.end() :]

@@ -18,6 +18,7 @@ import pytest
 
 from shardrun.errors import StorageError, UsageError
 from shardrun.storage import has_secret, open_input, open_output, scrub
+from shardrun.storage.connection import Connection
 from shardrun.storage.posix import PosixStorage
 from shardrun.storage.urls import redact
 from tests.services.s3 import point_at
@@ -31,6 +32,8 @@ FILES = {"a.txt": b"one", "b #?%41+&'.txt": b"two", "sub folder/c.txt": b"three"
         ("sftp://me:hunter2@host/in", "sftp://host/in"),
         ("ftp://me:hun@ter2@host:21/in", "ftp://host:21/in"),
         ("s3://AKIA:hunter2/with+slash@bucket/in", "s3://bucket/in"),
+        ("https://me:hunter2?x@host/in?t=1", "https://host/in"),
+        ("https://host:8443?t=a@hunter2", "https://host:8443"),
         ("https://hunter2@host/in", "https://host/in"),
         ("https://host:8443/a.jpg?t=hunter2", "https://host:8443/a.jpg"),
         ("https://host/a.jpg?user=a:b@hunter2", "https://host/a.jpg"),
@@ -60,6 +63,18 @@ def test_a_secret_is_found_and_left_out(url, shown):
 )
 def test_an_ordinary_location_is_left_alone(location):
     assert not has_secret(location)
+
+
+def test_a_long_message_is_cut_after_its_secrets_are_gone():
+    url = "sftp://me:hunter2hunter2@host/in"
+
+    def request():
+        raise ValueError(f"{'x' * 380} {url} {'x' * 380}")
+
+    with pytest.raises(OSError, match="xxx") as caught:
+        Connection(url).call(request)
+    assert "hunter2" not in str(caught.value)
+    assert len(caught.value.strerror) == 400
 
 
 def test_a_file_url_is_a_path(tmp_path):
