@@ -1,10 +1,14 @@
 """The few requests that shardrun makes of an fsspec filesystem. Errors are the library's own."""
 
+import contextlib
 import errno
 import html
 import re
+import shutil
+import tempfile
 from collections.abc import Callable
 from datetime import datetime
+from email.utils import parsedate_to_datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -115,6 +119,18 @@ class WebClient(Client):
         names = [unquote(each) for each in inside]
         return Listing([n for n in names if not n.endswith("/")], [n[:-1] for n in names if n.endswith("/")])
 
+    def open(self, path: str) -> BinaryIO:
+        file: Any = super().open(path)
+        if file.size is not None:
+            return cast(BinaryIO, file)
+        # With no stated size, or no ranges, fsspec gives a stream. Images, archives and tables need to seek.
+        with file, contextlib.ExitStack() as unless_whole:
+            copy = unless_whole.enter_context(tempfile.SpooledTemporaryFile(BLOCK))
+            shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            unless_whole.pop_all()
+        return cast(BinaryIO, copy)
+
 
 def _modified(found: dict[str, Any]) -> float:
     """Each library has its own name and type for a file's time."""
@@ -123,4 +139,6 @@ def _modified(found: dict[str, Any]) -> float:
             return when.timestamp()
         if isinstance(when, int | float):
             return when
+    with contextlib.suppress(KeyError, ValueError):
+        return parsedate_to_datetime(found["Last-Modified"]).timestamp()
     return 0.0

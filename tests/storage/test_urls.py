@@ -173,6 +173,10 @@ class Guarded(SimpleHTTPRequestHandler):
             return super().send_head()
         return self.send_error(401)
 
+    def send_header(self, keyword, value):
+        if not (keyword == "Content-Length" and "unsized" in self.path):
+            super().send_header(keyword, value)
+
     def log_message(self, *words):
         pass
 
@@ -214,6 +218,18 @@ def test_any_fsspec_url_can_be_the_input(url, tmp_path):
         with storage.open(name) as file:
             assert file.read() == storage.local(name, tmp_path / "spare").read_bytes() == data
     assert (storage.local("sub folder", tmp_path / "spare") / "c.txt").read_bytes() == b"three"
+
+
+def test_a_web_file_has_its_time(web, folder):
+    os.utime(folder / "a.txt", (1_700_000_000, 1_700_000_000))
+    assert open_input(f"http://{web}/in?token=hunter2").info("a.txt").modified == 1_700_000_000
+
+
+def test_a_web_file_of_unstated_size_can_be_read_in_any_order(web, folder):
+    (folder / "unsized").write_bytes(data := os.urandom(100_000))
+    with open_input(f"http://{web}/in?token=hunter2").open("unsized") as file:
+        assert (file.seek(-5, os.SEEK_END), file.read()) == (99_995, data[-5:])
+        assert (file.seek(0), file.read()) == (0, data)
 
 
 def test_one_file_behind_a_token_can_be_the_input(web):
