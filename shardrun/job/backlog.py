@@ -69,7 +69,7 @@ class Backlog:
         self._folders: dict[str, _Folder] = {}
         self._runs: Runs[_Folder] = Runs(chance or random.Random())
         self._stale: list[_Stale] = []
-        self._stride = 1
+        self._won_in_a_row = 0
         self._current: _Folder | None = None
 
     @property
@@ -159,10 +159,13 @@ class Backlog:
             # Fresh, or a client's cache would offer the same lost items again, at once and without end.
             self._list_if_worth_it([run.folder for run in lost], fresh=True)
             self._runs.jump()
-            self._stride = 1
-        else:
-            self._stride = min(2 * self._stride, self._storage.raw.parallel)
+        self._won_in_a_row = 0 if lost else self._won_in_a_row + len(claims)
         return [claim for claim in claims if claim]
+
+    @property
+    def _stride(self) -> int:
+        """How many to claim in one go. At a collision they may all be lost, so it grows with the winnings."""
+        return max(min(self._won_in_a_row + 1, self._storage.raw.parallel), min(self._won_in_a_row // 32, 16))
 
     def _look_before_entering(self) -> None:
         """Where others are at work, one listing of a folder costs less than finding out claim by claim."""

@@ -51,7 +51,7 @@ class Claims:
             if self._closed:
                 return None
             # Nothing is looked up before this create: NFS would remember "no such file", and spoil the second look.
-            if self._storage.create(layout.placeholder(output, claim.number), self._signature):
+            if self._storage.create(layout.placeholder(output, claim.number), self._signature, marker=True):
                 self.held[output] = claim
                 if self._second_look(claim, previous):
                     return claim

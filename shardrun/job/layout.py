@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import random
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ MARKER = re.compile(r"\.(?P<stem>.+)\.(?:claim(?P<number>[1-9][0-9]*)?|(?P<faile
 """A placeholder's or a failure record's name."""
 
 _LONGEST_STEM = 243  # with its dot and ".claim99999", the 255 bytes that a name may have
+_chance = random.Random()  # not the shared one, which a handler may seed alike in every worker
 
 
 def digest(text: str) -> str:
@@ -49,8 +51,8 @@ def failure_record(output: str) -> str:
 
 
 def _marker(output: str, kind: str) -> str:
-    folder, name = split(output)
-    return join(folder, f".{stem(name)}.{kind}")
+    folder, slash, name = output.rpartition("/")
+    return f"{folder}{slash}.{stem(name)}.{kind}"
 
 
 def heartbeat(runner: str) -> str:
@@ -59,7 +61,7 @@ def heartbeat(runner: str) -> str:
 
 def draft(runner: str, key: str, extension: str = "") -> str:
     """A new name under which `runner` writes what will become `key`. It starts with the key's digest."""
-    return f"{DRAFTS}/{runner}/{digest(key)}-{os.urandom(4).hex()}{extension}"
+    return f"{DRAFTS}/{runner}/{digest(key)}-{_chance.getrandbits(32):08x}{extension}"
 
 
 def is_inside(key: str) -> bool:

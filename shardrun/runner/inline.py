@@ -32,6 +32,8 @@ class InlineWorker:
                 try:
                     if not entry.skip:
                         entry.value = predict(self._context.handler, [work.load(entry)])[0]
+                    work.begin_saving(entry)
+                    work.flush()
                     outcome = work.finish(entry)
                 except Exception as error:
                     error.add_note(f"while processing {entry.name}")

@@ -87,6 +87,10 @@ class Storage(ABC):
         A reader may find the file empty for a moment, or for ever if its maker dies.
         """
 
+    def create_marker(self, key: str, data: bytes) -> bool:
+        """`create` one of many files that hold the same bytes, and that no one ever changes."""
+        return self.create(key, data)
+
     @abstractmethod
     def overwrite(self, key: str, data: bytes) -> None:
         """Write over a file's start, making it if need be. A reader may get a mix of old and new."""
@@ -109,9 +113,13 @@ class Storage(ABC):
     def write_draft(self, draft: str, data: bytes) -> None:
         """Write a draft anew, and flush it."""
 
+    def start_draft(self, draft: str, data: bytes) -> None:
+        """Write a draft anew, and leave the waiting to `flush_draft`. Drafts that are started together share it."""
+        self.write_draft(draft, data)
+
     @abstractmethod
     def flush_draft(self, draft: str) -> None:
-        """Flush what was written at `draft_path`. A failure is final: a second try would report a false success."""
+        """Flush what was written or started. A failure is final: a second try would report a false success."""
 
     @abstractmethod
     def discard_draft(self, draft: str) -> None:

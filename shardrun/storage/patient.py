@@ -31,7 +31,7 @@ class PatientStorage:
         self._threads = ThreadPoolExecutor(raw.parallel, "storage", lambda: setattr(pooled, "inside", True))
 
     def retry(self, call: Callable[..., T], *arguments: object) -> T:
-        pauses = iter(_PAUSES)
+        tries = 0
         while True:
             try:
                 return call(*arguments)
@@ -39,9 +39,10 @@ class PatientStorage:
                 if error.errno == errno.ENAMETOOLONG:
                     raise
                 # EACCES too can pass: another user has made a folder, and is about to open it to the group.
-                if (pause := next(pauses, None)) is None:
+                if tries == len(_PAUSES):
                     raise self.explain(error) from None
-            self._sleep(pause)
+            self._sleep(_PAUSES[tries])
+            tries += 1
 
     def explain(self, error: OSError) -> ShardrunError:
         cause = error.strerror or str(error)
@@ -82,9 +83,9 @@ class PatientStorage:
         except OSError:
             return b""
 
-    def create(self, key: str, data: bytes) -> bool:
+    def create(self, key: str, data: bytes, marker: bool = False) -> bool:
         try:
-            return self.raw.create(key, data)
+            return self.raw.create_marker(key, data) if marker else self.raw.create(key, data)
         except OSError:
             # The call may have worked, and only its reply been lost.
             return self.retry(lambda: self.raw.create(key, data) or (bool(data) and self.raw.read(key) == data))

@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import BinaryIO, TypeVar
 
 from shardrun.storage import mounts
 from shardrun.storage.base import Info, Listing, Storage
+from shardrun.storage.twins import Twins
 
 T = TypeVar("T")
 
@@ -28,6 +30,7 @@ class PosixStorage(Storage):
         self.parallel = 1 if mounts.is_local(self.filesystem) else 16
         self._root = os.path.join(root, "")
         self._fsync = fsync
+        self._twins = Twins() if mounts.is_local(self.filesystem) and Twins.possible else None
 
     def parent(self) -> tuple[Storage, str]:
         folder, name = os.path.split(self.location)
@@ -74,21 +77,32 @@ class PosixStorage(Storage):
         return Path(self._root + key)
 
     def create(self, key: str, data: bytes) -> bool:
+        return self._create(key, data, None)
+
+    def create_marker(self, key: str, data: bytes) -> bool:
+        return self._create(key, data, self._twins)
+
+    def _create(self, key: str, data: bytes, twins: Twins | None) -> bool:
         path = self._root + key
         try:
+            if twins and twins.link(path, data):
+                return True
             fd = self._open(path, _EXCLUSIVE)
         except FileExistsError:
             return False
+        original = twins and twins.hold(fd, data)
         try:
-            _write_and_close(fd, data, fsync=False)
+            _write_and_close(fd, data)
         except OSError:
             self.remove(key)  # an empty placeholder would block the item for a whole timeout
             raise
+        if twins:
+            twins.original = original
         return True
 
     def overwrite(self, key: str, data: bytes) -> None:
         # No O_TRUNC, which shows readers an empty file, and no rename, which gives NFS readers ESTALE.
-        _write_and_close(self._open(self._root + key, os.O_WRONLY | os.O_CREAT), data, fsync=False)
+        _write_and_close(self._open(self._root + key, os.O_WRONLY | os.O_CREAT), data)
 
     def remove(self, key: str) -> None:
         try:
@@ -113,29 +127,37 @@ class PosixStorage(Storage):
         return path
 
     def write_draft(self, draft: str, data: bytes) -> None:
+        _write_and_close(self._new_draft(draft), data, _fsync if self._fsync else None)
+
+    def start_draft(self, draft: str, data: bytes) -> None:
+        _write_and_close(self._new_draft(draft), data, _start_writing_out if self._fsync else None)
+
+    def _new_draft(self, draft: str) -> int:
         try:
-            fd = self._open(self._root + draft, _EXCLUSIVE)
+            return self._open(self._root + draft, _EXCLUSIVE)
         except FileExistsError:
             # Never truncate it: it may already be linked under an output's name.
             self.remove_tree(draft)
-            fd = self._open(self._root + draft, _EXCLUSIVE)
-        _write_and_close(fd, data, self._fsync)
+            return self._open(self._root + draft, _EXCLUSIVE)
 
     def flush_draft(self, draft: str) -> None:
-        if not self._fsync and self._group is None:
+        if self._fsync or self._group is not None:
+            self._flush(self._root + draft)
+
+    def _flush(self, path: str) -> None:
+        kind = os.lstat(path).st_mode
+        if stat.S_ISDIR(kind):
+            for name in os.listdir(path):
+                self._flush(f"{path}/{name}")
+        elif not stat.S_ISREG(kind):
             return
-        root = self._root + draft
-        inside = [os.path.join(at, name) for at, folders, files in os.walk(root) for name in (*files, *folders)]
-        for path in (*inside, root):
-            if os.path.islink(path) or not (os.path.isfile(path) or os.path.isdir(path)):
-                continue
-            fd = os.open(path, os.O_RDONLY)
-            try:
-                self._share(fd)
-                if self._fsync:
-                    _fsync(fd)
-            finally:
-                os.close(fd)
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            self._share(fd)
+            if self._fsync:
+                _fsync(fd)
+        finally:
+            os.close(fd)
 
     def discard_draft(self, draft: str) -> None:
         self.remove_tree(draft)
@@ -143,7 +165,7 @@ class PosixStorage(Storage):
     def publish(self, draft: str, key: str, replace: bool = False) -> bool:
         source, target = self._root + draft, self._root + key
         try:
-            self._in_its_folder(target, lambda: os.rename(source, target) if replace else self._name(source, target))
+            self._in_its_folder(target, os.rename if replace else self._name, source, target)
         except OSError as error:
             # The name is taken, or someone has cleared the draft because it is.
             taken = (errno.EEXIST, errno.ENOTEMPTY, errno.EISDIR, errno.ENOTDIR, errno.ENOENT, errno.ESTALE)
@@ -182,20 +204,20 @@ class PosixStorage(Storage):
         return os.rename(source, target)
 
     def _open(self, path: str, flags: int) -> int:
-        fd = self._in_its_folder(path, lambda: os.open(path, flags, 0o666))
+        fd = self._in_its_folder(path, os.open, path, flags, 0o666)
         self._share(fd)
         return fd
 
-    def _in_its_folder(self, path: str, call: Callable[[], T]) -> T:
+    def _in_its_folder(self, path: str, call: Callable[..., T], *arguments: object) -> T:
         try:
-            return call()
+            return call(*arguments)
         except FileNotFoundError:
             self._make_folder(os.path.dirname(path))
-            return call()
+            return call(*arguments)
 
     def _make_folder(self, path: str) -> None:
         try:
-            self._in_its_folder(path, lambda: os.mkdir(path))
+            self._in_its_folder(path, os.mkdir, path)
         except FileExistsError:
             return
         if path.startswith(self._root):
@@ -209,7 +231,7 @@ class PosixStorage(Storage):
 
     def _share(self, file: int | str) -> None:
         """Give the root's group the owner's rights on a new file or folder, whatever the umask."""
-        with contextlib.suppress(OSError):  # not a member of the group, or a filesystem without modes
+        try:
             if self._group is None:
                 return
             found = os.stat(file)
@@ -218,17 +240,26 @@ class PosixStorage(Storage):
                 os.chown(file, -1, self._group)
             if (wanted := mode | (mode & stat.S_IRWXU) >> 3) != mode:
                 os.chmod(file, wanted)
+        except OSError:  # not a member of the group, or a filesystem without modes
+            pass
 
 
-def _write_and_close(fd: int, data: bytes, fsync: bool) -> None:
+def _write_and_close(fd: int, data: bytes, then: Callable[[int], None] | None = None) -> None:
     try:
         rest = memoryview(data)
         while rest:
             rest = rest[os.write(fd, rest) :]
-        if fsync:
-            _fsync(fd)
+        if then:
+            then(fd)
     finally:
         os.close(fd)  # NFS reports a full disk here
+
+
+def _start_writing_out(fd: int) -> None:
+    """On Linux this advice sends a file's new pages to the disk, and does not wait for them."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _fsync(fd: int) -> None:

@@ -31,9 +31,11 @@ class Board:
         self._own = threading.local()
 
     def show(self, ticket: int, part: int, stage: str) -> None:
-        if not hasattr(self._own, "row"):
-            self._own.row = next(self._rows)
-        _ROW.pack_into(self._memory, self._own.row, next(self._serials), ticket, part, STAGES.index(stage))
+        try:
+            row = self._own.row
+        except AttributeError:
+            row = self._own.row = next(self._rows)
+        _ROW.pack_into(self._memory, row, next(self._serials), ticket, part, STAGES.index(stage))
 
     def clear(self) -> None:
         if hasattr(self._own, "row"):

@@ -29,6 +29,8 @@ class FileWork(Work):
         self._path: Path | None = None
         self._signature: tuple[int, float] | None = None
         self._early: Outcome | None = None
+        self._encoded: bytes | None = None
+        self._size = 0
 
     def next(self) -> Entry:
         self.exhausted = True
@@ -56,50 +58,57 @@ class FileWork(Work):
         try:
             if fault := self._storage_fault(error, stage):
                 raise self.context.storage.explain(fault)
+            with contextlib.suppress(OSError, ItemError):
+                self._early = self._changed(entry)  # half a file is not a bad file
         finally:
             self._clear(entry)
-        with contextlib.suppress(OSError, ItemError):
-            self._early = self._changed(entry)  # half a file is not a bad file
         entry.skip = self._early is not None
         return not entry.skip
+
+    def begin_saving(self, entry: Entry) -> float:
+        if entry.skip:
+            return 0.0
+        context, result, started = self.context, entry.value, time.monotonic()
+        self._encoded = None
+        written = self._path is not None and os.path.lexists(self._path)
+        if written and (result is None or (isinstance(result, Path) and result == self._path)):
+            self._size = self._check_written()
+        elif context.has_own_save:
+            self._save(entry)
+            self._size = self._check_written()
+        elif written:
+            raise ItemError("The handler wrote to item.out and also returned a result. Return None for such an item.")
+        else:
+            self._encoded = encode(result, context.handler.suffix)
+            self._size = len(self._encoded)
+            self._check_expected(None)
+        seconds = time.monotonic() - started
+        if self._encoded is not None:
+            context.storage.retry(context.storage.raw.start_draft, self._draft_key(), self._encoded)
+        return seconds
+
+    def flush(self) -> None:
+        storage, draft = self.context.storage, self._draft
+        if draft is None:
+            return
+        try:
+            storage.raw.flush_draft(draft)
+        except OSError as error:
+            if self._encoded is not None:
+                storage.retry(storage.raw.write_draft, draft, self._encoded)
+            elif error.errno != errno.ENOENT:  # cleared because the output is there, as publishing will find
+                raise storage.explain(error) from None
 
     def finish(self, entry: Entry) -> Outcome:
         if self._early:
             return self._early
         if entry.failure:
             return Failed(self.ticket.id, entry.failure, entry.failed_at or 0.0)
-        size = self._write(entry)
-        outcome = self._changed(entry) or Done(self.ticket.id, entry.began, size)
+        outcome = self._changed(entry) or Done(self.ticket.id, entry.began, self._size)
         if isinstance(outcome, Done) and not self.ticket.trial:
             self._publish()
         self._clear(entry)
         return outcome
-
-    def _write(self, entry: Entry) -> int:
-        """Put the result in the draft, flushed, and return its size."""
-        storage, result, started = self.context.storage, entry.value, time.monotonic()
-        written = self._path is not None and os.path.lexists(self._path)
-        if written and (result is None or (isinstance(result, Path) and result == self._path)):
-            pass
-        elif self.context.overrides("save"):
-            self._save(entry)
-        elif written:
-            raise ItemError("The handler wrote to item.out and also returned a result. Return None for such an item.")
-        else:
-            data = encode(result, self.context.handler.suffix)
-            self.context.spend("save", (encoded := time.monotonic()) - started)
-            self._check_expected(None)
-            storage.retry(storage.raw.write_draft, self._draft_key(), data)
-            self.context.spend("storage", time.monotonic() - encoded)
-            return len(data)
-        size = self._check_written()
-        self.context.spend("save", (saved := time.monotonic()) - started)
-        try:
-            storage.raw.flush_draft(self._draft_key())
-        except OSError as error:
-            raise storage.explain(error) from None
-        self.context.spend("storage", time.monotonic() - saved)
-        return size
 
     def _save(self, entry: Entry) -> None:
         def attempt() -> Exception | None:
@@ -145,7 +154,7 @@ class FileWork(Work):
         return Returned(self.ticket.id, now, self.ticket.changes + 1)
 
     def _publish(self) -> None:
-        claim, started = self.ticket.claim, time.monotonic()
+        claim = self.ticket.claim
         try:
             self.context.outputs.publish(self._draft_key(), claim.output, claim.number)
         except OSError:
@@ -153,7 +162,6 @@ class FileWork(Work):
                 f"The name of {claim.item}'s output is too long for the filesystem. Rename it, or use --drop-extension."
             ) from None
         self._draft = self._path = None
-        self.context.spend("storage", time.monotonic() - started)
 
     def _storage_fault(self, error: BaseException, stage: str) -> OSError | None:
         """Return the error of OUT's that lies behind a handler's exception, if there is one."""
@@ -198,3 +206,4 @@ class FileWork(Work):
         self._discard()
         if entry.subject:
             entry.subject.forget()
+        self._encoded = None

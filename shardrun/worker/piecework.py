@@ -77,7 +77,7 @@ class PieceWork(Work):
         if isinstance(subject, Item):
             return self.context.handler.load(subject)
         row = dict(subject) if isinstance(subject, dict) else subject  # the handler may change it, and then fail
-        return self.context.handler.load(row) if self.context.overrides("load") else row  # type: ignore[arg-type]
+        return self.context.handler.load(row) if self.context.has_own_load else row  # type: ignore[arg-type]
 
     def undo(self, entry: Entry, error: BaseException, stage: str) -> bool:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

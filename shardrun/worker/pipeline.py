@@ -1,10 +1,11 @@
 """A worker's threads: loaders and savers on either side of `predict`, and what they do when an item raises."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from shardrun.errors import StorageError, UsageError
 from shardrun.models import faults
@@ -12,18 +13,22 @@ from shardrun.worker.blame import failure_of, summary
 from shardrun.worker.board import Board
 from shardrun.worker.messages import Outcome, Returned, Spoiled
 from shardrun.worker.predictor import Predictor
-from shardrun.worker.queues import Queues
+from shardrun.worker.queues import MOST_AT_ONCE, Queues
 from shardrun.worker.sizing import Sizes, shape_of
+from shardrun.worker.turns import Turns, is_brief
 from shardrun.worker.work import Context, Entry, Work
 
 log = logging.getLogger("shardrun")
 
 MOST_LOADERS = 128
 _MOST_WAITING_LOADERS = 64
-_QUICK = 0.005
+_QUICK = 0.01
 """A thread takes as many entries at once as it gets through in this time, since each hand-over has a cost."""
 _QUICK_SAVE = 0.0004
 _LONG_CALL = 2.0
+_RAISED = object()
+
+T = TypeVar("T")
 
 
 class Listener(Protocol):
@@ -37,7 +42,7 @@ class Pipeline:
     def __init__(self, context: Context, board: Board, listener: Listener) -> None:
         brief, handler = context.brief, context.handler
         fixed = brief.batch_size or handler.batch_size
-        light = not (context.overrides("load") and not brief.model.command) and not context.source.whole_files
+        light = not (context.has_own_load and not brief.model.command) and not context.source.whole_files
         self.prefetch = not light or fixed != 1
         self.sizes = Sizes(fixed if isinstance(fixed, int) else None, brief.timeout)
         self.queues = Queues(self.sizes, light and not brief.pieces, context.spend)
@@ -45,17 +50,22 @@ class Pipeline:
         self._board = board
         self._listener = listener
         self.predictor = Predictor(context, self.sizes, board, self._to_savers, self._failed)
+        self._turns = Turns(used=light)
         self._savers = 0
         self._saving_is_quick = False
-        flushing = 8 if brief.fsync else 1
-        self._most_savers = min(32, max(flushing, context.storage.raw.parallel, 2 * brief.placement.threads))
+        least = 8 if context.has_own_save else 2
+        self._most_savers = min(32, max(least, context.storage.raw.parallel, 2 * brief.placement.threads))
         self._before: dict[str, float] = {}
         self._add_loaders(brief.loaders or (1 if light else min(16, brief.placement.threads)))
 
     def run(self) -> None:
         """Predict, in the calling thread, until stopped."""
+        seconds = math.inf
         while batch := self.queues.next_batch():
-            self.predictor.run(batch)
+            with self._turns.take(seconds):
+                while batch:
+                    seconds = self.predictor.run(batch)
+                    batch = self.queues.next_batch(wait=False) if is_brief(seconds) else []
         self.queues.stop()
         self.predictor.close()
 
@@ -86,35 +96,40 @@ class Pipeline:
     def _add_loaders(self, count: int) -> None:
         for _ in range(min(count, MOST_LOADERS - self.queues.loaders)):
             self.queues.loaders += 1
-            self._start(self._load_some, "load")
+            self._start("load", self.queues.next_to_load, self._load_some)
 
     def _add_saver(self) -> None:
         self._savers += 1
-        self._start(self._save_some, "save")
+        self._start("save", self.queues.next_to_save, self._save_some)
 
-    def _start(self, step: Callable[[int], tuple[int, float]], name: str) -> None:
+    def _start(self, name: str, wait_for: Callable[[int], list[T]], process: Callable[[list[T]], float]) -> None:
+        """`process` returns the seconds that grow with the number of tasks."""
+
         def loop() -> None:
             try:
-                most = 1
-                while (took := step(most))[0]:
-                    most = max(1, min(2 * most, 64, int(_QUICK * took[0] / max(took[1], 1e-6))))
+                most, each = 1, math.inf
+                while tasks := wait_for(most):
+                    with self._turns.take(each):
+                        each = max(process(tasks), 1e-6) / len(tasks)
+                    most = max(1, min(2 * most, MOST_AT_ONCE, int(_QUICK / each)))
             except BaseException as error:
                 self._listener.last_words(error)
 
         threading.Thread(target=loop, name=name, daemon=True).start()
 
-    def _load_some(self, most: int) -> tuple[int, float]:
-        tasks = self.queues.next_to_load(most)
+    def _load_some(self, tasks: list[Work | Entry]) -> float:
         started, cpu = time.monotonic(), time.thread_time()
         try:
             entries = [entry for task in tasks if (entry := self._load(task))]
         except BaseException:
             self.queues.loaded(len(tasks), [])
             raise
+        finally:
+            self._board.clear()
         self.queues.loaded(len(tasks), entries)
         self._context.spend("load", seconds := time.monotonic() - started)
         self._context.spend("load_cpu", time.thread_time() - cpu)
-        return len(tasks), seconds
+        return seconds
 
     def _load(self, task: Work | Entry) -> Entry | None:
         if isinstance(task, Entry):
@@ -130,46 +145,53 @@ class Pipeline:
                 return None
             self._board.show(entry.work.ticket.id, entry.part, "load")
             entry.value = entry.work.load(entry)
-            entry.shape, entry.loaded_at = shape_of(entry.value), time.monotonic()
+            entry.shape, entry.queued_at = shape_of(entry.value), time.monotonic()
             return entry
         except BaseException as error:
             self._failed([entry], "load", error)
             return None
-        finally:
-            self._board.clear()
 
     def _to_savers(self, entries: list[Entry]) -> None:
         self.queues.predicted(entries)
         if not self._savers:
             self._add_saver()
 
-    def _save_some(self, most: int) -> tuple[int, float]:
-        entries = self.queues.next_to_save(most)
-        started = time.monotonic()
+    def _save_some(self, entries: list[Entry]) -> float:
+        """Write them all, then flush them all, then publish: the disk takes them, and their folder, in one go."""
+        started, outcomes = time.monotonic(), list[Outcome]()
         try:
-            self._listener.outcomes([outcome for entry in entries if (outcome := self._save(entry))])
+            begun = {e: took for e in entries if (took := self._try(e, e.work.begin_saving)) is not _RAISED}
+            writing = time.monotonic() - started
+            for entry in begun:
+                entry.work.flush()
+            for entry in begun:
+                work = entry.work
+                if (outcome := self._try(entry, work.finish)) is _RAISED:
+                    continue
+                entry.value = None
+                if outcome:
+                    outcomes.append(outcome)
+                if work.ticket.alone and not work.exhausted:
+                    self.queues.add([work])
         finally:
+            self._board.clear()
+            self._listener.outcomes(outcomes)
             self.queues.saved(len(entries))
-        seconds = time.monotonic() - started
+        seconds, encoding = time.monotonic() - started, sum(begun.values())
+        self._context.spend("save", encoding)
+        self._context.spend("storage", seconds - encoding)
         self._saving_is_quick = seconds < _QUICK_SAVE * len(entries)
-        return len(entries), seconds
+        return writing if self._context.storage.raw.parallel == 1 else seconds
 
-    def _save(self, entry: Entry) -> Outcome | None:
-        work = entry.work
-        self._board.show(work.ticket.id, entry.part, "save")
+    def _try(self, entry: Entry, step: Callable[[Entry], object]) -> Any:
+        self._board.show(entry.work.ticket.id, entry.part, "save")
         try:
-            outcome = work.finish(entry)
+            return step(entry)
         except BaseException as error:
             if entry.skip:  # no code of the handler's ran
                 raise
             self._failed([entry], "save", error)
-            return None
-        finally:
-            self._board.clear()
-        entry.value = None
-        if work.ticket.alone and not work.exhausted:
-            self.queues.add([work])
-        return outcome
+            return _RAISED
 
     def _failed(self, entries: list[Entry], stage: str, error: BaseException) -> None:
         """Try again, or give up. A batch's entries are loaded afresh, since `predict` may have changed them."""

@@ -25,15 +25,20 @@ _ROOM_PAUSE = 0.5
 def predict(handler: Handler, values: list[Any]) -> list[Any]:
     """Return one result for each value, or raise: results must never shift onto their neighbours."""
     count, results = len(values), handler.predict(values)
+    if type(results) is not list:
+        _check_kind(results)
+    results = list(results if isinstance(handler, BuiltIn) else map(_snapshot, results))
+    if len(results) != count:
+        raise ItemError(f"predict() returned {len(results)} results for a batch of {count}. It must return one each.")
+    return results
+
+
+def _check_kind(results: Any) -> None:
     if isinstance(results, Mapping | Set | str | bytes) or not isinstance(results, Iterable):
         kind = "None" if results is None else f"a {type(results).__name__}"
         raise ItemError(f"predict() must return a list with one result for each item, and it returned {kind}.")
     if hasattr(results, "columns"):
         raise ItemError('predict() returned a table, whose items are its columns. Return table.to_dict("records").')
-    results = list(results if isinstance(handler, BuiltIn) else map(_snapshot, results))
-    if len(results) != count:
-        raise ItemError(f"predict() returned {len(results)} results for a batch of {count}. It must return one each.")
-    return results
 
 
 def _snapshot(result: Any) -> Any:
@@ -66,15 +71,18 @@ class Predictor:
         self._failed = failed
         self._on_cpu: Handler | None = None
 
-    def run(self, batch: list[Entry]) -> None:
+    def run(self, batch: list[Entry]) -> float:
+        """Return the seconds that it took."""
         search = self._sizes.latest = self._sizes.of(batch[0].shape, batch[0].value)
         started = time.monotonic()
         too_large = self._run_halving(batch)
+        seconds = time.monotonic() - started
         if too_large is None:
-            search.ran(len(batch), time.monotonic() - started)
+            search.ran(len(batch), seconds)
         elif too_large > 1:  # one item that fits in no batch says nothing about the others
             search.ran_out_of_memory(too_large)
             log.debug("A batch of %d ran out of memory; going on with %d.", too_large, search.size)
+        return seconds
 
     def _run_halving(self, batch: list[Entry]) -> int | None:
         """Return the smallest batch that ran out of memory, if one did; 0 after another error."""

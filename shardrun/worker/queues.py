@@ -13,7 +13,9 @@ from shardrun.worker.work import Entry, Work
 
 _LINGER = 1.0
 """The longest that a loaded item waits for its batch to fill."""
-_SPARE_RESULTS = 64
+MOST_AT_ONCE = 64
+"""For a thread to take. As many results may wait, beside two batches."""
+_OVERDUE = 0.05
 _GATHER = 0.01
 
 
@@ -47,7 +49,10 @@ class Queues:
 
     @property
     def savers_are_behind(self) -> bool:
-        return len(self._results) > self._idle_savers
+        """Whether results are kept waiting, or keep `predict` waiting. A few that gather are cheaper to save."""
+        with self._lock:
+            overdue = bool(self._results) and time.monotonic() - self._results[0].queued_at > _OVERDUE
+            return not self._idle_savers and (overdue or not self._has_room_for_results())
 
     @property
     def backlog(self) -> int:
@@ -84,8 +89,8 @@ class Queues:
             if len(entries) < tasks:
                 self._to_load.notify(tasks - len(entries))  # they left room
 
-    def next_batch(self) -> list[Entry]:
-        """Wait for a batch, noting what was being waited for. An empty list means stop."""
+    def next_batch(self, wait: bool = True) -> list[Entry]:
+        """Wait for a batch, noting what was being waited for. With `wait`, an empty list means stop."""
         with self._lock:
             while not self.stopping:
                 now = time.monotonic()
@@ -93,10 +98,13 @@ class Queues:
                     if self.predicting_since is None or now - self.predicting_since > _GATHER:
                         self._wake_a_saver()
                         self.predicting_since = now
-                    self._to_load.notify(len(batch))
+                    if self._inbox and not self._light:
+                        self._to_load.notify(len(batch))
                     return batch
                 self.predicting_since = None
                 self._wake_a_saver()
+                if not wait:
+                    break
                 loading = (self._inbox or self._loading) and self._has_room_for_results()
                 cause = "wait_load" if loading else "wait_save" if self._results or self._saving else None
                 self._to_predict.wait(0.05 if cause else None)
@@ -106,11 +114,14 @@ class Queues:
             return []
 
     def predicted(self, entries: list[Entry]) -> None:
+        now = time.monotonic()
+        for entry in entries:
+            entry.queued_at = now
         with self._lock:
             self._results.extend(entries)
             # While predict makes results faster than a saver wakes, let them gather. `wake_savers` is the backstop.
-            quick = self.predicting_since and time.monotonic() - self.predicting_since < _GATHER
-            if not (quick and self._loaded and len(self._results) < _SPARE_RESULTS):
+            quick = self.predicting_since and now - self.predicting_since < _GATHER
+            if not (quick and self._loaded and len(self._results) < MOST_AT_ONCE):
                 self._wake_a_saver()
 
     def wake_savers(self) -> None:
@@ -176,20 +187,21 @@ class Queues:
         return 2 * self._sizes.latest.size + self.loaders - self._loaded_count - self._loading
 
     def _has_room_for_results(self) -> bool:
-        return len(self._results) < 2 * self._sizes.latest.size + _SPARE_RESULTS
+        return len(self._results) < 2 * self._sizes.latest.size + MOST_AT_ONCE
 
     def _form_batch(self, now: float) -> list[Entry]:
         if not self._loaded:
             return []
-        key, oldest = min(self._loaded.items(), key=lambda pair: pair[1][0].loaded_at)
+        pairs = self._loaded.items()
+        key, oldest = min(pairs, key=lambda pair: pair[1][0].queued_at) if len(pairs) > 1 else next(iter(pairs))
         size = self._size(oldest[0])
-        if len(oldest) < size and self._more_is_coming() and now - oldest[0].loaded_at < _LINGER:
+        if len(oldest) < size and self._more_is_coming() and now - oldest[0].queued_at < _LINGER:
             full = [key for key, group in self._loaded.items() if len(group) >= self._size(group[0])]
             if not full:
                 return []
             key, size = full[0], self._size(self._loaded[full[0]][0])
         group = self._loaded[key]
-        batch = [group.popleft() for _ in range(min(len(group), size))]
+        batch = [group.popleft()] if size == 1 else [group.popleft() for _ in range(min(len(group), size))]
         if not group:
             del self._loaded[key]
         self._loaded_count -= len(batch)

@@ -30,7 +30,7 @@ def set_up(brief: Brief) -> tuple[Context, str]:
         raise UsageError(f"{name}.batch_size cannot be {handler.batch_size!r}: it must be 1 or more, or None.")
     handler.suffix = own_suffix if brief.suffix is None else brief.suffix
     context = Context(brief, handler, source, storage, outputs)
-    if brief.pieces and context.overrides("save"):
+    if brief.pieces and context.has_own_save:
         raise UsageError(f"{name} has a save(), and {brief.pieces} puts many results in one file. Return them instead.")
     return context, own_suffix
 

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Hashable
+from pathlib import PurePath
 from typing import Any
 
 LARGEST = 512
@@ -14,6 +15,8 @@ _SHAPES_KEPT = 1000
 
 def shape_of(value: Any) -> Hashable:
     """Return what must be equal for two loaded items to share a batch."""
+    if isinstance(value, PurePath):
+        return None
     if (shape := getattr(value, "shape", None)) is not None:
         return tuple(shape) if isinstance(shape, tuple | list) else repr(shape)
     if isinstance(value, tuple | list) or hasattr(value, "keys"):
@@ -42,7 +45,7 @@ class Search:
         self._rest = _FIRST_REST
 
     def ran(self, count: int, seconds: float) -> None:
-        if count < self.size:
+        if count < self.size or self._most == 1:
             return
         self._times.append(seconds)
         # The quickest of a few: the first batch of a new size often pays for warming up.

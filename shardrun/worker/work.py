@@ -6,6 +6,7 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -29,8 +30,13 @@ class Context:
     good_line: dict[str, Any] = field(default_factory=dict)
     """Any line of a piece that held a result, to give a piece of nothing but errors the same columns."""
 
-    def overrides(self, method: str) -> bool:
-        return getattr(getattr(self.handler, method), "__func__", None) is not getattr(Handler, method)
+    @cached_property
+    def has_own_load(self) -> bool:
+        return getattr(self.handler.load, "__func__", None) is not Handler.load
+
+    @cached_property
+    def has_own_save(self) -> bool:
+        return getattr(self.handler.save, "__func__", None) is not Handler.save
 
     def spend(self, name: str, seconds: float) -> None:
         """Add to a running total. Threads may now and then lose an addition, which a statistic can bear."""
@@ -51,7 +57,8 @@ class Entry:
     single: bool = False
     """It was in a batch that failed, so it gets one to itself."""
     attempts: int = 0
-    loaded_at: float = 0.0
+    queued_at: float = 0.0
+    """When it began to wait for `predict`, and later for a saver."""
     began: float = 0.0
     failed_at: float | None = None
     failure: Failure | None = None
@@ -77,6 +84,13 @@ class Work(ABC):
     @abstractmethod
     def undo(self, entry: Entry, error: BaseException, stage: str) -> bool:
         """Clear up after a failed attempt, and say whether to count it. Raise if it was the storage's fault."""
+
+    def begin_saving(self, entry: Entry) -> float:
+        """Do what comes before waiting for the disk. Return the seconds that went into encoding the result."""
+        return 0.0
+
+    def flush(self) -> None:  # noqa: B027 (it may all be left to `finish`)
+        """Wait until what `begin_saving` wrote is on the disk."""
 
     @abstractmethod
     def finish(self, entry: Entry) -> Outcome | None:
