@@ -1,6 +1,5 @@
 """The errors that shardrun expects. Each says the cause and the mend, and is shown without a traceback."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -36,6 +35,8 @@ class ItemError(ShardrunError):
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return " Did you mean 'x'?" for the nearest known word, or nothing if none is near."""
+    import difflib
+
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 

@@ -4,8 +4,6 @@ NumPy and Pillow are imported where they are used, and torch never: if a result 
 """
 
 import dataclasses
-import datetime
-import decimal
 import enum
 import io
 import json
@@ -13,8 +11,6 @@ import logging
 import math
 import os
 import sys
-import uuid
-import zipfile
 from collections import deque
 from collections.abc import Callable, Mapping, Set, ValuesView
 from typing import Any
@@ -26,11 +22,6 @@ log = logging.getLogger("shardrun")
 
 _BYTES = (bytes, bytearray, memoryview)
 _OR_SAVE = "or give the handler a save(result, item, path) method."
-
-
-def can_encode(suffix: str) -> bool:
-    """Say whether the suffix names a format. With any other, a result has to be bytes already."""
-    return _extension(suffix) in _ENCODERS
 
 
 def encode(result: Any, suffix: str) -> bytes:
@@ -100,9 +91,9 @@ def _simplify(value: Any) -> Any:
         return list(value)
     if isinstance(value, Set):
         return _in_order(value)
-    if isinstance(value, datetime.date | datetime.time):
+    if _is_a(value, "datetime", "date") or _is_a(value, "datetime", "time"):
         return value.isoformat()
-    if isinstance(value, decimal.Decimal | uuid.UUID):
+    if _is_a(value, "decimal", "Decimal") or _is_a(value, "uuid", "UUID"):
         return str(value)
     if hasattr(value, "tolist") and not isinstance(value, (*_BYTES, type)):  # torch on any device, JAX, CuPy, pandas
         return value.tolist()
@@ -192,6 +183,8 @@ def _npy(result: Any) -> bytes:
 
 def _npz(result: Any) -> bytes:
     """Not `np.savez`, which takes the names as keywords and so mistakes an array called "file" for its own argument."""
+    import zipfile
+
     if not isinstance(result, Mapping):
         raise _refusal(_describe(result), ".npz", "Return a dict of arrays, use .npy for one array")
     buffer = io.BytesIO()

@@ -15,7 +15,7 @@ from PIL import Image
 
 from shardrun import Item
 from shardrun.errors import ItemError
-from shardrun.formats import can_encode, encode, to_json
+from shardrun.formats import encode, to_json
 
 
 @dataclasses.dataclass
@@ -97,7 +97,6 @@ def test_png_keeps_every_value(value, dtype, expected):
 
 def test_the_last_extension_decides_in_any_case_and_bytes_pass_through():
     assert encode("é", "_words.v2.TXT") == "é".encode()
-    assert [can_encode(suffix) for suffix in (".mask.PNG", ".json.gz", ".wav", "")] == [True, False, False, False]
     assert encode(b"\xff", ".json") == encode(bytearray(b"\xff"), ".wav") == b"\xff"
 
 

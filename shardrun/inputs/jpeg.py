@@ -6,6 +6,8 @@ Anything else is left to `read_image`, which reads more, and explains what it ca
 import io
 import os
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, JpegImagePlugin
 
 from shardrun.handler import Item
@@ -20,8 +22,8 @@ _LARGEST_FILE = 2**28
 _METADATA, _START_OF_SCAN = 0xE1, 0xDA
 
 
-def read_jpeg(item: Item, max_pixels: int, at_least: int | None = None) -> Image.Image | None:
-    """Return an upright image in the mode RGBX, whose fourth byte is padding, or None."""
+def read_jpeg(item: Item, max_pixels: int, at_least: int | None = None) -> NDArray[np.uint8] | None:
+    """Return the upright pixels as height x width x 4 bytes, of which the last is padding, or None."""
     if simplejpeg is None or not item.name.lower().endswith((".jpg", ".jpeg")):
         return None
     with item.open() as file:
@@ -42,7 +44,7 @@ def read_jpeg(item: Item, max_pixels: int, at_least: int | None = None) -> Image
         return None
     if pixels.shape[:2] != (height, width):
         return None
-    return turn_upright(Image.frombuffer("RGBX", (width, height), pixels, "raw", "RGBX", 0, 1), orientation)
+    return np.asarray(turn_upright(Image.fromarray(pixels), orientation) if orientation not in (None, 1) else pixels)
 
 
 def _has_metadata(data: bytes) -> bool:

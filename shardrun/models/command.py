@@ -7,7 +7,6 @@ import shutil
 import signal
 import tempfile
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from shardrun.errors import ItemError
@@ -53,27 +52,37 @@ class CommandHandler(Handler):
     def _run(self, item: Item) -> None:
         # One pass, so that "{out}" in an input's name is left alone.
         paths = {"in": str(item.path), "out": str(item.out)}
-        words = [_SLOT.sub(lambda slot: paths[slot[1]], word) for word in self._words]
+        words = [_SLOT.sub(lambda slot: paths[slot[1]], word) if "{" in word else word for word in self._words]
         status = self._call(
             words, os.devnull if self._names_in else paths["in"], None if self._names_out else paths["out"]
         )
         tail = self._take_errors()
-        if status or not os.path.lexists(item.out):
+        if status or (self._names_out and not os.path.lexists(paths["out"])):
             ending = describe_exit(status) if status else "exited with status 0 but wrote nothing at {out}"
             last_line = f": {tail.splitlines()[-1][-300:]}" if tail else ""
             raise CommandError(f"{os.path.basename(words[0])} {ending}{last_line}", tail)
 
     def _call(self, words: list[str], stdin: str, stdout: str | None) -> int:
         """Without `subprocess`, whose set-up costs as much as a short command does."""
-        with open(stdin, "rb", 0) as source, open(stdout, "xb", 0) if stdout else nullcontext(self._errors) as result:
-            files = [(os.POSIX_SPAWN_DUP2, file.fileno(), at) for at, file in enumerate((source, result, self._errors))]
-            try:
-                pid = os.posix_spawn(
-                    self._program or words[0], words, self._environment, file_actions=files, setsigdef=_PYTHON_IGNORES
-                )
-            except OSError as error:
-                raise CommandError(f"cannot run {shlex.quote(words[0])}: {error.strerror}") from None
+        source, errors = os.open(stdin, os.O_RDONLY), self._errors.fileno()
+        result = errors
+        try:
+            if stdout:
+                result = os.open(stdout, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            pid = self._spawn(words, (source, result, errors))
+        finally:
+            for fd in {source, result} - {errors}:
+                os.close(fd)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+    def _spawn(self, words: list[str], streams: tuple[int, int, int]) -> int:
+        files = [(os.POSIX_SPAWN_DUP2, fd, at) for at, fd in enumerate(streams)]
+        try:
+            return os.posix_spawn(
+                self._program or words[0], words, self._environment, file_actions=files, setsigdef=_PYTHON_IGNORES
+            )
+        except OSError as error:
+            raise CommandError(f"cannot run {shlex.quote(words[0])}: {error.strerror}") from None
 
     def _take_errors(self) -> str:
         if not (size := self._errors.seek(0, os.SEEK_END)):

@@ -12,7 +12,7 @@ from PIL import Image
 from shardrun.errors import UsageError
 from shardrun.models.network import Array
 from shardrun.models.options import Options
-from shardrun.models.resampling import resize_part, to_array
+from shardrun.models.resampling import resize_part, unpadded
 
 OPTIONS = ("preprocess", "size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
 MEND = "State that with -o preprocess=imagenet, -o preprocess=timm:NAME, or -o size=224 -o mean=R,G,B -o std=R,G,B."
@@ -47,22 +47,22 @@ class Preprocess:
         mean = self.mean or (0.0,)
         return tuple(min(max(round(255 * value), 0), 255) for value in mean * (channels // len(mean)))
 
-    def apply(self, image: Image.Image) -> Array:
+    def apply(self, pixels: Array) -> Array:
+        """`pixels` are grey, RGB, or RGB with a byte of padding, which the result does not have."""
         if self.size is None:
-            return to_array(image)
-        height, width = self.size
-        full_height, full_width = self._resized(image.height, image.width)
-        resample = Image.Resampling[self.interpolation.upper()]
+            return unpadded(pixels)
+        (height, width), (own_height, own_width) = self.size, pixels.shape[:2]
+        full_height, full_width = self._resized(own_height, own_width)
         top, left = _margin(full_height, height), _margin(full_width, width)
         if top < 0 or left < 0:
-            mode = image.mode.removesuffix("X")
-            canvas = Image.new(mode, (width, height), self.background(len(mode)))
+            image, resample = Image.fromarray(unpadded(pixels)), Image.Resampling[self.interpolation.upper()]
+            canvas = Image.new(image.mode, (width, height), self.background(len(image.mode)))
             canvas.paste(image.resize((full_width, full_height), resample), (-left, -top))
             return np.asarray(canvas)
         # Resizing only the part that the crop keeps samples the same points as resizing it all, in less time.
-        x0, x1 = (x * image.width / full_width for x in (left, left + width))
-        y0, y1 = (y * image.height / full_height for y in (top, top + height))
-        return resize_part(image, (x0, y0, x1, y1), (width, height), self.interpolation)
+        x0, x1 = left * own_width / full_width, (left + width) * own_width / full_width
+        y0, y1 = top * own_height / full_height, (top + height) * own_height / full_height
+        return resize_part(pixels, (x0, y0, x1, y1), (width, height), self.interpolation)
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         """The size of the whole image after scaling, rounded as timm and torchvision round it."""

@@ -61,11 +61,13 @@ class ImageReader:
         return all(fixed in (None, length) for fixed, length in zip(self.fixed_size, size, strict=False))
 
     def read(self, item: Item) -> Sample:
-        image = read_jpeg(item, self._max_pixels, self._at_least) or read_image(
-            item, max_pixels=self._max_pixels, at_least=self._at_least, value_range=self._value_range
-        )
-        pixels = self.preprocess.apply(image.convert("L") if self.channels == 1 else image)
-        return Sample((np.atleast_3d(pixels),), self.encoding, image_size=(image.height, image.width))
+        pixels = read_jpeg(item, self._max_pixels, self._at_least) if self.channels == 3 else None
+        if pixels is None:
+            image = read_image(
+                item, max_pixels=self._max_pixels, at_least=self._at_least, value_range=self._value_range
+            )
+            pixels = np.asarray(image.convert("L") if self.channels == 1 else image)
+        return Sample((np.atleast_3d(self.preprocess.apply(pixels)),), self.encoding, image_size=pixels.shape[:2])
 
     def example(self, size: tuple[int, int]) -> Sample:
         """A made-up image that has been preprocessed to `size`, for trying the model."""

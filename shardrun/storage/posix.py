@@ -122,9 +122,10 @@ class PosixStorage(Storage):
             self.remove(key)
 
     def draft_path(self, draft: str) -> Path:
-        path = Path(self._root + draft)
-        self._make_folder(str(path.parent))
-        return path
+        path = self._root + draft
+        if not os.path.isdir(folder := os.path.dirname(path)):
+            self._make_folder(folder)
+        return Path(path)
 
     def write_draft(self, draft: str, data: bytes) -> None:
         _write_and_close(self._new_draft(draft), data, _fsync if self._fsync else None)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import re
+import stat
 import time
 from pathlib import Path
 from typing import Any
@@ -126,11 +127,13 @@ class FileWork(Work):
 
     def _check_written(self) -> int:
         path = self._out()
-        if not path.exists():
-            raise ItemError("save() wrote nothing at the path that it was given.")
-        if not path.is_dir():
+        try:
+            found = path.stat()
+        except FileNotFoundError:
+            raise ItemError("save() wrote nothing at the path that it was given.") from None
+        if not stat.S_ISDIR(found.st_mode):
             self._check_expected(None)
-            return path.stat().st_size
+            return found.st_size
         files = [Path(at, name) for at, _, names in os.walk(path) for name in names]
         if not files:
             raise ItemError("The result is an empty folder.")

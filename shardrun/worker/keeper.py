@@ -5,6 +5,7 @@ worker could not do that for itself after a segfault or inside a hung call, and 
 """
 
 import contextlib
+import gc
 import os
 import resource
 import select
@@ -26,8 +27,11 @@ def main() -> NoReturn:
     if worker == 0:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         os.close(lifeline)
+        gc.disable()  # nothing that an import makes is garbage
         from shardrun.worker.main import serve
 
+        gc.freeze()
+        gc.enable()
         serve(link, board)
     os.close(link)
     status = _wait(worker, lifeline)

@@ -16,7 +16,7 @@ _LINGER = 1.0
 MOST_AT_ONCE = 64
 """For a thread to take. As many results may wait, beside two batches."""
 _OVERDUE = 0.05
-_GATHER = 0.01
+_GROUP = 32
 
 
 class Queues:
@@ -27,7 +27,7 @@ class Queues:
         self.stopping = False
         self.loaders = 0
         self.predicting_since: float | None = None
-        """When the current call began, or the first of a burst of quick ones. None while predict waits."""
+        """When the current call began. None while predict waits."""
         self._sizes = sizes
         self._light = light
         self._spend = spend
@@ -95,14 +95,11 @@ class Queues:
             while not self.stopping:
                 now = time.monotonic()
                 if self._has_room_for_results() and (batch := self._form_batch(now)):
-                    if self.predicting_since is None or now - self.predicting_since > _GATHER:
-                        self._wake_a_saver()
-                        self.predicting_since = now
+                    self.predicting_since = now
                     if self._inbox and not self._light:
                         self._to_load.notify(len(batch))
                     return batch
                 self.predicting_since = None
-                self._wake_a_saver()
                 if not wait:
                     break
                 loading = (self._inbox or self._loading) and self._has_room_for_results()
@@ -119,9 +116,8 @@ class Queues:
             entry.queued_at = now
         with self._lock:
             self._results.extend(entries)
-            # While predict makes results faster than a saver wakes, let them gather. `wake_savers` is the backstop.
-            quick = self.predicting_since and now - self.predicting_since < _GATHER
-            if not (quick and self._loaded and len(self._results) < MOST_AT_ONCE):
+            # A group is cheaper to save, so with plenty of work in hand results gather, until `wake_savers` at most.
+            if len(self._results) >= min(_GROUP, self.backlog):
                 self._wake_a_saver()
 
     def wake_savers(self) -> None:

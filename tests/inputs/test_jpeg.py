@@ -37,7 +37,7 @@ def stored(tmp_path):
 
 def assert_as_read_image_gives(item, at_least=None):
     ours = read_jpeg(item, MAX_PIXELS, at_least)
-    np.testing.assert_array_equal(ours.convert("RGB"), read_image(item, at_least=at_least))
+    np.testing.assert_array_equal(ours[:, :, :3], read_image(item, at_least=at_least))
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -54,7 +54,7 @@ def test_an_orientation_is_found_wherever_it_is(stored):
     late = turned[:2] + (b"\xff\xfe\xea\x62" + b"c" * 60_000) * 2 + turned[2:]
     after_fill_bytes = turned.replace(b"\xff\xe1", b"\xff\xff\xff\xe1", 1)
     for data in (late, after_fill_bytes, jpeg(xmp=b'<x tiff:Orientation="6"/>')):
-        assert read_jpeg(stored(data), MAX_PIXELS).size == (60, 90)
+        assert read_jpeg(stored(data), MAX_PIXELS).shape == (90, 60, 4)
 
 
 @pytest.mark.parametrize("data", [b"", b"<html>", jpeg()[:-200], jpeg(mode="CMYK"), jpeg((200, 200))], ids=range(5))
@@ -66,10 +66,10 @@ def test_a_damaged_file_is_never_read_where_pillow_would_refuse_it(stored):
     chance, whole, accepted = random.Random(0), jpeg(exif=exif(3)), 0
     for _ in range(500):
         (data := bytearray(whole))[chance.randrange(len(whole))] = chance.randrange(256)
-        if ours := read_jpeg(item := stored(data), MAX_PIXELS):
+        if (ours := read_jpeg(item := stored(data), MAX_PIXELS)) is not None:
             accepted += 1
             try:
-                assert ours.size == read_image(item).size
+                assert ours.shape[1::-1] == read_image(item).size
             except ItemError:
                 pytest.fail(f"Pillow refuses {bytes(data)!r}")
     assert accepted > 50
@@ -87,4 +87,4 @@ def test_a_damaged_file_is_never_read_where_pillow_would_refuse_it(stored):
 )
 def test_the_padding_never_reaches_a_model(stored, stated):
     item = stored(jpeg())
-    np.testing.assert_array_equal(stated.apply(read_jpeg(item, MAX_PIXELS)), stated.apply(read_image(item)))
+    np.testing.assert_array_equal(stated.apply(read_jpeg(item, MAX_PIXELS)), stated.apply(np.asarray(read_image(item))))

@@ -23,7 +23,7 @@ def test_both_resizers_agree_on_any_shape(interpolation, monkeypatch):
     chance = np.random.default_rng(0)
     for _ in range(150):
         shape = chance.integers(1, chance.choice([8, 100, 400]), 2)
-        image = Image.fromarray(chance.integers(0, 256, (*shape, 3), np.uint8))
+        image = chance.integers(0, 256, (*shape, chance.choice([3, 4])), np.uint8)
         size = tuple(map(int, chance.integers(1, 70, 2)))
         mode, crop = chance.choice(["center", "squash", "border"]), chance.choice([1.0, 0.875])
         stated = preprocess.Preprocess(size, crop_pct=crop, crop_mode=mode, interpolation=interpolation)
@@ -47,21 +47,23 @@ def test_pixels_are_those_of_timms_transform(resizer, tmp_path, mode, size, crop
     theirs = create_transform(**config, normalize=False)
     for shape in SHAPES:
         image = Image.open(picture(tmp_path / "a.bmp", *shape).path)
-        assert_same_pixels(preprocess.from_timm(config).apply(image), theirs(image).permute(1, 2, 0).numpy())
+        assert_same_pixels(
+            preprocess.from_timm(config).apply(np.asarray(image)), theirs(image).permute(1, 2, 0).numpy()
+        )
 
 
 def test_imagenet_is_torchvisions_usual_transform(resizer, tmp_path):
     theirs = transforms.Compose([transforms.Resize(256), transforms.CenterCrop(224)])
     for shape in SHAPES:
         image = Image.open(picture(tmp_path / "a.bmp", *shape).path)
-        assert_same_pixels(preprocess.IMAGENET.apply(image), np.asarray(theirs(image)))
+        assert_same_pixels(preprocess.IMAGENET.apply(np.asarray(image)), np.asarray(theirs(image)))
 
 
 @pytest.mark.parametrize("shape", [(333, 500), (500, 333)])
 def test_photo_of_ordinary_shape_is_even_rounded_alike(resizer, tmp_path, shape):
     image = Image.open(picture(tmp_path / "a.bmp", *shape).path)
     theirs = transforms.CenterCrop(224)(transforms.Resize(256)(image))
-    assert (np.asarray(preprocess.IMAGENET.apply(image)) != np.asarray(theirs)).mean() < 0.01
+    assert (np.asarray(preprocess.IMAGENET.apply(np.asarray(image))) != np.asarray(theirs)).mean() < 0.01
 
 
 def read(**values):
