@@ -1,12 +1,13 @@
 """`make bench`, or `python -m benchmarks --help`."""
 
+import compileall
 import tempfile
 from pathlib import Path
 
 import click
 
 from benchmarks import show
-from benchmarks.bench import Bench
+from benchmarks.bench import ROOT, Bench
 from benchmarks.contests import CONTESTS
 from benchmarks.limits import LIMITS
 
@@ -26,6 +27,8 @@ def main(
     photos: Path | None, only: tuple[str, ...], repeats: int, scale: float, scratch: str | None, chart: Path
 ) -> None:
     """Time shardrun against its peers and its own targets."""
+    for package in ("shardrun", "benchmarks"):  # as pip has done for the peers' libraries
+        compileall.compile_dir(ROOT / package, quiet=1)
     with tempfile.TemporaryDirectory(prefix="shardrun-bench-", dir=scratch) as folder:
         bench = Bench(Path(folder).absolute(), repeats, scale, photos)
         click.echo(f"{bench.cores} cores, {len(bench.gpus)} GPUs, {repeats} runs each\n")

@@ -55,6 +55,11 @@ def _check_together(settings: Settings, labels: Mapping[str, str]) -> None:
     if settings.pieces and (settings.command or settings.placeholder == "empty"):
         other = "a command" if settings.command else "--placeholder empty"
         raise UsageError(f"{labels['split' if settings.split else 'pack']} does not go with {other}.")
+    if settings.pieces and settings.suffix not in (None, ".json", ".jsonl", ".parquet"):
+        raise UsageError(
+            f"With {settings.pieces}, {labels['suffix']} can be .jsonl or .parquet, and not {settings.suffix!r}.\n"
+            "For a CSV file, run `shardrun collect OUT FILE.csv` afterwards."
+        )
 
 
 def _command(words: Any) -> tuple[str, ...]:

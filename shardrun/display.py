@@ -160,7 +160,7 @@ def _closing_lines(summary: Summary, out: str, noun: str) -> Iterator[tuple[int,
     if summary.failed_rows:
         yield (
             logging.WARNING,
-            f"{words.counted(summary.failed_rows, 'line')} of the results failed, and hold an error instead.",
+            f"An error stands in place of the result on {words.counted(summary.failed_rows, 'line')}.",
         )
     if summary.failed or summary.failed_rows:
         yield (

@@ -1,8 +1,9 @@
+import compileall
 import os
 
 import pytest
 
-from tests.lab import Lab
+from tests.lab import ROOT, Lab
 from tests.services.nvml import fake_gpus  # noqa: F401
 
 _FOREIGN = ("SHARDRUN_", "SLURM_", "PBS_", "SGE_", "LSB_", "CUDA_VISIBLE_DEVICES", "JOB_COMPLETION_INDEX")
@@ -22,3 +23,9 @@ def _plain_environment():
 def lab(tmp_path):
     with Lab(tmp_path) as lab:
         yield lab
+
+
+def pytest_configure(config):
+    """Compile the package as an install does, or under PYTHONDONTWRITEBYTECODE every command would do so afresh."""
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(ROOT / "shardrun", quiet=1)

@@ -17,9 +17,13 @@ def main(runtime: str, device: str, folder: str) -> None:
     except UsageError as error:
         answer = {"refused": str(error)}
     except Exception as error:
-        if not (faults.is_out_of_memory(error) or "busy or unavailable" in str(error)):
+        if faults.is_out_of_memory(error) or "busy or unavailable" in str(error):
+            answer = {"busy": "it is full, or held in exclusive mode"}
+        elif faults.spoils_the_process(error):
+            cause = str(error).strip().partition("\n")[0]
+            answer = {"refused": f"The GPU fails: {cause}\nHave it looked at, and choose the others with --gpus."}
+        else:
             raise
-        answer = {"busy": "it is full, or held in exclusive mode"}
     draft = Path(folder, "draft")
     draft.write_text(json.dumps(answer))
     draft.rename(draft.with_name("answer"))

@@ -5,6 +5,7 @@ import logging
 import time
 
 from shardrun.job import layout
+from shardrun.job.belongings import OwnFolders
 from shardrun.job.outputs import Outputs, Survey
 from shardrun.storage import Info, PatientStorage, join
 
@@ -73,7 +74,8 @@ class InPlaceOutputs(Outputs):
 
 def notice_foreign_placeholders(storage: PatientStorage, suffix: str) -> None:
     """In a folder that another program has filled, warn if it seems to claim with empty outputs."""
-    names = (join(folder, name) for folder, survey in Outputs(storage, "").walk() for name in survey.names)
+    own = OwnFolders(None).walk(Outputs(storage, ""))
+    names = (join(folder, name) for folder, survey in own for name in survey.names)
     outputs = list(itertools.islice((name for name in names if name.endswith(suffix)), _LOOKED_AT))
     for output, info in zip(outputs, storage.map(storage.info, outputs), strict=True):
         if info and info.size == 0 and not info.is_folder:

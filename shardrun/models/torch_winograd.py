@@ -95,7 +95,8 @@ class _Sums(NamedTuple):
     @classmethod
     def from_terms(cls, rows: torch.Tensor, weights: torch.Tensor) -> "_Sums":
         """The last two axes hold the terms of one sum. Those without weight are left out."""
-        rows, weights = (each.flatten(-2).flatten(0, -2) for each in torch.broadcast_tensors(rows, weights))
+        terms = torch.broadcast_tensors(rows, weights)  # type: ignore[no-untyped-call]
+        rows, weights = (each.flatten(-2).flatten(0, -2) for each in terms)
         kept = weights != 0
         lengths = kept.sum(1)
         return cls(rows[kept].int(), weights[kept].float(), (lengths.cumsum(0) - lengths).int())

@@ -7,7 +7,7 @@ import shutil
 import stat
 import sys
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -90,14 +90,11 @@ class PosixStorage(Storage):
             fd = self._open(path, _EXCLUSIVE)
         except FileExistsError:
             return False
-        original = twins and twins.hold(fd, data)
         try:
-            _write_and_close(fd, data)
+            _write_and_close(fd, data, partial(twins.link_to, data=data) if twins else None)
         except OSError:
             self.remove(key)  # an empty placeholder would block the item for a whole timeout
             raise
-        if twins:
-            twins.original = original
         return True
 
     def overwrite(self, key: str, data: bytes) -> None:

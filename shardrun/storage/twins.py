@@ -6,34 +6,34 @@ Not on a network, where a client takes a name for unchanged for as long as the f
 import os
 import sys
 import time
+import weakref
 
 _RENEW_AFTER = 1.0
 """A link has its original's time, which `status` shows as the age of a claim."""
 
 
-class Original:
-    """A marker that is held open, since its name may be another runner's by now. The last thread to use it closes it."""
+class _Original:
+    """A marker that is held open, since its name may be another runner's by now."""
 
     def __init__(self, fd: int, data: bytes) -> None:
-        self.fd, self.data, self.made = fd, data, time.monotonic()
-        self.path = f"/proc/self/fd/{fd}"
-
-    def __del__(self) -> None:
-        os.close(self.fd)
+        self.fd, self.data, self.made = os.dup(fd), data, time.monotonic()
+        self.path = f"/proc/self/fd/{self.fd}"
+        weakref.finalize(self, os.close, self.fd)  # not while a thread is linking to it
 
 
 class Twins:
     possible = sys.platform == "linux"
 
     def __init__(self) -> None:
-        self.original: Original | None = None
+        self._original: _Original | None = None
 
-    def hold(self, fd: int, data: bytes) -> Original:
-        return Original(os.dup(fd), data)
+    def link_to(self, fd: int, data: bytes) -> None:
+        """Make the next markers from this one, which holds `data` already."""
+        self._original = _Original(fd, data)
 
     def link(self, path: str, data: bytes) -> bool:
         """Return False if the marker has to be created after all. Raise FileExistsError if its name is taken."""
-        original = self.original
+        original = self._original
         if original is None or original.data != data or time.monotonic() - original.made > _RENEW_AFTER:
             return False
         try:

@@ -163,6 +163,7 @@ class Pipeline:
             begun = {e: took for e in entries if (took := self._try(e, e.work.begin_saving)) is not _RAISED}
             writing = time.monotonic() - started
             for entry in begun:
+                self._board.show(entry.work.ticket.id, entry.part, "save")
                 entry.work.flush()
             for entry in begun:
                 work = entry.work

@@ -82,7 +82,11 @@ def test_gpus_that_the_scheduler_did_not_give_are_left_alone(lab, fake_gpus):
 
 @pytest.mark.parametrize(
     ("source", "cause"),
-    [("import os; os.kill(os.getpid(), 9)", "Killed"), ("raise ImportError('libnccl.so.2')", "ImportError: libnccl")],
+    [
+        ("import os; os.kill(os.getpid(), 9)", "Killed"),
+        ("raise ImportError('libnccl.so.2')", "ImportError: libnccl"),
+        ("raise RuntimeError('CUDA error: uncorrectable ECC error encountered')", "The GPU fails"),
+    ],
 )
 def test_a_runtime_that_crashes_is_a_problem_and_not_a_crash(tmp_path, monkeypatch, source, cause):
     monkeypatch.setenv(*stand_ins(tmp_path, source).popitem())

@@ -30,9 +30,9 @@ def test_an_item_has_one_holder_until_it_is_released(protocol):
 
 def test_an_item_settled_just_before_the_claim_is_not_computed_again(protocol):
     quick, late = protocol.runner(), protocol.runner()
-    late.before("create", ".a.json.claim", lambda: quick.publish(quick.claim("a")))
+    late.before("create_marker", ".a.json.claim", lambda: quick.publish(quick.claim("a")))
     assert late.claim("a") is None
-    late.before("create", ".b.json.claim", lambda: quick.claims.fail(quick.claim("b"), Failure("b", "bad")))
+    late.before("create_marker", ".b.json.claim", lambda: quick.claims.fail(quick.claim("b"), Failure("b", "bad")))
     assert late.claim("b") is None
     assert protocol.files() == [".b.json.failed", "a.json"]
 
@@ -51,7 +51,7 @@ def test_of_two_takers_one_wins(protocol):
     dead, first, second = protocol.runner(), protocol.runner(), protocol.runner()
     dead.claim("a")
     dead.die()
-    second.before("create", ".a.json.claim2", lambda: first.take_over("a"))
+    second.before("create_marker", ".a.json.claim2", lambda: first.take_over("a"))
     assert second.take_over("a") is None
     assert first.claims.held["a.json"].number == 2
 
@@ -69,7 +69,7 @@ def test_a_taker_backs_off_if_the_owner_woke_and_passed_the_item_on(protocol):
     frozen.claim("a")
     judge.take_over("a")
     protocol.now += 60
-    judge.before("create", ".a.json.claim2", lambda: (frozen.end(), heir.claim("a")))
+    judge.before("create_marker", ".a.json.claim2", lambda: (frozen.end(), heir.claim("a")))
     assert judge.take_over("a") is None
     assert protocol.files() == [".a.json.claim"]
 
@@ -106,7 +106,7 @@ def test_a_placeholder_that_names_no_one_is_taken_at_once_if_no_one_else_lives(p
 
 def test_a_claim_whose_reply_was_lost_is_still_won(protocol):
     runner = protocol.runner()
-    lose_the_reply(runner, "create")
+    lose_the_reply(runner, "create_marker")
     assert runner.claim("a")
 
 

@@ -18,14 +18,18 @@ _PLAN = "TRIPWIRE_PLAN"
 class Tripwire:
     """Calls are described as "link .shardrun/tmp/… a.txt.json". Those that match `calls` are counted from 1."""
 
-    def __init__(self, folder, out, calls, action=None, first=1, last=None):
-        """`action` is an errno's name, or a signal's, which goes to the whole group just before the call."""
+    def __init__(self, folder, out, calls, action=None, first=1, last=None, twins=True):
+        """`action` is an errno's name, or a signal's, which goes to the whole group just before the call.
+
+        Without `twins`, every placeholder is created and written, as on a network.
+        """
         folder.mkdir()
         with open(__file__) as source:
             (folder / "sitecustomize.py").write_text(source.read())
         self._log = folder / "calls"
         self._log.touch()
         plan = {"log": str(self._log), "out": f"{out}/", "calls": calls, "action": action, "span": (first, last)}
+        plan["twins"] = twins
         path = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
         self.env = {"PYTHONPATH": path, _PLAN: json.dumps(plan)}
 
@@ -34,7 +38,7 @@ class Tripwire:
         return self._log.read_text().splitlines()
 
 
-def _install(log, out, calls, action, span):
+def _install(log, out, calls, action, span, twins):
     paths_of, plain_open = {}, builtins.open
 
     def trip(name, paths):
@@ -54,6 +58,10 @@ def _install(log, out, calls, action, span):
     def wrap(name, function, arity=1):
         def call(*arguments, **more):
             named = [paths_of.get(each, "") if isinstance(each, int) else str(each) for each in arguments[:arity]]
+            if name == "link" and named[0].startswith("/proc/self/fd/"):
+                if not twins:
+                    raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+                trip("twin", named[1:])
             if name == "close":
                 paths_of.pop(arguments[0], None)
             if not (named and named[0].startswith(out)):

@@ -90,7 +90,7 @@ def test_a_kill_at_any_call_loses_nothing(tmp_path, prepare, calls, expected):
 
 
 PLACES = {
-    "claim": r"^open \S+\.claim$",
+    "claim": r"^(open|twin) \S+\.claim$",
     "signature": r"^write \S+\.claim$",
     "second look": r"^stat \S+\.failed$",
     "draft": rf"^write {RESULTS}",
@@ -123,7 +123,7 @@ def start_of_trouble(place):
 @pytest.mark.parametrize(("error", "place"), FAULTS)
 def test_a_passing_fault_is_waited_out(lab, error, place):
     names, first = some_items(lab), start_of_trouble(place)
-    tripwire, _ = run_with(lab, PLACES[place], error, first=first, last=first + 2, code=0)
+    tripwire, _ = run_with(lab, PLACES[place], error, first=first, last=first + 2, code=0, twins=place != "signature")
     assert len(tripwire.calls) > first + 2
     lab.assert_complete(names)
     assert set(lab.counts().values()) == {1}
@@ -134,7 +134,7 @@ def test_a_passing_fault_is_waited_out(lab, error, place):
 )
 def test_a_lasting_fault_stops_the_run_and_blames_no_item(lab, error, place):
     names = some_items(lab)
-    _, run = run_with(lab, PLACES[place], error, first=start_of_trouble(place), code=75)
+    _, run = run_with(lab, PLACES[place], error, first=start_of_trouble(place), code=75, twins=place != "signature")
     assert os.strerror(getattr(errno, error)) in run.error
     assert "Traceback" not in run.stderr
     assert_no_item_is_blamed(lab)
@@ -226,3 +226,23 @@ def test_a_disk_that_fills_and_then_gets_room(lab, small_disk, writer):
     lab.run(*options)
     assert results() == contents
     assert lab.drafts() == []
+
+
+def test_results_that_are_saved_together_are_each_flushed_before_they_get_their_names(lab):
+    lab.handler("""
+        class Many(shardrun.Handler):
+            batch_size = 16
+
+            def predict(self, batch):
+                return [object() if path.name == "00040.txt" else {"text": path.read_text()} for path in batch]
+        """)
+    names = lab.inputs(100)
+    tripwire, _ = run_with(lab, rf"^(write|fsync|link) {RESULTS}", code=1)
+    steps = {}
+    for call, draft, *target in map(str.split, tripwire.calls):
+        if not (target and target[0].endswith(".failed")):
+            steps.setdefault(draft, []).append(call)
+    assert [each for each in steps.values() if "link" in each] == [["write", "fsync", "link"]] * 99
+    assert "fsync fsync fsync" in " ".join(call.split()[0] for call in tripwire.calls)
+    assert lab.outputs() == [f"{name}.json" for name in names if name != "00040.txt"]
+    assert_whole_so_far(lab)

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.lab import is_running
+from tests.lab import is_running, until
 
 
 def test_arrays_of_different_shapes_never_share_a_batch(lab):
@@ -310,3 +310,20 @@ assert dict(os.environ) == before
 """
     lab.start_program(sys.executable, "-c", script).wait()
     assert [lab.result(name[:-5]) for name in lab.outputs()] == [1, 2]
+
+
+def test_a_call_that_hangs_after_many_brief_ones_holds_back_no_result(lab):
+    lab.inputs(3000)
+    lab.handler("""
+        calls = []
+
+        def work(path):
+            calls.append(path)
+            if len(calls) == 2001:
+                hold()
+        """)
+    run = lab.start("--no-fsync")
+    until(lambda: len(lab.outputs()) == 2000)
+    lab.open_gate()
+    run.wait()
+    assert len(lab.outputs()) == 3000

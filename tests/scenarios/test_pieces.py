@@ -368,3 +368,11 @@ def test_collect_never_replaces_the_input(lab, source):
     assert (lab.inp / "t.csv").read_text() == "id,text\n1,a\n"
     (lab.path / "all.jsonl").write_text("an earlier collection")
     assert [line["result"] for line in collected(lab)] == [1]
+
+
+def test_a_suffix_that_no_piece_can_have_is_refused(lab):
+    lab.inputs({"t.csv": table(2)})
+    lab.handler("def work(row): return 1")
+    assert "can be .jsonl or .parquet" in lab.run("--split", 5, "--suffix", ".csv", code=2).error
+    lab.run("--split", 5, "--suffix", ".parquet")
+    assert lab.outputs() == ["t.csv/part-00000.parquet"]

@@ -4,11 +4,12 @@ import errno
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from shardrun.errors import UsageError
-from shardrun.storage import open_output
+from shardrun.storage import mounts, open_output, twins
 from shardrun.storage.posix import PosixStorage
 
 
@@ -140,3 +141,43 @@ def test_new_files_join_the_folders_group_without_its_setgid_bit(out):
     os.chown(out, -1, others[0])
     out.chmod(0o770)
     assert {each.st_gid for each in everything_made_in(out)} == {others[0]}
+
+
+@pytest.fixture(params=["linked", "created"])
+def markers(request, storage, monkeypatch):
+    if request.param == "created":
+        monkeypatch.setattr(storage, "_twins", None)
+    return storage
+
+
+def test_one_of_many_makers_of_a_marker_wins(markers):
+    with ThreadPoolExecutor(8) as threads:
+        won = list(
+            threads.map(lambda number: markers.create_marker(f"{number // 64}/{number // 8}", b"me"), range(800))
+        )
+    assert [sum(won[at : at + 8]) for at in range(0, 800, 8)] == [1] * 100
+    assert {markers.read(f"{number // 8}/{number}") for number in range(100)} == {b"me"}
+
+
+def test_a_marker_never_takes_the_bytes_of_one_that_changed_hands(markers, out):
+    assert markers.create_marker("a", b"mine") and markers.create_marker("b", b"mine")
+    for name in "ab":  # first while another name keeps the file alive, then with none left
+        markers.remove(name)
+        assert PosixStorage(str(out)).create_marker(name, b"theirs")
+        assert markers.create_marker("c", b"mine") and markers.read("c") == b"mine"
+        markers.remove("c")
+    assert markers.create_marker("d", b"other") and markers.read("d") == b"other"
+
+
+def test_only_recent_markers_on_a_local_disk_share_a_file(storage, out, monkeypatch):
+    if not mounts.is_local(storage.filesystem):
+        pytest.skip("the temporary folder is not on a local disk")
+    now = [0.0]
+    monkeypatch.setattr(twins, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(mounts, "filesystem_of", lambda path: "nfs4")
+    shared = PosixStorage(str(out))
+    for make, name in ((storage.create_marker, "a"), (storage.create, "b"), (shared.create_marker, "c")):
+        assert make(name, b"") and make(name * 2, b"")
+    now[0] += 2
+    storage.create_marker("late", b"")
+    assert [(out / name).stat().st_nlink for name in ("a", "b", "c", "late")] == [2, 1, 1, 1]

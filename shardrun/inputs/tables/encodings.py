@@ -42,9 +42,9 @@ def _has_stray_nuls(head: bytes) -> bool:
 
 def _usable(stated: str, head: bytes, name: str) -> str:
     try:
-        "".encode(stated)
+        "a".encode(stated).decode(stated, "replace")
         encoding = codecs.lookup(stated).name.removesuffix("-sig")
-    except LookupError:
+    except (LookupError, UnicodeError):
         raise UsageError(f"--encoding {stated!r} is not a text encoding. Try cp1252, cp1251 or shift_jis.") from None
     # Nearly any bytes pass for UTF-16, but its line ends hold a NUL.
     if encoding.startswith(("utf-16", "utf-32")) and b"\0" not in head and head.count(b"\n") > 1:

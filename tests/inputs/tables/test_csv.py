@@ -95,6 +95,8 @@ def test_an_ambiguous_file_is_refused_with_the_option_that_settles_it(text, mess
         (PLAIN, {"header": -1}, "--header takes"),
         (PLAIN, {"delimiter": "::"}, "one ASCII character"),
         (PLAIN, {"encoding": "klingon"}, "not a text encoding"),
+        (PLAIN, {"encoding": "idna"}, "not a text encoding"),
+        (PLAIN, {"encoding": "undefined"}, "not a text encoding"),
         (PLAIN, {"encoding": "iso2022_jp"}, "iconv"),
         (PLAIN, {"encoding": "utf-16"}, "is not in utf-16"),
         (PLAIN, {"rows": 0}, "--split takes"),
