@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
 from shardrun.errors import StorageError, UsageError
@@ -25,6 +25,8 @@ _MOST_WAITING_LOADERS = 64
 _QUICK = 0.01
 """A thread takes as many entries at once as it gets through in this time, since each hand-over has a cost."""
 _QUICK_SAVE = 0.0004
+_LONGEST_GROUP = 0.1
+"""Of writing, and of flushing, before results move on. A signal leaves a worker one second to publish them."""
 _LONG_CALL = 2.0
 _RAISED = object()
 
@@ -158,14 +160,46 @@ class Pipeline:
 
     def _save_some(self, entries: list[Entry]) -> float:
         """Write them all, then flush them all, then publish: the disk takes them, and their folder, in one go."""
-        started, outcomes = time.monotonic(), list[Outcome]()
+        started, writing, encoding = time.monotonic(), 0.0, 0.0
+
+        def write(entry: Entry) -> None:
+            nonlocal writing, encoding
+            began = time.monotonic()
+            encoding += entry.work.begin_saving(entry)
+            writing += time.monotonic() - began
+
         try:
-            begun = {e: took for e in entries if (took := self._try(e, e.work.begin_saving)) is not _RAISED}
-            writing = time.monotonic() - started
-            for entry in begun:
-                self._board.show(entry.work.ticket.id, entry.part, "save")
-                entry.work.flush()
-            for entry in begun:
+            for written in self._in_groups(entries, write):
+                for flushed in self._in_groups(written, lambda entry: entry.work.flush()):
+                    self._finish(flushed)
+        finally:
+            self._board.clear()
+            self.queues.saved(len(entries))
+        seconds = time.monotonic() - started
+        self._context.spend("save", encoding)
+        self._context.spend("storage", seconds - encoding)
+        self._saving_is_quick = seconds < _QUICK_SAVE * len(entries)
+        return writing if self._context.storage.raw.parallel == 1 else seconds
+
+    def _in_groups(self, entries: list[Entry], step: Callable[[Entry], None]) -> Iterator[list[Entry]]:
+        """Yield those that pass `step`: all together, unless it is slow, or meets a fault that ends the worker."""
+        passed, since = list[Entry](), time.monotonic()
+        try:
+            for entry in entries:
+                if self._try(entry, step) is not _RAISED:
+                    passed.append(entry)
+                if time.monotonic() - since > _LONGEST_GROUP:
+                    yield passed
+                    passed, since = [], time.monotonic()
+        except Exception:
+            yield passed
+            raise
+        yield passed
+
+    def _finish(self, entries: list[Entry]) -> None:
+        outcomes = list[Outcome]()
+        try:
+            for entry in entries:
                 work = entry.work
                 if (outcome := self._try(entry, work.finish)) is _RAISED:
                     continue
@@ -175,14 +209,7 @@ class Pipeline:
                 if work.ticket.alone and not work.exhausted:
                     self.queues.add([work])
         finally:
-            self._board.clear()
             self._listener.outcomes(outcomes)
-            self.queues.saved(len(entries))
-        seconds, encoding = time.monotonic() - started, sum(begun.values())
-        self._context.spend("save", encoding)
-        self._context.spend("storage", seconds - encoding)
-        self._saving_is_quick = seconds < _QUICK_SAVE * len(entries)
-        return writing if self._context.storage.raw.parallel == 1 else seconds
 
     def _try(self, entry: Entry, step: Callable[[Entry], object]) -> Any:
         self._board.show(entry.work.ticket.id, entry.part, "save")

@@ -1,0 +1,90 @@
+"""A saver's handling of one group of results, step by step and without threads."""
+
+import errno
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from shardrun.errors import StorageError
+from shardrun.handler import Handler
+from shardrun.job.claims import Claim
+from shardrun.job.outputs import Outputs
+from shardrun.models.spec import ModelSpec
+from shardrun.storage import PatientStorage, mounts, patient, posix
+from shardrun.worker import pipeline, queues
+from shardrun.worker.board import Board
+from shardrun.worker.filework import FileWork
+from shardrun.worker.messages import Brief, Ticket
+from shardrun.worker.work import Context, Entry
+
+
+class Saver:
+    def __init__(self, folder):
+        self.out, self.reported = folder / "out", []
+        self.out.mkdir()
+        self.raw = posix.PosixStorage(str(self.out))
+        storage, brief = PatientStorage(self.raw), Brief("me", "in", "out", ModelSpec("object"))
+        self.context = Context(brief, Handler(), self.raw, storage, Outputs(storage, "me"))
+
+    def outcomes(self, outcomes):
+        self.reported += [outcome.ticket for outcome in outcomes]
+
+    def save(self, count):
+        works = [FileWork(self.context, Ticket(at, Claim(str(at), str(at)))) for at in range(count)]
+        entries = [Entry(work, work.ticket.claim.item, value=[1]) for work in works]
+        pipeline.Pipeline(self.context, Board(), self)._save_some(entries)
+
+    def published(self):
+        return sorted(int(path.name) for path in self.out.iterdir() if path.is_file())
+
+    def before(self, step, action):
+        real = getattr(self.raw, step)
+        setattr(self.raw, step, lambda *arguments: action() or real(*arguments))
+
+
+@pytest.fixture
+def now(monkeypatch):
+    clock = [1.0]
+    for module in (pipeline, queues):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    return clock
+
+
+@pytest.fixture
+def make_saver(tmp_path, monkeypatch, now):
+    def make(filesystem="ext4"):
+        monkeypatch.setattr(mounts, "filesystem_of", lambda path: filesystem)
+        return Saver(tmp_path)
+
+    monkeypatch.setattr(patient, "_PAUSES", ())
+    monkeypatch.setattr(pipeline.Pipeline, "_start", lambda *_: None)
+    return make
+
+
+def test_results_that_fitted_are_published_when_the_disk_fills(make_saver):
+    saver, room = make_saver(), [None] * 3
+
+    def fill():
+        if not room:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        room.pop()
+
+    saver.before("start_draft", fill)
+    with pytest.raises(StorageError):
+        saver.save(5)
+    assert saver.published() == saver.reported == [0, 1, 2]
+
+
+@pytest.mark.parametrize("step", ["start_draft", "flush_draft"])
+def test_a_group_that_turns_out_slow_is_published_and_reported_as_it_goes(make_saver, now, step):
+    saver, seen = make_saver(), []
+
+    def take_a_second():
+        seen.append((len(saver.published()), len(saver.reported)))
+        now[0] += 1
+
+    saver.before(step, take_a_second)
+    saver.save(3)
+    assert seen == [(0, 0), (1, 1), (2, 2)]
+    assert saver.published() == saver.reported == [0, 1, 2]
