@@ -113,9 +113,10 @@ class Storage(ABC):
     def write_draft(self, draft: str, data: bytes) -> None:
         """Write a draft anew, and flush it."""
 
-    def start_draft(self, draft: str, data: bytes) -> None:
-        """Write a draft anew, and leave the waiting to `flush_draft`. Drafts that are started together share it."""
+    def start_draft(self, draft: str, data: bytes) -> bool:
+        """Write a draft anew. Return True if the waiting is left to `flush_draft`, for several drafts to share."""
         self.write_draft(draft, data)
+        return False
 
     @abstractmethod
     def flush_draft(self, draft: str) -> None:

@@ -127,8 +127,12 @@ class PosixStorage(Storage):
     def write_draft(self, draft: str, data: bytes) -> None:
         _write_and_close(self._new_draft(draft), data, _fsync if self._fsync else None)
 
-    def start_draft(self, draft: str, data: bytes) -> None:
-        _write_and_close(self._new_draft(draft), data, _start_writing_out if self._fsync else None)
+    def start_draft(self, draft: str, data: bytes) -> bool:
+        # On a network, closing a file waits for its data anyway, and opening it again costs round trips.
+        if not (self._fsync and mounts.is_local(self.filesystem)):
+            return super().start_draft(draft, data)
+        _write_and_close(self._new_draft(draft), data, _start_writing_out)
+        return True
 
     def _new_draft(self, draft: str) -> int:
         try:

@@ -31,6 +31,7 @@ class FileWork(Work):
         self._signature: tuple[int, float] | None = None
         self._early: Outcome | None = None
         self._encoded: bytes | None = None
+        self._needs_flush = False
         self._size = 0
 
     def next(self) -> Entry:
@@ -84,13 +85,14 @@ class FileWork(Work):
             self._size = len(self._encoded)
             self._check_expected(None)
         seconds = time.monotonic() - started
-        if self._encoded is not None:
-            context.storage.retry(context.storage.raw.start_draft, self._draft_key(), self._encoded)
+        self._needs_flush = self._encoded is None or context.storage.retry(
+            context.storage.raw.start_draft, self._draft_key(), self._encoded
+        )
         return seconds
 
     def flush(self) -> None:
         storage, draft = self.context.storage, self._draft
-        if draft is None:
+        if draft is None or not self._needs_flush:
             return
         try:
             storage.raw.flush_draft(draft)

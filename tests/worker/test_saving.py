@@ -88,3 +88,13 @@ def test_a_group_that_turns_out_slow_is_published_and_reported_as_it_goes(make_s
     saver.save(3)
     assert seen == [(0, 0), (1, 1), (2, 2)]
     assert saver.published() == saver.reported == [0, 1, 2]
+
+
+def test_on_a_network_a_draft_is_opened_once_and_flushed(make_saver, monkeypatch):
+    saver, calls = make_saver("nfs4"), []
+    saver.raw.draft_path(".shardrun/tmp/me/any")
+    for name in ("open", "fsync", "link"):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *given, name=name, real=real: calls.append(name) or real(*given))
+    saver.save(1)
+    assert calls == ["open", "fsync", "link"]
