@@ -17,6 +17,8 @@ MOST_AT_ONCE = 64
 """For a thread to take. As many results may wait, beside two batches."""
 _OVERDUE = 0.05
 _GROUP = 32
+_DEAR = 0.1
+"""The result of a longer call is saved at once: the next call may hold the GIL, or crash."""
 
 
 class Queues:
@@ -117,7 +119,7 @@ class Queues:
         with self._lock:
             self._results.extend(entries)
             # A group is cheaper to save, so with plenty of work in hand results gather, until `wake_savers` at most.
-            if len(self._results) >= min(_GROUP, self.backlog):
+            if len(self._results) >= min(_GROUP, self.backlog) or now - (self.predicting_since or now) > _DEAR:
                 self._wake_a_saver()
 
     def wake_savers(self) -> None:

@@ -16,6 +16,7 @@ from shardrun.worker import pipeline, queues
 from shardrun.worker.board import Board
 from shardrun.worker.filework import FileWork
 from shardrun.worker.messages import Brief, Ticket
+from shardrun.worker.sizing import Sizes
 from shardrun.worker.work import Context, Entry
 
 
@@ -98,3 +99,14 @@ def test_on_a_network_a_draft_is_opened_once_and_flushed(make_saver, monkeypatch
         monkeypatch.setattr(os, name, lambda *given, name=name, real=real: calls.append(name) or real(*given))
     saver.save(1)
     assert calls == ["open", "fsync", "link"]
+
+
+@pytest.mark.parametrize(("seconds", "wakings"), [(0.001, 0), (60, 1)])
+def test_only_the_results_of_quick_calls_are_left_to_gather(now, seconds, wakings):
+    waiting, woken = queues.Queues(Sizes(1, None), True, lambda *_: None), []
+    waiting._to_save = SimpleNamespace(notify=lambda: woken.append(True))
+    waiting.loaded(0, [Entry(None, str(at)) for at in range(5)])
+    batch = waiting.next_batch()
+    now[0] += seconds
+    waiting.predicted(batch)
+    assert len(woken) == wakings
