@@ -150,7 +150,8 @@ class PosixStorage(Storage):
         kind = os.lstat(path).st_mode
         if stat.S_ISDIR(kind):
             for name in os.listdir(path):
-                self._flush(f"{path}/{name}")
+                with contextlib.suppress(FileNotFoundError):  # a program's temporary file; the rest must be flushed
+                    self._flush(f"{path}/{name}")
         elif not stat.S_ISREG(kind):
             return
         fd = os.open(path, os.O_RDONLY)

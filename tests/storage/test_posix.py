@@ -181,3 +181,13 @@ def test_only_recent_markers_on_a_local_disk_share_a_file(storage, out, monkeypa
     now[0] += 2
     storage.create_marker("late", b"")
     assert [(out / name).stat().st_nlink for name in ("a", "b", "c", "late")] == [2, 1, 1, 1]
+
+
+def test_a_file_that_vanishes_from_a_folder_leaves_no_other_unflushed(storage, monkeypatch):
+    (kept := storage.draft_path("draft/kept")).write_bytes(b"result")
+    flushed = []
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", lambda path: ["vanished", "kept"])
+        patch.setattr(os, "fsync", lambda fd: flushed.append(os.fstat(fd).st_ino))
+        storage.flush_draft("draft")
+    assert flushed == [kept.stat().st_ino, kept.parent.stat().st_ino]
