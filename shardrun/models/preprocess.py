@@ -54,7 +54,7 @@ class Preprocess:
         (height, width), (own_height, own_width) = self.size, pixels.shape[:2]
         full_height, full_width = self._resized(own_height, own_width)
         top, left = _margin(full_height, height), _margin(full_width, width)
-        if top < 0 or left < 0:
+        if full_height < height or full_width < width:
             image, resample = Image.fromarray(unpadded(pixels)), Image.Resampling[self.interpolation.upper()]
             canvas = Image.new(image.mode, (width, height), self.background(len(image.mode)))
             canvas.paste(image.resize((full_width, full_height), resample), (-left, -top))

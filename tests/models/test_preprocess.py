@@ -94,3 +94,11 @@ def test_timm_name_without_a_tag_takes_that_models_default():
 def test_senseless_preprocessing_is_refused(values, message):
     with pytest.raises(UsageError, match=message):
         read(**values)
+
+
+@pytest.mark.parametrize("shape", [(206, 208), (208, 206)])
+def test_a_border_of_one_pixel_is_timms(resizer, tmp_path, shape):
+    config = {"input_size": (3, 56, 56), "crop_pct": 1.0, "crop_mode": "border", "mean": (0.5, 0.4, 0.3)}
+    image = Image.open(picture(tmp_path / "a.bmp", *shape).path)
+    theirs = create_transform(**config, interpolation="bicubic", normalize=False)(image)
+    assert_same_pixels(preprocess.from_timm(config).apply(np.asarray(image)), theirs.permute(1, 2, 0).numpy())
