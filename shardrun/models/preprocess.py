@@ -19,6 +19,10 @@ MEND = "State that with -o preprocess=imagenet, -o preprocess=timm:NAME, or -o s
 
 _CROP_MODES = ("center", "squash", "border")
 _FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
+_HARD_EDGED = ("nearest", "box")
+"""Where a sample falls between two pixels, rounding picks one. Only resizing the whole image rounds as timm does."""
+_LARGEST_WHOLE = 2**24
+"""In pixels after resizing. A thin strip can come to billions."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,8 @@ class Preprocess:
         (height, width), (own_height, own_width) = self.size, pixels.shape[:2]
         full_height, full_width = self._resized(own_height, own_width)
         top, left = _margin(full_height, height), _margin(full_width, width)
-        if full_height < height or full_width < width:
+        hard_edged = self.interpolation in _HARD_EDGED and full_height * full_width <= _LARGEST_WHOLE
+        if full_height < height or full_width < width or hard_edged:
             image, resample = Image.fromarray(unpadded(pixels)), Image.Resampling[self.interpolation.upper()]
             canvas = Image.new(image.mode, (width, height), self.background(len(image.mode)))
             canvas.paste(image.resize((full_width, full_height), resample), (-left, -top))

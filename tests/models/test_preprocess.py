@@ -102,3 +102,15 @@ def test_a_border_of_one_pixel_is_timms(resizer, tmp_path, shape):
     image = Image.open(picture(tmp_path / "a.bmp", *shape).path)
     theirs = create_transform(**config, interpolation="bicubic", normalize=False)(image)
     assert_same_pixels(preprocess.from_timm(config).apply(np.asarray(image)), theirs.permute(1, 2, 0).numpy())
+
+
+@pytest.mark.parametrize("interpolation", ["nearest", "box"])
+def test_filters_with_a_hard_edge_take_the_pixels_that_pillow_takes(interpolation):
+    chance, stated = (
+        np.random.default_rng(0),
+        preprocess.Preprocess((56, 56), None, None, 0.875, "center", interpolation),
+    )
+    resize = transforms.Resize(64, transforms.InterpolationMode(interpolation))
+    for shape in [(480, 640), (640, 480), *chance.integers(20, 200, (40, 2))]:
+        pixels = chance.integers(0, 256, (*shape, 3), np.uint8)
+        assert_same_pixels(stated.apply(pixels), np.asarray(transforms.CenterCrop(56)(resize(Image.fromarray(pixels)))))
