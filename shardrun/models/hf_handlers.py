@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from shardrun.errors import ItemError
+from shardrun.models import faults
 from shardrun.models.base import BuiltIn
 from shardrun.models.hf_files import read_json
-from shardrun.models.hf_inputs import Loaded, Source
+from shardrun.models.hf_inputs import Loaded, Source, TextReader
 from shardrun.models.hf_pooling import Pooling
 from shardrun.models.options import Options
 
@@ -24,7 +25,29 @@ class HfHandler(BuiltIn):
         self.model = model
         self.reader = reader
         self.include = reader.include
+        if isinstance(reader, TextReader):  # a decoder that classifies finds a padded row's last real token by this
+            model.config.get_text_config().pad_token_id = reader.pad_token
         self.set_up(options)
+        reader.pads = self.ignores_padding()
+
+    def ignores_padding(self) -> bool:
+        """Try it: despite a mask, XLNet reads the last position, and convolutions and norms reach along a sequence."""
+        pair = self.reader.examples()
+        if not pair:
+            return False
+        try:
+            with torch.inference_mode():
+                alone, padded = (self.outputs(batch)[0].float() for batch in (pair[:1], pair))
+        except (RuntimeError, IndexError, ValueError) as error:  # the examples may be too short for it
+            if faults.is_out_of_memory(error) or faults.spoils_the_process(error):
+                raise
+            return False
+        margin = max(1e-3, 4 * torch.finfo(self.model.dtype).eps)
+        return bool((padded[: len(alone)] - alone).abs().max() <= margin * alone.abs().max())
+
+    def outputs(self, batch: list[Loaded]) -> Tensor:
+        logits: Tensor = self.model(**self.collate(batch)).logits
+        return logits
 
     def set_up(self, options: Options) -> None:
         """Read the task's own options."""
@@ -62,11 +85,9 @@ class Classify(HfHandler):
 
     def set_up(self, options: Options) -> None:
         self.top_k = min(options.integer("top_k", 5), self.model.config.num_labels)
-        if "input_ids" in self.model.main_input_name:  # a decoder finds the last real token of a padded row by this
-            self.model.config.get_text_config().pad_token_id = self.reader.pad_token
 
     def run(self, batch: list[Loaded]) -> list[Any]:
-        best = self._scores(_finite(self.model(**self.collate(batch)).logits)).topk(self.top_k)
+        best = self._scores(_finite(self.outputs(batch))).topk(self.top_k)
         labels = self.model.config.id2label
         return [
             {"predictions": [{"index": i, "label": labels[i], "score": s} for i, s in zip(*row, strict=True)]}
@@ -107,10 +128,13 @@ class EmbedText(HfHandler):
         loaded: Loaded = self.reader.encode(text.lower() if self.lower_case else text, name)
         return loaded
 
+    def outputs(self, batch: list[Loaded]) -> Tensor:
+        tokens: Tensor = self.network(**self.collate(batch)).last_hidden_state
+        return tokens
+
     def run(self, batch: list[Loaded]) -> list[Any]:
-        inputs = self.collate(batch)
-        tokens = self.network(**inputs).last_hidden_state.float()
-        mask = inputs["attention_mask"].clone()
+        tokens = self.outputs(batch).float()
+        mask = pad_sequence([torch.ones_like(one.tensors["input_ids"]) for one in batch], True).to(tokens.device)
         mask[:, : self.skipped] = 0
         return list(_finite(self.pooling(tokens, mask)).numpy())
 

@@ -16,7 +16,7 @@ from shardrun.errors import ItemError, UsageError, suggest
 from shardrun.handler import Item
 from shardrun.inputs.images import IMAGE_GLOBS, MAX_PIXELS, read_image
 from shardrun.inputs.text import decode_text
-from shardrun.models.hf_audio import AUDIO_GLOBS, read_audio
+from shardrun.models.hf_audio import AUDIO_GLOBS, Samples, read_audio
 from shardrun.models.options import Options
 
 log = logging.getLogger("shardrun")
@@ -59,12 +59,18 @@ class Reader:
     include: ClassVar[tuple[str, ...]]
     options: ClassVar[tuple[str, ...]] = ()
     pad_token = 0
+    pads = True
+    """Whether sequences of different lengths may share a batch."""
 
     def __init__(self, source: Source, model: Any, options: Options) -> None:
         raise NotImplementedError
 
     def load(self, item: Any) -> Loaded:
         raise NotImplementedError
+
+    def examples(self) -> list[Loaded]:
+        """A short and a longer sequence on which to try padding, or none where nothing is ever padded."""
+        return []
 
 
 class TextReader(Reader):
@@ -92,6 +98,10 @@ class TextReader(Reader):
     def load(self, item: Any) -> Loaded:
         return self.encode(*self.read(item))
 
+    def examples(self) -> list[Loaded]:
+        encoded = (self.tokenizer(text) for text in ("a good", "a bad film a good film"))
+        return [Loaded({key: torch.tensor(values) for key, values in one.items()}, ()) for one in encoded]
+
     def read(self, item: Item | Mapping[str, Any] | str) -> tuple[str, str]:
         """Return the text of a file or of a table's row, and a name for messages."""
         if isinstance(item, Item):
@@ -113,7 +123,8 @@ class TextReader(Reader):
             log.warning(message, name, self.limit, extra={"once": True})
             keep = added | ((~added).cumsum(0) <= self.limit - added.sum())
             tensors = {key: tensor[keep] for key, tensor in tensors.items()}
-        return Loaded(tensors, length_class(len(tensors["input_ids"])), start)
+        length = len(tensors["input_ids"])
+        return Loaded(tensors, length_class(length) if self.pads else (length,), start)
 
     def _cell(self, row: Mapping[str, Any]) -> Any:
         if self._column is None:
@@ -176,10 +187,18 @@ class AudioReader(Reader):
         if self._window and len(samples) > self._window:
             message = "%s is longer than the %g s that the model takes. Only the start of such recordings is used."
             log.warning(message, item.name, self._window / self.rate, extra={"once": True})
+        return self._extract(samples)
+
+    def examples(self) -> list[Loaded]:
+        noise = torch.randn(self.rate, generator=torch.Generator().manual_seed(0)).numpy() / 10
+        pair = [self._extract(noise[: self.rate // 2]), self._extract(noise)]
+        return pair if "attention_mask" in pair[0].tensors else []
+
+    def _extract(self, samples: Samples) -> Loaded:
         tensors = _unbatched(self.extractor(samples, sampling_rate=self.rate, return_tensors="pt"))
         shape = next(iter(tensors.values())).shape
         # A model that takes no mask would hear the padding.
-        return Loaded(tensors, length_class(shape[0]) if "attention_mask" in tensors else tuple(shape))
+        return Loaded(tensors, length_class(shape[0]) if self.pads and "attention_mask" in tensors else tuple(shape))
 
 
 def _unbatched(features: Mapping[str, Any]) -> dict[str, torch.Tensor]:

@@ -47,6 +47,10 @@ class Transcribe(HfHandler):
         settings = {"language": _language(options), "num_beams": options.integer("num_beams", None)}
         self.settings = {key: value for key, value in settings.items() if value is not None}
 
+    def ignores_padding(self) -> bool:
+        """Whisper's alone: the pipeline decodes a CTC model's padded frames as if they were speech."""
+        return bool(self.is_whisper)
+
     def load(self, item: Item) -> Loaded:
         samples = read_audio(item, self.reader.rate)
         is_long = len(samples) > _WINDOW_SECONDS * self.reader.rate
@@ -55,22 +59,17 @@ class Transcribe(HfHandler):
             log.warning(message, item.name, _WINDOW_SECONDS, extra={"once": True})
         # Attention over an hour at once fits no GPU. Whisper moves its own window; a CTC model gets overlapping pieces.
         pieces = list(self.extract(samples, chunk_length_s=_WINDOW_SECONDS if is_long and self.is_ctc else 0))
-        if is_long:
-            shape: tuple[int, ...] = (True, *length_class(len(samples)))
-        elif self.is_whisper:
-            shape = (False,)
-        elif getattr(self.reader.extractor, "return_attention_mask", False):
-            shape = (False, *length_class(len(samples)))
-        else:  # a model that takes no mask would hear the padding
-            shape = (False, len(samples))
-        return Loaded({}, shape, pieces)
+        if not self.reader.pads:
+            return Loaded({}, (is_long, len(samples)), pieces)
+        return Loaded({}, (True, *length_class(len(samples))) if is_long else (False,), pieces)
 
     def run(self, batch: list[Loaded]) -> list[Any]:
         settings: dict[str, Any] = {"generate_kwargs": dict(self.settings)} if self.settings else {}
         # Whisper needs timestamps to know where its next window starts.
         if self.timestamps or (self.is_whisper and batch[0].shape[0]):
             settings["return_timestamps"] = True if self.is_whisper else "word"
-        results = self.pipe(_equally_long(batch) if self.is_whisper else batch, batch_size=len(batch), **settings)
+        size = len(batch) if len(batch[0].content) == 1 else 1  # a recording's last piece is shorter than the others
+        results = self.pipe(_equally_long(batch) if self.is_whisper else batch, batch_size=size, **settings)
         return [
             {key: result[key] for key in (("text", "chunks") if self.timestamps else ("text",))} for result in results
         ]
@@ -128,6 +127,10 @@ class Generate(HfHandler):
             if self.reader.limit < 1:
                 raise UsageError(f"The model has {self.reader.positions} positions in all. Lower -o max_new_tokens.")
 
+    def ignores_padding(self) -> bool:
+        """Padding for generation is on the left, and the library counts positions from the mask."""
+        return True
+
     def load(self, item: Any) -> Loaded:
         text, name = self.reader.read(item)
         # A file's last line feed is not part of the text, and would be continued as a new paragraph.
@@ -162,12 +165,14 @@ class TextPipeline(HfHandler):
     def set_up(self, options: Options) -> None:
         tokenizer = copy.deepcopy(self.reader.tokenizer)  # the pipeline reconfigures it, unseen by the loaders
         tokenizer.model_max_length, tokenizer.truncation_side = self.reader.limit, "right"
+        tokenizer.padding_side = "right"  # as `ignores_padding` tries it
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         self.pipe = _pipeline(self.pipeline, self.model, tokenizer=tokenizer)
 
     def run(self, batch: list[Loaded]) -> list[Any]:
-        return list(self.pipe([one.content for one in batch], batch_size=len(batch), **self.settings))
+        size = len(batch) if self.reader.pads else 1  # zero-shot's hypotheses differ in length even if texts do not
+        return list(self.pipe([one.content for one in batch], batch_size=size, **self.settings))
 
 
 class TagTokens(TextPipeline):

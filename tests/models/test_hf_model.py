@@ -304,3 +304,37 @@ def test_one_format_of_the_weights_is_downloaded():
     others = ["pytorch_model.bin", "tf_model.h5", "onnx/model.onnx", "onnx/config.json", "consolidated.safetensors"]
     assert hf_files._wanted("a/b", small + others + shards) == shards + small
     assert hf_files._wanted("a/b", ["config.json", *others]) == ["pytorch_model.bin", "config.json"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config"),
+    [
+        ("XLNetForSequenceClassification", {"d_model": 16, "n_layer": 1, "n_head": 2, "d_head": 8, "d_inner": 16}),
+        ("ConvBertForSequenceClassification", {**SMALL, "embedding_size": 16}),
+    ],
+)
+def test_a_model_that_masks_cannot_hide_padding_from_gets_none(tmp_path, classifier, architecture, config):
+    save_small(tmp_path, architecture, vocab_size=len(WORDS), pad_token_id=0, **config)
+    transformers.AutoTokenizer.from_pretrained(classifier).save_pretrained(tmp_path)
+    assert_classifies_alike(run(build(tmp_path), TEXTS), library("text-classification", tmp_path, top_k=None)(TEXTS))
+
+
+def save_small_wav2vec(folder, architecture, norm, **config):
+    layers = {"conv_dim": (8, 8), "conv_kernel": (10, 8), "conv_stride": (10, 8), "num_conv_pos_embeddings": 16}
+    save_small(folder, architecture, **SMALL, **layers, vocab_size=len(WORDS), feat_extract_norm=norm, **config)
+    transformers.Wav2Vec2FeatureExtractor(return_attention_mask=True).save_pretrained(folder)
+    return [write_wav(folder / f"{n}.wav", tone(n / 16000, 16000, n / 7), 16000) for n in (2100, 4000)]
+
+
+def test_a_sound_model_that_normalises_over_time_gets_no_padding_though_it_takes_a_mask(tmp_path):
+    sounds = save_small_wav2vec(tmp_path, "Wav2Vec2ForSequenceClassification", "group", problem_type="regression")
+    handler = build(tmp_path)
+    assert_classifies_alike(run(handler, sounds), [run(handler, [sound])[0]["predictions"] for sound in sounds])
+
+
+def test_padding_is_not_transcribed(tmp_path):
+    sounds = save_small_wav2vec(tmp_path, "Wav2Vec2ForCTC", "layer")
+    write_json(tmp_path / "vocab.json", {letter: at for at, letter in enumerate(["<pad>", "<unk>", *"|ABCDEFGHI"])})
+    transformers.Wav2Vec2CTCTokenizer(str(tmp_path / "vocab.json")).save_pretrained(tmp_path)
+    handler = build(tmp_path, timestamps=True)
+    assert run(handler, sounds) == [run(handler, [sound])[0] for sound in sounds]
