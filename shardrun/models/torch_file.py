@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 import warnings
 import zipfile
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from shardrun.errors import UsageError
-from shardrun.models import torch_network, torch_runtime, vision
+from shardrun.models import faults, torch_network, torch_runtime, vision
 from shardrun.models.base import BuiltIn, Placement
 from shardrun.models.network import Port, Sample
 from shardrun.models.options import Options
@@ -22,6 +23,7 @@ from shardrun.models.torch_network import TorchNetwork
 log = logging.getLogger("shardrun")
 
 _NO_LIMIT = 2**31
+_SAVED_GPU = re.compile(rb'"type": "cuda", "index": (\d*)')
 
 
 def build(path: str, task: str | None, options: dict[str, Any], placement: Placement) -> BuiltIn:
@@ -86,6 +88,7 @@ def _scripted(path: str, device: str, options: Options) -> TorchNetwork:
         raise UsageError(f"{path} has no forward method. Run it from a Python handler.")
     arguments = [argument for argument in module.forward.schema.arguments[1:] if not argument.has_default_value()]
     _require_tensors(path, [str(argument.type) == "Tensor" for argument in arguments])
+    _require_evaluation_trace(path, module)
     if device != "cpu":  # Not module.to(): that leaves behind the constants of a traced or frozen model.
         module = _load(path, lambda: torch.jit.load(path, map_location=device))  # type: ignore[no-untyped-call]
     if hasattr(module, "training"):  # Freezing removes it.
@@ -96,7 +99,7 @@ def _scripted(path: str, device: str, options: Options) -> TorchNetwork:
 def _exported(path: str, device: str, options: Options) -> TorchNetwork:
     from torch.export.passes import move_to_device_pass
 
-    program = _load(path, lambda: torch.export.load(path))
+    program = _load(path, lambda: _read_program(path, device))
     _require_evaluation(path, program)
     values = {node.name: node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"}
     inputs = [(name, values.get(name)) for name in program.graph_signature.user_inputs]
@@ -111,6 +114,31 @@ def _exported(path: str, device: str, options: Options) -> TorchNetwork:
     network = _FileNetwork(path, module, device, options, ports, outputs)
     network.smallest_batch, network.largest_batch = smallest, largest
     return network
+
+
+def _read_program(path: str, device: str) -> Any:
+    """torch loads weights where they were exported. If that fails it logs the cause, and raises an error without it."""
+    with zipfile.ZipFile(path) as archive:
+        texts = [archive.read(name) for name in archive.namelist() if name.endswith(".json")]
+    for gpu in {f"cuda:{int(index or 0)}" for text in texts for index in _SAVED_GPU.findall(text)} - {device}:
+        raise UsageError(
+            f"{path} was exported on {gpu}, and torch loads it only there. This worker has {device}.\n"
+            "Export it again after model.cpu(), with inputs on the CPU. It then runs on any device."
+        )
+    causes: list[BaseException] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        if record.exc_info and record.exc_info[1]:
+            causes.append(record.exc_info[1])
+        return not record.exc_info
+
+    logging.getLogger("torch.export").addFilter(keep)
+    try:
+        return torch.export.load(path)
+    except Exception as error:
+        raise (causes[0] if causes else error) from None
+    finally:
+        logging.getLogger("torch.export").removeFilter(keep)
 
 
 class _Rearranged(torch.nn.Module):
@@ -129,9 +157,9 @@ def _load(path: str, load: Callable[[], Any]) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, which no user's file can help.
             return load()
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if isinstance(error, UsageError) or faults.is_out_of_memory(error) or faults.spoils_the_process(error):
+            raise
         cause = str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__
         raise UsageError(
             f"torch {torch.__version__} could not load {path}: {cause}.\n"
@@ -149,9 +177,25 @@ def _require_evaluation(path: str, program: Any) -> None:
     for node in program.graph.nodes:
         if node.op == "call_function" and hasattr(node.target, "_schema"):
             given = dict(zip((argument.name for argument in node.target._schema.arguments), node.args, strict=False))
-            dropping = given.get("train") is True and given.get("p")
-            if dropping or (given.get("training") is True and given.get("running_mean") is not None):
+            if _is_training(given):
                 raise UsageError(f"{path} was exported in training mode. Call model.eval(), and export it again.")
+
+
+def _require_evaluation_trace(path: str, module: Any) -> None:
+    """Tracing fixes the mode too. A scripted module reads it as it runs, so there it is not a constant."""
+    graph = module.inlined_graph  # Named, since its nodes do not keep it alive.
+    for node in graph.nodes():
+        if "dropout" in node.kind() or node.kind() == "aten::batch_norm":
+            names = (argument.name for argument in torch._C.parse_schema(node.schema()).arguments)
+            values = (each.toIValue() if each.node().kind() == "prim::Constant" else each for each in node.inputs())
+            if _is_training(dict(zip(names, values, strict=False))):
+                raise UsageError(f"{path} was traced in training mode. Call model.eval(), and trace it again.")
+
+
+def _is_training(arguments: dict[str, Any]) -> bool:
+    """Whether an operator with these arguments drops values at random, or normalises by its batch."""
+    dropping = arguments.get("train") is True and bool(arguments.get("p"))
+    return dropping or (arguments.get("training") is True and arguments.get("running_mean") is not None)
 
 
 def _port(name: str, tensor: Any) -> Port:

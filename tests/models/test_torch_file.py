@@ -1,4 +1,5 @@
 import os
+import zipfile
 
 import numpy as np
 import pytest
@@ -168,3 +169,30 @@ def test_unusable_file_or_options_stop_the_run_before_any_item(tmp_path):
     path.write_bytes(path.read_bytes()[:500])
     with pytest.raises(UsageError, match="cut off"):
         build(path)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("layer", [nn.Dropout(0.5), nn.BatchNorm2d(3)])
+def test_trace_in_training_mode_is_refused(tmp_path, layer):
+    torch.jit.trace(nn.Sequential(layer), torch.zeros(1, 3, 16, 16), check_trace=False).save(tmp_path / "net.pt")
+    with pytest.raises(UsageError, match="traced in training mode"):
+        build(tmp_path / "net.pt", "raw", **STATED)
+
+
+def test_export_from_a_gpu_that_the_worker_lacks_says_so(tmp_path):
+    export(tmp_path / "cpu.pt2", Net().eval())
+    with zipfile.ZipFile(tmp_path / "cpu.pt2") as source, zipfile.ZipFile(tmp_path / "gpu.pt2", "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name).replace(b'"cpu", "index": null', b'"cuda", "index": 1'))
+    with pytest.raises(UsageError, match=r"exported on cuda:1.*\n.*model\.cpu\(\)"):
+        build(tmp_path / "gpu.pt2", **STATED)
+
+
+def test_no_memory_to_load_an_export_is_left_to_the_worker(tmp_path, monkeypatch):
+    def load(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    export(tmp_path / "net.pt2", Net().eval())
+    monkeypatch.setattr("torch.export.pt2_archive._package.load_pt2", load)
+    with pytest.raises(torch.OutOfMemoryError):
+        build(tmp_path / "net.pt2", **STATED)
