@@ -15,6 +15,8 @@ from shardrun.models.options import Options
 from shardrun.models.preprocess import Preprocess
 from shardrun.models.tasks import NetworkTask
 
+_NOT_A_NUMBER = -(2**31)
+
 
 class Segment(NetworkTask):
     options = ("pad_to", "tile", "overlap", "threshold")
@@ -99,6 +101,8 @@ class Segment(NetworkTask):
             return {name: self._choose(tensor, size) for name, tensor in self._pick(outputs).items()}
 
         maps = [classes for row in self.network.run(batch, reduce) for classes in row.values()]
+        if any(classes.min() == _NOT_A_NUMBER for classes in maps):
+            raise ItemError(f"{self.network.name} gave NaN scores. Half precision can cause that.")
         if any(classes.min() < 0 or classes.max() > 65535 for classes in maps):
             raise ItemError(f"{self.network.name} gave a class outside 0 to 65535, which no PNG holds. Use --task raw.")
         return [_stretch(classes.astype(np.uint16), size) for classes in maps]
@@ -123,7 +127,9 @@ class Segment(NetworkTask):
             )
         if tuple(scores.shape[2:]) != size:
             scores = self.network.resize(scores, (size[0], size[1]))
-        return scores.argmax(1) if self._threshold is None else scores[:, 0] > self._threshold
+        classes = scores.argmax(1) if self._threshold is None else scores[:, 0] > self._threshold
+        broken = scores[:, 0] != scores[:, 0]  # Marked among the classes: to ask here would wait for the GPU.
+        return classes * ~broken + broken * _NOT_A_NUMBER
 
     def _restore(self, classes: Array, sample: Sample) -> Array:
         """Take off the padding and undo the resizing."""

@@ -72,6 +72,7 @@ class Classify(NetworkTask):
         self.task, self.suffix = "classify", ".json"
         self._top_k = options.integer("top_k", 5)
         self._activation = options.choice("activation", ("softmax", "sigmoid", "none"), None)
+        self._gives_logits = False
         self._imagenet = preprocess is not None and preprocess.imagenet
         file = options.file("labels")
         self.labels = None if file is None else labels.read(file)
@@ -113,9 +114,11 @@ class Classify(NetworkTask):
             )
         scores: Array = np.exp(outputs - outputs.max(axis=1, keepdims=True))
         scores /= scores.sum(axis=1, keepdims=True)
-        if self._activation is None:
+        # Once a score has been negative, a row that happens to sum to one is not taken for probabilities.
+        self._gives_logits |= bool(outputs.min() < 0)
+        if self._activation is None and not self._gives_logits:
             # A model that ends in softmax gets no second one. The margin allows for half precision.
-            finished = (outputs.min(axis=1) >= 0) & (abs(outputs.sum(axis=1) - 1) < 0.005)
+            finished = abs(outputs.sum(axis=1) - 1) < 0.005
             scores[finished] = outputs[finished]
         return scores
 
@@ -134,7 +137,10 @@ class Embed(NetworkTask):
         self.task, self.suffix = "embed", ".npy"
 
     def predict(self, batch: list[Sample]) -> list[Array]:
-        return [array.astype(np.float32) for array in self._run(batch)]
+        vectors = [array.astype(np.float32) for array in self._run(batch)]
+        if not all(np.isfinite(vector).all() for vector in vectors):
+            raise ItemError(f"{self.network.name} gave NaN or infinite values. Half precision can cause that.")
+        return vectors
 
 
 class Raw(NetworkTask):

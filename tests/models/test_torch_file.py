@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from shardrun.errors import UsageError
+from shardrun.errors import ItemError, UsageError
 from shardrun.models import torch_file
 from shardrun.models.base import Placement
 from tests.models.vision_files import MEAN, STD, array_file, assert_classified_as, picture, pixels, results
@@ -196,3 +196,21 @@ def test_no_memory_to_load_an_export_is_left_to_the_worker(tmp_path, monkeypatch
     monkeypatch.setattr("torch.export.pt2_archive._package.load_pt2", load)
     with pytest.raises(torch.OutOfMemoryError):
         build(tmp_path / "net.pt2", **STATED)
+
+
+def unchanged(tmp_path, task, *arrays):
+    """The results of a model that gives back its input."""
+    torch.jit.script(nn.Identity()).save(tmp_path / "same.pt")
+    items = [array_file(tmp_path / f"{at}.npy", np.array(array, np.float32)) for at, array in enumerate(arrays)]
+    return results(build(tmp_path / "same.pt", task), *items)
+
+
+def test_logits_that_happen_to_sum_to_one_still_get_a_softmax(tmp_path):
+    _, result = unchanged(tmp_path, "classify", [-2, 3], [0.9, 0.1])
+    assert result["predictions"][0]["score"] == pytest.approx(0.68997, abs=1e-4)
+
+
+@pytest.mark.parametrize("task", ["embed", "segment"])
+def test_output_that_is_not_a_number_fails_the_item(tmp_path, task):
+    with pytest.raises(ItemError, match="NaN"):
+        unchanged(tmp_path, task, np.full((2, 4, 4), np.nan))
