@@ -20,6 +20,8 @@ Facts = dict[str, dict[str, str]]
 """By label, a "text" to show, and the "content" digest of a file, which counts in place of the text."""
 
 _SCRIPTS = (".py", ".sh", ".bash", ".pl", ".r", ".rb", ".js", ".jl", ".m", ".awk", ".lua")
+_VALUES = (str, os.PathLike, int, float, tuple, list, dict, set, frozenset)
+_LONGEST_TEXT = 1000
 _SIDE_FILE = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x0f])")  # in an ONNX tensor's protobuf
 
 
@@ -45,11 +47,36 @@ def _bound_values(given: Any) -> dict[str, Any]:
         values = dict(inspect.getclosurevars(given).nonlocals)
     else:
         values = {} if inspect.isclass(given) else getattr(getattr(given, "__self__", given), "__dict__", {})
-    return {key: value for key, value in values.items() if isinstance(value, str | os.PathLike | int | float | tuple)}
+    return {key: value for key, value in values.items() if isinstance(value, _VALUES) or _is_numpy(value)}
+
+
+def _is_numpy(value: Any) -> bool:
+    return type(value).__module__ == "numpy" and hasattr(value, "tolist")
 
 
 def _as_text(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, default=lambda other: f"<{type(other).__name__}>")
+    try:
+        text = json.dumps(_plain(value), sort_keys=True)
+    except RecursionError:  # it holds itself
+        return f"<{type(value).__name__}>"
+    if len(text) > _LONGEST_TEXT or holds_secret(text.replace('": ', "=")):  # such as {"token": …}
+        return f"<{hashlib.pbkdf2_hmac('sha256', text.encode(), b'shardrun', 100_000).hex()[:32]}>"
+    return text
+
+
+def _plain(value: Any) -> Any:
+    """What JSON can hold, in an order that is the same in every process. Any other object goes by its class."""
+    if _is_numpy(value):
+        return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()] if value.dtype.kind != "O" else "<ndarray>"
+    if isinstance(value, dict):
+        return {key if isinstance(key, str) else _as_text(key): _plain(part) for key, part in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_as_text, value))
+    if isinstance(value, list | tuple):
+        return [_plain(part) for part in value]
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    return value if isinstance(value, str | int | float | None) else f"<{type(value).__name__}>"
 
 
 def _model(spec: ModelSpec) -> dict[str, str]:

@@ -1,0 +1,41 @@
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from shardrun.models.fingerprint import fingerprint
+from shardrun.models.spec import parse_model
+
+
+def closure(value):
+    return lambda path: value
+
+
+def bound(value):
+    return partial(print, value)
+
+
+def facts(model):
+    return fingerprint(parse_model(model, None, {}), model)[0]
+
+
+@pytest.mark.parametrize("make", [closure, bound])
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        (["cat"], ["dog"]),
+        ({"size": 1}, {"size": 2}),
+        ({"a", "b"}, {"a", "c"}),
+        ((Path("a"),), (Path("b"),)),
+        ({(1, 2): 1, "a": 1}, {(1, 3): 1, "a": 1}),
+        (np.zeros(2000), np.eye(1, 2000, 1000)[0]),
+        (np.float32(0.5), np.float32(0.9)),
+    ],
+)
+def test_the_values_that_a_model_was_made_with_tell_it_from_another(make, one, other):
+    assert facts(make(one)) == facts(make(one)) != facts(make(other))
+
+
+def test_a_secret_among_them_is_not_shown():
+    assert "hunter2" not in str(facts(closure({"api_key": "hunter2"})))
