@@ -120,7 +120,8 @@ def _read_program(path: str, device: str) -> Any:
     """torch loads weights where they were exported. If that fails it logs the cause, and raises an error without it."""
     with zipfile.ZipFile(path) as archive:
         texts = [archive.read(name) for name in archive.namelist() if name.endswith(".json")]
-    for gpu in {f"cuda:{int(index or 0)}" for text in texts for index in _SAVED_GPU.findall(text)} - {device}:
+    at_hand = {device, "cuda:0"} if torch.cuda.is_initialized() else {device}  # type: ignore[no-untyped-call]
+    for gpu in {f"cuda:{int(index or 0)}" for text in texts for index in _SAVED_GPU.findall(text)} - at_hand:
         raise UsageError(
             f"{path} was exported on {gpu}, and torch loads it only there. This worker has {device}.\n"
             "Export it again after model.cpu(), with inputs on the CPU. It then runs on any device."

@@ -4,8 +4,8 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 from shardrun.errors import StorageError, UsageError
 from shardrun.models import faults
@@ -14,6 +14,7 @@ from shardrun.worker.board import Board
 from shardrun.worker.messages import Outcome, Returned, Spoiled
 from shardrun.worker.predictor import Predictor
 from shardrun.worker.queues import MOST_AT_ONCE, Queues
+from shardrun.worker.saver import Saver
 from shardrun.worker.sizing import Sizes, shape_of
 from shardrun.worker.turns import Turns, is_brief
 from shardrun.worker.work import Context, Entry, Work
@@ -24,11 +25,7 @@ MOST_LOADERS = 128
 _MOST_WAITING_LOADERS = 64
 _QUICK = 0.01
 """A thread takes as many entries at once as it gets through in this time, since each hand-over has a cost."""
-_QUICK_SAVE = 0.0004
-_LONGEST_GROUP = 0.1
-"""Of writing, and of flushing, before results move on. A signal leaves a worker one second to publish them."""
 _LONG_CALL = 2.0
-_RAISED = object()
 
 T = TypeVar("T")
 
@@ -52,9 +49,9 @@ class Pipeline:
         self._board = board
         self._listener = listener
         self.predictor = Predictor(context, self.sizes, board, self._to_savers, self._failed)
-        self._turns = Turns(used=light)
+        self._saver = Saver(context, self.queues, board, listener.outcomes, self._failed)
+        self._turns = Turns(used=light and not brief.pieces)
         self._savers = 0
-        self._saving_is_quick = False
         least = 8 if context.has_own_save else 2
         self._most_savers = min(32, max(least, context.storage.raw.parallel, 2 * brief.placement.threads))
         self._before: dict[str, float] = {}
@@ -77,7 +74,7 @@ class Pipeline:
             self._add_loaders(min(self.queues.loaders, _MOST_WAITING_LOADERS - self.queues.loaders))
         self.queues.wake_savers()
         # Savers that never wait for the storage would only queue for the GIL.
-        if self.queues.savers_are_behind and self._savers < self._most_savers and not self._saving_is_quick:
+        if self.queues.savers_are_behind and self._savers < self._most_savers and not self._saver.is_quick:
             self._add_saver()
         since = self.queues.predicting_since
         if since and time.monotonic() - since > _LONG_CALL and self.queues.backlog:
@@ -102,7 +99,7 @@ class Pipeline:
 
     def _add_saver(self) -> None:
         self._savers += 1
-        self._start("save", self.queues.next_to_save, self._save_some)
+        self._start("save", self.queues.next_to_save, self._saver.save)
 
     def _start(self, name: str, wait_for: Callable[[int], list[T]], process: Callable[[list[T]], float]) -> None:
         """`process` returns the seconds that grow with the number of tasks."""
@@ -157,69 +154,6 @@ class Pipeline:
         self.queues.predicted(entries)
         if not self._savers:
             self._add_saver()
-
-    def _save_some(self, entries: list[Entry]) -> float:
-        """Write them all, then flush them all, then publish: the disk takes them, and their folder, in one go."""
-        started, writing, encoding = time.monotonic(), 0.0, 0.0
-
-        def write(entry: Entry) -> None:
-            nonlocal writing, encoding
-            began = time.monotonic()
-            encoding += entry.work.begin_saving(entry)
-            writing += time.monotonic() - began
-
-        try:
-            for written in self._in_groups(entries, write):
-                for flushed in self._in_groups(written, lambda entry: entry.work.flush()):
-                    self._finish(flushed)
-        finally:
-            self._board.clear()
-            self.queues.saved(len(entries))
-        seconds = time.monotonic() - started
-        self._context.spend("save", encoding)
-        self._context.spend("storage", seconds - encoding)
-        self._saving_is_quick = seconds < _QUICK_SAVE * len(entries)
-        return writing if self._context.storage.raw.parallel == 1 else seconds
-
-    def _in_groups(self, entries: list[Entry], step: Callable[[Entry], None]) -> Iterator[list[Entry]]:
-        """Yield those that pass `step`: all together, unless it is slow, or meets a fault that ends the worker."""
-        passed, since = list[Entry](), time.monotonic()
-        try:
-            for entry in entries:
-                if self._try(entry, step) is not _RAISED:
-                    passed.append(entry)
-                if time.monotonic() - since > _LONGEST_GROUP:
-                    yield passed
-                    passed, since = [], time.monotonic()
-        except Exception:
-            yield passed
-            raise
-        yield passed
-
-    def _finish(self, entries: list[Entry]) -> None:
-        outcomes = list[Outcome]()
-        try:
-            for entry in entries:
-                work = entry.work
-                if (outcome := self._try(entry, work.finish)) is _RAISED:
-                    continue
-                entry.value = None
-                if outcome:
-                    outcomes.append(outcome)
-                if work.ticket.alone and not work.exhausted:
-                    self.queues.add([work])
-        finally:
-            self._listener.outcomes(outcomes)
-
-    def _try(self, entry: Entry, step: Callable[[Entry], object]) -> Any:
-        self._board.show(entry.work.ticket.id, entry.part, "save")
-        try:
-            return step(entry)
-        except BaseException as error:
-            if entry.skip:  # no code of the handler's ran
-                raise
-            self._failed([entry], "save", error)
-            return _RAISED
 
     def _failed(self, entries: list[Entry], stage: str, error: BaseException) -> None:
         """Try again, or give up. A batch's entries are loaded afresh, since `predict` may have changed them."""

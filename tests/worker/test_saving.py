@@ -12,15 +12,16 @@ from shardrun.job.claims import Claim
 from shardrun.job.outputs import Outputs
 from shardrun.models.spec import ModelSpec
 from shardrun.storage import PatientStorage, mounts, patient, posix
-from shardrun.worker import pipeline, queues
+from shardrun.worker import queues
 from shardrun.worker.board import Board
 from shardrun.worker.filework import FileWork
 from shardrun.worker.messages import Brief, Ticket
+from shardrun.worker.saver import Saver
 from shardrun.worker.sizing import Sizes
 from shardrun.worker.work import Context, Entry
 
 
-class Saver:
+class Saving:
     def __init__(self, folder):
         self.out, self.reported = folder / "out", []
         self.out.mkdir()
@@ -31,10 +32,14 @@ class Saver:
     def outcomes(self, outcomes):
         self.reported += [outcome.ticket for outcome in outcomes]
 
+    def failed(self, entries, stage, error):
+        raise error
+
     def save(self, count):
         works = [FileWork(self.context, Ticket(at, Claim(str(at), str(at)))) for at in range(count)]
         entries = [Entry(work, work.ticket.claim.item, value=[1]) for work in works]
-        pipeline.Pipeline(self.context, Board(), self)._save_some(entries)
+        waiting = queues.Queues(Sizes(1, None), True, self.context.spend)
+        Saver(self.context, waiting, Board(), self.outcomes, self.failed).save(entries)
 
     def published(self):
         return sorted(int(path.name) for path in self.out.iterdir() if path.is_file())
@@ -47,8 +52,8 @@ class Saver:
 @pytest.fixture
 def now(monkeypatch):
     clock = [1.0]
-    for module in (pipeline, queues):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    for module in ("saver", "queues"):
+        monkeypatch.setattr(f"shardrun.worker.{module}.time", SimpleNamespace(monotonic=lambda: clock[0]))
     return clock
 
 
@@ -56,10 +61,9 @@ def now(monkeypatch):
 def make_saver(tmp_path, monkeypatch, now):
     def make(filesystem="ext4"):
         monkeypatch.setattr(mounts, "filesystem_of", lambda path: filesystem)
-        return Saver(tmp_path)
+        return Saving(tmp_path)
 
     monkeypatch.setattr(patient, "_PAUSES", ())
-    monkeypatch.setattr(pipeline.Pipeline, "_start", lambda *_: None)
     return make
 
 
