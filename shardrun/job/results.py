@@ -12,7 +12,7 @@ from shardrun.job.belongings import OwnFolders, lost_names
 from shardrun.job.failures import Failure
 from shardrun.job.outputs import Survey
 from shardrun.job.pieces import PieceOutputs
-from shardrun.job.plans import Planned, Plans
+from shardrun.job.plans import Planned, Plans, number_of
 from shardrun.job.record import Record
 from shardrun.job.selection import Selection
 from shardrun.job.variants import outputs_of
@@ -108,6 +108,6 @@ def _from_pieces(storage: PatientStorage) -> Iterator[Result]:
 def _keys(entry: Planned, name: str) -> Iterator[Result]:
     """What the lines of a piece that failed as a whole would have begun with."""
     if entry.table:
-        piece = entry.table.piece(int(name.rpartition("-")[2]))
+        piece = entry.table.piece(number_of(name))
         return ({"row": row} for row in range(piece.first_row, piece.first_row + piece.rows))
     return ({"item": item} for item in entry.inputs)

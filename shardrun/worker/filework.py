@@ -16,9 +16,8 @@ from shardrun.job import layout
 from shardrun.models.command import CommandError
 from shardrun.storage import FAULTS
 from shardrun.worker.messages import Done, Failed, Outcome, Returned, Ticket
-from shardrun.worker.work import Context, Entry, StoredItem, Work
+from shardrun.worker.work import MOST_CHANGES, Context, Entry, StoredItem, Work
 
-_MOST_CHANGES = 3
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _EXTENSION = re.compile(r"(\.[A-Za-z0-9]{1,8}){1,2}\Z")
 
@@ -71,7 +70,6 @@ class FileWork(Work):
         if entry.skip:
             return 0.0
         context, result, started = self.context, entry.value, time.monotonic()
-        self._encoded = None
         written = self._path is not None and os.path.lexists(self._path)
         if written and (result is None or (isinstance(result, Path) and result == self._path)):
             self._size = self._check_written()
@@ -154,7 +152,7 @@ class FileWork(Work):
             return None
         if now and now[0] < 0:  # moved or removed, perhaps by the handler: the result may be all that is left of it
             return None
-        if self.ticket.changes >= _MOST_CHANGES:
+        if self.ticket.changes >= MOST_CHANGES:
             raise ItemError(f"{entry.name} changes whenever it is processed. A handler must not write to its input.")
         return Returned(self.ticket.id, now, self.ticket.changes + 1)
 

@@ -17,7 +17,7 @@ from shardrun.job.failures import Failure
 from shardrun.job.pieces import PieceOutputs
 from shardrun.worker.blame import failure_of
 from shardrun.worker.messages import Done, Failed, Outcome, Returned, Ticket
-from shardrun.worker.work import Context, Entry, StoredItem, Work, spare_folder
+from shardrun.worker.work import MOST_CHANGES, Context, Entry, StoredItem, Work, spare_folder
 
 _ARRAY_SUFFIXES = (".npy", ".npz", ".parquet")
 
@@ -119,7 +119,7 @@ class PieceWork(Work):
             return Returned(ticket.id)
         if self._unreadable:
             return Failed(ticket.id, self._unreadable, 0.0)
-        if self._changed and ticket.changes < 3:
+        if self._changed and ticket.changes < MOST_CHANGES:
             return Returned(ticket.id, self._changed, ticket.changes + 1)
         if first and first.failure and not self._began and not ticket.lenient:
             failure = replace(first.failure, item=ticket.claim.item)

@@ -18,6 +18,9 @@ from shardrun.job.outputs import Outputs
 from shardrun.storage import PatientStorage, Storage
 from shardrun.worker.messages import Brief, Outcome, Ticket
 
+MOST_CHANGES = 3
+"""How often a ticket is put off because its input changed while it was read."""
+
 
 @dataclass(frozen=True)
 class Context:
