@@ -13,6 +13,10 @@ class UsageError(ShardrunError):
     """Nothing could be done: bad arguments, no matching input, a model that does not load, another job's OUT."""
 
 
+class DeviceError(UsageError):
+    """A built-in model cannot run on this worker's GPU. The machine's other GPUs may be fine."""
+
+
 class NoJobError(UsageError):
     """OUT holds no job, or none yet."""
 
@@ -31,6 +35,10 @@ class ItemError(ShardrunError):
     """One item cannot be processed, for a reason that the message gives in full."""
 
     exit_code = 1
+
+
+class HalfPrecisionError(ItemError):
+    """An output is NaN or infinite in half precision, so its batch is to be run again in float32."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -110,9 +110,11 @@ class Settings:
         "Numbers as in nvidia-smi (0,2), UUIDs, idle, idle:N or none. "
         "Default: all that are visible; under a scheduler, those it gave.",
     )  # fmt: skip
-    workers_per_gpu: int = _option(
-        "Devices", 1, values.count, "N", "Processes per GPU. Without GPUs the CPU counts as one device. Default: 1."
-    )
+    workers_per_gpu: int | None = _option(
+        "Devices", None, values.count_or_auto, "N",
+        "Processes per GPU. Without GPUs the CPU counts as one device. "
+        "Default: for a built-in model on a GPU, as many as the cores and memory warrant; otherwise 1.",
+    )  # fmt: skip
     require_gpu: bool = _switch("Devices", "Having no GPU is an error, not a notice.")
     gpu_memory: float | int | None = _option(
         "Devices", None, values.fraction_or_size, "CAP", "Each worker's cap: 0.4 or 6GiB. Default: grow as needed."

@@ -30,7 +30,8 @@ def write_script(
     scheduler: Scheduler, resources: Resources, settings: Settings, source: str, out: str, logs: str
 ) -> Script:
     words = Words()
-    request = Request(resources, logs if re.fullmatch(r"[\w./+-]+", logs) else None, settings.workers_per_gpu > 1)
+    shares_gpus = (settings.workers_per_gpu or 1) > 1
+    request = Request(resources, logs if re.fullmatch(r"[\w./+-]+", logs) else None, shares_gpus)
     parts = (
         _header(scheduler, request),
         _log(scheduler, logs),

@@ -3,6 +3,7 @@
 from shardrun.devices.choose import Busy, Choice, choose_devices
 from shardrun.devices.cpus import allotted_cpus
 from shardrun.devices.device import CPU, Device, Grant
+from shardrun.devices.memory import allotted_memory
 from shardrun.devices.nvml import Gpu, Machine, sample, survey
 from shardrun.devices.request import GpuRequest, parse_gpus
 
@@ -16,6 +17,7 @@ __all__ = [
     "Grant",
     "Machine",
     "allotted_cpus",
+    "allotted_memory",
     "choose_devices",
     "parse_gpus",
     "sample",

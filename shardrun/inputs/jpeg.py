@@ -18,7 +18,7 @@ try:
 except ImportError:  # it is installed only beside the resizer that takes its pixels as they are
     simplejpeg = None
 
-_LARGEST_FILE = 2**28
+_USUAL_FILE, _LARGEST_FILE = 2**19, 2**28
 _METADATA, _START_OF_SCAN = 0xE1, 0xDA
 
 
@@ -27,15 +27,19 @@ def read_jpeg(item: Item, max_pixels: int, at_least: int | None = None) -> NDArr
     if simplejpeg is None or not item.name.lower().endswith((".jpg", ".jpeg")):
         return None
     with item.open() as file:
-        if not file.seekable() or (size := file.seek(0, os.SEEK_END)) > _LARGEST_FILE:
+        if not file.seekable():
             return None
-        file.seek(0)
-        data = file.read(size)
+        data = file.read(_USUAL_FILE)
+        if len(data) == _USUAL_FILE:
+            if file.seek(0, os.SEEK_END) > _LARGEST_FILE:
+                return None
+            file.seek(0)
+            data = file.read()
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
         if colours not in ("YCbCr", "Gray") or height * width > max_pixels:
             return None
-        shrink = max(by for by in (1, 2, 4, 8) if by == 1 or (at_least and min(height, width) // at_least >= by))
+        shrink = max(by for by in (1, 2, 4, 8) if by == 1 or min(height, width) // at_least >= by) if at_least else 1
         height, width = -(-height // shrink), -(-width // shrink)
         pixels = simplejpeg.decode_jpeg(data, "RGBX", min_height=height, min_width=width, min_factor=shrink)
         # Pillow reads a header in Python, so it is asked only if there is EXIF or XMP.

@@ -105,9 +105,10 @@ class Claims:
         self._peers.has_owner(placeholder)
         return owner
 
-    def published(self, claim: Claim) -> None:
-        """Forget a claim whose output is there. Publishing has removed its placeholders."""
-        self.held.pop(claim.output, None)
+    def published(self, *claims: Claim) -> None:
+        """Forget claims whose outputs are there. Publishing has removed their placeholders."""
+        for claim in claims:
+            self.held.pop(claim.output, None)
 
     def fail(self, claim: Claim, failure: Failure) -> None:
         record = layout.failure_record(claim.output)

@@ -22,6 +22,7 @@ class Setup:
     can_pack: bool
     utilisation: float | None = None
     throttled: tuple[str, ...] = ()
+    offers_fp16: bool = False
 
 
 def shares(seconds: Seconds) -> dict[str, float]:
@@ -65,6 +66,8 @@ def advice(seconds: Seconds, setup: Setup) -> str | None:
         return f"{busy}, on a GPU slowed by: {', '.join(setup.throttled)}; check its cooling and power"
     if setup.gpus and setup.utilisation is not None and setup.utilisation < 60:
         return f"{busy}, but the GPU was only {setup.utilisation:.0f} % busy; {more or 'ask for more CPUs'}"
+    if setup.gpus and setup.offers_fp16:
+        return f"{busy}; try -o precision=fp16 with a new OUT, or run the same command on more GPUs"
     if not setup.gpus and more:
         return f"{busy}; {more}, or use a GPU"
     return f"{busy}; to go faster, run the same command on more {'GPUs' if setup.gpus else 'machines'}"

@@ -1,8 +1,13 @@
 """What a worker tells a model about its place, and what a built-in model tells the worker."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from shardrun.handler import Handler
+
+FIRST_BATCH_ON_A_GPU = 32
+"""Smaller batches only measure how long it takes to launch kernels."""
 
 
 @dataclass(frozen=True)
@@ -29,3 +34,25 @@ class BuiltIn(Handler):
 
     weights: str | None = None
     """A digest of weights that came from a hub, the same on every machine. Local files are hashed by the runner."""
+
+    fast_paths: Sequence[str] = ()
+    """For the log: those that passed their trials."""
+
+    offers_fp16 = False
+    """It runs in float32, and takes `-o precision=fp16`."""
+
+    first_batch = 1
+    """Where the search for a batch size starts."""
+
+    overlaps = False
+    """Whether `start` leaves the device at work, so that the next batch is worth starting before this one ends."""
+
+    def start(self, batch: list[Any]) -> Callable[[], list[Any]]:
+        """Give a batch to the device. The function that is returned waits for it, and gives the results."""
+        raise NotImplementedError
+
+    def predict(self, batch: list[Any]) -> list[Any]:
+        return self.start(batch)()
+
+    def free_memory(self) -> None:
+        """A batch ran out of memory: give up what is held only for speed."""

@@ -1,20 +1,26 @@
-"""Tell a device's faults apart by what the runtimes say, without importing any of them."""
+"""Tell a device's faults apart, by what the runtimes say and by asking CUDA, without importing any of them."""
 
+import contextlib
 import gc
 import re
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from shardrun.errors import ItemError
 
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|CUBLAS_STATUS_ALLOC_FAILED|CUDNN_STATUS_ALLOC_FAILED|Unable to find a valid cuDNN algorithm"
-    r"|unable to find an engine|can't allocate memory|Failed to allocate memory for requested buffer"
-    r"|is smaller than requested bytes|RESOURCE_EXHAUSTED.*(allocat|memory)|OOM when allocating"
+    r"out of memory|CU(BLAS_STATUS|DNN_STATUS|FFT)_ALLOC_FAILED|CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"
+    r"|CUBLAS_STATUS_NOT_INITIALIZED.{0,20}cublasCreate|can't allocate memory"
+    r"|Failed to allocate memory for requested buffer|is smaller than requested bytes"
+    r"|RESOURCE_EXHAUSTED.*(allocat|memory)|OOM when allocating"
     # On a MIG instance or a Jetson, torch fails this assertion while it words its own out-of-memory error.
     r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator",
     re.IGNORECASE,
 )
+_NO_ENGINE = re.compile("unable to find (an engine|a valid cuDNN algorithm)", re.IGNORECASE)
+"""cuDNN has no room to work in, or, more often, it is not the cuDNN that torch was built with."""
+_LITTLE_MEMORY = 2**29
 _STICKY = re.compile(
     r"device-side assert|illegal memory access|illegal address|unspecified launch failure|launch timed out"
     r"|illegal instruction was encountered|misaligned address|invalid program counter|hardware stack error"
@@ -25,24 +31,72 @@ _STICKY = re.compile(
 )
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether a smaller batch might fit. The process is unharmed."""
+class BrokenContextError(RuntimeError):
+    """CUDA fails even when it is only asked to wait, so every later call in this process will fail too."""
+
+
+def is_out_of_memory(error: BaseException, has_worked: bool = False) -> bool:
+    """Whether a smaller batch might fit. `has_worked` says that the model has passed a batch in this process."""
     return any(
-        isinstance(each, MemoryError) or type(each).__name__ == "OutOfMemoryError" or _OUT_OF_MEMORY.search(str(each))
+        isinstance(each, MemoryError)
+        or type(each).__name__ == "OutOfMemoryError"
+        or _OUT_OF_MEMORY.search(str(each))
+        or (_NO_ENGINE.search(str(each)) and (has_worked or _little_is_free()))
         for each in _chain(error)
     )
 
 
 def spoils_the_process(error: BaseException) -> bool:
     """Whether every later CUDA call in this process will fail too."""
-    return any(_STICKY.search(str(each)) for each in _chain(error))
+    return any(isinstance(each, BrokenContextError) or _STICKY.search(str(each)) for each in _chain(error))
+
+
+def is_the_devices(error: BaseException) -> bool:
+    """Whether it says something of this GPU at this moment, and nothing of the model or the installation."""
+    return is_out_of_memory(error) or spoils_the_process(error)
+
+
+def wait_for_device() -> None:
+    """Wait for all that torch has given to the GPU, on any stream, if this process uses one."""
+    if cuda := _cuda():
+        cuda.synchronize()
+
+
+def true_cause(error: BaseException) -> BaseException:
+    """Ask CUDA after a failed call: a kernel's fault surfaces in whichever call comes next, even as lack of memory."""
+    try:
+        wait_for_device()
+    except Exception as fault:
+        return error if spoils_the_process(error) else BrokenContextError(first_line(fault))
+    return error
 
 
 def free_memory() -> None:
     """Give back what a failed call held. Call it outside the `except` block, whose traceback keeps tensors alive."""
     gc.collect()
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+    if cuda := _cuda():
+        with contextlib.suppress(RuntimeError):  # the next call meets the same fault, and is judged for it
+            cuda.empty_cache()
+
+
+def first_line(error: BaseException) -> str:
+    """The cause. CUDA's errors follow it with advice on debugging, and TorchScript's put a traceback before it."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    if "TorchScript" in lines[0]:
+        return next((line for line in reversed(lines) if re.match(r"[\w.]+Error: ", line)), lines[-1])
+    return lines[0]
+
+
+def _cuda() -> Any:
+    cuda = sys.modules.get("torch.cuda")
+    return cuda if getattr(cuda, "is_initialized", bool)() else None  # another thread may be importing it
+
+
+def _little_is_free() -> bool:
+    try:
+        return bool((cuda := _cuda()) and cuda.mem_get_info()[0] < _LITTLE_MEMORY)
+    except RuntimeError:
+        return False
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -32,6 +32,8 @@ def fingerprint(spec: ModelSpec, given: Any = None) -> tuple[Facts, str]:
             return _command(spec.command)
         facts = {"model": _model(spec)}
         for key, value in (_bound_values(given) | spec.options).items():
+            if spec.is_built_in and key == "fast_paths":  # they agree with the plain ones, so machines may differ
+                continue
             text = os.fsdecode(value) if isinstance(value, str | os.PathLike) else _as_text(value)
             facts[f"-o {key}"] = _word(text, key)
         return facts, _source(spec, given)

@@ -1,18 +1,27 @@
 """The tasks that are one pass through a Transformers model: classify, embed, detect and segment."""
 
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from shardrun.errors import ItemError
-from shardrun.models import faults
+from shardrun.errors import HalfPrecisionError, ItemError
+from shardrun.models import faults, hf_batching
 from shardrun.models.base import BuiltIn
 from shardrun.models.hf_files import read_json
-from shardrun.models.hf_inputs import Loaded, Source, TextReader
+from shardrun.models.hf_inputs import Loaded, Source, TextReader, Tokens
 from shardrun.models.hf_pooling import Pooling
+from shardrun.models.network import Array
 from shardrun.models.options import Options
+from shardrun.models.torch_transfer import Transfers
+
+Inputs = dict[str, Tensor]
+
+_DECODED = ("logits", "pred_boxes", "class_queries_logits", "masks_queries_logits")
 
 
 class HfHandler(BuiltIn):
@@ -25,28 +34,32 @@ class HfHandler(BuiltIn):
         self.model = model
         self.reader = reader
         self.include = reader.include
+        self.transfers = Transfers(str(model.device))
+        self._peaks: list[Tensor] = []
         if isinstance(reader, TextReader):  # a decoder that classifies finds a padded row's last real token by this
             model.config.get_text_config().pad_token_id = reader.pad_token
         self.set_up(options)
         reader.pads = self.ignores_padding()
+        if not isinstance(self, OneRowEach):
+            model.register_forward_hook(torch.compiler.disable(self._note_peaks))  # type: ignore[no-untyped-call]
 
     def ignores_padding(self) -> bool:
         """Try it: despite a mask, XLNet reads the last position, and convolutions and norms reach along a sequence."""
         pair = self.reader.examples()
-        if not pair:
+        if not pair or "attention_mask" not in pair[0].tensors:
             return False
         try:
             with torch.inference_mode():
-                alone, padded = (self.outputs(batch)[0].float() for batch in (pair[:1], pair))
+                alone, padded = (self.outputs(self.collate(batch))[0].float() for batch in (pair[:1], pair))
         except (RuntimeError, IndexError, ValueError) as error:  # the examples may be too short for it
-            if faults.is_out_of_memory(error) or faults.spoils_the_process(error):
+            if faults.is_the_devices(error):
                 raise
             return False
         margin = max(1e-3, 4 * torch.finfo(self.model.dtype).eps)
         return bool((padded[: len(alone)] - alone).abs().max() <= margin * alone.abs().max())
 
-    def outputs(self, batch: list[Loaded]) -> Tensor:
-        logits: Tensor = self.model(**self.collate(batch)).logits
+    def outputs(self, inputs: Inputs) -> Tensor:
+        logits: Tensor = self.model(**inputs).logits
         return logits
 
     def set_up(self, options: Options) -> None:
@@ -55,39 +68,103 @@ class HfHandler(BuiltIn):
     def run(self, batch: list[Loaded]) -> list[Any]:
         raise NotImplementedError
 
-    def load(self, item: Any) -> Loaded:
-        loaded: Loaded = self.reader.load(item)
-        return loaded
+    def load(self, item: Any) -> Any:
+        return self.reader.load(item)
 
-    def predict(self, batch: list[Loaded]) -> list[Any]:
-        with torch.inference_mode():
-            return self.run(batch)
+    def start(self, batch: list[Any]) -> Callable[[], list[Any]]:
+        self._peaks.clear()
+        try:
+            with torch.inference_mode():
+                results = self.run(batch)
+        except (RuntimeError, ValueError) as error:  # sampling, for one, raises at a NaN
+            if not faults.is_the_devices(error):
+                self._check_peaks()
+            raise
+        self._check_peaks()
+        return lambda: results
 
-    def collate(self, batch: list[Loaded], side: str = "right") -> dict[str, Tensor]:
+    def collate(self, batch: list[Loaded], side: str = "right") -> Inputs:
         """Pad, stack and move to the device. On the right, so that no token's position depends on its neighbours."""
         inputs = {}
         for key in batch[0].tensors:
-            fill = self.reader.pad_token if key == "input_ids" else 0
-            tensor = pad_sequence([one.tensors[key] for one in batch], True, fill, side)
-            inputs[key] = tensor.to(self.model.device, self.model.dtype if tensor.is_floating_point() else None)
+            tensors = [one.tensors[key] for one in batch]
+            if len({tensor.shape for tensor in tensors}) == 1:
+                host = torch.stack(
+                    tensors, out=self.transfers.buffer((len(batch), *tensors[0].shape), tensors[0].dtype)
+                )
+            else:
+                host = pad_sequence(tensors, True, self.reader.pad_token if key == "input_ids" else 0, side)
+            tensor = self.transfers.upload(host)
+            inputs[key] = tensor.to(self.model.dtype) if tensor.is_floating_point() else tensor
         return inputs
 
+    def require_finite(self, values: Array) -> None:
+        if not np.isfinite(values).all():
+            kind = ItemError if self.model.dtype == torch.float32 else HalfPrecisionError
+            raise kind("The model's output is not a number.")
 
-def _finite(values: Tensor) -> Tensor:
-    values = values.float().cpu()
-    if not values.isfinite().all():
-        raise ItemError("The model's output is not a number. With -o precision=fp16, try bf16 or fp32.")
-    return values
+    def _note_peaks(self, model: Any, inputs: Any, output: Any) -> None:
+        """The library's decoding would turn a NaN into a class or a word, so each pass's logits are looked at."""
+        if isinstance(output, Mapping):
+            self._peaks += [output[key].amax().float() for key in _DECODED if key in output]
+
+    def _check_peaks(self) -> None:
+        if self._peaks:
+            self.require_finite(torch.stack(self._peaks).cpu().numpy())
 
 
-class Classify(HfHandler):
+class OneRowEach(HfHandler):
+    """A task that turns each item into one row of numbers. Its texts are tokenised together, and sorted by length."""
+
+    def rows(self, inputs: Inputs) -> Tensor:
+        return self.outputs(inputs)
+
+    def results(self, rows: Tensor) -> list[Any]:
+        return list(rows.numpy())
+
+    def load(self, item: Any) -> Any:
+        reader = self.reader
+        return reader.defer(*reader.read(item)) if isinstance(reader, TextReader) else reader.load(item)
+
+    def start(self, batch: list[Any]) -> Callable[[], list[Any]]:
+        with torch.inference_mode():
+            if isinstance(self.reader, TextReader):
+                tokens = self.reader.tokenise(batch)
+                parts = hf_batching.parts_by_length([len(each["input_ids"]) for each in tokens], self._budget())
+                rows = torch.cat([self.rows(self._padded([tokens[place] for place in part])) for part in parts])
+            else:
+                parts, rows = [list(range(len(batch)))], self.rows(self.collate(batch))
+            wait = self.transfers.download({"rows": rows.float()})
+
+        def finish() -> list[Any]:
+            self.require_finite(found := wait()["rows"])
+            return self.results(torch.from_numpy(found[np.argsort(list(itertools.chain(*parts)))]))
+
+        return finish
+
+    def _budget(self) -> hf_batching.Budget:
+        budget = hf_batching.ON_A_CPU if self.device == "cpu" else hf_batching.ON_A_GPU
+        return budget if self.reader.pads else budget._replace(padding=0)
+
+    def _padded(self, part: list[Tokens]) -> Inputs:
+        """The first is the longest."""
+        keys = list(part[0])
+        host = self.transfers.buffer((len(keys), len(part), len(part[0]["input_ids"])), torch.long)
+        for key, table in zip(keys, host.numpy(), strict=True):
+            table.fill(self.reader.pad_token if key == "input_ids" else 0)
+            for row, tokens in zip(table, part, strict=True):
+                row[: len(tokens[key])] = tokens[key]
+        return dict(zip(keys, self.transfers.upload(host).unbind(), strict=True))
+
+
+class Classify(OneRowEach):
     options = ("top_k",)
 
     def set_up(self, options: Options) -> None:
         self.top_k = min(options.integer("top_k", 5), self.model.config.num_labels)
 
-    def run(self, batch: list[Loaded]) -> list[Any]:
-        best = self._scores(_finite(self.outputs(batch))).topk(self.top_k)
+    def results(self, rows: Tensor) -> list[Any]:
+        best = self._scores(rows).topk(self.top_k)
         labels = self.model.config.id2label
         return [
             {"predictions": [{"index": i, "label": labels[i], "score": s} for i, s in zip(*row, strict=True)]}
@@ -103,7 +180,7 @@ class Classify(HfHandler):
         return logits.softmax(1)
 
 
-class EmbedText(HfHandler):
+class EmbedText(OneRowEach):
     suffix = ".npy"
     options = ("pooling", "normalize", "prompt")
 
@@ -122,24 +199,24 @@ class EmbedText(HfHandler):
             tokens = self.reader.tokenizer(self.prompt.strip())["input_ids"]
             self.skipped = len(tokens) - (tokens[-1] in self.reader.tokenizer.all_special_ids)
 
-    def load(self, item: Any) -> Loaded:
+    def load(self, item: Any) -> Any:
         text, name = self.reader.read(item)
         text = (self.prompt + text).strip()  # to some tokenizers, a file's last line feed is a token
-        loaded: Loaded = self.reader.encode(text.lower() if self.lower_case else text, name)
-        return loaded
+        return self.reader.defer(text.lower() if self.lower_case else text, name)
 
-    def outputs(self, batch: list[Loaded]) -> Tensor:
-        tokens: Tensor = self.network(**self.collate(batch)).last_hidden_state
+    def outputs(self, inputs: Inputs) -> Tensor:
+        tokens: Tensor = self.network(**inputs).last_hidden_state
         return tokens
 
-    def run(self, batch: list[Loaded]) -> list[Any]:
-        tokens = self.outputs(batch).float()
-        mask = pad_sequence([torch.ones_like(one.tensors["input_ids"]) for one in batch], True).to(tokens.device)
+    def rows(self, inputs: Inputs) -> Tensor:
+        tokens = self.outputs(inputs).float()
+        mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"])).clone()  # no mask, no padding
         mask[:, : self.skipped] = 0
-        return list(_finite(self.pooling(tokens, mask)).numpy())
+        vectors: Tensor = self.pooling(tokens, mask)
+        return vectors
 
 
-class EmbedImage(HfHandler):
+class EmbedImage(OneRowEach):
     suffix = ".npy"
     options = ("normalize",)
 
@@ -147,9 +224,9 @@ class EmbedImage(HfHandler):
         self.normalize = options.flag("normalize", False)
         self.network = getattr(self.model, "get_image_features", self.model)  # the image half of CLIP and its kin
 
-    def run(self, batch: list[Loaded]) -> list[Any]:
-        vectors = _finite(_image_vectors(self.network(**self.collate(batch))))
-        return list((torch.nn.functional.normalize(vectors) if self.normalize else vectors).numpy())
+    def rows(self, inputs: Inputs) -> Tensor:
+        vectors = _image_vectors(self.network(**inputs)).float()
+        return torch.nn.functional.normalize(vectors) if self.normalize else vectors
 
 
 def _image_vectors(output: Any) -> Tensor:
@@ -171,7 +248,7 @@ class Detect(HfHandler):
 
     def run(self, batch: list[Loaded]) -> list[Any]:
         output = self.model(**self.collate(batch))
-        output.logits, output.pred_boxes = _finite(output.logits), _finite(output.pred_boxes)
+        output.logits, output.pred_boxes = output.logits.float().cpu(), output.pred_boxes.float().cpu()
         sizes = [one.content for one in batch]
         found = self.reader.processor.post_process_object_detection(output, self.threshold, sizes)
         return [list(map(self._describe, one["scores"], one["labels"], one["boxes"])) for one in found]
@@ -189,4 +266,5 @@ class Segment(HfHandler):
         maps = self.reader.processor.post_process_semantic_segmentation(
             output, target_sizes=[one.content for one in batch]
         )
-        return [classes.int().cpu().numpy() for classes in maps]
+        narrowest = torch.uint8 if self.model.config.num_labels <= 256 else torch.int32
+        return list(self.transfers.download({str(at): each.to(narrowest) for at, each in enumerate(maps)})().values())

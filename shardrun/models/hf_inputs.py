@@ -3,12 +3,15 @@
 A reader's `load` runs in many threads at once. What it returns is never changed, since a batch may be tried again.
 """
 
+import itertools
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 import transformers
 
@@ -23,6 +26,8 @@ log = logging.getLogger("shardrun")
 
 _NO_LIMIT = 10**9
 _MOST_CHARACTERS_PER_TOKEN = 100
+_TOKENISED_AT_ONCE = 128
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,31 @@ class Loaded:
     """The worker batches items that agree in this."""
     content: Any = None
     """What the task needs besides: the text, or the image's height and width."""
+
+    @property
+    def nbytes(self) -> int:
+        """What the worker limits its queues by."""
+        return _bytes_in([self.tensors, self.content])
+
+
+def _bytes_in(value: Any) -> int:
+    if isinstance(value, Mapping | list | tuple):
+        return sum(map(_bytes_in, value.values() if isinstance(value, Mapping) else value))
+    return len(value) if isinstance(value, str) else getattr(value, "nbytes", 0)
+
+
+class Text(NamedTuple):
+    """A text that is still to be tokenised, with others in one call."""
+
+    start: str
+    """As much of it as the model could take."""
+    is_whole: bool
+    name: str
+    shape: tuple[int, ...] = ()
+    """Texts of any length share a batch."""
+
+
+Tokens = dict[str, list[int]]
 
 
 def length_class(length: int) -> tuple[int]:
@@ -111,20 +141,45 @@ class TextReader(Reader):
             raise ItemError(f"This row has no text: its value is {'null' if value is None else type(value).__name__}.")
         return str(value), f"The row that begins {str(value)[:30]!r}"
 
-    def encode(self, text: str, name: str, special_tokens: bool = True) -> Loaded:
+    def defer(self, text: str, name: str) -> Text:
+        """What can be wrong with a text is found now, so that it does not fail the others of its batch."""
+        deferred = self._start_of(text, name)
+        if not deferred.start.strip() or _SURROGATE.search(deferred.start):
+            self.tokenise([deferred])
+        return deferred
+
+    def _start_of(self, text: str, name: str) -> Text:
         start = text[: self.limit * _MOST_CHARACTERS_PER_TOKEN]  # tokenizing takes far more memory than the text
-        encoded = self.tokenizer(start, add_special_tokens=special_tokens, return_special_tokens_mask=True)
-        tensors = {key: torch.tensor(values, dtype=torch.long) for key, values in encoded.items()}
-        added = tensors.pop("special_tokens_mask").bool()
-        if not len(added):
-            raise ItemError(f"{name} is empty, and this model needs at least one token.")
-        if len(added) > self.limit or len(start) < len(text):
-            message = "%s is longer than the %d tokens that the model takes. Only the start of such texts is used."
-            log.warning(message, name, self.limit, extra={"once": True})
-            keep = added | ((~added).cumsum(0) <= self.limit - added.sum())
-            tensors = {key: tensor[keep] for key, tensor in tensors.items()}
-        length = len(tensors["input_ids"])
-        return Loaded(tensors, length_class(length) if self.pads else (length,), start)
+        return Text(start, len(start) == len(text), name)
+
+    def encode(self, text: str, name: str, special_tokens: bool = True) -> Loaded:
+        deferred = self._start_of(text, name)
+        (tokens,) = self.tokenise([deferred], special_tokens)
+        length = len(tokens["input_ids"])
+        tensors = {key: torch.tensor(values, dtype=torch.long) for key, values in tokens.items()}
+        return Loaded(tensors, length_class(length) if self.pads else (length,), deferred.start)
+
+    def tokenise(self, texts: Sequence[Text], special_tokens: bool = True) -> list[Tokens]:
+        rows = []
+        for first in range(0, len(texts), _TOKENISED_AT_ONCE):
+            some = texts[first : first + _TOKENISED_AT_ONCE]
+            starts = [text.start for text in some]
+            encoded = self.tokenizer(starts, add_special_tokens=special_tokens, return_special_tokens_mask=True)
+            for text, values in zip(some, zip(*encoded.values(), strict=True), strict=True):
+                rows.append(self._within_limit(text, dict(zip(encoded, values, strict=True))))
+        return rows
+
+    def _within_limit(self, text: Text, tokens: Tokens) -> Tokens:
+        added = tokens.pop("special_tokens_mask")
+        if not added:
+            raise ItemError(f"{text.name} is empty, and this model needs at least one token.")
+        if len(added) <= self.limit and text.is_whole:
+            return tokens
+        message = "%s is longer than the %d tokens that the model takes. Only the start of such texts is used."
+        log.warning(message, text.name, self.limit, extra={"once": True})
+        special = np.array(added, bool)
+        keep = (special | ((~special).cumsum() <= self.limit - special.sum())).tolist()
+        return {key: list(itertools.compress(values, keep)) for key, values in tokens.items()}
 
     def _cell(self, row: Mapping[str, Any]) -> Any:
         if self._column is None:
@@ -191,8 +246,7 @@ class AudioReader(Reader):
 
     def examples(self) -> list[Loaded]:
         noise = torch.randn(self.rate, generator=torch.Generator().manual_seed(0)).numpy() / 10
-        pair = [self._extract(noise[: self.rate // 2]), self._extract(noise)]
-        return pair if "attention_mask" in pair[0].tensors else []
+        return [self._extract(noise[: self.rate // 2]), self._extract(noise)]
 
     def _extract(self, samples: Samples) -> Loaded:
         tensors = _unbatched(self.extractor(samples, sampling_rate=self.rate, return_tensors="pt"))

@@ -3,19 +3,22 @@
 import importlib.util
 import os
 import re
+import threading
 import warnings
 from typing import TYPE_CHECKING, Any
 
 from shardrun.errors import ShardrunError, UsageError, missing_extra
-from shardrun.models import hf_files
-from shardrun.models.base import BuiltIn, Placement
+from shardrun.models import faults, hf_files
+from shardrun.models.base import FIRST_BATCH_ON_A_GPU, BuiltIn, Placement
 from shardrun.models.options import Options
 
 if TYPE_CHECKING:
     from shardrun.models.hf_inputs import Source
 
-_OPTIONS = ("compile", "precision", "trust_remote_code")
-_PRECISIONS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_OPTIONS = ("compile", "fast_paths", "precision", "trust_remote_code")
+_WEIGHTS_PER_CALL = 3 * 10**9
+"""Texts times the model's parameters, for a call of a second or two on one core."""
+_CORES_IN_A_GPU = 64
 _ONLY_FOR_TRAINING = re.compile(r"masked_spec_embed|mask_token|num_batches_tracked")
 
 
@@ -32,25 +35,29 @@ def build(name: str, task: str | None, options: dict[str, Any], placement: Place
     torch_runtime.prepare(placement)
     folder = hf_files.locate(name)
     _quieten()
+    _share_the_cores(placement.threads)
     from shardrun.models.hf_inputs import Source
 
     # The other options depend on the task, which cannot be known before this one is.
     trusted = Options(options, options, name).flag("trust_remote_code", False)
     try:
-        handler = _build(Source(f"hf:{name}", folder, trusted), task, options, placement.device)
+        handler = _build(Source(f"hf:{name}", folder, trusted), task, options, placement)
     except Exception as error:
         # The device's trouble, such as no memory, is for the worker to judge.
-        if isinstance(error, ShardrunError | MemoryError) or "CUDA" in str(error):
+        if isinstance(error, ShardrunError) or faults.is_the_devices(error) or "CUDA" in str(error):
             raise
         raise _explain(name, error) from error
     handler.weights = hf_files.digest(folder)
     return handler
 
 
-def _build(source: "Source", wanted: str | None, values: dict[str, Any], device: str) -> BuiltIn:
+def _build(source: "Source", wanted: str | None, values: dict[str, Any], placement: Placement) -> BuiltIn:
     import torch
     import transformers
 
+    from shardrun.models import torch_precision, torch_runtime
+    from shardrun.models.hf_handlers import OneRowEach
+    from shardrun.models.hf_inputs import TextReader
     from shardrun.models.hf_tasks import choose
 
     if wanted is None and "candidate_labels" in values:
@@ -59,17 +66,29 @@ def _build(source: "Source", wanted: str | None, values: dict[str, Any], device:
     task_name = task.built_in or task.name
     options = Options(values, _OPTIONS + task.reader.options + task.handler.options, f"{source.name} ({task_name})")
     # Always stated: left to itself, the library takes whatever precision the weights were saved in.
-    precision = _PRECISIONS[options.choice("precision", list(_PRECISIONS), "fp32")]
-    if precision == "bfloat16" and device != "cpu" and not torch.cuda.is_bf16_supported():
-        raise UsageError(f"The {torch.cuda.get_device_name(device)} has no bfloat16. Use -o precision=fp16.")
+    precision = torch_precision.read(options, device := placement.device)
+    if precision != torch.float32:
+        # cuDNN's attention, which torch prefers on an H100, plans for up to half a second at every new length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     compiled = options.flag("compile", False)
-    model = _load_weights(source, auto_class, task_name, getattr(torch, precision)).to(device).eval()
+    options.flag("fast_paths", True)  # every built-in model takes it, and these have none to turn off
+    model = _load_weights(source, auto_class, task_name, precision)
+    torch_runtime.require_cudnn(model, device)
+    model = model.to(device).eval()
     handler = task.handler(source, model, task.reader(source, model, options), options)
     if compiled:
         model.compile(dynamic=True)  # batch sizes and text lengths vary, and each new one would compile again
     handler.device, handler.task = device, task_name
+    handler.offers_fp16 = precision == torch.float32
+    handler.overlaps = device != "cpu" and isinstance(handler, OneRowEach)
+    if isinstance(handler, OneRowEach) and task.reader is TextReader:
+        # The more texts are sorted together, the less padding they need.
+        cores = placement.threads if device == "cpu" else _CORES_IN_A_GPU
+        handler.first_batch = max(1, cores * _WEIGHTS_PER_CALL // model.num_parameters())
+    elif device != "cpu":
+        handler.first_batch = FIRST_BATCH_ON_A_GPU
     versions = f"transformers {transformers.__version__}, torch {torch.__version__}"
-    handler.runtime = f"{versions}, {precision}{', compiled' if compiled else ''}"
+    handler.runtime = f"{versions}, {torch_precision.name(precision)}{', compiled' if compiled else ''}"
     return handler
 
 
@@ -93,9 +112,21 @@ def _require_transformers(name: str) -> None:
         raise missing_extra(f"hf:{name}", "hf")
 
 
+def _share_the_cores(threads: int) -> None:
+    """The predicting thread and the tokenizer may use the worker's cores. A loader is one of many, and gets one."""
+    import torch
+
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", str(threads > 1).lower())
+    os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
+    # torch fixes a thread's number when it is first asked there, and gives new threads the number that was last set.
+    torch.get_num_threads()
+    other = threading.Thread(target=torch.set_num_threads, args=(1,))
+    other.start()
+    other.join()
+
+
 def _quieten() -> None:
     """Every worker would print the same bars and advice over the job's own. What matters is checked here instead."""
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the loader threads are the parallelism
     if "TRANSFORMERS_VERBOSITY" not in os.environ:
         from transformers.utils import logging
 

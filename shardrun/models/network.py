@@ -1,9 +1,10 @@
 """The small interface that each runtime implements, and that every task is written against."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +13,17 @@ from PIL import Image
 from shardrun.errors import ItemError
 
 Array = NDArray[Any]
+Box = tuple[float, float, float, float]
+"""Left, top, right and bottom, in pixels."""
 Outputs = dict[str, Any]
 """A model's outputs by name: the runtime's own tensors while they are on the device, NumPy arrays afterwards."""
+Reduce = Callable[[Outputs], Outputs]
+"""Shrinks a batch's outputs before they leave the device."""
+Columns = dict[str, Any]
+"""For each output, an array or a list with an entry for each sample."""
+
+MOST_UNRESIZED_PIXELS = 640 * 640
+"""A larger image is resized at once, since it would wait in memory and cross the bus whole."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,15 @@ class Encoding:
     channels_last: bool
 
 
-@dataclass(frozen=True, eq=False)
+class Resizing(NamedTuple):
+    """What is still to be done to an image: this part of it is to be brought to this height and width."""
+
+    box: Box
+    size: tuple[int, int]
+    interpolation: str
+
+
+@dataclass(slots=True, eq=False)
 class Sample:
     """One loaded item. Nothing changes it, since a batch that ran out of memory is run again."""
 
@@ -53,16 +71,25 @@ class Sample:
     """The arrays bring their own batch axis, so they run alone and their outputs keep it."""
     image_size: tuple[int, int] | None = None
     """The height and width of the image before any resizing or padding."""
+    resizing: Resizing | None = None
+    """Set for an image that the device is to resize. It has four bytes a pixel."""
+
+    @property
+    def model_size(self) -> tuple[int, int]:
+        """The height and width at which the model sees an image."""
+        return self.resizing.size if self.resizing else self.arrays[0].shape[:2]
 
     @property
     def shape(self) -> tuple[Hashable, ...]:
         """What the worker batches by."""
-        return (self.encoding is None, self.batched, *((array.shape, array.dtype) for array in self.arrays))
+        if self.encoding is not None:
+            return self.resizing is None, self.model_size
+        return (self.batched, *((array.shape, array.dtype) for array in self.arrays))
 
     @property
     def nbytes(self) -> int:
         """What the worker limits its queues by."""
-        return sum(array.nbytes for array in self.arrays)
+        return 4 * MOST_UNRESIZED_PIXELS if self.resizing else sum(array.nbytes for array in self.arrays)
 
 
 class Network(ABC):
@@ -70,6 +97,11 @@ class Network(ABC):
 
     cpu_batch = 8
     """The batch of images that measures fastest on a CPU, where a larger one falls out of the cache."""
+    xp: Any = np
+    """The module whose functions take the runtime's tensors. Tasks use those that NumPy and torch spell alike."""
+    overlaps = False
+    """Whether `launch` returns before the device has done its work."""
+    offers_fp16 = False
 
     def __init__(self, name: str, device: str, runtime: str, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
         """`outputs` is empty for a model that does not declare them."""
@@ -78,15 +110,25 @@ class Network(ABC):
         fixed = inputs[0].shape[0] if inputs[0].shape else None
         self.smallest_batch: int = fixed or 1
         self.largest_batch: int | None = fixed
+        self.fast_paths: list[str] = []
+        """The names of those that passed their trials."""
         # An output whose first axis is not the batch, such as a detector's boxes, cannot be shared out among items.
         self._unbatched = {port.name for port in outputs if port.shape and _differ(port.shape[0], fixed)}
 
     @abstractmethod
-    def forward(self, batch: Sequence[Sample]) -> Outputs:
-        """Run samples of one shape as one batch. The outputs may be on the device, and not computed yet."""
+    def launch(self, batch: Sequence[Sample], reduce: Reduce) -> Callable[[], dict[str, Array]]:
+        """Give samples of one shape to the device as one batch. The function that is returned waits for the outputs."""
 
-    def to_numpy(self, tensor: Any) -> Array:
-        return np.asarray(tensor)
+    def prepared_sizes(self, sample: Sample, reduce: Reduce) -> Iterable[int]:
+        """The batch sizes that are so much cheaper than others that a short batch is filled up to the next one."""
+        return ()
+
+    def free_memory(self) -> None:  # noqa: B027
+        """A batch ran out of memory: give up what is held only for speed."""
+
+    def top_k(self, scores: Any, count: int) -> tuple[Any, Any]:
+        """The `count` largest values of each row and their columns, in any order, where the scores are."""
+        return top_k(scores, count)
 
     def resize(self, scores: Any, size: tuple[int, int]) -> Any:
         """Resize batch x classes x height x width scores bilinearly, where they are."""
@@ -96,36 +138,31 @@ class Network(ABC):
             resized[index] = plane.resize(size[::-1], Image.Resampling.BILINEAR)
         return resized
 
-    def tune(self, example: Sample) -> None:  # noqa: B027
-        """Take any speed-up that has to be checked on an input that is known to fit."""
-
-    def run(self, batch: Sequence[Sample], reduce: Callable[[Outputs], Outputs] = dict) -> list[dict[str, Array]]:
-        """Return each sample's outputs. `reduce` shrinks a batch's outputs before they leave the device."""
-        if batch[0].batched:
-            return [self._fetch(reduce(self.forward([sample]))) for sample in batch]
-        step = min(self._step(len(batch)), self.largest_batch or len(batch))
+    def start(self, batch: Sequence[Sample], reduce: Reduce = dict) -> Callable[[], Columns]:
+        """Launch a batch, in as many parts as the model needs. The function that is returned waits for them all."""
+        step = 1 if batch[0].batched else self.largest_batch or len(batch)
         parts = [batch[start : start + step] for start in range(0, len(batch), step)]
-        # Every part is started before any is fetched, so that a GPU computes one while the next is copied.
-        started = [reduce(self.forward(self._fill(part))) for part in parts]
-        results = []
-        for part, outputs in zip(parts, started, strict=True):
-            results += self._share_out(part, self._fetch(outputs), reduce)
-        return results
+        filled = [part if part[0].batched else self.fill(part, reduce) for part in parts]
+        waits = [self.launch(part, reduce) for part in filled]
 
-    def _step(self, count: int) -> int:
-        """How many of a batch of `count` samples go into one call of `forward`."""
-        return count
+        def finish() -> Columns:
+            each = [self._share_out(*started, reduce) for started in zip(parts, map(len, filled), waits, strict=True)]
+            return each[0] if len(each) == 1 else {name: [row for one in each for row in one[name]] for name in each[0]}
 
-    def _fill(self, part: Sequence[Sample]) -> list[Sample]:
-        return [*part, *[part[-1]] * (self.smallest_batch - len(part))]
+        return finish
 
-    def _fetch(self, outputs: Outputs) -> dict[str, Array]:
-        return {name: self.to_numpy(tensor) for name, tensor in outputs.items()}
+    def fill(self, part: Sequence[Sample], reduce: Reduce = dict) -> list[Sample]:
+        least, most = max(len(part), self.smallest_batch), self.largest_batch or math.inf
+        count = min((size for size in self.prepared_sizes(part[0], reduce) if least <= size <= most), default=least)
+        return [*part, *[part[-1]] * (count - len(part))]
 
     def _share_out(
-        self, part: Sequence[Sample], arrays: dict[str, Array], reduce: Callable[[Outputs], Outputs]
-    ) -> list[dict[str, Array]]:
-        count = max(len(part), self.smallest_batch)
+        self, part: Sequence[Sample], count: int, wait: Callable[[], dict[str, Array]], reduce: Reduce
+    ) -> Columns:
+        """`part` was filled up to `count` samples."""
+        arrays = wait()
+        if part[0].batched:
+            return {name: [array] for name, array in arrays.items()}
         self._unbatched |= {name for name, array in arrays.items() if array.shape[:1] != (count,)}
         whole = self._unbatched & arrays.keys()
         if whole and self.smallest_batch > 1:
@@ -135,8 +172,13 @@ class Network(ABC):
             )
         if whole and count > 1:
             self.largest_batch = 1
-            return self.run(part, reduce)
-        return [{name: a if name in whole else a[row] for name, a in arrays.items()} for row in range(len(part))]
+            return self.start(part, reduce)()
+        return {name: [array] if name in whole else array[: len(part)] for name, array in arrays.items()}
+
+
+def top_k(scores: Array, count: int) -> tuple[Array, Array]:
+    columns = np.argpartition(scores, -count, axis=1)[:, -count:]
+    return scores[np.arange(len(scores))[:, None], columns], columns
 
 
 def _differ(output_rows: int | None, input_rows: int | None) -> bool:

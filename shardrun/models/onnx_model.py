@@ -2,15 +2,18 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from shardrun.errors import UsageError
 from shardrun.models import onnx_runtime, vision
-from shardrun.models.base import BuiltIn, Placement
-from shardrun.models.network import Array, Encoding, Network, Outputs, Port, Sample
+from shardrun.models.base import FIRST_BATCH_ON_A_GPU, BuiltIn, Placement
+from shardrun.models.fast_paths import Trial, close, speed_up, take
+from shardrun.models.network import Array, Encoding, Network, Outputs, Port, Reduce, Sample
+from shardrun.models.onnx_encoder import Encoder
 
 log = logging.getLogger("shardrun")
 
@@ -19,7 +22,8 @@ _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
 
 def build(path: str, task: str | None, options: dict[str, Any], placement: Placement) -> BuiltIn:
     checked = vision.read_options(path, task, options, vision.FILE_OPTIONS)
-    return vision.assemble(OnnxNetwork(path, placement), task, checked)
+    network = OnnxNetwork(path, placement)
+    return vision.assemble(network, task, checked, placement, network.tune)
 
 
 class OnnxNetwork(Network):
@@ -37,24 +41,58 @@ class OnnxNetwork(Network):
                 )
         super().__init__(path, placement.device, runtime, inputs, arrays)
         self._buffer: Array = np.empty(0, np.float32)
+        self._encoder: Encoder | None = None
+        self._planned: dict[Hashable, set[int]] = {}
+        """For the latest shape, the batch sizes for which cuDNN has planned its convolutions."""
+        self._shrink = False
 
-    def forward(self, batch: Sequence[Sample]) -> Outputs:
+    def tune(self, trial: Trial | None) -> None:
+        dtype = self.inputs[0].dtype
+        # Without a `reduce` the task is segment, whose images are too large for a batch to be tried.
+        if trial is None or trial.reduce is None or self.device == "cpu" or dtype is None or dtype.kind != "f":
+            return
+        examples = self.fill(trial.examples(min(FIRST_BATCH_ON_A_GPU, self.largest_batch or FIRST_BATCH_ON_A_GPU)))
+
+        def attempt() -> float:
+            encoder = Encoder(self._session, trial.images.encoding, dtype)
+            gain = speed_up(partial(self._run, examples, encoder), partial(self._run, examples, None), close)
+            self._encoder = encoder
+            return gain
+
+        if not take(self, "normalising on the GPU", attempt):
+            self.free_memory()
+
+    def prepared_sizes(self, sample: Sample, reduce: Reduce) -> Iterable[int]:
+        return self._planned.get(sample.shape, ())
+
+    def free_memory(self) -> None:
+        self._shrink, self._planned = True, {}
+
+    def launch(self, batch: Sequence[Sample], reduce: Reduce) -> Callable[[], dict[str, Array]]:
+        outputs = reduce(self._run(batch, self._encoder))
+        return lambda: outputs
+
+    def _run(self, batch: Sequence[Sample], encoder: Encoder | None) -> Outputs:
         first = batch[0]
         if first.encoding is not None:
-            arrays = [self._encode(batch, first.encoding)]
+            arrays = [encoder(batch) if encoder else self._encode(batch, first.encoding)]
         elif first.batched:
             arrays = list(first.arrays)
         else:
             arrays = [np.stack(column) for column in zip(*(sample.arrays for sample in batch), strict=True)]
         names = [port.name for port in self.outputs]
         feed = {port.name: array for port, array in zip(self.inputs, arrays, strict=True)}
-        outputs = onnx_runtime.run(self._session, names, feed)
-        # An output that is simply the input may come back as the buffer itself, which the next batch overwrites.
-        return {n: a.copy() if np.may_share_memory(a, self._buffer) else a for n, a in zip(names, outputs, strict=True)}
+        outputs = onnx_runtime.run(self._session, names, feed, self._shrink)
+        self._shrink = False
+        if self.device != "cpu":
+            self._planned = {first.shape: self._planned.get(first.shape, set()) | {len(batch)}}
+        return {name: self._own(array) for name, array in zip(names, outputs, strict=True)}
 
-    def to_numpy(self, tensor: Any) -> Array:
-        array = np.asarray(tensor)
-        return array.astype(str) if array.dtype == object else array  # Objects could be saved only by pickling.
+    def _own(self, output: Array) -> Array:
+        if output.dtype == object:  # Objects could be saved only by pickling.
+            return output.astype(str)
+        # An output that is simply the input may come back as the buffer itself, which the next batch overwrites.
+        return output.copy() if np.may_share_memory(output, self._buffer) else output
 
     def _encode(self, batch: Sequence[Sample], encoding: Encoding) -> Array:
         dtype = self.inputs[0].dtype

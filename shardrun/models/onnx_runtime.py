@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from shardrun.errors import UsageError, missing_extra
+from shardrun.errors import DeviceError, UsageError, missing_extra
 from shardrun.models import faults
 from shardrun.models.base import Placement
 
@@ -34,14 +34,20 @@ def open_session(path: str, placement: Placement) -> tuple[Any, str]:
     return session, f"onnxruntime {onnxruntime.__version__}, {session.get_providers()[0]}"
 
 
-def run(session: Any, outputs: list[str], feed: dict[str, Any]) -> list[Any]:
+def run(session: Any, outputs: list[str], feed: dict[str, Any], shrink: bool = False) -> list[Any]:
+    """With `shrink`, the session afterwards gives back the memory that it has taken and does not use."""
+    import onnxruntime
+
+    options = None
+    if shrink:
+        options = onnxruntime.RunOptions()
+        arena = "gpu:0" if _CUDA in session.get_providers() else "cpu:0"
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
     try:
-        return list(session.run(outputs, feed))
+        return list(session.run(outputs, feed, options))
     except Exception as error:
         # Kernels and cuDNN are loaded at their first use, so a session can open on a GPU that it cannot run on.
         if re.search(f"{_OLD_CARD}|{_NO_LIBRARY}", str(error)):
-            import onnxruntime
-
             raise _unusable(onnxruntime, str(error)) from error
         raise
 
@@ -73,7 +79,7 @@ def _open(onnxruntime: Any, path: str, placement: Placement, providers: list[Any
         # By path and not by bytes, so that weights in a side file are found.
         session = onnxruntime.InferenceSession(path, settings, providers=providers, enable_fallback=False)
     except Exception as error:  # Its exceptions share no base class.
-        if faults.is_out_of_memory(error) or faults.spoils_the_process(error):
+        if faults.is_the_devices(error):
             raise  # This GPU's trouble, not the installation's: the others may be fine.
         if re.search(f"(CUDA|CUDNN|CUBLAS) failure|{_OLD_CARD}|{_NO_LIBRARY}", str(error)):
             raise _unusable(onnxruntime, str(error)) from error
@@ -100,7 +106,7 @@ def _open_on_gpu(onnxruntime: Any, path: str, placement: Placement) -> Any:
     return session
 
 
-def _unusable(onnxruntime: Any, report: str) -> UsageError:
+def _unusable(onnxruntime: Any, report: str) -> DeviceError:
     cuda = getattr(onnxruntime, "cuda_version", "") or "its CUDA version"
     if missing := re.search(_NO_LIBRARY, report):
         cause = f"the library {missing[1]} is missing"
@@ -112,7 +118,7 @@ def _unusable(onnxruntime: Any, report: str) -> UsageError:
         cause, mend = "this build has no code for the card", "Install an onnxruntime-gpu built for it"
     else:
         cause, mend = _gist(report).rstrip(".") or "it fell back to the CPU", "Check the driver with `shardrun doctor`"
-    return UsageError(
+    return DeviceError(
         f"onnxruntime {onnxruntime.__version__} cannot use the GPU: {cause}.\n{mend}, or use the CPU with --gpus none."
     )
 

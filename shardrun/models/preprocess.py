@@ -4,15 +4,16 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from shardrun.errors import UsageError
-from shardrun.models.network import Array
+from shardrun.models.network import Array, Box
 from shardrun.models.options import Options
-from shardrun.models.resampling import resize_part, unpadded
+from shardrun.models.resampling import as_image, resize_part, unpadded
 
 OPTIONS = ("preprocess", "size", "mean", "std", "crop_pct", "crop_mode", "interpolation")
 MEND = "State that with -o preprocess=imagenet, -o preprocess=timm:NAME, or -o size=224 -o mean=R,G,B -o std=R,G,B."
@@ -39,7 +40,7 @@ class Preprocess:
     imagenet: bool = False
     """The model is said to come from ImageNet, so its classes may be given ImageNet's names."""
 
-    @property
+    @cached_property
     def scaled_size(self) -> tuple[int, int] | None:
         """What the image is scaled to cover (or, with a border, to fit) before its middle is cut out."""
         if self.size is None:
@@ -52,22 +53,32 @@ class Preprocess:
         return tuple(min(max(round(255 * value), 0), 255) for value in mean * (channels // len(mean)))
 
     def apply(self, pixels: Array) -> Array:
-        """`pixels` are grey, RGB, or RGB with a byte of padding, which the result does not have."""
+        """`pixels` are grey, RGB, or RGB with a byte of padding, which the result leaves out. It may be a view."""
         if self.size is None:
             return unpadded(pixels)
-        (height, width), (own_height, own_width) = self.size, pixels.shape[:2]
-        full_height, full_width = self._resized(own_height, own_width)
-        top, left = _margin(full_height, height), _margin(full_width, width)
+        height, width = self.size
+        if box := self.box(*pixels.shape[:2]):
+            return resize_part(pixels, box, (width, height), self.interpolation)
+        full_height, full_width = self._resized(*pixels.shape[:2])
+        image = as_image(pixels).resize((full_width, full_height), Image.Resampling[self.interpolation.upper()])
+        canvas = Image.new(image.mode, (width, height), self.background(1 if pixels.ndim == 2 else 3))
+        canvas.paste(image, (-_margin(full_width, width), -_margin(full_height, height)))
+        return unpadded(np.asarray(canvas))
+
+    def box(self, own_height: int, own_width: int) -> Box | None:
+        """The part of an image that the crop keeps, unless the whole image has to be resized.
+
+        Resizing only that part samples the same points as resizing it all, in less time.
+        """
+        assert self.size is not None
+        (height, width), (full_height, full_width) = self.size, self._resized(own_height, own_width)
         hard_edged = self.interpolation in _HARD_EDGED and full_height * full_width <= _LARGEST_WHOLE
         if full_height < height or full_width < width or hard_edged:
-            image, resample = Image.fromarray(unpadded(pixels)), Image.Resampling[self.interpolation.upper()]
-            canvas = Image.new(image.mode, (width, height), self.background(len(image.mode)))
-            canvas.paste(image.resize((full_width, full_height), resample), (-left, -top))
-            return np.asarray(canvas)
-        # Resizing only the part that the crop keeps samples the same points as resizing it all, in less time.
+            return None
+        top, left = _margin(full_height, height), _margin(full_width, width)
         x0, x1 = left * own_width / full_width, (left + width) * own_width / full_width
         y0, y1 = top * own_height / full_height, (top + height) * own_height / full_height
-        return resize_part(pixels, (x0, y0, x1, y1), (width, height), self.interpolation)
+        return x0, y0, x1, y1
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         """The size of the whole image after scaling, rounded as timm and torchvision round it."""

@@ -3,6 +3,7 @@
 import io
 import zipfile
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,15 @@ from shardrun.errors import ItemError, UsageError
 from shardrun.handler import Item
 from shardrun.inputs.images import MAX_PIXELS, read_image
 from shardrun.inputs.jpeg import read_jpeg
-from shardrun.models.network import Array, Encoding, Network, Port, Sample, describe
+from shardrun.models.network import MOST_UNRESIZED_PIXELS, Array, Encoding, Network, Port, Resizing, Sample, describe
 from shardrun.models.options import Options
 from shardrun.models.preprocess import Preprocess
+from shardrun.models.resampling import resize_part, trimmed
 
 OPTIONS = ("max_pixels", "value_range", "fast_decode")
 ARRAY_GLOBS = ("*.npy", "*.npz")
+_LONGEST_UNRESIZED_SIDE = 512
+"""A batch crosses the bus on canvases as large as its largest image."""
 
 
 def takes_images(network: Network) -> bool:
@@ -47,6 +51,8 @@ class ImageReader:
         self.fixed_size = (height, width)
         """The height and width that the model insists on, each None if it is free."""
         self.encoding = _encoding(network, preprocess, options, self.channels, channels_last)
+        self.leaves_resizing = False
+        """Whether the device resizes those photos that suit it."""
         self._max_pixels = options.integer("max_pixels", MAX_PIXELS)
         self._value_range = _value_range(options)
         self._at_least = None
@@ -67,13 +73,38 @@ class ImageReader:
                 item, max_pixels=self._max_pixels, at_least=self._at_least, value_range=self._value_range
             )
             pixels = np.asarray(image.convert("L") if self.channels == 1 else image)
-        return Sample((np.atleast_3d(self.preprocess.apply(pixels)),), self.encoding, image_size=pixels.shape[:2])
+        return (self.leaves_resizing and self.unresized(pixels)) or self.prepared(pixels)
 
-    def example(self, size: tuple[int, int]) -> Sample:
-        """A made-up image that has been preprocessed to `size`, for trying the model."""
-        rows, columns, channels = np.ogrid[: size[0], : size[1], : self.channels]
-        pixels = (rows * 7 + columns * (3 + channels) + rows * columns // 16).astype(np.uint8)
-        return Sample((pixels,), self.encoding, image_size=size)
+    def prepared(self, pixels: Array) -> Sample:
+        ready = self.preprocess.apply(pixels)
+        return Sample((ready if ready.ndim == 3 else ready[:, :, None],), self.encoding, image_size=pixels.shape[:2])
+
+    def unresized(self, pixels: Array) -> Sample | None:
+        """A decoded JPEG as the device takes it, unless it is too large for that to pay."""
+        (height, width), size, interpolation = pixels.shape[:2], self.preprocess.size, self.preprocess.interpolation
+        if size is None or pixels.shape[2:] != (self.channels + 1,) or height * width > MOST_UNRESIZED_PIXELS:
+            return None
+        if (box := self.preprocess.box(height, width)) is None:
+            return None
+        part, box = trimmed(pixels, box, size[::-1], interpolation)
+        if max(part.shape) > _LONGEST_UNRESIZED_SIDE:
+            return None
+        return Sample((part,), self.encoding, image_size=(height, width), resizing=Resizing(box, size, interpolation))
+
+    def example(self, size: tuple[int, int], seed: int = 0) -> Sample:
+        """A made-up image that has been preprocessed to `size`, for trying the model. Each seed gives another."""
+        rows, columns, channels = (axis.astype(np.uint8) for axis in np.ogrid[: size[0], : size[1], : self.channels])
+        pixels = rows * np.uint8((7 + seed) % 256) + columns * (3 + channels) + rows // 4 * (columns // 4)
+        darkening = (np.uint8(seed % 64) >> 2 * channels) & 3  # a tint, so that even pooled features differ
+        return Sample((pixels >> darkening,), self.encoding, image_size=size)
+
+
+def resized(sample: Sample) -> Sample:
+    """Do on the host what was left to a device."""
+    if sample.resizing is None:
+        return sample
+    box, size, interpolation = sample.resizing
+    return replace(sample, arrays=(resize_part(sample.arrays[0], box, size[::-1], interpolation),), resizing=None)
 
 
 def _encoding(network: Network, preprocess: Preprocess, options: Options, channels: int, last: bool) -> Encoding:

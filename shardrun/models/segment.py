@@ -1,7 +1,8 @@
 """The task `segment`: a class for every pixel, for images of any size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
@@ -10,12 +11,10 @@ import numpy as np
 from shardrun.errors import ItemError, UsageError
 from shardrun.handler import Item
 from shardrun.models import samples
-from shardrun.models.network import Array, Network, Outputs, Sample, describe
+from shardrun.models.network import Array, Columns, Network, Outputs, Sample, describe
 from shardrun.models.options import Options
 from shardrun.models.preprocess import Preprocess
 from shardrun.models.tasks import NetworkTask
-
-_NOT_A_NUMBER = -(2**31)
 
 
 class Segment(NetworkTask):
@@ -32,6 +31,7 @@ class Segment(NetworkTask):
         self._pad_to = options.integer("pad_to", 1)
         self._tile = options.size("tile", None)
         self._overlap = 0
+        self.reduce, self.overlaps = None, network.overlaps and self._tile is None
         if self._tile is None:
             options.refuse(("overlap",), "has no effect without -o tile")
         else:
@@ -79,9 +79,9 @@ class Segment(NetworkTask):
         """How much of an image the model sees at once."""
         return size if self._tile is None else (min(size[0], self._tile[0]), min(size[1], self._tile[1]))
 
-    def predict(self, batch: list[Sample]) -> list[Array]:
-        maps = self._classes(batch) if self._tile is None else self._classes_by_tile(batch, self._tile)
-        return [self._restore(classes, sample) for classes, sample in zip(maps, batch, strict=True)]
+    def start(self, batch: list[Sample]) -> Callable[[], list[Array]]:
+        wait = self._classes(batch) if self._tile is None else partial(self._classes_by_tile, batch, self._tile)
+        return lambda: [self._restore(classes, sample) for classes, sample in zip(wait(), batch, strict=True)]
 
     def _classes_by_tile(self, batch: Sequence[Sample], tile: tuple[int, int]) -> list[Array]:
         """One tile of each image at a time, so that the memory needed still falls when the batch is halved."""
@@ -89,26 +89,26 @@ class Segment(NetworkTask):
         maps = [np.empty((height, width), np.uint16) for _ in batch]
         for down, across in product(_spans(height, tile[0], self._overlap), _spans(width, tile[1], self._overlap)):
             tiles = [replace(sample, arrays=(sample.arrays[0][down.read, across.read],)) for sample in batch]
-            for whole, part in zip(maps, self._classes(tiles), strict=True):
+            for whole, part in zip(maps, self._classes(tiles)(), strict=True):
                 whole[down.read, across.read][down.keep, across.keep] = part[down.keep, across.keep]
         return maps
 
-    def _classes(self, batch: Sequence[Sample]) -> list[Array]:
+    def _classes(self, batch: Sequence[Sample]) -> Callable[[], list[Array]]:
         shape = batch[0].arrays[0].shape
         size = shape[:2] if batch[0].encoding or self._channels_last else shape[-2:]
+        wait = self.network.start(batch, lambda outputs: self._choose(next(iter(self._pick(outputs).values())), size))
+        return lambda: self._checked(wait(), size)
 
-        def reduce(outputs: Outputs) -> Outputs:
-            return {name: self._choose(tensor, size) for name, tensor in self._pick(outputs).items()}
-
-        maps = [classes for row in self.network.run(batch, reduce) for classes in row.values()]
-        if any(classes.min() == _NOT_A_NUMBER for classes in maps):
-            raise ItemError(f"{self.network.name} gave NaN scores. Half precision can cause that.")
-        if any(classes.min() < 0 or classes.max() > 65535 for classes in maps):
+    def _checked(self, columns: Columns, size: tuple[int, ...]) -> list[Array]:
+        if np.any(columns.get("has NaN", False)):
+            raise ItemError(f"{self.network.name} gave NaN scores.")
+        if any(classes.min() < 0 or int(classes.max()) > 65535 for classes in columns["classes"]):
             raise ItemError(f"{self.network.name} gave a class outside 0 to 65535, which no PNG holds. Use --task raw.")
-        return [_stretch(classes.astype(np.uint16), size) for classes in maps]
+        return [_stretch(classes.astype(np.uint16), size) for classes in columns["classes"]]
 
-    def _choose(self, scores: Any, size: tuple[int, ...]) -> Any:
-        """From scores to classes, on the device: there are far fewer to fetch. NumPy and torch both speak this."""
+    def _choose(self, scores: Any, size: tuple[int, ...]) -> Outputs:
+        """From scores to classes, on the device and in the narrowest type: there is far less to fetch."""
+        xp = self.network.xp
         if scores.ndim not in (3, 4) or (max(scores.shape[-2:]) == 1 < min(size) and not self._channels_last):
             raise UsageError(
                 f"{self.network.name} gives {describe(scores.shape[1:])} for an item, not scores for each pixel.\n"
@@ -118,8 +118,11 @@ class Segment(NetworkTask):
             scores = scores[:, None]
         elif self._channels_last:
             scores = scores.swapaxes(1, 3).swapaxes(2, 3)
-        if scores.shape[1] == 1 and "float" not in str(scores.dtype):
-            return scores[:, 0]  # The model has chosen already.
+        if scores.shape[1] == 1 and "float" not in str(scores.dtype):  # The model has chosen already.
+            chosen = scores[:, 0]
+            return {
+                "classes": xp.asarray(chosen.clip(-1, 65536), dtype=xp.int32) if chosen.dtype == xp.int64 else chosen
+            }
         if (scores.shape[1] == 1) != (self._threshold is not None):
             raise UsageError(
                 f"{self.network.name} gives {scores.shape[1]} score{'s' * (scores.shape[1] > 1)} for each pixel.\n"
@@ -128,8 +131,9 @@ class Segment(NetworkTask):
         if tuple(scores.shape[2:]) != size:
             scores = self.network.resize(scores, (size[0], size[1]))
         classes = scores.argmax(1) if self._threshold is None else scores[:, 0] > self._threshold
-        broken = scores[:, 0] != scores[:, 0]  # Marked among the classes: to ask here would wait for the GPU.
-        return classes * ~broken + broken * _NOT_A_NUMBER
+        narrowest = xp.uint8 if scores.shape[1] <= 256 else xp.int32
+        # The answer is fetched with the classes, since to ask for it here would wait for the GPU.
+        return {"classes": xp.asarray(classes, dtype=narrowest), "has NaN": xp.isnan(xp.amax(scores, (1, 2, 3)))}
 
     def _restore(self, classes: Array, sample: Sample) -> Array:
         """Take off the padding and undo the resizing."""

@@ -1,6 +1,6 @@
 """The tasks `classify`, `embed` and `raw`, written once for every runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,9 +10,11 @@ from shardrun.handler import Item
 from shardrun.inputs.images import IMAGE_GLOBS
 from shardrun.models import labels, samples
 from shardrun.models.base import BuiltIn
-from shardrun.models.network import Array, Network, Outputs, Sample, describe
+from shardrun.models.network import Array, Columns, Network, Outputs, Reduce, Sample, describe, top_k
 from shardrun.models.options import Options
 from shardrun.models.preprocess import MEND, Preprocess
+
+_SUMMARY = ("best scores", "best classes", "sum of exponents", "least score", "sum of scores")
 
 
 class NetworkTask(BuiltIn):
@@ -25,7 +27,10 @@ class NetworkTask(BuiltIn):
         self.network, self.device, self.runtime = network, network.device, network.runtime
         self.images = None if preprocess is None else samples.ImageReader(network, preprocess, options)
         self.include = (*(IMAGE_GLOBS if samples.takes_images(network) else ()), *samples.ARRAY_GLOBS)
+        self.overlaps, self.offers_fp16, self.fast_paths = network.overlaps, network.offers_fp16, network.fast_paths
         self._output = options.text("output", None)
+        self.reduce: Reduce | None = self._pick
+        """What is done to every batch's outputs on the device, unless that depends on the batch."""
 
     @property
     def input_size(self) -> tuple[int, int] | None:
@@ -42,8 +47,20 @@ class NetworkTask(BuiltIn):
             raise UsageError(f"{self.network.name} does not say how its images are prepared.\n{MEND}")
         raise ItemError(f"{item.name} is not a .npy or .npz file, and {self.network.name} takes only arrays.")
 
+    def start(self, batch: list[Sample]) -> Callable[[], list[Any]]:
+        if batch[0].resizing and not (self.images and self.images.leaves_resizing):  # another copy of the model read it
+            batch = list(map(samples.resized, batch))
+        wait = self.network.start(batch, self.reduce or dict)
+        return lambda: self._results(wait())
+
+    def free_memory(self) -> None:
+        self.network.free_memory()
+
+    def _results(self, columns: Columns) -> list[Any]:
+        raise NotImplementedError
+
     def _fit(self, item: Item, images: samples.ImageReader, sample: Sample) -> Sample:
-        size = sample.arrays[0].shape[:2]
+        size = sample.model_size
         if not images.fits(size):
             raise ItemError(
                 f"{item.name} is {describe(size)}, and {self.network.name} takes only {describe(images.fixed_size)}.\n"
@@ -59,9 +76,11 @@ class NetworkTask(BuiltIn):
             raise UsageError(f"{self.network.name} has no output {name!r}.{suggest(name, outputs)}\nIt has: {known}.")
         return {name: outputs[name]}
 
-    def _run(self, batch: Sequence[Sample]) -> list[Array]:
-        """Each sample's part of the chosen output, without the axes of length one that pooling leaves."""
-        return [np.atleast_1d(array.squeeze()) for row in self.network.run(batch, self._pick) for array in row.values()]
+
+def _squeezed(columns: Columns) -> list[Array]:
+    """Each sample's part of the one output, without the axes of length one that pooling leaves."""
+    (column,) = columns.values()
+    return [np.atleast_1d(array.squeeze()) for array in column]
 
 
 class Classify(NetworkTask):
@@ -76,19 +95,45 @@ class Classify(NetworkTask):
         self._imagenet = preprocess is not None and preprocess.imagenet
         file = options.file("labels")
         self.labels = None if file is None else labels.read(file)
+        self.reduce = self._reduce
 
-    def predict(self, batch: list[Sample]) -> list[dict[str, Any]]:
-        outputs = np.stack(self._run(batch))
-        if outputs.ndim != 2 or outputs.dtype.kind != "f":
-            raise UsageError(
-                f"{self.network.name} gives {outputs.dtype} values shaped {describe(outputs.shape[1:])} for an item, "
-                "not a score for each class.\nChoose another --task, or another of its outputs with -o output=NAME."
-            )
-        names, scores = self._names(outputs.shape[1]), self._scores(outputs.astype(np.float32, copy=False))
+    def _reduce(self, outputs: Outputs) -> Outputs:
+        """Plain rows of scores are cut down where they are. Any other shape is looked at on the host."""
+        ((name, scores),) = self._pick(outputs).items()
+        if scores.ndim != 2 or scores.shape[1] == 1 or "float" not in str(scores.dtype):
+            return {name: scores}
+        return self._summary(scores, self.network.xp, self.network.top_k)
+
+    def _summary(self, scores: Any, xp: Any, best: Callable[[Any, int], tuple[Any, Any]]) -> Outputs:
+        """All that is needed of each row: its best classes, and what softmax and `_scores` ask of the others."""
+        scores = xp.asarray(scores, dtype=xp.float32)
+        values, classes = best(scores, min(self._top_k, len(self._names(scores.shape[1]))))
+        with np.errstate(invalid="ignore"):
+            exponents = xp.exp(scores - xp.amax(values, 1)[:, None]).sum(1)
+            return dict(zip(_SUMMARY, (values, classes, exponents, xp.amin(scores, 1), scores.sum(1)), strict=True))
+
+    def _results(self, columns: Columns) -> list[dict[str, Any]]:
+        if len(columns) == 1:
+            outputs = np.stack(_squeezed(columns))
+            if outputs.ndim != 2 or outputs.dtype.kind != "f":
+                raise self._no_scores(f"{outputs.dtype} values shaped {describe(outputs.shape[1:])}")
+            columns = self._summary(outputs, np, top_k)
+        values, classes, *others = (np.reshape(columns[key], (len(columns[key]), -1)) for key in _SUMMARY)
+        assert self.labels is not None
+        if (rows := others[0].shape[1]) != 1:
+            raise self._no_scores(f"values shaped {describe((rows, len(self.labels)))}")
+        order = np.arange(len(values))[:, None], np.lexsort((classes, -values))
+        scores, names = self._scores(values[order], *others).astype(float).round(8), self.labels
         return [
-            {"predictions": [{"index": i, "label": names[i], "score": round(float(row[i]), 8)} for i in best]}
-            for row, best in zip(scores, _best(outputs, self._top_k).tolist(), strict=True)
+            {"predictions": [{"index": i, "label": names[i], "score": s} for i, s in zip(*row, strict=True)]}
+            for row in zip(classes[order].tolist(), scores.tolist(), strict=True)
         ]
+
+    def _no_scores(self, what: str) -> UsageError:
+        return UsageError(
+            f"{self.network.name} gives {what} for an item, not a score for each class.\n"
+            "Choose another --task, or another of its outputs with -o output=NAME."
+        )
 
     def _names(self, count: int) -> list[str]:
         if self.labels is None:
@@ -100,35 +145,25 @@ class Classify(NetworkTask):
             )
         return self.labels
 
-    def _scores(self, outputs: Array) -> Array:
-        if not np.isfinite(outputs.max(axis=1)).all():
-            raise ItemError(f"{self.network.name} gave NaN or infinite scores. Half precision can cause that.")
+    def _scores(self, best: Array, exponents: Array, least: Array, total: Array) -> Array:
+        if not np.isfinite(exponents).all():
+            raise ItemError(f"{self.network.name} gave NaN or infinite scores.")
         if self._activation == "none":
-            return outputs
+            return best
         if self._activation == "sigmoid":
-            return np.asarray(np.exp(-np.logaddexp(0, -outputs)))
-        if outputs.shape[1] == 1:
+            return np.asarray(np.exp(-np.logaddexp(0, -best)))
+        if len(self.labels or ()) == 1:
             raise UsageError(
                 f"{self.network.name} gives a single score, which softmax would always turn into 1.\n"
                 "Give -o activation=sigmoid if it is a logit, or -o activation=none to keep it as it is."
             )
-        scores: Array = np.exp(outputs - outputs.max(axis=1, keepdims=True))
-        scores /= scores.sum(axis=1, keepdims=True)
+        scores: Array = np.exp(best - best[:, :1]) / exponents
         # Once a score has been negative, a row that happens to sum to one is not taken for probabilities.
-        self._gives_logits |= bool(outputs.min() < 0)
+        self._gives_logits = self._gives_logits or bool(least.min() < 0)
         if self._activation is None and not self._gives_logits:
             # A model that ends in softmax gets no second one. The margin allows for half precision.
-            finished = abs(outputs.sum(axis=1) - 1) < 0.005
-            scores[finished] = outputs[finished]
+            return np.where(abs(total - 1) < 0.005, best, scores)
         return scores
-
-
-def _best(outputs: Array, count: int) -> Array:
-    """The `count` best columns of each row, best first, without sorting the thousands of others."""
-    count = min(count, outputs.shape[1])
-    chosen = np.sort(np.argpartition(-outputs, count - 1, axis=1)[:, :count], axis=1)
-    order = np.argsort(-np.take_along_axis(outputs, chosen, axis=1), axis=1, kind="stable")
-    return np.take_along_axis(chosen, order, axis=1)
 
 
 class Embed(NetworkTask):
@@ -136,10 +171,10 @@ class Embed(NetworkTask):
         super().__init__(network, preprocess, options)
         self.task, self.suffix = "embed", ".npy"
 
-    def predict(self, batch: list[Sample]) -> list[Array]:
-        vectors = [array.astype(np.float32) for array in self._run(batch)]
+    def _results(self, columns: Columns) -> list[Array]:
+        vectors = [array.astype(np.float32) for array in _squeezed(columns)]
         if not all(np.isfinite(vector).all() for vector in vectors):
-            raise ItemError(f"{self.network.name} gave NaN or infinite values. Half precision can cause that.")
+            raise ItemError(f"{self.network.name} gave NaN or infinite values.")
         return vectors
 
 
@@ -147,6 +182,7 @@ class Raw(NetworkTask):
     def __init__(self, network: Network, preprocess: Preprocess | None, options: Options) -> None:
         super().__init__(network, preprocess, options)
         self.task, self.suffix = "raw", ".npz"
+        self.reduce = dict if self._output is None else self._pick
 
-    def predict(self, batch: list[Sample]) -> list[dict[str, Array]]:
-        return self.network.run(batch, dict if self._output is None else self._pick)
+    def _results(self, columns: Columns) -> list[dict[str, Array]]:
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

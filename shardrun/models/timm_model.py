@@ -1,6 +1,7 @@
 """`timm:NAME`: an image model from timm, with its own preprocessing and label names."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,13 @@ import torch
 
 from shardrun.errors import UsageError
 from shardrun.inputs.images import IMAGE_GLOBS
-from shardrun.models import hub, labels, preprocess, timm_weights, torch_network, torch_runtime, vision
+from shardrun.models import hub, labels, preprocess, timm_weights, torch_network, torch_runtime, torch_tuning, vision
 from shardrun.models.base import BuiltIn, Placement
+from shardrun.models.fast_paths import Trial
 from shardrun.models.network import Port
 from shardrun.models.options import Options
 from shardrun.models.timm_weights import Source
 from shardrun.models.torch_folding import folded
-from shardrun.models.torch_winograd import use_winograd
 
 _OPTIONS = ("checkpoint", "pretrained", *torch_network.OPTIONS)
 
@@ -43,7 +44,8 @@ def build(name: str, task: str | None, options: dict[str, Any], placement: Place
 
     channels = (source.config.get("input_size") or (3,))[0]
     network = _network(title, model, channels, size or (224, 224), checked, placement)
-    handler = vision.assemble(network, task, checked, replace(own, imagenet=names is None), names)
+    tune = partial(_tune, network)
+    handler = vision.assemble(network, task, checked, placement, tune, replace(own, imagenet=names is None), names)
     handler.include = IMAGE_GLOBS
     handler.weights = None if weights is None else hub.digest(weights)
     return handler
@@ -99,15 +101,21 @@ def _network(
 ) -> torch_network.TorchNetwork:
     # Every timm model works with its channels last, which is the order that both oneDNN and cuDNN compute in.
     model = model.eval().requires_grad_(False).to(memory_format=torch.channels_last)
-    model = folded(model, torch.randn(1, channels, *size, generator=torch.Generator().manual_seed(0)))
+    if options.flag("fast_paths", True):
+        model = folded(model, torch.randn(1, channels, *size, generator=torch.Generator().manual_seed(0)))
+    torch_runtime.require_cudnn(model, placement.device)
     model = model.to(placement.device, memory_format=torch.channels_last)
     network = torch_network.TorchNetwork(
         title, model, placement.device, options, [Port("x", (None, channels, None, None))]
     )
     network.channels_last = True
-    if placement.device == "cpu" and network.is_plain_float32 and use_winograd(model):
-        network.cpu_batch = 8  # the last layers have few tiles in each image, and large weights to share among them
     return network
+
+
+def _tune(network: torch_network.TorchNetwork, trial: Trial | None) -> None:
+    network.finalise()
+    if trial is not None:
+        (torch_tuning.use_winograd if network.device == "cpu" else torch_tuning.use_the_gpu)(network, trial)
 
 
 def _first_cause(error: Exception) -> str:

@@ -6,6 +6,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ import torch
 from torch.utils import _pytree as pytree
 
 from shardrun.errors import UsageError
-from shardrun.models import faults, torch_network, torch_runtime, vision
+from shardrun.models import faults, torch_network, torch_precision, torch_runtime, torch_tuning, vision
 from shardrun.models.base import BuiltIn, Placement
-from shardrun.models.network import Port, Sample
+from shardrun.models.fast_paths import Trial
+from shardrun.models.network import Port
 from shardrun.models.options import Options
 from shardrun.models.torch_folding import agree, fold_graph
 from shardrun.models.torch_network import TorchNetwork
@@ -30,7 +32,9 @@ def build(path: str, task: str | None, options: dict[str, Any], placement: Place
     checked = vision.read_options(path, task, options, (*vision.FILE_OPTIONS, *torch_network.OPTIONS))
     load = _loader(path)
     torch_runtime.prepare(placement)
-    return vision.assemble(load(path, placement.device, checked), task, checked)
+    network = load(path, placement.device, checked)
+    torch_runtime.require_cudnn(network.module, placement.device)
+    return vision.assemble(network, task, checked, placement, partial(_tune, network))
 
 
 def _loader(path: str) -> Callable[[str, str, Options], TorchNetwork]:
@@ -55,29 +59,34 @@ def _loader(path: str) -> Callable[[str, str, Options], TorchNetwork]:
     raise UsageError(f"{path} is cut off, or is not from torch.export.save or torch.jit.save. Copy or save it again.")
 
 
-class _FileNetwork(TorchNetwork):
+def _tune(network: TorchNetwork, trial: Trial | None) -> None:
+    if trial is not None:
+        _reorder(network, trial)
+    network.finalise()
+    if trial is not None and network.device != "cpu":
+        torch_tuning.use_the_gpu(network, trial)
+
+
+def _reorder(network: TorchNetwork, trial: Trial) -> None:
     """Unknown code may depend on the order of its input in memory, so a faster form must first prove itself."""
-
-    def tune(self, example: Sample) -> None:
-        if self.device != "cpu" or self.channels_last:
-            return
-        (pixels,) = self.tensors(self._fill([example]))
-        try:
-            with torch.no_grad():
-                faster = _faster(self.module)
-                if agree(faster(pixels.clone(memory_format=torch.channels_last)), self.module(pixels)):
-                    self.module, self.channels_last = faster, True
-        except Exception as error:  # The trial that follows reports a model that cannot run at all.
-            log.debug("%s runs as it was saved: %s", self.name, error)
+    try:
+        with torch.no_grad():
+            pixels = network.encode(network.upload_images(network.fill(trial.examples(1))), trial.images.encoding)
+            faster = _faster(network.module, freeze=not network.is_mixed)  # frozen weights could not be cast
+            tolerance = 1e-3 if network.device == "cpu" else 1e-2  # recent GPUs convolve in TF32
+            if agree(faster(pixels.clone(memory_format=torch.channels_last)), network.module(pixels), tolerance):
+                network.module, network.channels_last = faster, True
+    except Exception as error:
+        log.debug("%s runs as it was saved: %s", network.name, error)
 
 
-def _faster(module: torch.nn.Module) -> torch.nn.Module:
+def _faster(module: torch.nn.Module, freeze: bool) -> torch.nn.Module:
     with warnings.catch_warnings(action="ignore"):
         faster = copy.deepcopy(module)
         if isinstance(faster, torch.fx.GraphModule):
             fold_graph(faster)
         faster.to(memory_format=torch.channels_last)
-        return torch.jit.freeze(faster) if isinstance(faster, torch.jit.ScriptModule) else faster
+        return torch.jit.freeze(faster) if freeze and isinstance(faster, torch.jit.ScriptModule) else faster
 
 
 def _scripted(path: str, device: str, options: Options) -> TorchNetwork:
@@ -91,9 +100,20 @@ def _scripted(path: str, device: str, options: Options) -> TorchNetwork:
     _require_evaluation_trace(path, module)
     if device != "cpu":  # Not module.to(): that leaves behind the constants of a traced or frozen model.
         module = _load(path, lambda: torch.jit.load(path, map_location=device))  # type: ignore[no-untyped-call]
+    _move_devices(module, device)
     if hasattr(module, "training"):  # Freezing removes it.
         module.eval()
-    return _FileNetwork(path, module, device, options, [Port(argument.name) for argument in arguments])
+    return TorchNetwork(path, module, device, options, [Port(argument.name) for argument in arguments])
+
+
+def _move_devices(module: Any, device: str) -> None:
+    """Tracing turns the `x.device` in `torch.arange(n, device=x.device)` into a constant, and loading keeps that."""
+    for part in module.modules():
+        for method in part._c._method_names():
+            graph = part._c._get_method(method).graph  # Named, since its nodes do not keep it alive.
+            for node in graph.findAllNodes("prim::Constant"):
+                if node.hasAttribute("value") and node.output().type().kind() == "DeviceObjType":
+                    node.s_("value", device)
 
 
 def _exported(path: str, device: str, options: Options) -> TorchNetwork:
@@ -107,11 +127,13 @@ def _exported(path: str, device: str, options: Options) -> TorchNetwork:
     ports, outputs = [_port(name, value) for name, value in inputs], _outputs(program)
     smallest, largest = _batch_range(program, inputs[0][1])
     with warnings.catch_warnings(action="ignore"):
-        module: torch.nn.Module = move_to_device_pass(program, device).module()
+        module: Any = move_to_device_pass(program, device).module()
+    if torch_precision.read(options, device) != torch.float32:
+        torch_precision.allow_other_dtypes(module)
     layout = program.call_spec.in_spec
     if pytree.tree_unflatten(list(range(len(ports))), layout) != (tuple(range(len(ports))), {}):
         module = _Rearranged(module, layout)
-    network = _FileNetwork(path, module, device, options, ports, outputs)
+    network = TorchNetwork(path, module, device, options, ports, outputs)
     network.smallest_batch, network.largest_batch = smallest, largest
     return network
 
@@ -159,7 +181,7 @@ def _load(path: str, load: Callable[[], Any]) -> Any:
         with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, which no user's file can help.
             return load()
     except Exception as error:
-        if isinstance(error, UsageError) or faults.is_out_of_memory(error) or faults.spoils_the_process(error):
+        if isinstance(error, UsageError) or faults.is_the_devices(error):
             raise
         cause = str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__
         raise UsageError(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardrun.models.fast_paths import Answer, close
 from shardrun.models.torch_network import named_tensors
 
 log = logging.getLogger("shardrun")
@@ -60,15 +61,13 @@ def fold_graph(module: torch.fx.GraphModule) -> None:
     module.recompile()
 
 
-def agree(actual: Any, expected: Any) -> bool:
-    """Whether two results differ by no more than reordered float32 arithmetic explains."""
-    ours, theirs = dict(named_tensors(actual)), dict(named_tensors(expected))
-    return ours.keys() == theirs.keys() and all(
-        ours[name].shape == tensor.shape
-        and tensor.numel() > 0
-        and bool((ours[name].double() - tensor.double()).abs().max() <= 1e-3 * tensor.double().abs().max())
-        for name, tensor in theirs.items()
-    )
+def agree(actual: Any, expected: Any, tolerance: float = 1e-3) -> bool:
+    """Whether two results differ by no more than reordered arithmetic explains."""
+    return close(_arrays(actual), _arrays(expected), tolerance)
+
+
+def _arrays(result: Any) -> Answer:
+    return {name: tensor.detach().cpu().double().numpy() for name, tensor in named_tensors(result)}
 
 
 def _trace(model: nn.Module, example: torch.Tensor) -> tuple[Any, list[tuple[str, str]]]:

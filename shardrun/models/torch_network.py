@@ -1,24 +1,25 @@
 """A torch module as a network: uint8 to the device, normalising there, and no waiting but for the results."""
 
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from shardrun.errors import UsageError
-from shardrun.models.network import Array, Encoding, Network, Outputs, Port, Sample
+from shardrun.errors import HalfPrecisionError, UsageError
+from shardrun.models import torch_precision, torch_resize
+from shardrun.models.network import Array, Encoding, Network, Outputs, Port, Reduce, Sample
 from shardrun.models.options import Options
+from shardrun.models.torch_graphs import Graph
+from shardrun.models.torch_transfer import Transfers, torch_dtype
 
 OPTIONS = ("precision", "compile")
 
-_PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_SPLIT_FROM = 64
+_ALL_FINITE = "all are finite"
 
 
 class TorchNetwork(Network):
     cpu_batch = 4
+    xp = torch
 
     def __init__(
         self,
@@ -30,98 +31,109 @@ class TorchNetwork(Network):
         outputs: Sequence[Port] = (),
     ) -> None:
         """`module` is on `device` already, and set to evaluate."""
-        self._precision = _PRECISIONS[options.choice("precision", tuple(_PRECISIONS), "fp32")]
+        self._precision = torch_precision.read(options, device)
         weights = (parameter.dtype for parameter in module.parameters() if parameter.is_floating_point())
         self._dtype = next(weights, torch.float32)
-        self._compile = options.flag("compile", False)
-        shown = str(self._dtype if self._precision == torch.float32 else self._precision).removeprefix("torch.")
-        runtime = f"torch {torch.__version__}, {shown}{', compiled' * self._compile}"
+        self.is_mixed, self.is_compiled = self._precision != torch.float32, options.flag("compile", False)
+        shown = torch_precision.name(self._precision if self.is_mixed else self._dtype)
+        runtime = f"torch {torch.__version__}, {shown}{', compiled' * self.is_compiled}"
         super().__init__(name, device, runtime, inputs, outputs)
         self.module = module
         self.channels_last = False
         """Whether the module is known to work on images that are stored with their channels last."""
-        self._device = torch.device(device)
-        self._copies = None if device == "cpu" else torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+        self.transfers = Transfers(device)
+        self.graphs: dict[tuple[Reduce, tuple[int, int], int], Graph] = {}
+        """By what they do to the outputs, the images' size, and their number."""
+        self.overlaps = device != "cpu"
+        self.offers_fp16 = not self.is_mixed and self._dtype == torch.float32
+        self._compiled: Any = None
         self._constants: dict[Encoding, tuple[torch.Tensor, torch.Tensor]] = {}
-        if self._precision == torch.bfloat16 and device != "cpu" and not torch.cuda.is_bf16_supported():
-            raise UsageError(f"The {torch.cuda.get_device_name(device)} has no bfloat16. Use -o precision=fp16.")
 
     @property
     def is_plain_float32(self) -> bool:
-        return self._precision == self._dtype == torch.float32 and not self._compile
+        return self.offers_fp16 and not self.is_compiled
 
-    @functools.cached_property
-    def _call(self) -> Any:
-        return torch.compile(self.module) if self._compile else self.module
+    def finalise(self) -> None:
+        """Cast the weights, and compile if that is asked for. Call it once the module has its final form."""
+        if self.is_mixed:
+            torch_precision.cast_weights(self.module, self._precision)
+        if self.is_compiled:
+            self._compiled = torch.compile(self.module)
 
-    def forward(self, batch: Sequence[Sample]) -> Outputs:
-        # Autocast, and not casting the weights: it keeps sums and norms in float32, and suits exported graphs too.
-        mixed = self._precision != torch.float32
+    def launch(self, batch: Sequence[Sample], reduce: Reduce) -> Callable[[], dict[str, Array]]:
         with torch.inference_mode():
-            inputs = self.tensors(batch)
-            with torch.autocast(self._device.type, self._precision if mixed else None, enabled=mixed):
-                outputs = dict(named_tensors(self._call(*inputs)))
-        if not outputs:
-            raise UsageError(f"{self.name} returns no tensor. Run it from a Python handler.")
-        return outputs
+            if (encoding := batch[0].encoding) is None:
+                outputs = self._forward(self._upload_arrays(batch), reduce)
+            elif graph := self.graphs.get((reduce, batch[0].model_size, len(batch))):
+                outputs = graph(self.upload_images(batch))
+            else:
+                outputs = self.compute(self.upload_images(batch), encoding, reduce)
+            wait = self.transfers.download(outputs)
 
-    def tensors(self, batch: Sequence[Sample]) -> list[torch.Tensor]:
-        """The module's arguments for a batch, on the device."""
-        first = batch[0]
-        tensors = [self._upload(column) for column in zip(*(sample.arrays for sample in batch), strict=True)]
-        if first.encoding is not None:
-            return [self._encode(tensors[0], first.encoding)]
-        tensors = [tensor[0] if first.batched else tensor for tensor in tensors]
-        pairs = zip(tensors, self.inputs, strict=True)
-        return [tensor.to(self._float(port)) if tensor.is_floating_point() else tensor for tensor, port in pairs]
+        def finish() -> dict[str, Array]:
+            arrays = wait()
+            if not arrays.pop(_ALL_FINITE, True):
+                raise HalfPrecisionError(f"{self.name} gave NaN or infinite values in half precision.")
+            return arrays
 
-    def to_numpy(self, tensor: Any) -> Array:
-        array: Array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().cpu().numpy()
-        return array
+        return finish
+
+    def prepared_sizes(self, sample: Sample, reduce: Reduce) -> list[int]:
+        key = sample.encoding and (reduce, sample.model_size)
+        return [count for *others, count in self.graphs if tuple(others) == key]
+
+    def free_memory(self) -> None:
+        self.graphs.clear()  # emptying torch's cache does not free what a graph holds
+
+    def top_k(self, scores: Any, count: int) -> tuple[Any, Any]:
+        best = scores.topk(count)
+        return best.values, best.indices
 
     def resize(self, scores: Any, size: tuple[int, int]) -> Any:
         return torch.nn.functional.interpolate(scores.float(), size, mode="bilinear", align_corners=False)
 
-    def _step(self, count: int) -> int:
-        # In two halves, the second is gathered and copied while the GPU works on the first.
-        return -(-count // 2) if self._copies is not None and count >= _SPLIT_FROM * self.smallest_batch else count
+    def upload_images(self, batch: Sequence[Sample]) -> torch.Tensor:
+        """Return batch x channels x height x width uint8."""
+        if batch[0].resizing:
+            return torch_resize.resize(batch, self.transfers)
+        # Channel by channel: to drop a pixel's fourth byte in any other order, NumPy would copy three bytes at a time.
+        return self.transfers.stack([sample.arrays[0].transpose(2, 0, 1) for sample in batch])
 
-    def _upload(self, arrays: Sequence[Array]) -> torch.Tensor:
-        # torch recycles pinned buffers, and holds each back until the copy out of it has ended.
-        dtype = _torch_dtype(arrays[0].dtype)
-        host = torch.empty((len(arrays), *arrays[0].shape), dtype=dtype, pin_memory=self._copies is not None)
-        np.stack(arrays, out=host.numpy())
-        if self._copies is None:
-            return host
-        compute = torch.cuda.current_stream(self._device)
-        with torch.cuda.stream(self._copies):
-            tensor = host.to(self._device, non_blocking=True)
-        compute.wait_stream(self._copies)
-        tensor.record_stream(compute)  # Or its memory could go to the next copy while the model still reads it.
-        return tensor
+    def compute(self, pixels: torch.Tensor, encoding: Encoding, reduce: Reduce) -> Outputs:
+        """All that the device does for a batch of images, which is what a graph captures."""
+        return self._forward([self.encode(pixels, encoding)], reduce)
 
-    def _encode(self, pixels: torch.Tensor, encoding: Encoding) -> torch.Tensor:
-        port = self.inputs[0]
+    def encode(self, pixels: torch.Tensor, encoding: Encoding) -> torch.Tensor:
+        port, last = self.inputs[0], self.channels_last or encoding.channels_last
+        order = torch.channels_last if last else torch.contiguous_format
         if port.dtype is not None and port.dtype.kind != "f":
-            values = pixels.to(_torch_dtype(port.dtype))
+            values = pixels.to(torch_dtype(port.dtype), memory_format=order, copy=True)
         else:
             if encoding not in self._constants:  # Copying them for every batch would wait for the GPU.
-                scale, offset = torch.tensor([encoding.scale, encoding.offset], device=self._device)
+                scale, offset = torch.tensor([encoding.scale, encoding.offset]).to(pixels.device)[:, :, None, None]
                 self._constants[encoding] = scale, offset
             scale, offset = self._constants[encoding]
-            values = pixels.float().mul_(scale).add_(offset).to(self._float(port))
-        if encoding.channels_last:
-            return values
-        values = values.permute(0, 3, 1, 2)
-        return values if self.channels_last else values.contiguous()
+            values = pixels.to(torch.float32, memory_format=order).mul_(scale).add_(offset).to(self._float(port))
+        return values.permute(0, 2, 3, 1) if encoding.channels_last else values
+
+    def _forward(self, inputs: Sequence[torch.Tensor], reduce: Reduce) -> Outputs:
+        # Autocast keeps sums and norms in float32, and gives half-precision weights what a graph's `.float()` made.
+        kind, precision = self.transfers.device.type, self._precision if self.is_mixed else None
+        with torch.autocast(kind, precision, enabled=self.is_mixed, cache_enabled=False):
+            outputs = dict(named_tensors((self.module if self._compiled is None else self._compiled)(*inputs)))
+        if not outputs:
+            raise UsageError(f"{self.name} returns no tensor. Run it from a Python handler.")
+        if not self.is_mixed:
+            return reduce(outputs)
+        return reduce(outputs) | {_ALL_FINITE: torch.stack([each.isfinite().all() for each in outputs.values()]).all()}
+
+    def _upload_arrays(self, batch: Sequence[Sample]) -> list[torch.Tensor]:
+        tensors = [self.transfers.stack(column) for column in zip(*(sample.arrays for sample in batch), strict=True)]
+        pairs = zip((tensor[0] if batch[0].batched else tensor for tensor in tensors), self.inputs, strict=True)
+        return [tensor.to(self._float(port)) if tensor.is_floating_point() else tensor for tensor, port in pairs]
 
     def _float(self, port: Port) -> torch.dtype:
-        return self._dtype if port.dtype is None else _torch_dtype(port.dtype)
-
-
-@functools.cache
-def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
-    return torch.from_numpy(np.empty(0, dtype)).dtype
+        return self._dtype if port.dtype is None else torch_dtype(port.dtype)
 
 
 def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,11 +1,12 @@
 """Getting torch ready in a worker: can it use this GPU, and how much of it."""
 
+import os
 import re
 import warnings
 
 import torch
 
-from shardrun.errors import UsageError
+from shardrun.errors import DeviceError
 from shardrun.models import faults
 from shardrun.models.base import Placement
 
@@ -20,7 +21,7 @@ def prepare(placement: Placement) -> None:
 
 
 def require_device(placement: Placement) -> None:
-    """Raise UsageError if the worker was given a GPU that this torch cannot compute on."""
+    """Raise DeviceError if the worker was given a GPU that this torch cannot compute on."""
     if placement.device == "cpu":
         return
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
@@ -30,9 +31,24 @@ def require_device(placement: Placement) -> None:
             # Only a kernel that has run proves it: torch calls a card available that it has no code for.
             torch.ones(1, device=placement.device).add(1).item()
     except RuntimeError as error:
-        if faults.is_out_of_memory(error) or faults.spoils_the_process(error):
+        if faults.is_the_devices(error):
             raise  # This GPU's trouble, not the installation's: the others may be fine.
         raise _diagnose(str(error), placement.device) from error
+
+
+def require_cudnn(model: torch.nn.Module, device: str) -> None:
+    """Try a convolution, if the model may have one. A foreign cuDNN otherwise looks like a lack of memory."""
+    if device == "cpu" or not any(parameter.ndim > 2 for parameter in model.parameters()):
+        return
+    try:
+        values = torch.ones(8, 8, 3, 3, device=device)
+        torch.nn.functional.conv2d(values, values).sum().item()
+    except RuntimeError as error:
+        if faults.is_the_devices(error):
+            raise
+        foreign = "Run without LD_LIBRARY_PATH, where another cuDNN may hide torch's own"
+        mend = foreign if os.environ.get("LD_LIBRARY_PATH") else f"Install torch again ({_OTHER_BUILD})"
+        raise _unusable(f"a small convolution fails with: {faults.first_line(error).rstrip('.')}", mend) from error
 
 
 def cap_memory(placement: Placement) -> None:
@@ -46,7 +62,7 @@ def cap_memory(placement: Placement) -> None:
         torch.cuda.set_per_process_memory_fraction(min(float(fraction), 1.0), torch.device(placement.device))
 
 
-def _diagnose(message: str, device: str) -> UsageError:
+def _diagnose(message: str, device: str) -> DeviceError:
     if re.search("driver.* (too old|insufficient)", message):
         return _unusable(
             f"it is built for CUDA {torch.version.cuda}, and the NVIDIA driver is too old for that",
@@ -63,7 +79,7 @@ def _diagnose(message: str, device: str) -> UsageError:
     return _unusable(cause, "Check the driver with `shardrun doctor`")
 
 
-def _unusable(cause: str, mend: str) -> UsageError:
-    return UsageError(
+def _unusable(cause: str, mend: str) -> DeviceError:
+    return DeviceError(
         f"torch {torch.__version__} cannot use the GPU: {cause}.\n{mend}, or use the CPU with --gpus none."
     )

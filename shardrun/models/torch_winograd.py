@@ -37,14 +37,22 @@ _TILES_AT_ONCE = 256
 """For each thread. The sums and products of this many stay in the cache."""
 
 
-def use_winograd(model: nn.Module) -> bool:
-    """Change each convolution that gains by it, and say whether any did. The model evaluates on a CPU, in float32."""
+def suited(model: nn.Module) -> list[nn.Conv2d]:
+    """The convolutions that may gain by it, in a model that evaluates on a CPU in float32."""
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):  # `embedding_bag` has its fast kernel there
-        return False
-    suited = [module for module in model.modules() if type(module) is nn.Conv2d and _suits(module)]
-    for module in suited:
-        module.__class__ = WinogradConv2d  # it keeps every attribute that its parent may read
-    return bool(suited)
+        return []
+    return [module for module in model.modules() if type(module) is nn.Conv2d and _suits(module)]
+
+
+def switch(convolutions: list[nn.Conv2d], on: bool) -> None:
+    for convolution in convolutions:
+        convolution.__class__ = WinogradConv2d if on else nn.Conv2d  # it keeps every attribute that its parent may read
+
+
+def forget(convolutions: list[nn.Conv2d]) -> None:
+    """Free the transformed weights of convolutions that are switched off for good."""
+    for convolution in convolutions:
+        vars(convolution).pop("_factors", None)
 
 
 def _suits(convolution: nn.Conv2d) -> bool:

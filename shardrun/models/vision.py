@@ -1,11 +1,13 @@
 """Putting a network, a task and the options together, and trying them before any item is claimed."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from shardrun.errors import ShardrunError, UsageError, suggest
+from shardrun.errors import DeviceError, HalfPrecisionError, ShardrunError, UsageError, suggest
 from shardrun.models import faults, preprocess, samples
+from shardrun.models.base import FIRST_BATCH_ON_A_GPU, Placement
+from shardrun.models.fast_paths import Trial
 from shardrun.models.network import Network, Port, describe
 from shardrun.models.options import Options
 from shardrun.models.preprocess import Preprocess
@@ -23,13 +25,22 @@ def read_options(
     if task is not None and task not in tasks:
         raise UsageError(f"{name} cannot do the task {task!r}.{suggest(task, tasks)}\nIt can do: {', '.join(tasks)}.")
     of_tasks = (key for each in tasks for key in TASKS[each].options)
-    return Options(values, (*preprocess.OPTIONS, *samples.OPTIONS, *of_tasks, *more), name)
+    return Options(values, (*preprocess.OPTIONS, *samples.OPTIONS, *of_tasks, *more, "fast_paths"), name)
 
 
 def assemble(
-    network: Network, task: str | None, options: Options, own: Preprocess | None = None, names: list[str] | None = None
+    network: Network,
+    task: str | None,
+    options: Options,
+    placement: Placement,
+    tune: Callable[[Trial | None], None],
+    own: Preprocess | None = None,
+    names: list[str] | None = None,
 ) -> NetworkTask:
-    """Make the handler. `own` and `names` are the preprocessing and the labels that the model itself carries."""
+    """Make the handler. `own` and `names` are the preprocessing and the labels that the model itself carries.
+
+    `tune` gives the network its final form. It gets a trial for fast paths, if they are wanted and can be tried.
+    """
     prepare = _preprocess(network, options, own)
     task = task or _task_of(network, prepare, options)
     others = (key for name, kind in TASKS.items() if name != task for key in kind.options)
@@ -37,10 +48,12 @@ def assemble(
     handler = TASKS[task](network, prepare, options)
     if isinstance(handler, Classify):
         handler.labels = handler.labels or names
-    _try(handler)
+    _try(handler, tune, placement.threads if options.flag("fast_paths", True) else None)
     if network.smallest_batch > 1:
         handler.batch_size = network.largest_batch
-    elif network.device == "cpu" and prepare is not None:
+    elif network.device != "cpu":
+        handler.first_batch = FIRST_BATCH_ON_A_GPU
+    elif prepare is not None:
         # Images at their own size go singly: a CPU that runs out of memory does not say so, it kills the process.
         handler.batch_size = network.cpu_batch if prepare.size and task != "segment" else 1
     return handler
@@ -78,41 +91,52 @@ def _probe(network: Network, prepare: Preprocess | None, options: Options) -> li
     size = prepare.size or options.size("tile", None) or (256, 256)
     example = samples.ImageReader(network, prepare, options).example(size)
     with _trial(network, size):
-        (outputs,) = network.run([example])
-    return [Port(name, (None, *array.shape), array.dtype) for name, array in outputs.items()]
+        try:
+            columns = network.start([example])()
+        except HalfPrecisionError as error:
+            raise UsageError(f"{error} Name the --task, so that no made-up image has to pass.") from None
+    return [Port(name, (None, *array.shape), array.dtype) for name, (array,) in columns.items()]
 
 
-def _try(handler: NetworkTask) -> None:
+def _try(handler: NetworkTask, tune: Callable[[Trial | None], None], threads: int | None) -> None:
     """Run a made-up image through, so that a mismatch is one error at the start and not a failure of every item."""
     size, images, network = handler.input_size, handler.images, handler.network
     if size is None or images is None:
+        tune(None)
         return
     if not images.fits(size):
         raise UsageError(
             f"{network.name} takes images of {describe(images.fixed_size)}, and would be given {describe(size)}.\n"
             "Give it that with -o size=HEIGHTxWIDTH" + (" or -o tile." if handler.task == "segment" else ".")
         )
-    example = images.example(size)
-    try:
-        with _trial(network, size):
-            network.tune(example)
-            handler.predict([example])
-    except Exception as error:
-        if not faults.is_out_of_memory(error):  # That is the worker's to handle, for example with --cpu-fallback.
-            raise
+
+    def fits_the_memory() -> bool:
+        try:
+            with _trial(network, size), suppress(HalfPrecisionError):  # A real batch would be run again in float32.
+                handler.predict([images.example(size)])
+        except Exception as error:
+            if not faults.is_out_of_memory(error):  # That is the worker's to handle, for example with --cpu-fallback.
+                raise
+            return False
+        return True
+
+    tune(Trial(images, size, threads, handler.reduce) if fits_the_memory() and threads else None)
+    fits_the_memory()  # in its final form
 
 
 @contextmanager
 def _trial(network: Network, size: tuple[int, int]) -> Iterator[None]:
     try:
         yield
+    except UsageError:
+        raise
     except ShardrunError as error:
         raise UsageError(str(error)) from error
     except Exception as error:
-        if faults.is_out_of_memory(error):
-            raise
-        cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
-        raise UsageError(
-            f"{network.name} fails on a trial image of {describe(size)}: {cause}\n"
+        if faults.is_the_devices(cause := faults.true_cause(error)):
+            raise cause from None
+        # On a GPU it may be this card alone that cannot run it.
+        raise (UsageError if network.device == "cpu" else DeviceError)(
+            f"{network.name} fails on a trial image of {describe(size)}: {faults.first_line(error)}\n"
             "Check that the size, the layout and the precision are ones that it takes."
         ) from error

@@ -16,7 +16,19 @@ from shardrun.runner.places import Place
 from shardrun.runner.process import Exited, Post, Worker
 from shardrun.runner.slot import Slot
 from shardrun.words import duration
-from shardrun.worker.messages import Brief, Done, Failed, Fatal, Notice, Outcome, Ready, Report, Spoiled, Ticket
+from shardrun.worker.messages import (
+    Brief,
+    Done,
+    Failed,
+    Fatal,
+    Notice,
+    Outcome,
+    Ready,
+    Report,
+    Returned,
+    Spoiled,
+    Ticket,
+)
 
 log = logging.getLogger("shardrun")
 
@@ -27,15 +39,24 @@ _LONGEST_GOODBYE = 120.0
 
 
 class Crew:
-    def __init__(self, brief: Brief, desk: Desk, launch: Launch, post: Post, on_ready: Callable[[Ready], None]) -> None:
+    def __init__(
+        self,
+        brief: Brief,
+        desk: Desk,
+        launch: Launch,
+        post: Post,
+        on_ready: Callable[[Ready], None],
+        scale: Callable[[Place, int], list[Place]],
+    ) -> None:
         self.slots: list[Slot] = []
         self.seconds: Counter[str] = Counter()
-        self.stopping = False
+        self.stopping = self.offers_fp16 = False
         self._brief = brief
         self._desk = desk
         self._launch = launch
         self._post = post
         self._on_ready = on_ready
+        self._scale = scale
         self._inquiry = Inquiry(desk, brief.retries, self._give, self._replace, self._drop)
         self._dropped: set[tuple[int, str]] = set()
         self._slow: set[int] = set()
@@ -51,11 +72,16 @@ class Crew:
 
     def start(self, places: list[Place]) -> None:
         self.stopping = False
-        self.slots = [Slot(place) for place in places if (place.number, place.device.pin) not in self._dropped]
+        self.slots = []
+        self._add_slots(places)
         if not self.slots:
             raise UnfinishedError("Work is left, but every device on offer has failed before in this run.")
-        for slot in self.slots:
-            self._fill(slot)
+
+    def _add_slots(self, places: list[Place]) -> None:
+        for place in places:
+            if (place.number, place.device.pin) not in self._dropped:
+                self.slots.append(slot := Slot(place))
+                self._fill(slot)
 
     def stop(self) -> None:
         """Tell every worker to publish what it has computed, and leave. They are gone once `is_present` is False."""
@@ -118,10 +144,7 @@ class Crew:
             case Report():
                 slot.batch_size, slot.loaders = message.batch_size, message.loaders
                 self.seconds.update(message.seconds)
-                before = self._desk.done
-                for outcome in message.outcomes:
-                    self._settle(slot, outcome)
-                slot.count_finished(self._desk.done - before)
+                self._settle_all(slot, message.outcomes)
             case Notice():
                 log.log(message.level, "%s", message.text, extra={"once": message.once})
             case Ready() if not slot.leaving:
@@ -153,35 +176,52 @@ class Crew:
         )
         slot.ready, slot.batch_size, slot.has_loaded = ready, ready.batch_size, True
         if not self._has_loaded:
-            self._has_loaded = True
+            self._has_loaded, self.offers_fp16 = True, ready.offers_fp16
             self._on_ready(ready)
+        if slot.worker and (places := self._scale(slot.place, ready.resident_bytes)):
+            slot.place = places[0]
+            slot.worker.set_threads(slot.place.placement.threads)
+            self._add_slots(places[1:])
 
     def _give(self, slot: Slot, tickets: list[Ticket]) -> None:
         if tickets and slot.worker:
             slot.flying.update((ticket.id, ticket) for ticket in tickets)
             slot.worker.give(tickets)
 
+    def _settle_all(self, slot: Slot, outcomes: list[Outcome]) -> None:
+        """Successes are booked together. The order does not matter, since the guard goes by their times."""
+        published = list[tuple[Ticket, Done]]()
+        for outcome in outcomes:
+            if isinstance(outcome, Done) and not slot.flying[outcome.ticket].trial:
+                published.append((slot.flying.pop(outcome.ticket), outcome))
+            else:
+                self._settle(slot, outcome)
+        slot.count_finished(len(published))
+        if published:
+            self._desk.published(published)
+            slot.has_progressed = slot.has_progressed or not all(ticket.alone for ticket, _ in published)
+            began = max(done.began for _, done in published)
+            if began and (real := slot.guard.succeeded(began)) and not self.stopping:
+                self._desk.record(real, slot.place.device.label)
+
     def _settle(self, slot: Slot, outcome: Outcome) -> None:
+        """A trial's outcome, or an item that has no output."""
         ticket = slot.flying.pop(outcome.ticket)
         if ticket.trial:
             if not self.stopping:
                 self._inquiry.conclude(slot, ticket, outcome)
-        elif isinstance(outcome, Done):
-            self._desk.published(ticket, outcome)
-            if outcome.began and (real := slot.guard.succeeded(outcome.began)) and not self.stopping:
-                self._desk.record(real, slot.place.device.label)
         elif self.stopping:
             pass  # the signal that stops the run may be what made it fail
         elif isinstance(outcome, Failed):
             self._desk.record(slot.guard.failed(ticket, outcome), slot.place.device.label)
             if self._inquiry.is_quarantined(ticket):
                 self._replace(slot)
-        else:
+        elif isinstance(outcome, Returned):
             self._desk.returned(ticket, outcome)
 
     def _bury(self, slot: Slot, status: int) -> None:
         assert slot.worker
-        activities = slot.worker.board.read()
+        activities, in_calls = slot.worker.board.read(), slot.worker.board.tickets_in_calls()
         was_up, slot.worker, slot.ready = bool(slot.ready or slot.last_words), None, None
         if self.stopping:
             return
@@ -191,15 +231,17 @@ class Crew:
             stage, part = (activities[0].stage, activities[0].part) if activities else ("predict", -1)
             cause = slot.last_words or Spoiled(Failure("", f"The worker {describe_exit(status)}", stage), part)
             self._died(slot, cause)
-        for ticket in reversed(slot.flying.values()):
-            ticket.alone = True
+            slot.isolate(in_calls | cause.suspects)
+        suspects_first = sorted(slot.flying.values(), key=lambda ticket: not ticket.alone)
+        for ticket in reversed(suspects_first):
+            ticket.rerun = True
             self._desk.waiting.appendleft(ticket)
         slot.flying.clear()
         if not slot.dropped:
             self._fill(slot)
 
     def _died(self, slot: Slot, cause: Spoiled) -> None:
-        """Only an item that had the worker to itself can be blamed. The others are run again, singly."""
+        """Only an item that had the worker to itself can be blamed."""
         tickets, error = list(slot.flying.values()), cause.failure.error.partition("\n")[0].rstrip(".")
         holding = tickets[0].claim.item if len(tickets) == 1 else f"{len(tickets)} items"
         log.warning("%s is being replaced. It held %s. %s.", slot.place, holding, error)

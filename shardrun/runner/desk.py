@@ -25,7 +25,7 @@ _CHANGING_PAUSE = 1.0
 class Ledger(Protocol):
     """Where claims come from and go back to."""
 
-    def published(self, claim: Claim) -> None: ...
+    def published(self, claims: list[Claim]) -> None: ...
 
     def release(self, claims: list[Claim]) -> None: ...
 
@@ -78,14 +78,13 @@ class Desk:
     def ask_for_spread(self, count: int, deliver: Callable[[list[Ticket]], None]) -> None:
         self._ledger().want_spread(count, lambda claims: deliver(self.receive(claims)))
 
-    def published(self, ticket: Ticket, done: Done) -> None:
-        self.done += 1
-        self.bytes += done.size
-        self.bad_rows += done.bad_rows
+    def published(self, outcomes: list[tuple[Ticket, Done]]) -> None:
+        self.done += len(outcomes)
+        self.bytes += sum(done.size for _, done in outcomes)
+        self.bad_rows += sum(done.bad_rows for _, done in outcomes)
         self.job_has_output = True
-        if done.began:
-            self.examples.append(ticket.claim.item)
-        self._ledger().published(ticket.claim)
+        self.examples += [ticket.claim.item for ticket, done in outcomes[-_EXAMPLES:] if done.began]
+        self._ledger().published([ticket.claim for ticket, _ in outcomes])
 
     def returned(self, ticket: Ticket, returned: Returned) -> None:
         if returned.seen is None:

@@ -102,8 +102,8 @@ class Feeder:
     def want_spread(self, count: int, deliver: Callable[[list[Claim]], None]) -> None:
         self._inbox.put(lambda: self._post(partial(deliver, self._backlog.take_spread(count))))
 
-    def published(self, claim: Claim) -> None:
-        self._claims.published(claim)
+    def published(self, claims: list[Claim]) -> None:
+        self._claims.published(*claims)
         if not self._claims.held:
             self._inbox.put(None)
 

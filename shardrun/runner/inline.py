@@ -3,11 +3,13 @@
 import os
 from collections.abc import Mapping
 
+from shardrun.errors import HalfPrecisionError
 from shardrun.runner.process import Exited, Post
 from shardrun.worker.board import Board
+from shardrun.worker.calls import predict
 from shardrun.worker.messages import Brief, Report, Ticket
-from shardrun.worker.predictor import predict
 from shardrun.worker.setup import describe, set_up, work_for
+from shardrun.worker.spares import Spares
 
 
 class InlineWorker:
@@ -22,6 +24,7 @@ class InlineWorker:
         except BaseException:
             self._restore_environment()
             raise
+        self._spares = Spares(brief)
         post(self, describe(self._context, suffix))
 
     def give(self, tickets: list[Ticket]) -> None:
@@ -31,7 +34,7 @@ class InlineWorker:
                 entry = work.next()
                 try:
                     if not entry.skip:
-                        entry.value = predict(self._context.handler, [work.load(entry)])[0]
+                        entry.value = self._predict(work.load(entry))
                     work.begin_saving(entry)
                     work.flush()
                     outcome = work.finish(entry)
@@ -40,6 +43,15 @@ class InlineWorker:
                     raise
                 if outcome:
                     self._post(self, Report([outcome], 1))
+
+    def _predict(self, value: object) -> object:
+        try:
+            return predict(self._context, self._context.handler, [value])[0]
+        except HalfPrecisionError:
+            return predict(self._context, self._spares.in_float32(), [value])[0]
+
+    def set_threads(self, count: int) -> None:
+        """It has one thread, whatever its share."""
 
     def stop(self) -> None:
         if self._open:

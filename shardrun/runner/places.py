@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardrun.devices import Device
 from shardrun.errors import UsageError
@@ -22,6 +22,10 @@ class Place:
 
     def __str__(self) -> str:
         return f"Worker {self.number} ({self.device.label})"
+
+    def sharing_with(self, workers: int) -> "Place":
+        """The same place, with its cores divided among so many workers."""
+        return replace(self, placement=replace(self.placement, threads=-(-self.placement.threads // workers)))
 
     def environment(self) -> dict[str, str]:
         """Set before the process starts, and so before any runtime is imported. The user's own values win."""

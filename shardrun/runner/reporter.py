@@ -1,6 +1,7 @@
 """Turn the runner's figures into its heartbeat, its progress and its summary."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -114,13 +115,14 @@ class Reporter:
         slots = self._crew.slots
         setup = diagnosis.Setup(
             len({slot.place.device.pin for slot in slots if slot.place.device.is_gpu}),
-            self._settings.workers_per_gpu,
+            self._settings.workers_per_gpu or max(Counter(slot.place.device for slot in slots).values(), default=1),
             self._hardware.cpus,
             max((slot.loaders for slot in slots), default=1),
             not self._settings.no_fsync,
             can_pack(self._settings),
             self._meter.utilisation,
             self._meter.throttled,
+            self._crew.offers_fp16,
         )
         return diagnosis.advice(self._crew.seconds, setup)
 

@@ -63,7 +63,7 @@ class Runner:
         self._events: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._signals = Signals(partial(self._events.put, None), owns_process)
         self._spec = parse_model(settings.model or DEFAULT_MODEL, settings.task, settings.option, settings.command)
-        self._hardware = Hardware(settings, grant)
+        self._hardware = Hardware(settings, grant, self._spec.is_built_in)
         self._storage = storage = open_output(out, not settings.no_fsync)
         if settings.placeholder == "empty" and not storage.raw.holds_empty_placeholders:
             raise UsageError(f"--placeholder empty needs a filesystem, and {storage.location} is an object store.")
@@ -81,7 +81,14 @@ class Runner:
         self._standing = Standing()
         self._received = 0
         self._desk = Desk(self._ledger, self._intake.piece_of)
-        self._crew = Crew(self._brief(source, out), self._desk, self._launcher(), self._post, self._model_has_loaded)
+        self._crew = Crew(
+            self._brief(source, out),
+            self._desk,
+            self._launcher(),
+            self._post,
+            self._model_has_loaded,
+            self._hardware.scale,
+        )
         self._reporter = Reporter(member.beat, self._desk, self._crew, self._hardware, settings, task, show)
         self._recorded: Record | None = None
         self._own: Record

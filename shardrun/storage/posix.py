@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import os
 import shutil
 import stat
@@ -71,7 +72,7 @@ class PosixStorage(Storage):
         return Info(found.st_size, found.st_mtime, stat.S_ISDIR(found.st_mode), (found.st_dev, found.st_ino))
 
     def open(self, key: str) -> BinaryIO:
-        return open(self._root + key, "rb")
+        return open(self._root + key, "rb", io.DEFAULT_BUFFER_SIZE)  # told no size, Python asks if it is a terminal
 
     def local(self, key: str, spare: Path) -> Path:
         return Path(self._root + key)

@@ -8,12 +8,16 @@ import itertools
 import mmap
 import struct
 import threading
+from array import array
+from collections.abc import Collection
 from typing import NamedTuple
 
 STAGES = ("load", "predict", "save")
 _ROW = struct.Struct("qqqq")
 _ROWS = 256
-SIZE = _ROW.size * _ROWS
+_BATCH_AT, _MOST_IN_BATCH = _ROW.size * _ROWS, 4096
+"""After the rows come the ids of the tickets in predict's unfinished batches, up to a zero."""
+SIZE = _BATCH_AT + 8 * (_MOST_IN_BATCH + 1)
 
 
 class Activity(NamedTuple):
@@ -41,6 +45,15 @@ class Board:
         if hasattr(self._own, "row"):
             _ROW.pack_into(self._memory, self._own.row, 0, 0, 0, 0)
 
+    def show_batch(self, tickets: Collection[int]) -> None:
+        ids = array("q", [*itertools.islice(tickets, _MOST_IN_BATCH), 0]).tobytes()
+        self._memory[_BATCH_AT : _BATCH_AT + len(ids)] = ids
+
     def read(self) -> list[Activity]:
-        rows = _ROW.iter_unpack(self._memory[:])
+        used = len(self._memory[:_BATCH_AT].rstrip(b"\0"))
+        rows = _ROW.iter_unpack(self._memory[: used + -used % _ROW.size])
         return [Activity(serial, ticket, part, STAGES[stage]) for serial, ticket, part, stage in rows if serial]
+
+    def tickets_in_calls(self) -> set[int]:
+        batch = itertools.takewhile(bool, array("q", self._memory[_BATCH_AT:]))
+        return {*batch, *(activity.ticket for activity in self.read())}

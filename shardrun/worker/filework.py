@@ -39,7 +39,7 @@ class FileWork(Work):
         entry = Entry(self, ticket.claim.item, attempts=ticket.attempts)
         if ticket.trial:
             self._early = None if self.context.source.info(entry.name) else Returned(ticket.id)
-        elif ticket.alone and self.context.outputs.exists(ticket.claim.output):
+        elif (ticket.alone or ticket.rerun) and self.context.outputs.exists(ticket.claim.output):
             self._early = Done(ticket.id, 0.0)  # the last worker published it, and died before it could say so
         elif ticket.seen and (now := StoredItem(entry.name, self.context).signature()) != ticket.seen:
             self._early = Returned(ticket.id, now, ticket.changes)

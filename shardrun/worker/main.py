@@ -13,11 +13,11 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from shardrun.errors import ItemError, ShardrunError, UnfinishedError, UsageError
+from shardrun.errors import DeviceError, ShardrunError, UnfinishedError, UsageError
 from shardrun.worker import blame
 from shardrun.worker.board import Board
 from shardrun.worker.keeper import STOP_SIGNALS
-from shardrun.worker.messages import STOP, Brief, Fatal, Notice, Outcome, Report, Spoiled
+from shardrun.worker.messages import STOP, Brief, Fatal, Notice, Outcome, Report, Spoiled, Threads, unpack_tickets
 from shardrun.worker.pipeline import Pipeline
 from shardrun.worker.setup import describe, set_up, work_for
 from shardrun.worker.work import Context
@@ -83,7 +83,7 @@ class Worker(logging.Handler):
             import traceback
 
             cause = UnfinishedError("A worker met a fault in shardrun:\n" + "".join(traceback.format_exception(cause)))
-        self._send(cause if isinstance(cause, Spoiled) else Fatal(_plain(cause)))
+        self._send(cause if isinstance(cause, Spoiled) else _fatal(cause))
         threading.Thread(target=self._leave, name="leave", daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -129,9 +129,12 @@ class Worker(logging.Handler):
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
-            while (tickets := self._link.recv()) != STOP and self._running:
+            while (message := self._link.recv()) != STOP and self._running:
                 context, pipeline = self._running
-                pipeline.queues.add(work_for(context, ticket) for ticket in tickets)
+                if isinstance(message, Threads):
+                    pipeline.threads = message.count
+                else:
+                    pipeline.queues.add(work_for(context, ticket) for ticket in unpack_tickets(message))
         self._stop()
 
     def _stop(self) -> None:
@@ -202,16 +205,15 @@ class Worker(logging.Handler):
             os._exit(128 + self._signal if self._signal else code)
 
 
-def _plain(error: ShardrunError) -> ShardrunError:
+def _fatal(error: ShardrunError) -> Fatal:
     """The runner must not have to import a handler's own subclass in order to read it."""
-    return (UnfinishedError if isinstance(error, UnfinishedError) else UsageError)(str(error))
+    kind = UnfinishedError if isinstance(error, UnfinishedError) else UsageError
+    return Fatal(kind(str(error)), expected=not isinstance(error, DeviceError))
 
 
 def _failed_to_load(error: BaseException) -> Fatal:
-    if isinstance(error, ItemError):
-        return Fatal(UsageError(str(error)))
     if isinstance(error, ShardrunError):
-        return Fatal(_plain(error))
+        return _fatal(error)
     frames = blame.frames(error)
     return Fatal(
         UsageError(f"The model did not load: {blame.summary(error)}" + (f"\n{frames}" if frames else "")), False

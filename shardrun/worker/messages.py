@@ -1,6 +1,6 @@
 """What a runner and its workers say to each other. Results never travel this way: they go straight to storage.
 
-runner ──▶ worker    Brief, once;  then lists of Ticket;  then STOP
+runner ──▶ worker    Brief, once;  then lists of Ticket, and perhaps Threads;  then STOP
 runner ◀── worker    Ready or Fatal, once;  then Report, Notice;  at worst Spoiled or Fatal
 """
 
@@ -60,12 +60,27 @@ class Ticket:
     """Publish this piece even if all its rows fail."""
     doomed: dict[int, str] | None = None
     """The parts of a piece that kill workers, with the error to write for each."""
+    rerun: bool = False
+    """A worker died while it held this, perhaps after publishing it."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Ticket, _ticket_values(self)  # several times faster than the default
+
+_further_values = attrgetter(*(each.name for each in fields(Ticket)[2:]))
 
 
-_ticket_values = attrgetter(*(each.name for each in fields(Ticket)))
+def pack_tickets(tickets: list[Ticket]) -> list[tuple[Any, ...]]:
+    """As plain tuples, which pickle without a call of Python code for each."""
+    return [(ticket.id, tuple(ticket.claim), _further_values(ticket)) for ticket in tickets]
+
+
+def unpack_tickets(packed: list[tuple[Any, ...]]) -> list[Ticket]:
+    return [Ticket(number, Claim(*claim), *further) for number, claim, further in packed]
+
+
+@dataclass(frozen=True)
+class Threads:
+    """The worker's share of the cores has grown to this, since its GPU has room for fewer workers than was planned."""
+
+    count: int
 
 
 @dataclass(frozen=True)
@@ -78,6 +93,9 @@ class Ready:
     batch_size: int
     prefetch: bool
     """Whether holding the next batch lets loading overlap with the device's work."""
+    offers_fp16: bool = False
+    resident_bytes: int = 0
+    """What the process takes of the machine's memory, with the model loaded."""
 
 
 class Done(NamedTuple):
@@ -130,6 +148,8 @@ class Spoiled:
 
     failure: Failure
     part: int = -1
+    suspects: frozenset[int] = frozenset()
+    """The tickets whose work the device had been given."""
 
 
 @dataclass(frozen=True)

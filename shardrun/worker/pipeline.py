@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 
 from shardrun.errors import StorageError, UsageError
 from shardrun.models import faults
+from shardrun.models.base import BuiltIn
 from shardrun.worker.blame import failure_of, summary
 from shardrun.worker.board import Board
 from shardrun.worker.messages import Outcome, Returned, Spoiled
@@ -43,7 +44,9 @@ class Pipeline:
         fixed = brief.batch_size or handler.batch_size
         light = not (context.has_own_load and not brief.model.command) and not context.source.whole_files
         self.prefetch = not light or fixed != 1
-        self.sizes = Sizes(fixed if isinstance(fixed, int) else None, brief.timeout)
+        self.threads = brief.placement.threads
+        first = handler.first_batch if isinstance(handler, BuiltIn) else 1
+        self.sizes = Sizes(fixed if isinstance(fixed, int) else None, brief.timeout, first=first)
         self.queues = Queues(self.sizes, light and not brief.pieces, context.spend)
         self._context = context
         self._board = board
@@ -55,7 +58,8 @@ class Pipeline:
         least = 8 if context.has_own_save else 2
         self._most_savers = min(32, max(least, context.storage.raw.parallel, 2 * brief.placement.threads))
         self._before: dict[str, float] = {}
-        self._add_loaders(brief.loaders or (1 if light else min(16, brief.placement.threads)))
+        self._light = light
+        self._add_loaders(brief.loaders or self._loaders_for_the_cores())
 
     def run(self) -> None:
         """Predict, in the calling thread, until stopped."""
@@ -64,14 +68,18 @@ class Pipeline:
             with self._turns.take(seconds):
                 while batch:
                     seconds = self.predictor.run(batch)
-                    batch = self.queues.next_batch(wait=False) if is_brief(seconds) else []
+                    goes_on = is_brief(seconds) or self.predictor.in_flight
+                    batch = self.queues.next_batch(wait=False) if goes_on else []
+            self.predictor.finish()
         self.queues.stop()
         self.predictor.close()
 
     def tend(self) -> None:
         """Called a few times a second."""
-        if self._context.brief.loaders is None and self._loaders_only_wait():
-            self._add_loaders(min(self.queues.loaders, _MOST_WAITING_LOADERS - self.queues.loaders))
+        if self._context.brief.loaders is None:
+            self._add_loaders(self._loaders_for_the_cores() - self.queues.loaders)
+            if self._loaders_only_wait():
+                self._add_loaders(min(self.queues.loaders, _MOST_WAITING_LOADERS - self.queues.loaders))
         self.queues.wake_savers()
         # Savers that never wait for the storage would only queue for the GIL.
         if self.queues.savers_are_behind and self._savers < self._most_savers and not self._saver.is_quick:
@@ -81,6 +89,9 @@ class Pipeline:
             # These were claimed when items were quick. Another worker may be free to take them.
             spare = self.queues.recall(self.sizes.latest.size if self.prefetch else 0)
             self._listener.outcomes([Returned(work.ticket.id) for work in spare])
+
+    def _loaders_for_the_cores(self) -> int:
+        return 1 if self._light else min(16, self.threads)
 
     def _loaders_only_wait(self) -> bool:
         """Whether `predict` has been starved by loads that use little CPU, so that more of them would help."""
@@ -161,7 +172,8 @@ class Pipeline:
             raise error
         if faults.spoils_the_process(error):
             self.queues.stopping = True
-            self._listener.last_words(Spoiled(failure_of(error, entries[0].name, stage), entries[0].part))
+            suspects = frozenset({entry.work.ticket.id for entry in entries} | self._board.tickets_in_calls())
+            self._listener.last_words(Spoiled(failure_of(error, entries[0].name, stage), entries[0].part, suspects))
             return
         if len(entries) > 1:
             template = "A batch failed, so its items run one at a time: %s"

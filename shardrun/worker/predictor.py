@@ -1,19 +1,21 @@
-"""Call `predict`, and deal with a batch that does not fit."""
+"""Run batches, keeping one in flight where the model allows it, and deal with those that fail."""
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Set
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from shardrun.errors import ItemError
+from shardrun.errors import HalfPrecisionError, ItemError
 from shardrun.handler import Handler
 from shardrun.models import faults
 from shardrun.models.base import BuiltIn
-from shardrun.models.loading import load_handler
+from shardrun.worker import calls
 from shardrun.worker.blame import summary
 from shardrun.worker.board import Board
-from shardrun.worker.sizing import Sizes
+from shardrun.worker.sizing import FailedBatch, Search, Sizes
+from shardrun.worker.spares import Spares
 from shardrun.worker.work import Context, Entry
 
 log = logging.getLogger("shardrun")
@@ -22,38 +24,23 @@ _ROOM_PAUSE = 0.5
 """Before an item that did not fit alone is tried again: a neighbour on the GPU may be about to finish a batch."""
 
 
-def predict(handler: Handler, values: list[Any]) -> list[Any]:
-    """Return one result for each value, or raise: results must never shift onto their neighbours."""
-    count, results = len(values), handler.predict(values)
-    if type(results) is not list:
-        _check_kind(results)
-    results = list(results if isinstance(handler, BuiltIn) else map(_snapshot, results))
-    if len(results) != count:
-        raise ItemError(f"predict() returned {len(results)} results for a batch of {count}. It must return one each.")
-    return results
+@dataclass(slots=True, eq=False)
+class _Call:
+    """A batch that has been started. It has a `wait` for its results, or the `error` that starting it raised."""
 
-
-def _check_kind(results: Any) -> None:
-    if isinstance(results, Mapping | Set | str | bytes) or not isinstance(results, Iterable):
-        kind = "None" if results is None else f"a {type(results).__name__}"
-        raise ItemError(f"predict() must return a list with one result for each item, and it returned {kind}.")
-    if hasattr(results, "columns"):
-        raise ItemError('predict() returned a table, whose items are its columns. Return table.to_dict("records").')
-
-
-def _snapshot(result: Any) -> Any:
-    """Copy a result's arrays and containers: it is saved later, and `predict` may reuse its buffers meanwhile."""
-    kind = type(result)
-    if kind is dict:
-        return {key: _snapshot(value) for key, value in result.items()}
-    if kind is list or kind is tuple:
-        return kind(result if result and type(result[0]) is type(result[-1]) is float else map(_snapshot, result))
-    if kind.__name__ == "Tensor" and kind.__module__ == "torch":
-        return result.detach().clone()
-    return result.copy() if kind.__name__ in ("ndarray", "bytearray") else result
+    batch: list[Entry]
+    search: Search
+    began: float
+    wait: Callable[[], list[Any]] | None = None
+    error: BaseException | None = None
 
 
 class Predictor:
+    """For one thread. A batch is started, then concluded: its entries go to `succeeded` or `failed`, in parts or whole.
+
+    A model that overlaps has its next batch started before the last is concluded, so the GPU does not wait for Python.
+    """
+
     def __init__(
         self,
         context: Context,
@@ -64,73 +51,141 @@ class Predictor:
     ) -> None:
         self.interrupted = False
         """A signal came. A program that had it too may have stopped half-way and still have reported success."""
+        self.in_flight: _Call | None = None
         self._context = context
         self._sizes = sizes
         self._board = board
         self._succeeded = succeeded
         self._failed = failed
-        self._on_cpu: Handler | None = None
+        self._spares = Spares(context.brief)
+        self._overlaps = isinstance(context.handler, BuiltIn) and context.handler.overlaps
+        self._unfinished: list[_Call] = []
+        self._has_worked = self._is_broken = False
+        self._concluded_at = 0.0
 
     def run(self, batch: list[Entry]) -> float:
-        """Return the seconds that it took."""
+        """Return the seconds that it took. The batch may be left `in_flight`, until the next `run` or `finish`."""
         search = self._sizes.latest = self._sizes.of(batch[0].shape, batch[0].value)
-        started = time.monotonic()
-        too_large = self._run_halving(batch)
-        seconds = time.monotonic() - started
-        if too_large is None:
-            search.ran(len(batch), seconds)
-        elif too_large > 1:  # one item that fits in no batch says nothing about the others
-            search.ran_out_of_memory(too_large)
-            log.debug("A batch of %d ran out of memory; going on with %d.", too_large, search.size)
-        return seconds
+        call = self._start(self._context.handler, batch, search)
+        self.finish()
+        if self._overlaps and not call.error:
+            self.in_flight = call
+        else:
+            self._conclude(call)
+        return time.monotonic() - call.began
 
-    def _run_halving(self, batch: list[Entry]) -> int | None:
-        """Return the smallest batch that ran out of memory, if one did; 0 after another error."""
-        try:
-            self._call(self._context.handler, batch)
+    def finish(self) -> None:
+        if call := self.in_flight:
+            self.in_flight = None
+            self._conclude(call)
+
+    def close(self) -> None:
+        self._spares.close()
+
+    def _conclude(self, call: _Call) -> None:
+        too_large = self._wait_or_recover(call)
+        since, self._concluded_at = max(call.began, self._concluded_at), time.monotonic()
+        if too_large is None:
+            call.search.ran(len(call.batch), self._concluded_at - since)
+        elif too_large > 1:  # one item that fits in no batch says nothing about the others
+            call.search.too_large(too_large)
+            log.debug("A batch of %d ran out of memory; going on with %d.", too_large, call.search.size)
+
+    def _wait_or_recover(self, call: _Call, may_widen: bool = True) -> int | None:
+        """Return None if all went well; else the smallest batch that ran out of memory, or 0 after another error."""
+        if (error := self._wait(call)) is None:
             return None
-        except BaseException as error:
-            if faults.spoils_the_process(error) or not faults.is_out_of_memory(error):
-                self._failed(batch, "predict", error)
-                return 0
-            message = summary(error)
+        handler, batch, search = self._context.handler, call.batch, call.search
+        if isinstance(error, HalfPrecisionError) and may_widen:
+            del error
+            return self._wait_or_recover(self._start_on(self._spares.in_float32, batch, search), False) or 0
+        if self._is_broken or not faults.is_out_of_memory(error, self._has_worked):
+            self._fail(call, error)
+            return 0
+        message = summary(error)
+        del error  # its traceback holds the call's tensors
+        if isinstance(handler, BuiltIn):
+            handler.free_memory()
         faults.free_memory()
         if len(batch) == 1:
-            self._too_large_alone(batch, message)
+            self._too_large_alone(call, message)
             return 1
-        half = len(batch) // 2
-        return min(self._run_halving(part) or len(batch) for part in (batch[:half], batch[half:]))
+        halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
+        return min(self._wait_or_recover(self._start(handler, half, search)) or len(batch) for half in halves)
 
-    def _too_large_alone(self, batch: list[Entry], message: str) -> None:
-        brief, entry = self._context.brief, batch[0]
+    def _fail(self, call: _Call, error: BaseException) -> None:
+        call.search.failed(len(call.batch))
+        failed_batch = FailedBatch(call.search, len(call.batch)) if len(call.batch) > 1 else None
+        for entry in call.batch:
+            entry.failed_batch = failed_batch
+        self._failed(call.batch, "predict", error)
+
+    def _too_large_alone(self, call: _Call, message: str) -> None:
+        brief, entry = self._context.brief, call.batch[0]
         on_gpu = brief.placement.device != "cpu"
         if entry.attempts < brief.retries:
             time.sleep(_ROOM_PAUSE)
         elif brief.cpu_fallback and on_gpu:
             log.warning("%s does not fit the GPU even alone, so it runs on the CPU.", entry.name)
-            try:
-                self._on_cpu = self._on_cpu or load_handler(brief.model, replace(brief.placement, device="cpu"))
-                self._call(self._on_cpu, batch)
-            except BaseException as error:
-                self._failed(batch, "predict", error)
+            if error := self._wait(self._start_on(self._spares.on_cpu, call.batch, call.search)):
+                self._fail(call, error)
             return
         mend = " --cpu-fallback would run it on the CPU." if on_gpu else ""
-        self._failed(batch, "predict", ItemError(f"Out of memory even in a batch of one.{mend} {message}"))
+        self._fail(call, ItemError(f"Out of memory even in a batch of one.{mend} {message}"))
 
-    def _call(self, handler: Handler, batch: list[Entry]) -> None:
-        self._board.show(batch[0].work.ticket.id, batch[0].part, "predict")
+    def _start_on(self, spare: Callable[[], Handler], batch: list[Entry], search: Search) -> _Call:
+        try:
+            handler = spare()  # not within a call, since loading a model does not count towards --timeout
+        except BaseException as error:
+            return _Call(batch, search, time.monotonic(), error=error)
+        return self._start(handler, batch, search)
+
+    def _start(self, handler: Handler, batch: list[Entry], search: Search) -> _Call:
+        call = _Call(batch, search, time.monotonic())
+        values = [entry.value for entry in batch]
+        if self._overlaps or len(batch) > 1:  # the board's row names only the first item of one call
+            self._unfinished.append(call)
+            self._show_unfinished()
+        if self._overlaps and not self._is_broken:
+            call.wait = self._in_view(call, calls.start, handler, values)
+        else:
+            call.wait = partial(calls.predict, self._context, handler, values)
+        return call
+
+    def _wait(self, call: _Call) -> BaseException | None:
+        """Pass a call's results on, or return its error."""
+        if self._is_broken:  # the worker is leaving, and has said why
+            return None
+        results = call.wait and self._in_view(call, call.wait)
+        error, call.error, call.wait = call.error, None, None
+        if error is not None:
+            error = self._in_view(call, faults.true_cause, error)
+            self._is_broken = faults.spoils_the_process(error)
+        if call in self._unfinished and not self._is_broken:  # or else every unfinished batch stays a suspect
+            self._unfinished.remove(call)
+            self._show_unfinished()
+        if error is None and not self.interrupted:
+            self._has_worked = True
+            for entry, result in zip(call.batch, results or (), strict=True):
+                entry.value, entry.began = result, call.began
+            if failed_batch := call.batch[0].failed_batch:
+                call.batch[0].failed_batch = None
+                failed_batch.count_a_pass()
+            self._succeeded(call.batch)
+        return error
+
+    def _in_view(self, call: _Call, step: Callable[..., Any], *arguments: object) -> Any:
+        """Take one step of a call where the runner can see it, and keep what it raises."""
+        self._board.show(call.batch[0].work.ticket.id, call.batch[0].part, "predict")
         began = time.monotonic()
         try:
-            results = predict(handler, [entry.value for entry in batch])
+            return step(*arguments)
+        except BaseException as error:
+            call.error = error
+            return None
         finally:
             self._board.clear()
             self._context.spend("predict", time.monotonic() - began)
-        if self.interrupted:
-            return
-        for entry, result in zip(batch, results, strict=True):
-            entry.value, entry.began = result, began
-        self._succeeded(batch)
 
-    def close(self) -> None:
-        if self._on_cpu:
-            self._on_cpu.close()
+    def _show_unfinished(self) -> None:
+        self._board.show_batch({entry.work.ticket.id for call in self._unfinished for entry in call.batch})

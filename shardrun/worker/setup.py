@@ -1,6 +1,7 @@
 """Make a worker's handler, and say what it is."""
 
 import os
+from dataclasses import replace
 
 from shardrun.errors import UsageError
 from shardrun.inputs.source import open_source
@@ -39,7 +40,13 @@ def describe(context: Context, suffix: str, batch_size: int = 1, prefetch: bool 
     handler, model = context.handler, context.brief.model
     include = (handler.include,) if isinstance(handler.include, str) else tuple(handler.include or ())
     if isinstance(handler, BuiltIn):
-        return Ready(suffix, include, handler.task, handler.weights, handler.runtime, batch_size, prefetch)
+        runtime = ", ".join((handler.runtime, *handler.fast_paths))
+        ready = Ready(suffix, include, handler.task, handler.weights, runtime, batch_size, prefetch)
+        if handler.device == "cpu":
+            return ready
+        import psutil
+
+        return replace(ready, offers_fp16=handler.offers_fp16, resident_bytes=psutil.Process().memory_info().rss)
     runtime = os.path.basename(model.command[0]) if model.command else model.attribute
     return Ready(suffix, include, None, None, runtime, batch_size, prefetch)
 

@@ -1,8 +1,9 @@
-"""Find the batch size: grow while items per second improve, and stay under what has run out of memory."""
+"""Find the batch size: grow while items per second improve, and stay under what has proved too large."""
 
 import math
 import time
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
@@ -29,11 +30,11 @@ class Search:
     """The batch size for one shape of input.
 
     `size` is either the best so far, or a larger one on trial. After a trial is lost the search rests, twice as long
-    each time, and then tries again from scratch: a neighbour on the GPU may have left.
+    each time, and then tries again: a neighbour on the GPU may have left.
     """
 
-    def __init__(self, most: int, measure: bool, longest: float, clock: Callable[[], float]) -> None:
-        self.size = self._best = 1 if measure else most
+    def __init__(self, most: int, measure: bool, longest: float, clock: Callable[[], float], first: int = 1) -> None:
+        self.size = self._best = min(first, most) if measure else most
         self._most = most
         self._measure = measure
         self._longest = longest
@@ -45,8 +46,10 @@ class Search:
         self._rest = _FIRST_REST
 
     def ran(self, count: int, seconds: float) -> None:
-        if count < self.size or self._most == 1:
+        if count != self.size or self._most == 1:
             return
+        if self._too_large and count >= self._too_large:
+            self._too_large = self._resting_until = None
         self._times.append(seconds)
         # The quickest of a few: the first batch of a new size often pays for warming up.
         if self._measure and len(self._times) < (3 if seconds < 0.2 else 2 if seconds < 10 else 1):
@@ -57,16 +60,27 @@ class Search:
             self._settle()
             return
         self._best, self._rate = self.size, self.size / seconds
-        if self._resting_until is not None:
-            if self._clock() < self._resting_until:
-                return
-            self._resting_until = self._too_large = None
-        self._try_larger(seconds)
+        if self._resting_until is not None and self._clock() < self._resting_until:
+            return
+        if self._resting_until is not None and self._too_large:
+            self._settle()
+            self.size = self._too_large  # one batch tells whether the limit still holds
+        else:
+            self._resting_until = None
+            self._try_larger(seconds)
 
-    def ran_out_of_memory(self, count: int) -> None:
-        self._too_large = min(count, self._too_large or count)
+    def failed(self, count: int) -> None:
+        """A batch raised, and it is not known yet whether its size was the cause. That ends a trial."""
+        if self._best < count <= self.size:
+            self._times = []
+            self._settle()
+
+    def too_large(self, count: int) -> None:
+        """A batch ran out of memory, or failed although each of its items passes alone."""
+        if self._too_large is None or count < self._too_large:
+            self._too_large, self._resting_until = count, None
         if count <= self._best:
-            self._best, self._rate, self._resting_until = max(1, count // 2), 0.0, None
+            self._best, self._rate = max(1, count // 2), 0.0
         self.size, self._times = self._best, []
 
     def _try_larger(self, seconds: float) -> None:
@@ -85,11 +99,29 @@ class Search:
         self._rest = min(2 * self._rest, _LONGEST_REST)
 
 
-class Sizes:
-    """A search for each shape. With a fixed batch size it starts there, and only memory moves it."""
+@dataclass(eq=False)
+class FailedBatch:
+    """A batch whose items are running alone. If they all pass, its size was at fault: some kernels count to 2^31."""
 
-    def __init__(self, fixed: int | None, timeout: float | None, clock: Callable[[], float] = time.monotonic) -> None:
-        self.latest = Search(fixed or 1, False, math.inf, clock)
+    search: Search
+    size: int
+    passed: int = 0
+
+    def count_a_pass(self) -> None:
+        self.passed += 1
+        if self.passed == self.size:
+            self.search.too_large(self.size)
+
+
+class Sizes:
+    """A search for each shape. With a fixed batch size it starts there, and only a batch that is too large moves it."""
+
+    def __init__(
+        self, fixed: int | None, timeout: float | None, clock: Callable[[], float] = time.monotonic, first: int = 1
+    ) -> None:
+        """`first` is where a search starts, unless there is a timeout that a batch of that size might pass."""
+        self._first = 1 if timeout else min(first, LARGEST)
+        self.latest = Search(fixed or self._first, False, math.inf, clock)
         self._fixed = fixed
         self._longest = timeout / 4 if timeout else math.inf
         self._clock = clock
@@ -100,7 +132,7 @@ class Sizes:
             if len(self._searches) >= _SHAPES_KEPT:
                 del self._searches[next(iter(self._searches))]
             most = self._fixed or max(1, min(LARGEST, _HOST_BYTES // max(1, _bytes_in(example))))
-            search = self._searches[shape] = Search(most, self._fixed is None, self._longest, self._clock)
+            search = self._searches[shape] = Search(most, self._fixed is None, self._longest, self._clock, self._first)
         return search
 
 

@@ -17,6 +17,7 @@ from shardrun.job.failures import Failure
 from shardrun.job.outputs import Outputs
 from shardrun.storage import PatientStorage, Storage
 from shardrun.worker.messages import Brief, Outcome, Ticket
+from shardrun.worker.sizing import FailedBatch
 
 MOST_CHANGES = 3
 """How often a ticket is put off because its input changed while it was read."""
@@ -59,6 +60,7 @@ class Entry:
     shape: Hashable = None
     single: bool = False
     """It was in a batch that failed, so it gets one to itself."""
+    failed_batch: FailedBatch | None = None
     attempts: int = 0
     queued_at: float = 0.0
     """When it began to wait for `predict`, and later for a saver."""

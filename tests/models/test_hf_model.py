@@ -85,7 +85,8 @@ def test_files_and_rows_are_the_same_text(classifier, tmp_path):
     (tmp_path / "a.txt").write_bytes("a good film\r\n".encode("utf-16"))
     items = ["a good film", Item(tmp_path / "a.txt"), {"id": "1", " Review": "a good film"}]
     handler = build(classifier, column="review")
-    assert [handler.load(item).tensors["input_ids"].tolist() for item in items] == [[2, 5, 6, 8, 3]] * 3
+    tokens = handler.reader.tokenise([handler.load(item) for item in items])
+    assert [each["input_ids"] for each in tokens] == [[2, 5, 6, 8, 3]] * 3
 
 
 def test_a_missing_or_unstated_column_lists_the_columns(classifier):

@@ -46,7 +46,7 @@ def test_sst2_classifies_a_padded_batch_as_the_library_does_one_by_one(sst2):
 def test_many_threads_tokenize_short_and_long_texts_at_once(sst2):
     texts = [TEXTS[0], LONG] * 100
     with ThreadPoolExecutor(8) as pool:
-        lengths = [len(one.tensors["input_ids"]) for one in pool.map(sst2.load, texts)]
+        lengths = [len(one.tensors["input_ids"]) for one in pool.map(sst2.reader.load, texts)]
     assert lengths == [8, 512] * 100
 
 

@@ -5,9 +5,9 @@ import timm
 import torch
 from torch import nn
 
-from shardrun.models import timm_model
+from shardrun.models import fast_paths, timm_model
 from shardrun.models.base import Placement
-from shardrun.models.torch_winograd import WinogradConv2d, use_winograd
+from shardrun.models.torch_winograd import WinogradConv2d, suited
 
 on_x86 = pytest.mark.skipif(not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="used only with AVX")
 
@@ -50,13 +50,29 @@ def test_only_plain_convolutions_are_changed():
         timm.layers.StdConv2d(64, 64, 3, padding=1),
         nn.Conv2d(3, 64, 3, padding=1),
     )
-    assert not use_winograd(model)
-    assert use_winograd(model.append(nn.Conv2d(64, 64, 3, padding=1)))
-    assert [isinstance(each, WinogradConv2d) for each in model] == [False] * 7 + [True]
+    assert suited(model) == []
+    assert suited(model.append(nn.Conv2d(64, 64, 3, padding=1))) == [model[-1]]
+
+
+def uses_it(monkeypatch, gain=2.0, **options):
+    monkeypatch.setattr(fast_paths, "_timed_gain", lambda *_: gain)
+    handler = timm_model.build("resnet10t", "embed", {"pretrained": False, "size": 32} | options, Placement())
+    used = any(isinstance(each, WinogradConv2d) for each in handler.network.module.modules())
+    assert list(handler.fast_paths) == ["Winograd's convolution"] * used
+    return used
 
 
 @on_x86
-@pytest.mark.parametrize(("options", "used"), [({}, True), ({"precision": "bf16"}, False)])
-def test_a_timm_model_uses_it_in_float32_only(options, used):
-    handler = timm_model.build("resnet10t", "embed", {"pretrained": False, "size": 32} | options, Placement())
-    assert any(isinstance(each, WinogradConv2d) for each in handler.network.module.modules()) == used
+@pytest.mark.parametrize(
+    ("options", "used"), [({}, True), ({"precision": "bf16"}, False), ({"fast_paths": False}, False)]
+)
+def test_a_timm_model_uses_it_in_float32_only_and_unless_told_not_to(monkeypatch, options, used):
+    assert uses_it(monkeypatch, **options) == used
+
+
+@on_x86
+def test_it_is_dropped_where_it_is_no_faster_or_gives_other_answers(monkeypatch):
+    assert not uses_it(monkeypatch, gain=1.0)
+    convolve = WinogradConv2d._convolve
+    monkeypatch.setattr(WinogradConv2d, "_convolve", lambda self, images: convolve(self, images) + 0.1)
+    assert not uses_it(monkeypatch)

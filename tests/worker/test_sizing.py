@@ -18,7 +18,7 @@ class Device:
         for _ in range(batches):
             size = search.size
             self.now += (seconds := self.cost(size))
-            search.ran_out_of_memory(size) if size > self.fits else search.ran(size, seconds)
+            search.too_large(size) if size > self.fits else search.ran(size, seconds)
             ran.append(size)
         return ran
 

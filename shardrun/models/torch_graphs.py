@@ -1,0 +1,46 @@
+"""CUDA graphs: a batch's hundreds of kernels, recorded once and launched by one call."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+
+import torch
+
+from shardrun.models.network import Outputs
+
+
+class Graph:
+    """`compute`, for inputs of the example's shape. Make it and call it in inference mode."""
+
+    def __init__(self, compute: Callable[[torch.Tensor], Outputs], example: torch.Tensor) -> None:
+        self._input = example.clone(memory_format=torch.contiguous_format)
+        self._graph = torch.cuda.CUDAGraph()
+        current, side = torch.cuda.current_stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        side.wait_stream(current)
+        try:
+            with torch.cuda.stream(side):  # also restores the stream, which a failed capture does not
+                for _ in range(2):  # libraries set themselves up, and TorchScript specialises, outside the capture
+                    compute(self._input)
+                with _refusing_to_wait():
+                    compute(self._input)
+                # Other threads may call CUDA meanwhile, for instance to free a pinned buffer.
+                with torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
+                    self._outputs = compute(self._input)
+        finally:
+            current.wait_stream(side)
+
+    def __call__(self, pixels: torch.Tensor) -> Outputs:
+        self._input.copy_(pixels)
+        self._graph.replay()
+        return {name: tensor.clone() for name, tensor in self._outputs.items()}  # the next replay overwrites them
+
+
+@contextlib.contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """A model that reads a value on the host cannot be captured. Found out here, that leaves no broken capture."""
+    with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")

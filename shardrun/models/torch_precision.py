@@ -1,0 +1,39 @@
+"""`-o precision`: which one is asked for, and getting a module's weights into it."""
+
+import torch
+
+from shardrun.errors import DeviceError
+from shardrun.models.options import Options
+
+_PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def read(options: Options, device: str) -> torch.dtype:
+    precision = _PRECISIONS[options.choice("precision", tuple(_PRECISIONS), "fp32")]
+    if precision == torch.bfloat16 and device != "cpu" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        raise DeviceError(f"The {torch.cuda.get_device_name(device)} has no bfloat16. Use -o precision=fp16.")
+    return precision
+
+
+def name(precision: torch.dtype) -> str:
+    return str(precision).removeprefix("torch.")
+
+
+def cast_weights(module: torch.nn.Module, precision: torch.dtype) -> None:
+    """Cast once what autocast would cast in every call: the weights and biases of convolutions and linear layers.
+
+    Norms keep float32, since a variance that overflowed would give zeros, which no check for infinity can see.
+    """
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    for key, weight in parameters.items():
+        if key.endswith("weight") and weight.ndim > 1 and weight.dtype == torch.float32:
+            for each in (weight, parameters.get(key.removesuffix("weight") + "bias")):
+                if each is not None:
+                    each.data = each.data.to(precision)
+
+
+def allow_other_dtypes(module: torch.fx.GraphModule) -> None:
+    """An exported program asserts the dtype that it saw before each `.float()`, and autocast changes those."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+        module.graph.erase_node(node)
+    module.recompile()
