@@ -36,7 +36,7 @@ def require_device(placement: Placement) -> None:
         raise _diagnose(str(error), placement.device) from error
 
 
-def require_cudnn(model: torch.nn.Module, device: str) -> None:
+def require_cudnn(model: "torch.nn.Module", device: str) -> None:
     """Try a convolution, if the model may have one. A foreign cuDNN otherwise looks like a lack of memory."""
     if device == "cpu" or not any(parameter.ndim > 2 for parameter in model.parameters()):
         return

@@ -57,7 +57,7 @@ def job():
 
 
 @pytest.fixture
-def no_driver(fake_gpus):  # noqa: F811
+def no_driver(fake_gpus):
     """A machine on which NVML does not start, even if the tests run beside a real GPU."""
     machine = fake_gpus()
     os.remove(machine["FAKE_NVML_FILE"])

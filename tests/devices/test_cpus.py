@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from shardrun.devices import Grant, allotted_cpus, cpus
+from shardrun.devices import Grant, allotted_cpus, allotted_memory, cpus
 
 
 def fake_proc(folder, cgroup, mounts, files):
@@ -61,3 +61,15 @@ def test_without_affinity_or_proc_every_cpu_counts(monkeypatch, tmp_path):
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     monkeypatch.setattr(cpus.cgroup_cpus, "__defaults__", (tmp_path / "missing",))
     assert allotted_cpus(Grant()) == os.cpu_count()
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "kind", "name"),
+    [
+        ("0::/jobs/7", "cgroup2 cgroup2 rw", "memory.max"),
+        ("5:memory:/jobs/7", "cgroup cgroup rw,memory", "memory.limit_in_bytes"),
+    ],
+)
+def test_a_jobs_memory_limit_counts_in_either_version(tmp_path, cgroup, kind, name):
+    proc = fake_proc(tmp_path, cgroup, [("/", "top", kind)], {f"top/jobs/7/{name}": "max", f"top/jobs/{name}": "4096"})
+    assert allotted_memory(proc) == 4096 < allotted_memory(tmp_path / "missing")

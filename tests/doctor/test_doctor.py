@@ -146,7 +146,7 @@ def test_what_cannot_be_out_gets_the_mend_that_a_run_gives(tmp_path, monkeypatch
 
 
 @pytest.mark.service
-def test_a_bucket_is_tried_and_left_empty(s3):  # noqa: F811
+def test_a_bucket_is_tried_and_left_empty(s3):
     found = on(s3.url)
     assert (found["exclusive create"].level, "latency" in found, "hard links" in found) == ("ok", True, False)
     assert (s3.keys(), s3.unfinished_uploads()) == ([], [])

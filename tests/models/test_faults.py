@@ -3,6 +3,7 @@ import torch
 
 from shardrun.errors import ItemError
 from shardrun.models import faults
+from tests.services.fake_cuda import cuda  # noqa: F401
 
 
 class Fail(Exception):
@@ -37,3 +38,16 @@ def test_faults_are_told_apart_also_when_wrapped(error, out_of_memory, spoils):
     wrapped.__cause__ = error
     for each in (error, wrapped):
         assert (faults.is_out_of_memory(each), faults.spoils_the_process(each)) == (out_of_memory, spoils)
+
+
+def test_no_engine_is_lack_of_memory_only_with_evidence(cuda):
+    error = RuntimeError("GET was unable to find an engine to execute this computation")
+    assert (faults.is_out_of_memory(error), faults.is_out_of_memory(error, has_worked=True)) == (False, True)
+    cuda.free_bytes = 2**20
+    assert faults.is_out_of_memory(error)
+
+
+def test_the_cause_is_the_first_line_but_in_a_torchscript_error():
+    assert faults.first_line(RuntimeError("CUDA error: x\nFor debugging pass y")) == "CUDA error: x"
+    scripted = "The following operation failed in the TorchScript interpreter.\n  File\nRuntimeError: x\nPass y"
+    assert faults.first_line(RuntimeError(scripted)) == "RuntimeError: x"

@@ -39,3 +39,9 @@ def test_the_values_that_a_model_was_made_with_tell_it_from_another(make, one, o
 
 def test_a_secret_among_them_is_not_shown():
     assert "hunter2" not in str(facts(closure({"api_key": "hunter2"})))
+
+
+def test_fast_paths_may_differ_between_machines_but_a_handlers_option_of_that_name_may_not():
+    for model, is_free in (("timm:resnet18", True), ("json:dumps", False)):
+        plain, off = (fingerprint(parse_model(model, None, options))[0] for options in ({}, {"fast_paths": False}))
+        assert (plain == off) == is_free

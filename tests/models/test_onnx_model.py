@@ -10,7 +10,7 @@ from PIL import Image
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.handler import Item
-from shardrun.models import faults, onnx_model, onnx_runtime
+from shardrun.models import fast_paths, faults, onnx_model, onnx_runtime
 from shardrun.models.base import Placement
 from tests.models.vision_files import (
     MEAN,
@@ -296,3 +296,43 @@ def test_a_broken_gpu_is_not_blamed_on_the_installation(model, monkeypatch):
     monkeypatch.setattr("onnxruntime.InferenceSession", fail)
     with pytest.raises(RuntimeError, match="ECC"):
         build(model, "raw")
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Gives a builder whose models take the GPU's paths on the CPU's provider, and a record of their runs."""
+    runs, real_open, real_run = [], onnx_runtime.open_session, onnx_runtime.run
+
+    def run(session, outputs, feed, shrink):
+        (value,) = feed.values()
+        is_array = isinstance(value, np.ndarray)
+        runs.append((len(value) if is_array else value.shape()[0], "host" if is_array else "device", shrink))
+        return real_run(session, outputs, feed, shrink)
+
+    monkeypatch.setattr(onnx_runtime, "open_session", lambda path, _: real_open(path, Placement()))
+    monkeypatch.setattr(onnx_runtime, "run", run)
+    monkeypatch.setattr(fast_paths, "_timed_gain", lambda *_: 2.0)
+    return lambda path, **options: onnx_model.build(str(path), "raw", STATED | options, Placement("cuda:0")), runs
+
+
+@pytest.mark.parametrize("shape", [("n", 3, 32, 32), ("n", 32, 32, 3), (4, 3, 32, 32)])
+@pytest.mark.parametrize("kind", [TensorProto.FLOAT, TensorProto.FLOAT16])
+def test_on_a_gpu_pixels_are_normalised_there(tmp_path, photos, as_on_a_gpu, shape, kind):
+    path, (on_gpu, runs) = onnx_classifier(tmp_path / "m.onnx", shape, kind), as_on_a_gpu
+    expected = [each["y"] for each in results(build(path, "raw", **STATED), *photos)]
+    handler = on_gpu(path)
+    assert handler.fast_paths == ["normalising on the GPU"]
+    np.testing.assert_allclose([each["y"] for each in results(handler, *photos)], expected, atol=2e-3)
+    assert runs[-1][1] == "device"
+    assert on_gpu(path, fast_paths=False).fast_paths == []
+
+
+def test_on_a_gpu_a_short_batch_is_padded_to_a_planned_size_until_memory_runs_out(model, photos, as_on_a_gpu):
+    on_gpu, runs = as_on_a_gpu
+    handler = on_gpu(model, fast_paths=False)
+    sample = handler.load(photos[0])
+    runs.clear()
+    assert [len(handler.predict([sample] * count)) for count in (8, 5, 1)] == [8, 5, 1]
+    handler.free_memory()
+    assert [len(handler.predict([sample] * count)) for count in (4, 3)] == [4, 3]
+    assert [(count, shrink) for count, _, shrink in runs] == [(8, False), (8, False), (1, False), (4, True), (4, False)]

@@ -1,6 +1,7 @@
 """Bad items, dying workers and broken machines."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -275,3 +276,44 @@ def test_from_its_third_owner_on_an_item_runs_alone_and_pre_emption_fails_nothin
     lab.run()
     assert lab.result("00002.txt") == 1
     assert len(lab.files()) == len(lab.outputs()) == 9
+
+
+@pytest.mark.parametrize("death", ["os.abort()", "raise RuntimeError('CUDA error: device-side assert triggered')"])
+def test_a_death_sends_only_one_batch_through_singly(lab, death):
+    lab.inputs(3000)
+    lab.handler(f"""
+        class Dies(shardrun.Handler):
+            batch_size = 16
+
+            def predict(self, batch):
+                if any(path.name == "01500.txt" for path in batch):
+                    {death}
+                time.sleep(0.005)
+                return [len(batch)] * len(batch)
+    """)
+    said = lab.run("--no-fsync", code=1).stderr
+    assert int(re.search(r"It held (\d+) items", said)[1]) > 100
+    assert list(lab.failures()) == ["01500.txt"]
+    alone = [name for name in lab.outputs() if name > "01000" and (lab.out / name).read_text() == "1\n"]
+    assert 15 <= len(alone) < 40  # a short batch may hold one item, too
+
+
+def test_items_that_kill_a_worker_only_together_all_get_done(lab):
+    names = lab.inputs(40)
+    lab.handler("""
+        class Hoards(shardrun.Handler):
+            batch_size = 64
+            loaded = 0
+
+            def load(self, item):
+                self.loaded += 1
+                if self.loaded > 3:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return item.name
+
+            def predict(self, batch):
+                self.loaded -= len(batch)
+                return [{"text": ascii(name)} for name in batch]
+    """)
+    assert lab.run().stderr.count("is being replaced") <= 6
+    lab.assert_complete(names)

@@ -178,3 +178,34 @@ def test_a_runner_that_waits_for_a_gpu_leaves_once_others_have_done_the_job(lab,
     until(lambda: "gpu 0" in waiter.stderr)
     lab.run("--gpus", "none")
     assert "3 of 3 items done" in waiter.wait().stderr
+
+
+def test_a_limit_that_is_not_memory_settles_at_a_size_that_works(lab, gpus):
+    gpus("gpu")
+    names = lab.inputs(1000)
+    lab.handler("""
+        class Counts(shardrun.Handler):
+            def predict(self, batch):
+                if len(batch) > 12:
+                    raise RuntimeError("integer out of range")
+                time.sleep(0.02 + 0.001 * len(batch))
+                return [len(batch)] * len(batch)
+    """)
+    lab.run("--no-fsync")
+    sizes = [lab.result(name) for name in names]
+    assert sizes.count(1) < 150
+    assert sum(each >= 8 for each in sizes) > 750
+
+
+@pytest.mark.parametrize(("has_worked", "words"), [(False, "RuntimeError: GET was"), (True, "Out of memory even")])
+def test_no_engine_is_lack_of_memory_only_where_the_model_has_worked(lab, gpus, has_worked, words):
+    gpus("gpu")
+    lab.inputs(["a"] * has_worked + ["z"])
+    lab.handler("""
+        def work(path):
+            if path.name == "z":
+                raise RuntimeError("GET was unable to find an engine to execute this computation")
+            return 1
+    """)
+    lab.run("--retries", 0, code=1)
+    assert lab.failures()["z"]["error"].startswith(words)

@@ -50,7 +50,7 @@ class Cloud:
 
 
 @pytest.fixture
-def cloud(lab, s3):  # noqa: F811
+def cloud(lab, s3):
     with Proxy(s3.endpoint) as proxy:
         yield Cloud(lab, s3, proxy)
 

@@ -147,7 +147,7 @@ def test_a_hand_written_script_does_the_job(cluster, command, script):
     assert cluster.run("squeue", "-h", "-r", "-t", "all", "-j", job, "-o", "%T").stdout.split() == ["COMPLETED"] * 10
 
 
-def test_with_out_in_a_bucket_the_script_goes_there_and_the_logs_stay_here(lab, s3):  # noqa: F811
+def test_with_out_in_a_bucket_the_script_goes_there_and_the_logs_stay_here(lab, s3):
     names = lab.inputs(3)
     lab.handler()
     lab.out = f"{s3.url}/out"

@@ -24,7 +24,7 @@ def short_pauses(monkeypatch):
 
 
 @pytest.fixture
-def proxy(s3, monkeypatch, short_pauses):  # noqa: F811
+def proxy(s3, monkeypatch, short_pauses):
     """Storage opened after this goes through the proxy."""
     with Proxy(s3.endpoint) as proxy:
         point_at(monkeypatch, proxy.endpoint)

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from shardrun.worker.sizing import LARGEST, Sizes, shape_of
+from shardrun.worker.sizing import LARGEST, FailedBatch, Sizes, shape_of
 
 
 class Device:
@@ -65,3 +65,18 @@ def test_it_keeps_clear_of_the_timeout_and_of_the_hosts_memory():
 def test_only_arrays_tell_batches_apart():
     assert shape_of([1, 2]) == shape_of({"text": "a"}) == shape_of("a") is None
     assert shape_of(("a", np.zeros((2, 3)))) == shape_of(("b", np.ones((2, 3)))) != shape_of(("a", np.zeros((3, 2))))
+
+
+def test_a_search_may_start_higher_unless_a_timeout_forbids_it():
+    assert (Sizes(None, None, first=32).of("any").size, Sizes(None, 60, first=32).of("any").size) == (32, 1)
+    assert Sizes(None, None, first=32).of("any", np.broadcast_to(np.uint8(0), (2**26,))).size == 8
+
+
+@pytest.mark.parametrize(("passes", "size"), [(16, 8), (15, 16)])
+def test_a_batch_was_too_large_only_if_all_its_items_pass_alone(passes, size):
+    search = Sizes(16, None).of("any")
+    search.failed(16)
+    failed = FailedBatch(search, 16)
+    for _ in range(passes):
+        failed.count_a_pass()
+    assert search.size == size

@@ -1,0 +1,340 @@
+"""Every kind of built-in torch model on fake CUDA tensors, against its own answers on the CPU."""
+
+import logging
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from shardrun.errors import DeviceError, HalfPrecisionError, ItemError
+from shardrun.models import fast_paths, hf_model, samples, timm_model, torch_file, torch_graphs, torch_resize
+from shardrun.models.base import Placement
+from shardrun.models.network import Resizing, Sample
+from shardrun.models.preprocess import Preprocess
+from shardrun.models.resampling import trimmed
+from shardrun.models.torch_transfer import Transfers
+from tests.models.hf_support import run, save_small, save_small_bert, write_json
+from tests.models.test_timm_model import trained
+from tests.models.test_torch_file import SAVERS, STATED, Net, export
+from tests.models.vision_files import PLAIN, picture
+from tests.services.fake_cuda import cuda  # noqa: F401
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore::torch.jit.TracerWarning")
+
+GPU, CPU = Placement("cuda:0"), Placement()
+BOTH = ["CUDA graphs", "resizing on the GPU"]
+TEXTS = ["a good film", "bad", "a bad film a good film a good film", "good good", "film " * 40]
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """JPEGs of many sizes, one too large to be resized on the device, and a PNG."""
+    shapes = [(40, 60), (90, 50), (33, 33), (20, 28), (64, 200), (700, 700)]
+    return [
+        *(picture(tmp_path / f"{at}.jpg", *shape, at) for at, shape in enumerate(shapes)),
+        picture(tmp_path / "a.png"),
+    ]
+
+
+@pytest.fixture(scope="module")
+def resnet(tmp_path_factory):
+    torch.save(trained("test_resnet", num_classes=9).state_dict(), path := tmp_path_factory.mktemp("net") / "a.pth")
+    return lambda placement, task=None, **options: timm_model.build(
+        "test_resnet", task, {"checkpoint": path, "size": 32, **options}, placement
+    )
+
+
+def numbers(results):
+    """Each result's values in one row, with a classifier's scores in the order of their classes."""
+    if isinstance(results[0], dict) and "predictions" in results[0]:
+        results = [[each["score"] for each in sorted(one["predictions"], key=lambda p: p["index"])] for one in results]
+    return np.array([np.ravel(next(iter(each.values())) if isinstance(each, dict) else each) for each in results])
+
+
+def assert_alike(on_gpu, on_cpu, items, tolerance=2e-3):
+    got, expected = numbers(run(on_gpu, items)), numbers(run(on_cpu, items))
+    np.testing.assert_allclose(got, expected, atol=tolerance * abs(expected).max())
+    nearest = abs(got[:, None] - expected[None]).sum(2).argmin(1)
+    assert tolerance > 2e-3 or nearest.tolist() == list(range(len(items)))
+
+
+@pytest.mark.parametrize("task", ["classify", "embed", "raw"])
+def test_timm_gives_the_cpus_answers_on_its_fast_paths(cuda, resnet, photos, task):
+    options = {"top_k": 9} if task == "classify" else {}
+    handler = resnet(GPU, task, **options)
+    assert (handler.fast_paths, handler.overlaps, handler.first_batch) == (BOTH, True, 32)
+    assert [bool(handler.load(item).resizing) for item in photos] == [True] * 5 + [False] * 2
+    cuda.forget()
+    assert_alike(handler, resnet(CPU, task, **options), photos)
+    assert (cuda.calls["replay"], cuda.calls["conv2d"], cuda.calls["wait"]) == (2, 0, 0)
+
+
+def test_one_option_turns_the_fast_paths_off(cuda, resnet, photos):
+    handler = resnet(GPU, "embed", fast_paths=False)
+    assert_alike(handler, resnet(CPU, "embed"), photos)
+    assert (handler.fast_paths, cuda.calls["replay"], cuda.calls["bmm"]) == ([], 0, 0)
+
+
+@pytest.mark.parametrize("count", [1, 64, 200])
+def test_a_batch_crosses_the_bus_once_as_bytes_and_only_the_best_classes_come_back(cuda, resnet, photos, count):
+    handler = resnet(GPU, fast_paths=False, top_k=2)
+    batch = [handler.load(photos[0])] * count
+    cuda.forget()
+    assert len(handler.predict(batch)) == count
+    assert cuda.uploads == [((count, 3, 32, 32), torch.uint8)]
+    assert {shape for shape, _ in cuda.downloads} == {(count, 2), (count,)}
+    assert cuda.calls["wait"] == 0
+
+
+def test_a_batch_in_flight_keeps_its_answers_when_the_same_graph_runs_again(cuda, resnet, photos):
+    handler = resnet(GPU, "embed")
+    batches = [[handler.load(item)] for item in photos[:3]]
+    expected = [handler.predict(batch) for batch in batches]
+    waits = [handler.start(batch) for batch in batches]
+    np.testing.assert_array_equal([wait() for wait in waits], expected)
+    assert not np.array_equal(expected[0], expected[1])
+
+
+def test_a_graph_that_gives_old_answers_is_not_used(cuda, resnet, photos, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: None)
+    with caplog.at_level(logging.DEBUG, "shardrun"):
+        handler = resnet(GPU, "embed")
+    assert handler.fast_paths == ["resizing on the GPU"]
+    assert "Not using CUDA graphs: its answers differ" in caplog.text
+    assert_alike(handler, resnet(CPU, "embed"), photos)
+
+
+def test_resizing_that_gives_other_pixels_is_not_used(cuda, resnet, photos, monkeypatch):
+    monkeypatch.setitem(torch_resize.FILTERS, "bicubic", torch_resize.FILTERS["bilinear"])
+    handler = resnet(GPU, "embed", interpolation="bicubic")
+    assert handler.fast_paths == ["CUDA graphs"]
+    assert handler.load(photos[0]).resizing is None
+
+
+def test_fast_paths_that_are_no_faster_are_not_used(cuda, resnet, monkeypatch):
+    monkeypatch.setattr(fast_paths, "_timed_gain", lambda *_: 1.01)
+    handler = resnet(GPU)
+    assert (handler.fast_paths, handler.network.graphs) == ([], {})
+
+
+def test_graphs_stop_at_the_size_that_runs_out_of_memory_and_are_given_up_when_a_batch_does(cuda, resnet, photos):
+    def fault(name, args):
+        if name == "conv2d" and len(args[0]) > 32:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    cuda.fault = fault
+    handler = resnet(GPU, "embed")
+    assert [count for *_, count in handler.network.graphs] == [8, 32]
+    handler.free_memory()
+    cuda.forget()
+    assert_alike(handler, resnet(CPU, "embed"), photos)
+    assert cuda.calls["replay"] == 0
+
+
+def test_a_trial_that_breaks_the_context_is_not_passed_over(cuda, resnet, monkeypatch):
+    def capture(*_):
+        cuda.sticky = "CUDA error: an illegal memory access was encountered"
+        raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
+
+    monkeypatch.setattr(torch_graphs.Graph, "__init__", capture)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        resnet(GPU)
+
+
+def test_another_copy_of_the_model_takes_images_that_were_left_to_the_gpu(cuda, resnet, photos):
+    sample, on_cpu = resnet(GPU, "embed").load(photos[0]), resnet(CPU, "embed")
+    assert sample.resizing
+    np.testing.assert_allclose(on_cpu.predict([sample]), run(on_cpu, photos[:1]), atol=1e-3)
+
+
+@pytest.mark.parametrize("interpolation", torch_resize.FILTERS)
+def test_resizing_on_the_device_gives_pillows_pixels_for_any_shapes(interpolation):
+    chance = np.random.default_rng(0)
+    for mode in ["center", "squash"] * 8:
+        size = tuple(map(int, chance.integers(4, 70, 2)))
+        stated = Preprocess(size, crop_pct=chance.choice([1, 0.875]), crop_mode=mode, interpolation=interpolation)
+        batch = []
+        for shape in chance.integers(5, 300, (6, 2)):
+            if box := stated.box(*shape):
+                part, box = trimmed(chance.integers(0, 256, (*shape, 4), np.uint8), box, size[::-1], interpolation)
+                batch.append(Sample((part,), resizing=Resizing(box, size, interpolation)))
+        ours = torch_resize.resize(batch, Transfers("cpu")).permute(0, 2, 3, 1).numpy().astype(int)
+        difference = abs(ours - np.stack([samples.resized(sample).arrays[0] for sample in batch]))
+        assert difference.max() <= 2 and difference.mean() < 0.05, stated
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_half_precision_casts_no_weights_in_a_call(cuda, resnet, photos, precision, dtype):
+    handler = resnet(GPU, "embed", precision=precision, fast_paths=False)
+    batch = [handler.load(photos[0])] * 3
+    cuda.forget()
+    handler.predict(batch)
+    assert [shape for shape, kind in cuda.casts if kind == dtype] == [(3, 3, 32, 32)]
+    assert_alike(resnet(GPU, "embed", precision=precision), resnet(CPU, "embed"), photos, 0.05)
+
+
+def test_bfloat16_is_refused_where_it_would_be_emulated(cuda, resnet, tmp_path):
+    cuda.has_bfloat16 = False
+    with pytest.raises(DeviceError, match="Fake GPU has no bfloat16"):
+        resnet(GPU, precision="bf16")
+    with pytest.raises(DeviceError, match="Fake GPU has no bfloat16"):
+        hf_model.build(str(save_small_bert(tmp_path)), None, {"precision": "bf16"}, GPU)
+
+
+def test_a_foreign_cudnn_is_named_at_the_start(cuda, resnet, monkeypatch, tmp_path):
+    def fault(name, args):
+        if name.startswith("conv"):
+            raise RuntimeError("GET was unable to find an engine to execute this computation")
+
+    cuda.fault = fault
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/opt/cuda/lib64")
+    with pytest.raises(DeviceError, match=r"convolution fails with: GET was unable.*\n.*LD_LIBRARY_PATH"):
+        resnet(GPU)
+    assert hf_model.build(str(save_small_bert(tmp_path)), None, {}, GPU).task == "classify"  # it needs no cuDNN
+
+
+def test_a_card_that_fails_the_trial_is_quoted_by_the_errors_first_line(cuda, resnet):
+    def fault(name, args):
+        if name == "linear":
+            raise RuntimeError("CUDA error: no kernel image is available\nCompile with TORCH_USE_CUDA_DSA")
+
+    cuda.fault = fault
+    with pytest.raises(DeviceError, match="32 x 32: CUDA error: no kernel image is available\nCheck"):
+        resnet(GPU)
+
+
+def from_file(path, placement, task="embed", **options):
+    return torch_file.build(str(path), task, STATED | options, placement)
+
+
+@pytest.mark.parametrize("name", ["free.pt2", "bounded.pt2", "four.pt2", "traced.pt", "frozen.pt"])
+def test_saved_models_give_the_cpus_answers(cuda, tmp_path, photos, name):
+    SAVERS[name](path := tmp_path / name, Net().eval())
+    handler = from_file(path, GPU)
+    assert handler.fast_paths == BOTH
+    assert_alike(handler, from_file(path, CPU), photos, 0.01)
+    assert_alike(from_file(path, GPU, precision="fp16"), from_file(path, CPU), photos, 0.02)
+
+
+class Widens(Net):
+    def forward(self, x):
+        return self.head(self.body(x).float().flatten(1))
+
+
+def test_an_export_that_calls_float_runs_in_half_precision(cuda, tmp_path, photos):
+    export(path := tmp_path / "m.pt2", Widens().eval(), axis=torch.export.Dim("n"))
+    for placement in (GPU, CPU):
+        assert_alike(from_file(path, placement, precision="fp16"), from_file(path, CPU), photos, 0.02)
+
+
+class Positions(nn.Module):
+    def forward(self, x):
+        return x.mean((1, 2)) + torch.arange(16, device=x.device)
+
+
+def test_a_trace_from_a_cpu_makes_its_own_tensors_on_the_gpu(cuda, tmp_path, photos):
+    torch.jit.trace(nn.Sequential(Positions()), torch.zeros(1, 3, 16, 16)).save(path := tmp_path / "m.pt")
+    assert_alike(from_file(path, GPU), from_file(path, CPU), photos)
+
+
+class Branches(nn.Module):
+    def forward(self, x):
+        return x.mean((2, 3)) * (2.0 if bool(x.mean() > 0) else -3.0)
+
+
+def test_a_model_that_branches_on_its_values_gets_no_graph(cuda, tmp_path, photos):
+    torch.jit.script(Branches()).save(path := tmp_path / "m.pt")
+    handler = from_file(path, GPU)
+    assert handler.fast_paths == ["resizing on the GPU"]
+    for item in photos:
+        assert_alike(handler, from_file(path, CPU), [item], 0.02)
+
+
+def save_segmenter(path, scale=1.0):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(3, 5, 3, 2, 1)).eval()
+    net[0].weight.data[3] *= scale
+    torch.jit.script(net).save(path)
+    return str(path)
+
+
+@pytest.mark.parametrize("options", [{}, {"tile": 32}, {"size": 24}, {"pad_to": 16}])
+def test_segment_gives_the_cpus_classes_and_fetches_bytes(cuda, tmp_path, photos, options):
+    path = save_segmenter(tmp_path / "m.pt")
+    on_gpu, on_cpu = (torch_file.build(path, "segment", PLAIN | options, each) for each in (GPU, CPU))
+    cuda.forget()
+    for got, expected in zip(run(on_gpu, photos[:5]), run(on_cpu, photos[:5]), strict=True):
+        assert (got == expected).mean() > 0.999
+    assert {dtype for _, dtype in cuda.downloads} == {torch.uint8, torch.bool}
+    assert cuda.calls["wait"] <= 1  # for the mean and deviation, once
+
+
+def test_segment_sees_a_nan_in_any_class(cuda, tmp_path, photos):
+    path = save_segmenter(tmp_path / "m.pt", float("nan"))
+    for placement in (GPU, CPU):
+        with pytest.raises(ItemError, match="NaN"):
+            run(torch_file.build(path, "segment", PLAIN, placement), photos[:1])
+
+
+@pytest.mark.parametrize("task", ["embed", "raw", "segment"])
+def test_an_overflow_in_half_precision_asks_for_float32(cuda, tmp_path, photos, task):
+    path = save_segmenter(tmp_path / "m.pt", 1e7)
+    handler = torch_file.build(path, task, PLAIN | {"size": 16, "precision": "fp16"}, GPU)
+    with pytest.raises(HalfPrecisionError):
+        run(handler, photos[:1])
+
+
+def from_hub(folder, placement, task=None, **options):
+    return hf_model.build(str(folder), task, options, placement)
+
+
+@pytest.mark.parametrize("task", ["classify", "embed"])
+def test_hf_text_gives_the_cpus_answers(cuda, tmp_path, task):
+    folder = save_small_bert(tmp_path)
+    handler = from_hub(folder, GPU, task)
+    assert (handler.overlaps, handler.offers_fp16) == (True, True)
+    assert_alike(handler, from_hub(folder, CPU, task), TEXTS)
+    assert_alike(from_hub(folder, GPU, task, precision="fp16"), from_hub(folder, CPU, task), TEXTS, 0.05)
+
+
+def test_hf_in_half_precision_keeps_off_cudnns_attention(cuda, tmp_path):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    from_hub(save_small_bert(tmp_path), GPU, precision="fp16")
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def save_segformer(folder, architecture):
+    sizes = {"num_encoder_blocks": 1, "depths": [1], "sr_ratios": [1], "hidden_sizes": [8], "num_attention_heads": [1]}
+    save_small(folder, architecture, **sizes, patch_sizes=[3], strides=[2], mlp_ratios=[1], num_labels=4)
+    settings = {"image_processor_type": "SegformerImageProcessor", "size": {"height": 16, "width": 16}}
+    write_json(folder / "preprocessor_config.json", settings)
+    return folder
+
+
+def test_hf_images_give_the_cpus_answers(cuda, tmp_path, photos):
+    folder = save_segformer(tmp_path / "a", "SegformerForImageClassification")
+    assert_alike(from_hub(folder, GPU), from_hub(folder, CPU), photos)
+    folder = save_segformer(tmp_path / "b", "SegformerForSemanticSegmentation")
+    on_gpu, on_cpu = from_hub(folder, GPU), from_hub(folder, CPU)
+    for got, expected in zip(run(on_gpu, photos), run(on_cpu, photos), strict=True):
+        np.testing.assert_array_equal(got, expected)
+    assert on_gpu.load(photos[0]).nbytes == 3 * 16 * 16 * 4
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp32", ItemError), ("fp16", HalfPrecisionError)])
+def test_hf_tasks_that_decode_their_logits_see_a_nan(cuda, tmp_path, photos, precision, error):
+    segmenter = from_hub(save_segformer(tmp_path / "a", "SegformerForSemanticSegmentation"), GPU, precision=precision)
+    tagger = from_hub(save_small_bert(tmp_path / "b", "BertForTokenClassification"), GPU, precision=precision)
+    for handler, head, item in ((segmenter, "decode_head.classifier", photos[0]), (tagger, "classifier", "a film")):
+        assert len(run(handler, [item])) == 1
+        handler.model.get_submodule(head).bias.data[1] = torch.nan
+        with pytest.raises(error, match="not a number") as caught:
+            run(handler, [item])
+        assert type(caught.value) is error
+
+
+def test_hf_generation_gives_the_cpus_text(cuda, tmp_path):
+    folder = save_small_bert(tmp_path, "BertLMHeadModel", is_decoder=True)
+    on_gpu, on_cpu = (from_hub(folder, each, max_new_tokens=4) for each in (GPU, CPU))
+    assert run(on_gpu, TEXTS[:3]) == run(on_cpu, TEXTS[:3])
