@@ -134,7 +134,7 @@ def _key(key: Any) -> str:
     return _key(_simplify(key))
 
 
-_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_simplify)
+_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False, default=_simplify)
 
 
 def _from_torch(value: Any) -> Any:

@@ -14,10 +14,13 @@ from shardrun.models.base import FIRST_BATCH_ON_A_GPU, BuiltIn, Placement
 from shardrun.models.fast_paths import Trial, close, speed_up, take
 from shardrun.models.network import Array, Encoding, Network, Outputs, Port, Reduce, Sample
 from shardrun.models.onnx_encoder import Encoder
+from shardrun.models.resampling import as_words
 
 log = logging.getLogger("shardrun")
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
+_CHANNEL_UNITS = np.array([1, 2**8, 2**16], np.float32)[:, None, None]
+_CHANNEL_MASKS = (255 * _CHANNEL_UNITS).astype(np.int32)
 
 
 def build(path: str, task: str | None, options: dict[str, Any], placement: Placement) -> BuiltIn:
@@ -97,9 +100,8 @@ class OnnxNetwork(Network):
     def _encode(self, batch: Sequence[Sample], encoding: Encoding) -> Array:
         dtype = self.inputs[0].dtype
         assert dtype is not None
-        images = [
-            sample.arrays[0] if encoding.channels_last else sample.arrays[0].transpose(2, 0, 1) for sample in batch
-        ]
+        pixels = [sample.arrays[0] for sample in batch]
+        images = pixels if encoding.channels_last else [each.transpose(2, 0, 1) for each in pixels]
         if dtype.kind != "f":
             return np.stack(images).astype(dtype, order="C", copy=False)
         shape = (len(images), *images[0].shape)
@@ -107,9 +109,13 @@ class OnnxNetwork(Network):
             self._buffer = np.empty(math.prod(shape), np.float32)
         values = self._buffer[: math.prod(shape)].reshape(shape)
         scale, offset = (_spread(numbers, encoding, shape) for numbers in (encoding.scale, encoding.offset))
-        for image, target in zip(images, values, strict=True):  # An image at a time stays in the CPU's cache.
-            target[...] = image
-            target *= scale
+        for own, image, target in zip(pixels, images, values, strict=True):  # An image at a time stays in the cache.
+            if encoding.channels_last or (words := as_words(own)) is None:
+                target[...] = image
+                target *= scale
+            else:  # NumPy has vector instructions to mask whole pixels, and none to pick every fourth byte.
+                target[...] = words & _CHANNEL_MASKS
+                target *= scale / _CHANNEL_UNITS
             target += offset
         return values.astype(dtype, copy=False)
 

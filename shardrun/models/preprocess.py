@@ -2,9 +2,9 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -65,7 +65,12 @@ class Preprocess:
         canvas.paste(image, (-_margin(full_width, width), -_margin(full_height, height)))
         return unpadded(np.asarray(canvas))
 
-    def box(self, own_height: int, own_width: int) -> Box | None:
+    @cached_property
+    def box(self) -> Callable[[int, int], Box | None]:
+        """Photos come in few sizes."""
+        return lru_cache(4096)(self._box)
+
+    def _box(self, own_height: int, own_width: int) -> Box | None:
         """The part of an image that the crop keeps, unless the whole image has to be resized.
 
         Resizing only that part samples the same points as resizing it all, in less time.

@@ -3,9 +3,9 @@
 Nothing here copies pixels while it holds the GIL: the resizer reads and writes NumPy's memory directly.
 """
 
-import functools
 import math
 import threading
+from typing import Any
 
 import numpy as np
 import PIL
@@ -15,18 +15,17 @@ from shardrun.models.network import Array, Box
 
 try:
     import cykooz_resizer as simd
+    from cykooz_resizer import rust_lib
 except ImportError:  # it has no wheel for this platform
     simd = None
 
-# The resizer reads Pillow's C struct for an image, so it is given only those of releases that it was tested with.
+# The resizer reads Pillow's C struct for an image, so it is used only with releases that it was tested with.
 if not 11 <= int(PIL.__version__.partition(".")[0]) <= 13:
     simd = None
 
 _SAME_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
 REACH = {"nearest": 1, "box": 1, "bilinear": 1, "hamming": 1, "bicubic": 2, "lanczos": 3}
 """How far a filter looks to either side, in pixels of the smaller image."""
-
-_own = threading.local()
 
 
 def resize_part(pixels: Array, box: Box, size: tuple[int, int], interpolation: str) -> Array:
@@ -35,10 +34,8 @@ def resize_part(pixels: Array, box: Box, size: tuple[int, int], interpolation: s
     It goes across and then down, as Pillow does with a whole image. The other order rounds a fifth of the values the
     other way, which is enough to move a score by 0.01.
     """
-    # Enlarging differs at the edges.
-    shrinks = box[2] - box[0] > size[0] and box[3] - box[1] > size[1]
-    if simd and shrinks and pixels.ndim == 3 and interpolation in _SAME_FILTERS:
-        return _with_vectors(pixels, box, size, interpolation)
+    if simd and pixels.ndim == 3 and interpolation in _SAME_FILTERS:
+        return _resizer.resize(pixels, box, size, interpolation)
     pixels, box = trimmed(pixels, box, size, interpolation)
     return _with_pillow(as_image(pixels), box, size, Image.Resampling[interpolation.upper()])
 
@@ -56,46 +53,84 @@ def unpadded(pixels: Array) -> Array:
     return pixels[:, :, :3] if pixels.ndim == 3 else pixels
 
 
+def as_words(pixels: Array) -> Array | None:
+    """If these are `unpadded` pixels, return each as one number, with red in its lowest byte."""
+    whole: Any = pixels.base
+    if pixels.strides[1:] != (4, 1) or getattr(whole, "shape", None) != (*pixels.shape[:2], 4):
+        return None
+    return np.ndarray(pixels.shape[:2], "<i4", whole)
+
+
 def as_image(pixels: Array) -> Image.Image:
     """Grey, RGB, or RGBX if each pixel has a fourth byte."""
-    return _shared(np.ascontiguousarray(pixels), "RGBX") if pixels.shape[2:] == (4,) else Image.fromarray(pixels)
-
-
-def _shared(pixels: Array, mode: str) -> Image.Image:
-    return Image.frombuffer(mode, (pixels.shape[1], pixels.shape[0]), pixels, "raw", mode, 0, 1)
+    if pixels.shape[2:] != (4,):
+        return Image.fromarray(pixels)
+    return Image.frombuffer("RGBX", (pixels.shape[1], len(pixels)), np.ascontiguousarray(pixels), "raw", "RGBX", 0, 1)
 
 
 def _with_pillow(image: Image.Image, box: Box, size: tuple[int, int], resample: Image.Resampling) -> Array:
     (x0, y0, x1, y1), width = box, size[0]
-    if image.height > image.width:  # given a tall image and a box, Pillow would swap its two passes
-        image, x0, x1 = image.resize((width, image.height), resample, (x0, 0, x1, image.height)), 0, width
-    return unpadded(np.asarray(image.resize(size, resample, (x0, y0, x1, y1))))
+    narrow = image.resize((width, image.height), resample, (x0, 0, x1, image.height))  # or Pillow may go down first
+    return unpadded(np.asarray(narrow.resize(size, resample, (0, y0, width, y1))))
 
 
-def _with_vectors(pixels: Array, box: Box, size: tuple[int, int], interpolation: str) -> Array:
-    (x0, y0, x1, y1), (width, height), (rows, columns, channels) = box, size, pixels.shape
-    reach = REACH[interpolation] * (y1 - y0) / height + 1
-    top, bottom = max(0, int(y0 - reach)), min(rows, math.ceil(y1 + reach))
-    # CMYK is the one mode of four bytes, none of them alpha, that both libraries will share.
-    if channels == 4:
-        source = _shared(np.ascontiguousarray(pixels[top:bottom]), "CMYK")
-    else:
-        source = Image.fromarray(pixels[top:bottom])
-    narrow = Image.new(source.mode, (width, bottom - top), None)
-    result = np.empty((height, width, 4), np.uint8)
-    if not hasattr(_own, "resizer"):
-        _own.resizer = simd.Resizer()
-    options = _options(interpolation).copy()
-    options.crop_box = simd.CropBox(x0, 0, _within(x0, x1, columns), bottom - top)
-    _own.resizer.resize_pil(source, narrow, options)
-    options.crop_box = simd.CropBox(0, y0 - top, width, _within(y0 - top, y1 - top, bottom - top))
-    _own.resizer.resize_pil(narrow, _shared(result, "CMYK" if channels == 4 else "RGBA"), options)
-    return result[:, :, :3]
+class _Resizer(threading.local):
+    """One for each thread. It calls the library's Rust layer itself: the Python around that takes a third as long."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+        self._scratch: dict[tuple[int, int], Any] = {}
+        self._rust = rust_lib.RustResizer() if simd else None
+        self._options: dict[str, Any] = {}
+
+    def resize(self, pixels: Array, box: Box, size: tuple[int, int], interpolation: str) -> Array:
+        (x0, y0, x1, y1), (width, height), (rows, columns, channels) = box, size, pixels.shape
+        reach = REACH[interpolation] * max((y1 - y0) / height, 1) + 1
+        top, bottom = max(0, int(y0 - reach)), min(rows, math.ceil(y1 + reach))
+        source = _wrap(pixels[top:bottom]) if channels == 4 else rust_lib.PilImageWrapper(as_image(pixels[top:bottom]))
+        narrow = self._scratch.get((bottom - top, width)) or self._new_scratch(bottom - top, width)
+        options = self._options.get(interpolation) or self._new_options(interpolation)
+        result = np.empty((height, width, 4), np.uint8)
+        self._rust.resize_pil(source, narrow, options.set_crop_box(x0, 0, _within(x0, x1, columns), bottom - top))
+        down = _within(y0 - top, y1 - top, bottom - top)
+        self._rust.resize_pil(narrow, _wrap(result), options.set_crop_box(0, y0 - top, width, down))
+        return result[:, :, :3]
+
+    def _new_scratch(self, rows: int, width: int) -> Any:
+        """For the image between the two passes. Every size lies in the same memory, which so stays in the cache."""
+        if (needed := 4 * rows * width) > self._memory.size or len(self._scratch) > 1000:
+            self._memory, self._scratch = np.empty(needed, np.uint8), {}
+        self._scratch[rows, width] = _wrap(self._memory[:needed].reshape(rows, width, 4))
+        return self._scratch[rows, width]
+
+    def _new_options(self, interpolation: str) -> Any:
+        algorithm = simd.ResizeAlg.convolution(simd.FilterType[_SAME_FILTERS[interpolation]])
+        self._options[interpolation] = simd.ResizeOptions(algorithm, use_alpha=False).rust_options
+        return self._options[interpolation]
 
 
-@functools.cache
-def _options(interpolation: str) -> "simd.ResizeOptions":
-    return simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType[_SAME_FILTERS[interpolation]]), False)
+_resizer = _Resizer()
+
+
+class _Mapped:
+    """What the resizer asks of a Pillow image, over an array's memory. A real one takes five times as long to make."""
+
+    __slots__ = ("_core", "size")
+    mode = "CMYK"  # four bytes, of which none is alpha
+
+    def __init__(self, pixels: Array) -> None:
+        self.size = size = pixels.shape[1::-1]
+        self._core = Image.core.map_buffer(np.ascontiguousarray(pixels), size, "raw", 0, (self.mode, 0, 1))
+
+    def load(self) -> None:
+        pass
+
+    def getim(self) -> Any:
+        return self._core.ptr
+
+
+def _wrap(pixels: Array) -> Any:
+    return rust_lib.PilImageWrapper(_Mapped(pixels))
 
 
 def _within(start: float, end: float, limit: int) -> float:

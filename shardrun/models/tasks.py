@@ -60,8 +60,7 @@ class NetworkTask(BuiltIn):
         raise NotImplementedError
 
     def _fit(self, item: Item, images: samples.ImageReader, sample: Sample) -> Sample:
-        size = sample.model_size
-        if not images.fits(size):
+        if images.preprocess.size is None and not images.fits(size := sample.model_size):  # a stated size was tried
             raise ItemError(
                 f"{item.name} is {describe(size)}, and {self.network.name} takes only {describe(images.fixed_size)}.\n"
                 "Have it resized with -o size=HEIGHTxWIDTH."

@@ -1,5 +1,7 @@
 """Putting a network, a task and the options together, and trying them before any item is claimed."""
 
+import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -16,6 +18,8 @@ from shardrun.models.tasks import Classify, Embed, NetworkTask, Raw
 
 TASKS: dict[str, type[NetworkTask]] = {"classify": Classify, "embed": Embed, "segment": Segment, "raw": Raw}
 FILE_OPTIONS = ("output", "layout")
+_QUICK_MODEL, _QUICK_MODELS_BATCH = 0.002, 32
+"""With a model that takes under so many seconds, what counts on a CPU is the cost of each call and not the cache."""
 
 
 def read_options(
@@ -48,11 +52,13 @@ def assemble(
     handler = TASKS[task](network, prepare, options)
     if isinstance(handler, Classify):
         handler.labels = handler.labels or names
-    _try(handler, tune, placement.threads if options.flag("fast_paths", True) else None)
+    seconds = _try(handler, tune, placement.threads if options.flag("fast_paths", True) else None)
     if network.smallest_batch > 1:
         handler.batch_size = network.largest_batch
     elif network.device != "cpu":
         handler.first_batch = FIRST_BATCH_ON_A_GPU
+    elif seconds < _QUICK_MODEL and task != "segment":
+        handler.batch_size = _QUICK_MODELS_BATCH
     elif prepare is not None:
         # Images at their own size go singly: a CPU that runs out of memory does not say so, it kills the process.
         handler.batch_size = network.cpu_batch if prepare.size and task != "segment" else 1
@@ -98,22 +104,26 @@ def _probe(network: Network, prepare: Preprocess | None, options: Options) -> li
     return [Port(name, (None, *array.shape), array.dtype) for name, (array,) in columns.items()]
 
 
-def _try(handler: NetworkTask, tune: Callable[[Trial | None], None], threads: int | None) -> None:
-    """Run a made-up image through, so that a mismatch is one error at the start and not a failure of every item."""
+def _try(handler: NetworkTask, tune: Callable[[Trial | None], None], threads: int | None) -> float:
+    """Run a made-up image through, so that a mismatch is one error at the start and not a failure of every item.
+
+    Return the seconds that it took, or infinity if there is no one size to try.
+    """
     size, images, network = handler.input_size, handler.images, handler.network
     if size is None or images is None:
         tune(None)
-        return
+        return math.inf
     if not images.fits(size):
         raise UsageError(
             f"{network.name} takes images of {describe(images.fixed_size)}, and would be given {describe(size)}.\n"
             "Give it that with -o size=HEIGHTxWIDTH" + (" or -o tile." if handler.task == "segment" else ".")
         )
+    example = images.example(size)
 
     def fits_the_memory() -> bool:
         try:
             with _trial(network, size), suppress(HalfPrecisionError):  # A real batch would be run again in float32.
-                handler.predict([images.example(size)])
+                handler.predict([example])
         except Exception as error:
             if not faults.is_out_of_memory(error):  # That is the worker's to handle, for example with --cpu-fallback.
                 raise
@@ -121,7 +131,9 @@ def _try(handler: NetworkTask, tune: Callable[[Trial | None], None], threads: in
         return True
 
     tune(Trial(images, size, threads, handler.reduce) if fits_the_memory() and threads else None)
+    started = time.perf_counter()
     fits_the_memory()  # in its final form
+    return time.perf_counter() - started
 
 
 @contextmanager

@@ -27,6 +27,7 @@ _MOST_WAITING_LOADERS = 64
 _QUICK = 0.01
 """A thread takes as many entries at once as it gets through in this time, since each hand-over has a cost."""
 _LONG_CALL = 2.0
+_CPU_COUNT_EVERY = 0.04
 
 T = TypeVar("T")
 
@@ -59,6 +60,7 @@ class Pipeline:
         self._most_savers = min(32, max(least, context.storage.raw.parallel, 2 * brief.placement.threads))
         self._before: dict[str, float] = {}
         self._light = light
+        self._own = threading.local()
         self._add_loaders(brief.loaders or self._loaders_for_the_cores())
 
     def run(self) -> None:
@@ -128,7 +130,7 @@ class Pipeline:
         threading.Thread(target=loop, name=name, daemon=True).start()
 
     def _load_some(self, tasks: list[Work | Entry]) -> float:
-        started, cpu = time.monotonic(), time.thread_time()
+        started = time.monotonic()
         try:
             entries = [entry for task in tasks if (entry := self._load(task))]
         except BaseException:
@@ -138,8 +140,15 @@ class Pipeline:
             self._board.clear()
         self.queues.loaded(len(tasks), entries)
         self._context.spend("load", seconds := time.monotonic() - started)
-        self._context.spend("load_cpu", time.thread_time() - cpu)
+        self._count_cpu(started + seconds)
         return seconds
+
+    def _count_cpu(self, now: float) -> None:
+        """Seldom, since asking is a system call that keeps the GIL, and at which the kernel likes to switch threads."""
+        counted, at = getattr(self._own, "cpu", (0.0, 0.0))
+        if now - at > _CPU_COUNT_EVERY:
+            self._own.cpu = cpu, _ = time.thread_time(), now
+            self._context.spend("load_cpu", cpu - counted)
 
     def _load(self, task: Work | Entry) -> Entry | None:
         if isinstance(task, Entry):
