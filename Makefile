@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q
 
-.PHONY: demo test test-slow test-services lint gpu-check bench docs clean
+.PHONY: demo test test-slow test-services lint gpu-check gpu-rehearsal bench docs clean
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py demo
@@ -23,9 +23,12 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy --strict shardrun
 
-# With no network, run it in an environment that has the dependencies: python -m tests.gpu.check
+# With no network, run it in an environment that has the dependencies: python -m benchmarks.gpu --only checks
 gpu-check: $(VENV)/.dev
-	$(BIN)/python -m tests.gpu.check
+	$(BIN)/python -m benchmarks.gpu --only checks
+
+gpu-rehearsal: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.gpu --rehearse
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -9,13 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks import inputs
 from benchmarks.bench import SHARDRUN, Bench, Words
+from shardrun.models import hf_files
 from shardrun.models.loading import download
 from shardrun.models.spec import parse_model
 
 Entrant = Callable[[Path], float]
 """Does the work into a new folder, and returns the seconds that it took."""
+
+Reader = Callable[[Path], dict[str, Any]]
 
 PEERS = {"script": "script", "DataLoader": "dataloader", "Ray Data": "ray_data", "Daft": "daft_frame"}
 BORROWED = "script with shardrun's model"
@@ -31,7 +36,7 @@ class Contest:
     tolerance: float = 0.02
     times: dict[str, list[float]] = field(default_factory=dict)
     difference: float = 0.0
-    """The largest difference in a best score between any entrant and the first rival."""
+    """The largest difference in a best score, or a vector's value, between any entrant and the first rival."""
 
     @property
     def medians(self) -> dict[str, float]:
@@ -41,14 +46,14 @@ class Contest:
     def ratio(self) -> float:
         return min(self.medians[name] for name in self.rivals) / self.medians["shardrun"]
 
-    def hold(self, bench: Bench, entrants: dict[str, Entrant]) -> "Contest":
+    def hold(self, bench: Bench, entrants: dict[str, Entrant], read: Reader | None = None) -> "Contest":
         answers = {}
         for turn in range(bench.repeats):
             order = list(entrants)
             for name in order[turn % len(order) :] + order[: turn % len(order)]:
                 seconds = entrants[name](out := bench.fresh())
                 self.times.setdefault(name, []).append(seconds)
-                answers[name] = _answers(out)
+                answers[name] = (read or _answers)(out)
                 print(f"  {self.title}: {name} {seconds:.2f} s", file=sys.stderr, flush=True)
         for name, given in answers.items():
             self._compare(name, given, answers[self.rivals[0]])
@@ -58,7 +63,9 @@ class Contest:
         if given.keys() != expected.keys() or len(given) != self.items:
             raise SystemExit(f"{self.title}: {name} wrote {len(given)} outputs, not the {self.items} expected.")
         for item, answer in expected.items():
-            if not (answer and "predictions" in answer):
+            if isinstance(answer, np.ndarray):
+                difference = float(abs(given[item] - answer).max())
+            elif not (answer and "predictions" in answer):
                 difference = float(given[item] != answer)
             else:
                 scores = {each["index"]: each["score"] for each in given[item]["predictions"]}
@@ -106,7 +113,7 @@ def model_bound(bench: Bench) -> Contest:
 
 
 def decode_bound(bench: Bench) -> Contest:
-    contest = Contest("Decoding web photos", bench.count(6000), 1.7, tuple(PEERS))
+    contest = Contest("Decoding web photos", bench.count(6000), 1.8, tuple(PEERS))
     model = str(inputs.free_classifier(bench.fresh(".onnx")))
     return _classify(bench, contest, bench.photos, model, {"preprocess": "imagenet"})
 
@@ -115,6 +122,31 @@ def large_photos(bench: Bench) -> Contest:
     contest = Contest("Decoding 12 MP photos", bench.count(400), 2.5, tuple(PEERS))
     photos, model = inputs.camera_photos(bench.fresh(), bench.photos), inputs.free_classifier(bench.fresh(".onnx"))
     return _classify(bench, contest, photos, str(model), {"preprocess": "imagenet", "fast_decode": True})
+
+
+def _vectors(out: Path) -> dict[str, Any]:
+    import pyarrow.parquet
+
+    tables = [pyarrow.parquet.read_table(path).to_pydict() for path in out.rglob("*.parquet")]
+    return {
+        row: np.array(vector) for table in tables for row, vector in zip(table["row"], table["result"], strict=True)
+    }
+
+
+def text_embeddings(bench: Bench) -> Contest:
+    name, rivals = "sentence-transformers/all-MiniLM-L6-v2", {"sentence-transformers": 1}
+    if bench.cores > 1 and not bench.gpus:
+        rivals["the same, a process for each core"] = bench.cores
+    contest = Contest("MiniLM, rows of mixed length", bench.count(5000), 1.1, tuple(rivals), tolerance=1e-4)
+    download(parse_model(f"hf:{name}", None, {}))
+    (table := bench.fresh(".csv")).write_text("\n".join(["text", *inputs.texts(contest.items, inputs.english_words())]))
+
+    def peer(processes: int) -> Entrant:
+        start = [sys.executable, "-m", "benchmarks.peers.sentence_encoder", hf_files.locate(name), table]
+        return lambda out: bench.time([*start, out, processes, bench.cores // processes])
+
+    ours = _shardrun(bench, table, "--model", f"hf:{name}", "--split", 500, "--header", 1, gpus=True)
+    return contest.hold(bench, {"shardrun": ours} | {title: peer(count) for title, count in rivals.items()}, _vectors)
 
 
 def runner_bound(bench: Bench) -> Contest:
@@ -155,6 +187,7 @@ CONTESTS = {
     "model": model_bound,
     "decode": decode_bound,
     "large": large_photos,
+    "text": text_embeddings,
     "empty": runner_bound,
     "command": commands,
 }

@@ -3,7 +3,9 @@
 import itertools
 import os
 import random
+import re
 import shutil
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -11,6 +13,10 @@ import numpy as np
 from PIL import Image
 
 _SHIPPED = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg", "hubble_deep_field.jpg")
+_WEB_SIZES = ((500, 375), (500, 333), (375, 500), (500, 375), (640, 480), (333, 500), (500, 400), (300, 225))
+MADE_UP_WORDS = [
+    "".join(parts) for parts in itertools.product(map("".join, itertools.product("bdklmnst", "aeo")), repeat=3)
+]
 
 
 def web_photos(folder: Path, given: Path | None) -> list[Path]:
@@ -28,6 +34,33 @@ def web_photos(folder: Path, given: Path | None) -> list[Path]:
         box = (left, top, left + 0.75 * image.width, top + 0.75 * image.height)
         image.resize((500, 375), Image.Resampling.LANCZOS, box).save(folder / f"{at}.jpg", quality=96)
     return sorted(folder.iterdir())
+
+
+def made_up_photos(folder: Path) -> list[Path]:
+    """JPEGs of web photos' sizes and grain, each with a tint of its own so that no two embed alike."""
+    folder.mkdir()
+    chance = np.random.default_rng(0)
+    for at in range(64):
+        width, height = _WEB_SIZES[at % len(_WEB_SIZES)]
+        coarse = (chance.random((12, 16, 3)) * chance.uniform(60, 255, 3)).astype(np.uint8)
+        smooth = np.asarray(Image.fromarray(coarse).resize((width, height - at % 5), Image.Resampling.BICUBIC))
+        grainy = np.clip(smooth + chance.normal(0, 12, (*smooth.shape[:2], 1)), 0, 255).astype(np.uint8)
+        Image.fromarray(grainy).save(folder / f"{at:02}.jpg", quality=95)
+    return sorted(folder.iterdir())
+
+
+def texts(count: int, words: Sequence[str]) -> list[str]:
+    """Runs of `words`, in lengths like those of reviews: half have under 35, and one in fifteen over 150."""
+    chance = random.Random(0)
+    lengths = [min(400, 1 + int(chance.lognormvariate(3.5, 1.0))) for _ in range(count)]
+    return [" ".join(words[(first := chance.randrange(len(words) - 400)) : first + length]) for length in lengths]
+
+
+def english_words() -> list[str]:
+    """The prose of Python's own help."""
+    from pydoc_data.topics import topics
+
+    return re.findall(r"[A-Za-z]{2,}", " ".join(topics.values()))
 
 
 def camera_photos(folder: Path, photos: list[Path]) -> list[Path]:

@@ -2,9 +2,12 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +20,9 @@ from benchmarks import inputs
 from benchmarks.bench import SHARDRUN, Bench, Words
 from shardrun.job.status import sight_runners
 from shardrun.storage import open_output
+
+_SAMPLE_RATE = 50
+"""Low, since a thread that the profiler pushes off its core goes on holding the GIL."""
 
 
 class Figure(NamedTuple):
@@ -155,7 +161,44 @@ def following_advice(bench: Bench) -> Iterator[Figure]:
     yield Figure(f"A starved job, after its advice to try `{advice[1]}`", f"{gain:.2f} x", "faster", gain > 1)
 
 
+def _cpu_seconds(bench: Bench, process: "subprocess.Popen[bytes]") -> tuple[float, float]:
+    """Wait for a command, and return its own CPU time and that of the processes that it started."""
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # until it is reaped, its figures can be read
+    times = psutil.Process(process.pid).cpu_times()
+    bench.finish(process)
+    return times.user + times.system, times.children_user + times.children_system
+
+
+def runners_cpu(bench: Bench) -> Iterator[Figure]:
+    source, each = inputs.tiny_files(bench.fresh(), count := bench.count(50_000)), []
+    for _ in range(bench.repeats):
+        os.sync()
+        words = _job(source, bench.fresh(), "nothing", "--workers-per-gpu", bench.cores)
+        each.append(1000 * _cpu_seconds(bench, bench.start(words))[0] / count)
+    cost = statistics.median(each)
+    yield Figure(
+        f"The runner's own CPU time for each of {count:,} flushed items", f"{cost:.3f} ms", "0.08 ms", cost <= 0.08
+    )
+
+
+def time_under_the_gil(bench: Bench) -> Iterator[Figure]:
+    source, shares = inputs.repeat(bench.fresh(), bench.photos, bench.count(6000)), []
+    model = ("--model", inputs.free_classifier(bench.fresh(".onnx")), "-o", "preprocess=imagenet", "--gpus", "none")
+    spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--subprocesses", "--nonblocking", "-f", "raw"]
+    for _ in range(bench.repeats):
+        job = [*SHARDRUN, source, bench.fresh(), *model, "--workers-per-gpu", bench.cores]
+        _, cpu = _cpu_seconds(bench, bench.start([*spy, "-r", _SAMPLE_RATE, "-o", stacks := bench.fresh(), "--", *job]))
+        counts = [line.rpartition(" ")[2] for line in stacks.read_text().splitlines() if "worker.keeper" in line]
+        shares.append(sum(map(int, counts)) / _SAMPLE_RATE / cpu)
+    share = statistics.median(shares)
+    yield Figure(
+        "Decoding web photos: under a worker's GIL, of the job's CPU time", f"{share:.0%}", "12 %", share <= 0.12
+    )
+
+
 LIMITS = {
+    "gil": time_under_the_gil,
+    "runner": runners_cpu,
     "reads": slow_reads,
     "runners": many_runners,
     "items": many_items,

@@ -17,7 +17,8 @@ def contest_table(contests: list[Contest]) -> Iterator[str]:
         cells = (f"{contest.medians[name]:.2f}" if name in contest.times else "" for name in names)
         target = f"{contest.target:g} x" + ("" if contest.ratio >= contest.target else ", missed")
         yield f"| {contest.title}, {contest.items:,} | {' | '.join(cells)} | **{contest.ratio:.2f} x** | {target} |"
-    yield f"\nAll gave the same answers, with scores within {max(contest.difference for contest in contests):.4f}."
+    difference = max(contest.difference for contest in contests)
+    yield f"\nAll gave the same answers, with scores and vectors within {difference:.2g}."
 
 
 def limit_table(figures: list[Figure]) -> Iterator[str]:

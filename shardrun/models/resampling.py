@@ -23,6 +23,7 @@ except ImportError:  # it has no wheel for this platform
 if not 11 <= int(PIL.__version__.partition(".")[0]) <= 13:
     simd = None
 
+_core: Any = getattr(Image, "core", None)
 _SAME_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
 REACH = {"nearest": 1, "box": 1, "bilinear": 1, "hamming": 1, "bicubic": 2, "lanczos": 3}
 """How far a filter looks to either side, in pixels of the smaller image."""
@@ -80,7 +81,7 @@ class _Resizer(threading.local):
     def __init__(self) -> None:
         self._memory = np.empty(0, np.uint8)
         self._scratch: dict[tuple[int, int], Any] = {}
-        self._rust = rust_lib.RustResizer() if simd else None
+        self._rust: Any = rust_lib.RustResizer() if simd else None
         self._options: dict[str, Any] = {}
 
     def resize(self, pixels: Array, box: Box, size: tuple[int, int], interpolation: str) -> Array:
@@ -120,7 +121,7 @@ class _Mapped:
 
     def __init__(self, pixels: Array) -> None:
         self.size = size = pixels.shape[1::-1]
-        self._core = Image.core.map_buffer(np.ascontiguousarray(pixels), size, "raw", 0, (self.mode, 0, 1))
+        self._core = _core.map_buffer(np.ascontiguousarray(pixels), size, "raw", 0, (self.mode, 0, 1))
 
     def load(self) -> None:
         pass
