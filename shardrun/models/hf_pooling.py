@@ -24,13 +24,17 @@ def _mean(tokens: Tensor, weights: Tensor) -> Tensor:
     return _total(tokens, weights) / weights.sum(1, keepdim=True).clamp(min=1)
 
 
+def _at(tokens: Tensor, places: Tensor) -> Tensor:
+    return tokens[torch.arange(len(tokens), device=tokens.device), places]
+
+
 def _ranks(mask: Tensor) -> Tensor:
     return mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)
 
 
 # Each mode's flag in the older form of the settings, and its function. Several modes are joined in this order.
 _MODES: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
-    "cls": ("cls_token", lambda tokens, mask: tokens[torch.arange(len(tokens)), mask.argmax(1)]),
+    "cls": ("cls_token", lambda tokens, mask: _at(tokens, mask.argmax(1))),
     "max": ("max_tokens", lambda tokens, mask: tokens.masked_fill(mask[..., None] == 0, -torch.inf).amax(1)),
     "mean": ("mean_tokens", _mean),
     "mean_sqrt_len_tokens": (
@@ -38,7 +42,7 @@ _MODES: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
         lambda tokens, mask: _total(tokens, mask) / mask.sum(1, keepdim=True).sqrt(),
     ),
     "weightedmean": ("weightedmean_tokens", lambda tokens, mask: _mean(tokens, _ranks(mask))),
-    "lasttoken": ("lasttoken", lambda tokens, mask: tokens[torch.arange(len(tokens)), _ranks(mask).argmax(1)]),
+    "lasttoken": ("lasttoken", lambda tokens, mask: _at(tokens, _ranks(mask).argmax(1))),
 }
 
 

@@ -35,8 +35,8 @@ def _built_in(spec: ModelSpec, placement: Placement) -> Handler:
     _keep_freed_memory()
     try:
         handler: Handler = _runtime(spec).build(spec.target, spec.task, dict(spec.options), placement)
-    finally:
         gc.freeze()
+    finally:
         gc.enable()
     return handler
 

@@ -1,8 +1,7 @@
 """The small interface that each runtime implements, and that every task is written against."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -102,6 +101,8 @@ class Network(ABC):
     overlaps = False
     """Whether `launch` returns before the device has done its work."""
     offers_fp16 = False
+    is_mixed = False
+    """Whether it runs in a lower precision than its own, so that an overflow is worth running again."""
 
     def __init__(self, name: str, device: str, runtime: str, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
         """`outputs` is empty for a model that does not declare them."""
@@ -119,9 +120,9 @@ class Network(ABC):
     def launch(self, batch: Sequence[Sample], reduce: Reduce) -> Callable[[], dict[str, Array]]:
         """Give samples of one shape to the device as one batch. The function that is returned waits for the outputs."""
 
-    def prepared_sizes(self, sample: Sample, reduce: Reduce) -> Iterable[int]:
-        """The batch sizes that are so much cheaper than others that a short batch is filled up to the next one."""
-        return ()
+    def padded_size(self, sample: Sample, count: int, reduce: Reduce) -> int:
+        """The size at which to run a batch of `count`: a larger one that is prepared for may be quicker."""
+        return count
 
     def free_memory(self) -> None:  # noqa: B027
         """A batch ran out of memory: give up what is held only for speed."""
@@ -152,8 +153,7 @@ class Network(ABC):
         return finish
 
     def fill(self, part: Sequence[Sample], reduce: Reduce = dict) -> list[Sample]:
-        least, most = max(len(part), self.smallest_batch), self.largest_batch or math.inf
-        count = min((size for size in self.prepared_sizes(part[0], reduce) if least <= size <= most), default=least)
+        count = min(self.padded_size(part[0], max(len(part), self.smallest_batch), reduce), self.largest_batch or 2**31)
         return [*part, *[part[-1]] * (count - len(part))]
 
     def _share_out(

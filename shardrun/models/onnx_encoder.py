@@ -10,6 +10,8 @@ import numpy as np
 
 from shardrun.models.network import Encoding, Sample
 
+_MEMORY = ("arena_extend_strategy", "gpu_mem_limit")
+
 
 class Encoder:
     def __init__(self, like: Any, encoding: Encoding, dtype: np.dtype[Any]) -> None:
@@ -19,7 +21,8 @@ class Encoder:
         providers = like.get_providers()
         self._device = "cuda" if providers[0] == "CUDAExecutionProvider" else "cpu"
         model, settings = _model(encoding, dtype), like.get_session_options()
-        options = [{"arena_extend_strategy": "kSameAsRequested"} if "CUDA" in name else {} for name in providers]
+        given = like.get_provider_options()
+        options = [{key: value for key, value in given.get(name, {}).items() if key in _MEMORY} for name in providers]
         self._session = onnxruntime.InferenceSession(model, settings, providers, options, enable_fallback=False)
 
     def __call__(self, batch: Sequence[Sample]) -> Any:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -47,6 +47,7 @@ class OnnxNetwork(Network):
         self._encoder: Encoder | None = None
         self._planned: dict[Hashable, set[int]] = {}
         """For the latest shape, the batch sizes for which cuDNN has planned its convolutions."""
+        self._last_count = 0
         self._shrink = False
 
     def tune(self, trial: Trial | None) -> None:
@@ -62,14 +63,17 @@ class OnnxNetwork(Network):
             self._encoder = encoder
             return gain
 
-        if not take(self, "normalising on the GPU", attempt):
-            self.free_memory()
+        take(self, "normalising on the GPU", attempt)
+        self._shrink, self._planned = True, {}  # the run's own batches may be smaller than the trial's
 
-    def prepared_sizes(self, sample: Sample, reduce: Reduce) -> Iterable[int]:
-        return self._planned.get(sample.shape, ())
+    def padded_size(self, sample: Sample, count: int, reduce: Reduce) -> int:
+        """A short batch runs at a size that is planned already. A size that comes twice in a row is worth a plan."""
+        again, self._last_count = count == self._last_count, count
+        planned = (size for size in self._planned.get(sample.shape, ()) if size >= count)
+        return count if again else min(planned, default=count)
 
     def free_memory(self) -> None:
-        self._shrink, self._planned = True, {}
+        self._shrink, self._planned, self._encoder = True, {}, None
 
     def launch(self, batch: Sequence[Sample], reduce: Reduce) -> Callable[[], dict[str, Array]]:
         outputs = reduce(self._run(batch, self._encoder))

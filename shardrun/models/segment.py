@@ -100,8 +100,8 @@ class Segment(NetworkTask):
         return lambda: self._checked(wait(), size)
 
     def _checked(self, columns: Columns, size: tuple[int, ...]) -> list[Array]:
-        if np.any(columns.get("has NaN", False)):
-            raise ItemError(f"{self.network.name} gave NaN scores.")
+        if np.any(columns.get("is broken", False)):
+            raise self._not_finite("scores")
         if any(classes.min() < 0 or int(classes.max()) > 65535 for classes in columns["classes"]):
             raise ItemError(f"{self.network.name} gave a class outside 0 to 65535, which no PNG holds. Use --task raw.")
         return [_stretch(classes.astype(np.uint16), size) for classes in columns["classes"]]
@@ -133,7 +133,9 @@ class Segment(NetworkTask):
         classes = scores.argmax(1) if self._threshold is None else scores[:, 0] > self._threshold
         narrowest = xp.uint8 if scores.shape[1] <= 256 else xp.int32
         # The answer is fetched with the classes, since to ask for it here would wait for the GPU.
-        return {"classes": xp.asarray(classes, dtype=narrowest), "has NaN": xp.isnan(xp.amax(scores, (1, 2, 3)))}
+        peaks = xp.amax(scores, (1, 2, 3))
+        is_broken = ~(peaks < xp.inf) if self.network.is_mixed else xp.isnan(peaks)
+        return {"classes": xp.asarray(classes, dtype=narrowest), "is broken": is_broken}
 
     def _restore(self, classes: Array, sample: Sample) -> Array:
         """Take off the padding and undo the resizing."""

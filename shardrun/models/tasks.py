@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from shardrun.errors import ItemError, UsageError, suggest
+from shardrun.errors import HalfPrecisionError, ItemError, UsageError, suggest
 from shardrun.handler import Item
 from shardrun.inputs.images import IMAGE_GLOBS
 from shardrun.models import labels, samples
@@ -58,6 +58,10 @@ class NetworkTask(BuiltIn):
 
     def _results(self, columns: Columns) -> list[Any]:
         raise NotImplementedError
+
+    def _not_finite(self, what: str) -> ItemError:
+        kind = HalfPrecisionError if self.network.is_mixed else ItemError
+        return kind(f"{self.network.name} gave NaN or infinite {what}.")
 
     def _fit(self, item: Item, images: samples.ImageReader, sample: Sample) -> Sample:
         if images.preprocess.size is None and not images.fits(size := sample.model_size):  # a stated size was tried
@@ -146,7 +150,7 @@ class Classify(NetworkTask):
 
     def _scores(self, best: Array, exponents: Array, least: Array, total: Array) -> Array:
         if not np.isfinite(exponents).all():
-            raise ItemError(f"{self.network.name} gave NaN or infinite scores.")
+            raise self._not_finite("scores")
         if self._activation == "none":
             return best
         if self._activation == "sigmoid":
@@ -173,7 +177,7 @@ class Embed(NetworkTask):
     def _results(self, columns: Columns) -> list[Array]:
         vectors = [array.astype(np.float32) for array in _squeezed(columns)]
         if not all(np.isfinite(vector).all() for vector in vectors):
-            raise ItemError(f"{self.network.name} gave NaN or infinite values.")
+            raise self._not_finite("values")
         return vectors
 
 
@@ -184,4 +188,6 @@ class Raw(NetworkTask):
         self.reduce = dict if self._output is None else self._pick
 
     def _results(self, columns: Columns) -> list[dict[str, Array]]:
+        if self.network.is_mixed and not all(np.isfinite(row).all() for column in columns.values() for row in column):
+            raise self._not_finite("values")
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -92,15 +92,14 @@ def _faster(module: torch.nn.Module, freeze: bool) -> torch.nn.Module:
 def _scripted(path: str, device: str, options: Options) -> TorchNetwork:
     if options.flag("compile", False):
         raise UsageError(f"{path} is TorchScript, which -o compile cannot compile. Leave it out, or export a .pt2.")
-    module = _load(path, lambda: torch.jit.load(path, map_location="cpu"))  # type: ignore[no-untyped-call]
+    # Not module.to(): that leaves behind the constants of a traced or frozen model.
+    module = _load(path, lambda: torch.jit.load(path, map_location=device))  # type: ignore[no-untyped-call]
+    _move_devices(module, device)  # first, since torch keeps the graphs as they are when it first inlines them
     if not hasattr(module, "forward"):
         raise UsageError(f"{path} has no forward method. Run it from a Python handler.")
     arguments = [argument for argument in module.forward.schema.arguments[1:] if not argument.has_default_value()]
     _require_tensors(path, [str(argument.type) == "Tensor" for argument in arguments])
     _require_evaluation_trace(path, module)
-    if device != "cpu":  # Not module.to(): that leaves behind the constants of a traced or frozen model.
-        module = _load(path, lambda: torch.jit.load(path, map_location=device))  # type: ignore[no-untyped-call]
-    _move_devices(module, device)
     if hasattr(module, "training"):  # Freezing removes it.
         module.eval()
     return TorchNetwork(path, module, device, options, [Port(argument.name) for argument in arguments])

@@ -8,6 +8,8 @@ import torch
 
 from shardrun.models.network import Outputs
 
+_LAUNCHES_BIND = 1.25
+
 
 class Graph:
     """`compute`, for inputs of the example's shape. Make it and call it in inference mode."""
@@ -15,6 +17,8 @@ class Graph:
     def __init__(self, compute: Callable[[torch.Tensor], Outputs], example: torch.Tensor) -> None:
         self._input = example.clone(memory_format=torch.contiguous_format)
         self._graph = torch.cuda.CUDAGraph()
+        self.gain = 1.0
+        """How many times faster it was found to be than `compute`."""
         current, side = torch.cuda.current_stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
         side.wait_stream(current)
         try:
@@ -23,16 +27,34 @@ class Graph:
                     compute(self._input)
                 with _refusing_to_wait():
                     compute(self._input)
-                # Other threads may call CUDA meanwhile, for instance to free a pinned buffer.
-                with torch.cuda.graph(self._graph, stream=side, capture_error_mode="thread_local"):
+                with _capturing(self._graph, side):
                     self._outputs = compute(self._input)
         finally:
             current.wait_stream(side)
+
+    def pays_for(self, count: int) -> bool:
+        """Whether a batch of `count` is quicker padded to this size. Where launches bind, any count costs the same."""
+        return count <= len(self._input) and (self.gain >= _LAUNCHES_BIND or count * self.gain >= len(self._input))
 
     def __call__(self, pixels: torch.Tensor) -> Outputs:
         self._input.copy_(pixels)
         self._graph.replay()
         return {name: tensor.clone() for name, tensor in self._outputs.items()}  # the next replay overwrites them
+
+
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream) -> Iterator[None]:
+    pool = torch.cuda.graph_pool_handle()
+    try:
+        # Other threads may call CUDA meanwhile, for instance to free a pinned buffer.
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            yield
+    except Exception:
+        # After a capture that CUDA refused, torch's allocator may think that it goes on, and free nothing again.
+        for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):  # its new and its old name
+            with contextlib.suppress(AttributeError, RuntimeError):
+                getattr(torch._C, name)(torch.cuda.current_device(), pool)
+        raise
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardrun.errors import HalfPrecisionError, UsageError
+from shardrun.errors import UsageError
 from shardrun.models import torch_precision, torch_resize
 from shardrun.models.network import Array, Encoding, Network, Outputs, Port, Reduce, Sample
 from shardrun.models.options import Options
@@ -13,8 +13,6 @@ from shardrun.models.torch_graphs import Graph
 from shardrun.models.torch_transfer import Transfers, torch_dtype
 
 OPTIONS = ("precision", "compile")
-
-_ALL_FINITE = "all are finite"
 
 
 class TorchNetwork(Network):
@@ -68,19 +66,12 @@ class TorchNetwork(Network):
                 outputs = graph(self.upload_images(batch))
             else:
                 outputs = self.compute(self.upload_images(batch), encoding, reduce)
-            wait = self.transfers.download(outputs)
+            return self.transfers.download(outputs)
 
-        def finish() -> dict[str, Array]:
-            arrays = wait()
-            if not arrays.pop(_ALL_FINITE, True):
-                raise HalfPrecisionError(f"{self.name} gave NaN or infinite values in half precision.")
-            return arrays
-
-        return finish
-
-    def prepared_sizes(self, sample: Sample, reduce: Reduce) -> list[int]:
+    def padded_size(self, sample: Sample, count: int, reduce: Reduce) -> int:
         key = sample.encoding and (reduce, sample.model_size)
-        return [count for *others, count in self.graphs if tuple(others) == key]
+        sizes = (size for (*of, size), graph in self.graphs.items() if tuple(of) == key and graph.pays_for(count))
+        return min(sizes, default=count)
 
     def free_memory(self) -> None:
         self.graphs.clear()  # emptying torch's cache does not free what a graph holds
@@ -123,9 +114,7 @@ class TorchNetwork(Network):
             outputs = dict(named_tensors((self.module if self._compiled is None else self._compiled)(*inputs)))
         if not outputs:
             raise UsageError(f"{self.name} returns no tensor. Run it from a Python handler.")
-        if not self.is_mixed:
-            return reduce(outputs)
-        return reduce(outputs) | {_ALL_FINITE: torch.stack([each.isfinite().all() for each in outputs.values()]).all()}
+        return reduce(outputs)
 
     def _upload_arrays(self, batch: Sequence[Sample]) -> list[torch.Tensor]:
         tensors = [self.transfers.stack(column) for column in zip(*(sample.arrays for sample in batch), strict=True)]

@@ -26,10 +26,11 @@ def cast_weights(module: torch.nn.Module, precision: torch.dtype) -> None:
     """
     parameters = dict(module.named_parameters(remove_duplicate=False))
     for key, weight in parameters.items():
-        if key.endswith("weight") and weight.ndim > 1 and weight.dtype == torch.float32:
-            for each in (weight, parameters.get(key.removesuffix("weight") + "bias")):
-                if each is not None:
-                    each.data = each.data.to(precision)
+        bias = parameters.get(key.removesuffix("weight") + "bias")
+        is_a_matrix = weight.ndim > 1 and (bias is None or bias.ndim == 1)  # a norm's bias has its weight's shape
+        if f".{key}".endswith((".weight", "_folded_weight")) and is_a_matrix and weight.dtype == torch.float32:
+            for each in (weight,) if bias is None else (weight, bias):
+                each.data = each.data.to(precision)
 
 
 def allow_other_dtypes(module: torch.fx.GraphModule) -> None:

@@ -39,9 +39,9 @@ def _capture(network: TorchNetwork, trial: Trial, reduce: Reduce) -> float:
         # Tried on other images than it was captured with, which shows a graph that gives old answers.
         captured, tried = (network.upload_images(examples[first : first + size]) for first in (0, 1))
         graph, download = Graph(compute, captured), network.transfers.download
-        gain = speed_up(lambda: download(graph(tried))(), lambda: download(compute(tried))(), close)
+        graph.gain = speed_up(lambda: download(graph(tried))(), lambda: download(compute(tried))(), close)
         network.graphs[(reduce, trial.size, size)] = graph
-        return gain
+        return graph.gain
 
     for size in sizes:
         try:

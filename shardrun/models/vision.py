@@ -97,10 +97,7 @@ def _probe(network: Network, prepare: Preprocess | None, options: Options) -> li
     size = prepare.size or options.size("tile", None) or (256, 256)
     example = samples.ImageReader(network, prepare, options).example(size)
     with _trial(network, size):
-        try:
-            columns = network.start([example])()
-        except HalfPrecisionError as error:
-            raise UsageError(f"{error} Name the --task, so that no made-up image has to pass.") from None
+        columns = network.start([example])()
     return [Port(name, (None, *array.shape), array.dtype) for name, (array,) in columns.items()]
 
 

@@ -14,10 +14,12 @@ from shardrun.runner.desk import Desk
 from shardrun.runner.inquiry import Inquiry
 from shardrun.runner.places import Place
 from shardrun.runner.process import Exited, Post, Worker
+from shardrun.runner.sharing import Scale, Sharing
 from shardrun.runner.slot import Slot
 from shardrun.words import duration
 from shardrun.worker.messages import (
     Brief,
+    Crowded,
     Done,
     Failed,
     Fatal,
@@ -46,7 +48,7 @@ class Crew:
         launch: Launch,
         post: Post,
         on_ready: Callable[[Ready], None],
-        scale: Callable[[Place, int], list[Place]],
+        scale: Scale,
     ) -> None:
         self.slots: list[Slot] = []
         self.seconds: Counter[str] = Counter()
@@ -56,9 +58,11 @@ class Crew:
         self._launch = launch
         self._post = post
         self._on_ready = on_ready
-        self._scale = scale
+        self._sharing = Sharing(scale)
         self._inquiry = Inquiry(desk, brief.retries, self._give, self._replace, self._drop)
         self._dropped: set[tuple[int, str]] = set()
+        self._unexplained = 0
+        """After a death that no one item has repeated, how many more must finish before it counts as a mishap."""
         self._slow: set[int] = set()
         self._has_loaded = False
 
@@ -72,7 +76,8 @@ class Crew:
 
     def start(self, places: list[Place]) -> None:
         self.stopping = False
-        self.slots = []
+        sound = {slot.place.device.pin for slot in self.working}  # such a GPU may only have been full
+        self.slots, self._dropped = [], {each for each in self._dropped if each[1] not in sound}
         self._add_slots(places)
         if not self.slots:
             raise UnfinishedError("Work is left, but every device on offer has failed before in this run.")
@@ -149,10 +154,15 @@ class Crew:
                 log.log(message.level, "%s", message.text, extra={"once": message.once})
             case Ready() if not slot.leaving:
                 self._welcome(slot, message)
+            case Crowded() if not slot.leaving:
+                for other in self._sharing.make_room(slot, self._beside(slot)):
+                    other.dropped = True
+                    self._dismiss(other)
             case Spoiled():
                 slot.ready, slot.last_words = None, slot.last_words or message
             case Fatal() if not self.stopping:
-                reloading = slot.has_loaded and not (slot.ready or slot.last_words or slot.leaving)
+                loads_here = any(each.has_loaded for each in (slot, *self._beside(slot)))
+                reloading = loads_here and not (slot.ready or slot.last_words or slot.leaving)
                 if message.expected and not reloading:
                     raise message.error
                 self._could_not_load(slot, str(message.error))
@@ -178,10 +188,11 @@ class Crew:
         if not self._has_loaded:
             self._has_loaded, self.offers_fp16 = True, ready.offers_fp16
             self._on_ready(ready)
-        if slot.worker and (places := self._scale(slot.place, ready.resident_bytes)):
-            slot.place = places[0]
-            slot.worker.set_threads(slot.place.placement.threads)
-            self._add_slots(places[1:])
+        self._add_slots(self._sharing.further_places(slot, ready))
+        self._sharing.tell(slot, self._beside(slot))
+
+    def _beside(self, slot: Slot) -> list[Slot]:
+        return [each for each in self.slots if each is not slot and each.place.device == slot.place.device]
 
     def _give(self, slot: Slot, tickets: list[Ticket]) -> None:
         if tickets and slot.worker:
@@ -199,7 +210,8 @@ class Crew:
         slot.count_finished(len(published))
         if published:
             self._desk.published(published)
-            slot.has_progressed = slot.has_progressed or not all(ticket.alone for ticket, _ in published)
+            if self._unexplained > 0:
+                self._unexplained -= sum(not ticket.alone for ticket, _ in published)
             began = max(done.began for _, done in published)
             if began and (real := slot.guard.succeeded(began)) and not self.stopping:
                 self._desk.record(real, slot.place.device.label)
@@ -230,15 +242,29 @@ class Crew:
         elif not slot.leaving:
             stage, part = (activities[0].stage, activities[0].part) if activities else ("predict", -1)
             cause = slot.last_words or Spoiled(Failure("", f"The worker {describe_exit(status)}", stage), part)
-            self._died(slot, cause)
-            slot.isolate(in_calls | cause.suspects)
+            self._isolate(slot, cause, in_calls | cause.suspects)
         suspects_first = sorted(slot.flying.values(), key=lambda ticket: not ticket.alone)
         for ticket in reversed(suspects_first):
             ticket.rerun = True
             self._desk.waiting.appendleft(ticket)
         slot.flying.clear()
-        if not slot.dropped:
+        if slot.dropped:
+            self._release_held(slot)
+            for each in self._beside(slot):
+                self._sharing.tell(each, self._beside(each))
+        else:
             self._fill(slot)
+
+    def _isolate(self, slot: Slot, cause: Spoiled, suspects: set[int]) -> None:
+        """Have the tickets that were in a call run alone, so that the next death has one suspect.
+
+        If the last death's suspects all passed, the cause may be the size of a batch or of all that the worker held.
+        """
+        held = len(slot.flying)
+        self._died(slot, cause)
+        for ticket in slot.flying.values():
+            ticket.alone |= ticket.id in suspects or held == 1 or self._unexplained > 0
+        self._unexplained = held if held > 1 else 0
 
     def _died(self, slot: Slot, cause: Spoiled) -> None:
         """Only an item that had the worker to itself can be blamed."""
@@ -287,5 +313,9 @@ class Crew:
                 f"{reason}\nNo item was blamed. Mend this machine, or run the same command on another."
             )
         log.log(level, "%s is dropped, and the others go on. %s", slot.place, reason.partition("\n")[0])
-        self._desk.release([held.ticket for held in slot.guard.clear()] + (slot.guard.probes or []))
+        self._release_held(slot)
         self._dismiss(slot)
+
+    def _release_held(self, slot: Slot) -> None:
+        self._desk.release([held.ticket for held in slot.guard.clear()] + (slot.guard.probes or []))
+        slot.guard.probes = []

@@ -7,7 +7,7 @@ from shardrun.errors import HalfPrecisionError
 from shardrun.runner.process import Exited, Post
 from shardrun.worker.board import Board
 from shardrun.worker.calls import predict
-from shardrun.worker.messages import Brief, Report, Ticket
+from shardrun.worker.messages import Brief, Report, Share, Ticket
 from shardrun.worker.setup import describe, set_up, work_for
 from shardrun.worker.spares import Spares
 
@@ -50,7 +50,7 @@ class InlineWorker:
         except HalfPrecisionError:
             return predict(self._context, self._spares.in_float32(), [value])[0]
 
-    def set_threads(self, count: int) -> None:
+    def set_share(self, share: Share) -> None:
         """It has one thread, whatever its share."""
 
     def stop(self) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 import shardrun
 from shardrun.worker import board
 from shardrun.worker.keeper import STOP_SIGNALS
-from shardrun.worker.messages import STOP, Brief, Threads, Ticket, pack_tickets
+from shardrun.worker.messages import STOP, Brief, Share, Ticket, pack_tickets
 
 # Started afresh, never by fork: a copy of the runner would keep its lock, and inherit its threads' state.
 _START = "import sys; sys.path.append(sys.argv[1]); from shardrun.worker.keeper import main; main()"
@@ -34,7 +34,7 @@ class Worker(Protocol):
 
     def give(self, tickets: list[Ticket]) -> None: ...
 
-    def set_threads(self, count: int) -> None: ...
+    def set_share(self, share: Share) -> None: ...
 
     def stop(self) -> None:
         """Ask it to publish what is computed and leave."""
@@ -79,8 +79,8 @@ class WorkerProcess:
     def give(self, tickets: list[Ticket]) -> None:
         self._outbox.put(pack_tickets(tickets))
 
-    def set_threads(self, count: int) -> None:
-        self._outbox.put(Threads(count))
+    def set_share(self, share: Share) -> None:
+        self._outbox.put(share)
 
     def stop(self) -> None:
         self._outbox.put(STOP)

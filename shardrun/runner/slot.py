@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Set
 from dataclasses import dataclass, field
 
 from shardrun.runner.guard import Guard
@@ -32,8 +31,6 @@ class Slot:
     batch_size: int = 1
     loaders: int = 1
     finished: int = 0
-    has_progressed: bool = True
-    """Whether an item that did not run alone has finished here since the last death."""
     _recent: float = 0.0
     _recent_at: float = 0.0
     _ages: dict[Activity, float] = field(default_factory=dict)
@@ -61,15 +58,6 @@ class Slot:
         room = max(1, window) - len(self.flying)
         # While it has plenty in hand, wait until a group is worth claiming: each top-up wakes four threads.
         return 0 if 4 * room < window and len(self.flying) >= 2 * batches else max(0, room)
-
-    def isolate(self, suspects: Set[int]) -> None:
-        """After a death, have the tickets that were in a call run alone, so that the next death has one suspect.
-
-        If the last death's suspects led nowhere, the cause may be all that it held, such as their memory together.
-        """
-        for ticket in self.flying.values():
-            ticket.alone |= ticket.id in suspects or len(self.flying) == 1 or not self.has_progressed
-        self.has_progressed = False
 
     def time_activities(self, seconds: float) -> dict[Activity, float]:
         """Add `seconds` to the age of each call that its process is still in."""

@@ -17,7 +17,18 @@ from shardrun.errors import DeviceError, ShardrunError, UnfinishedError, UsageEr
 from shardrun.worker import blame
 from shardrun.worker.board import Board
 from shardrun.worker.keeper import STOP_SIGNALS
-from shardrun.worker.messages import STOP, Brief, Fatal, Notice, Outcome, Report, Spoiled, Threads, unpack_tickets
+from shardrun.worker.messages import (
+    STOP,
+    Brief,
+    Crowded,
+    Fatal,
+    Notice,
+    Outcome,
+    Report,
+    Share,
+    Spoiled,
+    unpack_tickets,
+)
 from shardrun.worker.pipeline import Pipeline
 from shardrun.worker.setup import describe, set_up, work_for
 from shardrun.worker.work import Context
@@ -78,6 +89,9 @@ class Worker(logging.Handler):
             self._pending.extend(outcomes)
             self._news.set()
 
+    def crowded(self) -> None:
+        self._send(Crowded())
+
     def last_words(self, cause: Spoiled | BaseException) -> None:
         if isinstance(cause, BaseException) and not isinstance(cause, ShardrunError):
             import traceback
@@ -131,8 +145,8 @@ class Worker(logging.Handler):
         with contextlib.suppress(EOFError, OSError):
             while (message := self._link.recv()) != STOP and self._running:
                 context, pipeline = self._running
-                if isinstance(message, Threads):
-                    pipeline.threads = message.count
+                if isinstance(message, Share):
+                    pipeline.set_share(message)
                 else:
                     pipeline.queues.add(work_for(context, ticket) for ticket in unpack_tickets(message))
         self._stop()

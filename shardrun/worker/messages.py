@@ -1,7 +1,7 @@
 """What a runner and its workers say to each other. Results never travel this way: they go straight to storage.
 
-runner ──▶ worker    Brief, once;  then lists of Ticket, and perhaps Threads;  then STOP
-runner ◀── worker    Ready or Fatal, once;  then Report, Notice;  at worst Spoiled or Fatal
+runner ──▶ worker    Brief, once;  then lists of Ticket, and perhaps Share;  then STOP
+runner ◀── worker    Ready or Fatal, once;  then Report, Notice, Crowded;  at worst Spoiled or Fatal
 """
 
 from dataclasses import dataclass, field, fields
@@ -77,10 +77,16 @@ def unpack_tickets(packed: list[tuple[Any, ...]]) -> list[Ticket]:
 
 
 @dataclass(frozen=True)
-class Threads:
-    """The worker's share of the cores has grown to this, since its GPU has room for fewer workers than was planned."""
+class Share:
+    """What a worker has of its GPU, where the runner chooses how many workers that gets."""
 
-    count: int
+    threads: int
+    is_shared: bool
+
+
+@dataclass(frozen=True)
+class Crowded:
+    """One item does not fit beside the GPU's other workers. The answer is a `Share` that has the GPU to itself."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from shardrun.models import faults
 from shardrun.models.base import BuiltIn
 from shardrun.worker.blame import failure_of, summary
 from shardrun.worker.board import Board
-from shardrun.worker.messages import Outcome, Returned, Spoiled
+from shardrun.worker.messages import Outcome, Returned, Share, Spoiled
 from shardrun.worker.predictor import Predictor
 from shardrun.worker.queues import MOST_AT_ONCE, Queues
 from shardrun.worker.saver import Saver
@@ -35,6 +35,8 @@ T = TypeVar("T")
 class Listener(Protocol):
     def outcomes(self, outcomes: list[Outcome]) -> None: ...
 
+    def crowded(self) -> None: ...
+
     def last_words(self, cause: Spoiled | BaseException) -> None:
         """The worker cannot go on."""
 
@@ -45,14 +47,16 @@ class Pipeline:
         fixed = brief.batch_size or handler.batch_size
         light = not (context.has_own_load and not brief.model.command) and not context.source.whole_files
         self.prefetch = not light or fixed != 1
-        self.threads = brief.placement.threads
+        self._threads = brief.placement.threads
+        self._has_the_gpu = threading.Event()
+        self._has_the_gpu.set()
         first = handler.first_batch if isinstance(handler, BuiltIn) else 1
         self.sizes = Sizes(fixed if isinstance(fixed, int) else None, brief.timeout, first=first)
         self.queues = Queues(self.sizes, light and not brief.pieces, context.spend)
         self._context = context
         self._board = board
         self._listener = listener
-        self.predictor = Predictor(context, self.sizes, board, self._to_savers, self._failed)
+        self.predictor = Predictor(context, self.sizes, board, self._to_savers, self._failed, self._make_room)
         self._saver = Saver(context, self.queues, board, listener.outcomes, self._failed)
         self._turns = Turns(used=light and not brief.pieces)
         self._savers = 0
@@ -76,6 +80,19 @@ class Pipeline:
         self.queues.stop()
         self.predictor.close()
 
+    def set_share(self, share: Share) -> None:
+        self._threads = share.threads
+        (self._has_the_gpu.clear if share.is_shared else self._has_the_gpu.set)()
+
+    def _make_room(self) -> bool:
+        """If the runner has put other workers on this GPU unasked, wait for them to leave, and return True."""
+        if self._has_the_gpu.is_set():
+            return False
+        self._listener.crowded()
+        while not (self.queues.stopping or self._has_the_gpu.wait(0.1)):
+            pass
+        return not self.queues.stopping
+
     def tend(self) -> None:
         """Called a few times a second."""
         if self._context.brief.loaders is None:
@@ -93,7 +110,7 @@ class Pipeline:
             self._listener.outcomes([Returned(work.ticket.id) for work in spare])
 
     def _loaders_for_the_cores(self) -> int:
-        return 1 if self._light else min(16, self.threads)
+        return 1 if self._light else min(16, self._threads)
 
     def _loaders_only_wait(self) -> bool:
         """Whether `predict` has been starved by loads that use little CPU, so that more of them would help."""

@@ -48,6 +48,7 @@ class Predictor:
         board: Board,
         succeeded: Callable[[list[Entry]], None],
         failed: Callable[[list[Entry], str, BaseException], None],
+        make_room: Callable[[], bool],
     ) -> None:
         self.interrupted = False
         """A signal came. A program that had it too may have stopped half-way and still have reported success."""
@@ -57,6 +58,7 @@ class Predictor:
         self._board = board
         self._succeeded = succeeded
         self._failed = failed
+        self._make_room = make_room
         self._spares = Spares(context.brief)
         self._overlaps = isinstance(context.handler, BuiltIn) and context.handler.overlaps
         self._unfinished: list[_Call] = []
@@ -107,6 +109,8 @@ class Predictor:
         if isinstance(handler, BuiltIn):
             handler.free_memory()
         faults.free_memory()
+        if len(batch) == 1 and self._make_room():
+            return self._wait_or_recover(self._start(handler, batch, search)) or 1
         if len(batch) == 1:
             self._too_large_alone(call, message)
             return 1

@@ -41,6 +41,8 @@ class Search:
         self._clock = clock
         self._rate = 0.0
         self._too_large: int | None = None
+        self._largest_passed = 0
+        self._has_just_failed = False
         self._times: list[float] = []
         self._resting_until: float | None = None
         self._rest = _FIRST_REST
@@ -49,7 +51,8 @@ class Search:
         if count != self.size or self._most == 1:
             return
         if self._too_large and count >= self._too_large:
-            self._too_large = self._resting_until = None
+            self._too_large, self._resting_until, self._rest = None, None, _FIRST_REST
+        self._largest_passed, self._has_just_failed = max(self._largest_passed, count), False
         self._times.append(seconds)
         # The quickest of a few: the first batch of a new size often pays for warming up.
         if self._measure and len(self._times) < (3 if seconds < 0.2 else 2 if seconds < 10 else 1):
@@ -75,8 +78,13 @@ class Search:
             self._times = []
             self._settle()
 
+    def failed_only_together(self, count: int) -> None:
+        """At a size that has worked, that is taken for a passing fault, unless it happens twice in a row."""
+        if count > self._largest_passed or self._has_just_failed:
+            self.too_large(count)
+        self._has_just_failed = True
+
     def too_large(self, count: int) -> None:
-        """A batch ran out of memory, or failed although each of its items passes alone."""
         if self._too_large is None or count < self._too_large:
             self._too_large, self._resting_until = count, None
         if count <= self._best:
@@ -110,7 +118,7 @@ class FailedBatch:
     def count_a_pass(self) -> None:
         self.passed += 1
         if self.passed == self.size:
-            self.search.too_large(self.size)
+            self.search.failed_only_together(self.size)
 
 
 class Sizes:

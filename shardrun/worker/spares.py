@@ -1,36 +1,55 @@
 """Further copies of a worker's model, for batches that the first cannot run. Each is loaded when it is first needed."""
 
 import logging
+import time
 from dataclasses import replace
 
+from shardrun.errors import ItemError
 from shardrun.handler import Handler
+from shardrun.models import faults
 from shardrun.models.loading import load_handler
 from shardrun.worker.messages import Brief
 
 log = logging.getLogger("shardrun")
 
+_LOAD_AGAIN_AFTER = 60.0
+
 
 class Spares:
     def __init__(self, brief: Brief) -> None:
         self._brief = brief
-        self._loaded: dict[str, Handler] = {}
+        self._in_float32: Handler | None = None
+        self._on_cpu: Handler | None = None
+        self._no_room_until = 0.0
 
     def in_float32(self) -> Handler:
         message = "An output is NaN or infinite in half precision. Such batches are run again in float32."
         log.warning(message, extra={"once": True})
-        return self._on(self._brief.placement.device, precision="fp32", compile=False)
+        if self._in_float32 is None and time.monotonic() >= self._no_room_until:
+            try:
+                self._in_float32 = self._load(self._brief.placement.device, precision="fp32", compile=False)
+            except Exception as error:
+                if faults.spoils_the_process(error) or not faults.is_out_of_memory(error):
+                    raise
+                self._no_room_until = time.monotonic() + _LOAD_AGAIN_AFTER
+        if self._in_float32 is None:
+            faults.free_memory()
+            raise ItemError(
+                "The output is NaN or infinite in half precision, and the model does not fit in float32 beside that.\n"
+                "Try -o precision=bf16, which has float32's range, or --workers-per-gpu 1."
+            )
+        return self._in_float32
 
     def on_cpu(self) -> Handler:
-        return self._on("cpu")
+        self._on_cpu = self._on_cpu or self._load("cpu")
+        return self._on_cpu
 
     def close(self) -> None:
-        for handler in self._loaded.values():
+        for handler in filter(None, (self._in_float32, self._on_cpu)):
             handler.close()
 
-    def _on(self, device: str, **options: object) -> Handler:
-        if (key := f"{device} {options}") not in self._loaded:
-            spec = self._brief.model
-            if spec.is_built_in:  # it is seldom used, so fast paths would not repay their trials and memory
-                spec = replace(spec, options=spec.options | options | {"fast_paths": False})
-            self._loaded[key] = load_handler(spec, replace(self._brief.placement, device=device))
-        return self._loaded[key]
+    def _load(self, device: str, **options: object) -> Handler:
+        spec = self._brief.model
+        if spec.is_built_in:  # it is seldom used, so fast paths would not repay their trials and memory
+            spec = replace(spec, options=spec.options | options | {"fast_paths": False})
+        return load_handler(spec, replace(self._brief.placement, device=device))

@@ -228,6 +228,43 @@ def test_an_export_that_calls_float_runs_in_half_precision(cuda, tmp_path, photo
         assert_alike(from_file(path, placement, precision="fp16"), from_file(path, CPU), photos, 0.02)
 
 
+class Masks(nn.Module):
+    """Its norm has a weight of three axes, one class is ruled out, and its second output is of no use."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.norm, self.head = nn.LayerNorm([3, 16, 16]), nn.Linear(768, 4)
+        self.register_buffer("mask", torch.tensor([0, -torch.inf, 0, 0]))
+
+    def forward(self, x):
+        return self.head(self.norm(x).flatten(1)) + self.mask, x.mean((1, 2, 3)) * torch.inf
+
+
+def test_half_precision_leaves_norms_alone_and_minds_only_the_scores_that_are_used(cuda, tmp_path, photos):
+    export(path := tmp_path / "m.pt2", Masks().eval(), axis=torch.export.Dim("n"))
+    for placement in (GPU, CPU):
+        half = from_file(path, placement, "classify", precision="fp16")
+        assert_alike(half, from_file(path, CPU, "classify"), photos, 0.02)
+
+
+@pytest.mark.parametrize(("gain", "sizes"), [(2.0, [8, 32, 128, 129]), (1.1, [1, 9, 128, 129])])
+def test_a_batch_is_padded_to_a_graphs_size_only_where_that_pays(cuda, resnet, photos, monkeypatch, gain, sizes):
+    monkeypatch.setattr(fast_paths, "_timed_gain", lambda *_: gain)
+    handler = resnet(GPU)
+    sample = handler.load(photos[0])
+    assert [len(handler.network.fill([sample] * count, handler.reduce)) for count in (1, 9, 120, 129)] == sizes
+
+
+def test_a_capture_that_fails_is_ended_in_torchs_allocator(cuda, resnet):
+    def fault(name, args):
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+
+    cuda.fault = fault
+    assert (resnet(GPU).fast_paths, cuda.calls["end"]) == (["resizing on the GPU"], 1)
+
+
 class Positions(nn.Module):
     def forward(self, x):
         return x.mean((1, 2)) + torch.arange(16, device=x.device)
@@ -254,7 +291,7 @@ def test_a_model_that_branches_on_its_values_gets_no_graph(cuda, tmp_path, photo
 def save_segmenter(path, scale=1.0):
     torch.manual_seed(0)
     net = nn.Sequential(nn.Conv2d(3, 5, 3, 2, 1)).eval()
-    net[0].weight.data[3] *= scale
+    net[0].bias.data[3] = 0.1 * scale
     torch.jit.script(net).save(path)
     return str(path)
 

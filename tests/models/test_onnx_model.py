@@ -332,7 +332,8 @@ def test_on_a_gpu_a_short_batch_is_padded_to_a_planned_size_until_memory_runs_ou
     handler = on_gpu(model, fast_paths=False)
     sample = handler.load(photos[0])
     runs.clear()
-    assert [len(handler.predict([sample] * count)) for count in (8, 5, 1)] == [8, 5, 1]
+    assert [len(handler.predict([sample] * count)) for count in (8, 5, 1, 6, 6)] == [8, 5, 1, 6, 6]
     handler.free_memory()
     assert [len(handler.predict([sample] * count)) for count in (4, 3)] == [4, 3]
-    assert [(count, shrink) for count, _, shrink in runs] == [(8, False), (8, False), (1, False), (4, True), (4, False)]
+    assert [count for count, *_ in runs] == [8, 8, 1, 8, 6, 4, 4]
+    assert [shrink for *_, shrink in runs] == [False] * 5 + [True, False]

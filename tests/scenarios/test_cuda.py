@@ -40,6 +40,31 @@ def job(lab, count, scale=1.0):
         picture(lab.inp / f"{at:05}.jpg", 20 + at % 7, 30, at)
 
 
+def at_a_white_image(action):
+    """Code for a worker, which runs `action` when it waits for the results of a batch that holds one."""
+    return f"""
+import psutil, torch
+seen = []
+
+def fault(name, args):
+    if name == "adaptive_avg_pool2d" and (args[0].host.flatten(1).amin(1) > 0.99).any():
+        seen.append(True)
+
+class Event(torch.cuda.Event):
+    def record(self, stream):
+        super().record(stream)
+        self.is_white = bool(seen)
+        seen.clear()
+
+    def synchronize(self):
+        if self.is_white:
+            {action}
+        super().synchronize()
+
+cuda.fault, torch.cuda.Event = fault, Event
+"""
+
+
 def vectors(lab, out="out"):
     return np.stack([np.load(path) for path in sorted((lab.path / out).glob("*.npy"))])
 
@@ -84,27 +109,7 @@ def test_a_batch_that_overflows_in_half_precision_is_run_again_in_float32(lab, g
 
 @pytest.mark.slow
 def test_a_fault_that_surfaces_a_batch_late_is_blamed_on_its_own_item(lab, gpus):
-    late = """
-import torch
-event, bad = torch.cuda.Event, []
-
-def fault(name, args):
-    if name == "adaptive_avg_pool2d" and (args[0].host.flatten(1).amin(1) > 0.99).any():
-        bad.append(True)
-
-class Event(event):
-    def record(self, stream):
-        super().record(stream)
-        self.is_bad = bool(bad)
-
-    def synchronize(self):
-        if self.is_bad:
-            cuda.sticky = "CUDA error: an illegal memory access was encountered"
-        super().synchronize()
-
-cuda.fault, torch.cuda.Event = fault, Event
-"""
-    gpus("gpu", prepare=late)
+    gpus("gpu", prepare=at_a_white_image('cuda.sticky = "CUDA error: an illegal memory access was encountered"'))
     job(lab, 60)
     WHITE.save(lab.inp / "00030.jpg")
     lab.run(*MODEL, "-o", "fast_paths=false", "--batch-size", 4, "--retries", 0, code=1)
@@ -139,3 +144,16 @@ def test_an_assert_that_first_shows_as_lack_of_memory_costs_only_its_item(lab, g
     assert list(lab.failures()) == ["00013.txt"]
     assert "a fault with a new name" in lab.failures()["00013.txt"]["error"]
     assert len(lab.outputs()) == 29
+
+
+@pytest.mark.slow
+def test_an_item_that_does_not_fit_beside_workers_that_no_one_asked_for_gets_the_gpu(lab, gpus):
+    crowded = "if len(psutil.Process().parent().parent().children()) > 1: raise torch.OutOfMemoryError()"
+    gpus("gpu total=16384", prepare=at_a_white_image(crowded))
+    with (lab.path / "site/sitecustomize.py").open("a") as file:
+        file.write(SIXTEEN_CORES.replace("16", "8"))
+    job(lab, 40)
+    WHITE.save(lab.inp / "00030.jpg")
+    said = lab.run(*MODEL, "-o", "fast_paths=false").stderr
+    assert "gpu 0 gets 2 workers" in said and "so it keeps one" in said
+    assert len(lab.files()) == len(lab.outputs()) == 40

@@ -167,7 +167,7 @@ class FakeCuda(TorchDispatchMode):
                             old.copy_(new)
 
         @contextlib.contextmanager
-        def graph(captured, stream, capture_error_mode):
+        def graph(captured, pool, stream, capture_error_mode):
             assert capture_error_mode == "thread_local", "a loader or a saver could spoil the capture"
             captured.kernels = cuda._recording = []
             try:
@@ -189,6 +189,7 @@ class FakeCuda(TorchDispatchMode):
             "Event": Event,
             "CUDAGraph": CUDAGraph,
             "graph": graph,
+            "graph_pool_handle": lambda: (0, 1),
             "synchronize": self.wait,
             "empty_cache": self._raise_if_broken,
             "set_sync_debug_mode": lambda mode: setattr(self, "_refuses_to_wait", mode == "error"),
@@ -255,6 +256,7 @@ def installed():
             mock.patch.object(torch.export, "export", _without_modes(torch.export.export)),
             mock.patch.object(torch, "_has_compatible_shallow_copy_type", lambda a, b: a.device == b.device),
             mock.patch.object(torch.jit, "load", _load_script),
+            mock.patch.object(torch._C, "_cuda_endAllocateToPool", lambda *_: fake.calls.update(["end"]), create=True),
             torch.backends.cudnn.flags(enabled=False),
             fake,
         ):

@@ -80,3 +80,15 @@ def test_a_batch_was_too_large_only_if_all_its_items_pass_alone(passes, size):
     for _ in range(passes):
         failed.count_a_pass()
     assert search.size == size
+
+
+@pytest.mark.parametrize("fixed", [None, 64])
+def test_passing_faults_do_not_wear_the_size_down(fixed):
+    chance, device = random.Random(0), Device(gpu, fixed=fixed)
+    search, sizes = device.sizes.of("any"), []
+    for _ in range(3000):
+        if chance.random() < 0.02:
+            search.failed(size := search.size)
+            search.failed_only_together(size)
+        sizes += device.run(1)
+    assert np.median(sizes) >= 64
