@@ -145,7 +145,7 @@ def text_embeddings(bench: Bench) -> Contest:
         start = [sys.executable, "-m", "benchmarks.peers.sentence_encoder", hf_files.locate(name), table]
         return lambda out: bench.time([*start, out, processes, bench.cores // processes])
 
-    ours = _shardrun(bench, table, "--model", f"hf:{name}", "--split", 500, "--header", 1, gpus=True)
+    ours = _shardrun(bench, table, "--model", f"hf:{name}", "--split", 250, "--header", 1, gpus=True)
     return contest.hold(bench, {"shardrun": ours} | {title: peer(count) for title, count in rivals.items()}, _vectors)
 
 

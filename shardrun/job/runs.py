@@ -63,7 +63,9 @@ class Runs(Generic[F]):
     def pop(self, count: int) -> list[tuple[Run[F], str]]:
         taken: list[tuple[Run[F], str]] = []
         while len(taken) < count and self:
-            taken.append((self._runs[0], self._runs[0].names.pop()))
+            run, wanted = self._runs[0], count - len(taken)
+            taken += zip(itertools.repeat(run), reversed(run.names[-wanted:]))
+            del run.names[-wanted:]
         return taken
 
     def pop_spread(self, count: int) -> list[tuple[Run[F], str]]:

@@ -82,6 +82,8 @@ def close(ours: Answer, theirs: Answer, tolerance: float = 1e-3) -> bool:
         if one.shape != other.shape or not other.size or other.dtype.kind != "f":
             return bool(other.size) and np.array_equal(one, other)
         with np.errstate(invalid="ignore"):
-            return bool(abs(one.astype(float) - other).max() <= tolerance * float(abs(other).max()) < math.inf)
+            return bool(
+                abs(np.subtract(one, other, dtype=np.float32)).max() <= tolerance * float(abs(other).max()) < math.inf
+            )
 
     return ours.keys() == theirs.keys() and all(is_close(ours[name], theirs[name]) for name in theirs)

@@ -13,7 +13,7 @@ class Budget(NamedTuple):
     """What one more pass through the model costs. A part that would be padded by more is ended instead."""
 
 
-ON_A_CPU = Budget(total=2048, padding=48)
+ON_A_CPU = Budget(total=2048, padding=16)
 """A larger part falls out of the cache."""
 ON_A_GPU = Budget(total=32768, padding=2048)
 

@@ -1,5 +1,6 @@
 """The fast paths of a torch network, each tried against the plain one as the model loads."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -76,13 +77,24 @@ def _resize(network: TorchNetwork, trial: Trial) -> float:
 
 @torch.inference_mode()
 def use_winograd(network: TorchNetwork, trial: Trial) -> None:
+    """It is tried on one layer of each shape, with that layer's own input, which takes a quarter of the time."""
     if not (network.is_plain_float32 and (layers := torch_winograd.suited(network.module))):
         return
-    examples = trial.examples(_WINOGRAD_TRIAL_BATCH)
+    shapes: dict[str, tuple[torch.nn.Module, torch.Tensor]] = {}
+
+    def note(layer: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        if (shape := f"{inputs[0].shape} {layer.weight.shape}") not in shapes:
+            images = torch.cat([inputs[0].roll(by, -1) for by in range(_WINOGRAD_TRIAL_BATCH)])
+            shapes[shape] = layer, images.contiguous(memory_format=torch.channels_last)
+
+    with contextlib.ExitStack() as hooks:
+        for layer in layers:
+            hooks.callback(layer.register_forward_pre_hook(note).remove)
+        network.launch(trial.examples(1), dict)()
 
     def run(with_winograd: bool) -> Answer:
         torch_winograd.switch(layers, with_winograd)
-        return network.launch(examples, dict)()
+        return {shape: layer(images).numpy() for shape, (layer, images) in shapes.items()}
 
     used = take(network, "Winograd's convolution", lambda: speed_up(partial(run, True), partial(run, False), close))
     torch_winograd.switch(layers, used)
