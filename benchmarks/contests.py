@@ -136,7 +136,7 @@ def _vectors(out: Path) -> dict[str, Any]:
 def text_embeddings(bench: Bench) -> Contest:
     name, rivals = "sentence-transformers/all-MiniLM-L6-v2", {"sentence-transformers": 1}
     if bench.cores > 1 and not bench.gpus:
-        rivals["the same, a process for each core"] = bench.cores
+        rivals["the same, a process a core"] = bench.cores
     contest = Contest("MiniLM, rows of mixed length", bench.count(5000), 1.1, tuple(rivals), tolerance=1e-4)
     download(parse_model(f"hf:{name}", None, {}))
     (table := bench.fresh(".csv")).write_text("\n".join(["text", *inputs.texts(contest.items, inputs.english_words())]))

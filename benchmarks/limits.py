@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -23,6 +22,11 @@ from shardrun.storage import open_output
 
 _SAMPLE_RATE = 50
 """Low, since a thread that the profiler pushes off its core goes on holding the GIL."""
+_COUNT_CPU = """
+import os, pathlib, subprocess, sys
+subprocess.run(sys.argv[2:], check=True)
+pathlib.Path(sys.argv[1]).write_text(str(os.times().children_user + os.times().children_system))
+"""
 
 
 class Figure(NamedTuple):
@@ -161,12 +165,13 @@ def following_advice(bench: Bench) -> Iterator[Figure]:
     yield Figure(f"A starved job, after its advice to try `{advice[1]}`", f"{gain:.2f} x", "faster", gain > 1)
 
 
-def _cpu_seconds(bench: Bench, process: "subprocess.Popen[bytes]") -> tuple[float, float]:
-    """Wait for a command, and return its own CPU time and that of the processes that it started."""
+def _own_cpu_seconds(bench: Bench, words: Words) -> float:
+    """Of a command's own process, without those that it starts."""
+    process = bench.start(words)
     os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # until it is reaped, its figures can be read
     times = psutil.Process(process.pid).cpu_times()
     bench.finish(process)
-    return times.user + times.system, times.children_user + times.children_system
+    return float(times.user + times.system)
 
 
 def runners_cpu(bench: Bench) -> Iterator[Figure]:
@@ -174,7 +179,7 @@ def runners_cpu(bench: Bench) -> Iterator[Figure]:
     for _ in range(bench.repeats):
         os.sync()
         words = _job(source, bench.fresh(), "nothing", "--workers-per-gpu", bench.cores)
-        each.append(1000 * _cpu_seconds(bench, bench.start(words))[0] / count)
+        each.append(1000 * _own_cpu_seconds(bench, words) / count)
     cost = statistics.median(each)
     yield Figure(
         f"The runner's own CPU time for each of {count:,} flushed items", f"{cost:.3f} ms", "0.08 ms", cost <= 0.08
@@ -187,9 +192,10 @@ def time_under_the_gil(bench: Bench) -> Iterator[Figure]:
     spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--subprocesses", "--nonblocking", "-f", "raw"]
     for _ in range(bench.repeats):
         job = [*SHARDRUN, source, bench.fresh(), *model, "--workers-per-gpu", bench.cores]
-        _, cpu = _cpu_seconds(bench, bench.start([*spy, "-r", _SAMPLE_RATE, "-o", stacks := bench.fresh(), "--", *job]))
+        stacks, cpu = bench.fresh(), bench.fresh()
+        bench.time([*spy, "-r", _SAMPLE_RATE, "-o", stacks, "--", sys.executable, "-c", _COUNT_CPU, cpu, *job])
         counts = [line.rpartition(" ")[2] for line in stacks.read_text().splitlines() if "worker.keeper" in line]
-        shares.append(sum(map(int, counts)) / _SAMPLE_RATE / cpu)
+        shares.append(sum(map(int, counts)) / _SAMPLE_RATE / float(cpu.read_text()))
     share = statistics.median(shares)
     yield Figure(
         "Decoding web photos: under a worker's GIL, of the job's CPU time", f"{share:.0%}", "12 %", share <= 0.12
