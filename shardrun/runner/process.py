@@ -119,7 +119,7 @@ class WorkerProcess:
 
 
 def _shared_memory() -> Any:
-    """A file that takes no room on a disk, which may be full."""
-    file = open(os.memfd_create("shardrun"), "r+b") if sys.platform == "linux" else tempfile.TemporaryFile()  # noqa: SIM115
+    """A file that takes no room on a disk, which may be full. macOS and conda's builds of Python lack those."""
+    file = open(os.memfd_create("shardrun"), "r+b") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()  # noqa: SIM115
     file.truncate(board.SIZE)
     return file

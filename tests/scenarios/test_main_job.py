@@ -267,3 +267,11 @@ def test_version():
 
     shown = subprocess.run([sys.executable, "-m", "shardrun", "--version"], capture_output=True, text=True, check=True)
     assert shown.stdout == f"shardrun {shardrun.__version__}\n"
+
+
+def test_it_runs_on_a_python_without_memfd_create_as_condas_is(lab):
+    names = lab.inputs(3)
+    lab.handler()
+    (lab.path / "sitecustomize.py").write_text("import os; vars(os).pop('memfd_create', None)")
+    lab.run(env={"PYTHONPATH": str(lab.path)})
+    lab.assert_complete(names)
