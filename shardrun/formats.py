@@ -66,14 +66,14 @@ def _refusal(what: str, target: str, mend: str) -> ItemError:
     return ItemError(f"Cannot write {what} as {target}.\n{mend}, {_OR_SAVE}")
 
 
-def _is_a(value: Any, module: str, name: str) -> bool:
+def is_a(value: Any, module: str, name: str) -> bool:
     """`isinstance` without the import: there is no instance of a class whose module was never loaded."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _simplify(value: Any) -> Any:
     """Take one step from a value that JSON does not know towards one that it does."""
-    if _is_a(value, "numpy", "ndarray") or _is_a(value, "numpy", "generic"):
+    if is_a(value, "numpy", "ndarray") or is_a(value, "numpy", "generic"):
         if value.dtype.kind in "mM":  # `tolist` would give bare nanoseconds
             return value.astype(str).tolist()
         return (value.astype(float) if value.dtype.kind == "f" else value).tolist()
@@ -91,9 +91,9 @@ def _simplify(value: Any) -> Any:
         return list(value)
     if isinstance(value, Set):
         return _in_order(value)
-    if _is_a(value, "datetime", "date") or _is_a(value, "datetime", "time"):
+    if is_a(value, "datetime", "date") or is_a(value, "datetime", "time"):
         return value.isoformat()
-    if _is_a(value, "decimal", "Decimal") or _is_a(value, "uuid", "UUID"):
+    if is_a(value, "decimal", "Decimal") or is_a(value, "uuid", "UUID"):
         return str(value)
     if hasattr(value, "tolist") and not isinstance(value, (*_BYTES, type)):  # torch on any device, JAX, CuPy, pandas
         return value.tolist()
@@ -140,7 +140,7 @@ _JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=Fal
 def _from_torch(value: Any) -> Any:
     if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float):
         return [_from_torch(member) for member in value]
-    if not _is_a(value, "torch", "Tensor"):
+    if not is_a(value, "torch", "Tensor"):
         return value
     torch = sys.modules["torch"]
     if value.is_floating_point() and value.dtype not in (torch.float16, torch.float32, torch.float64):

@@ -21,6 +21,7 @@ from shardrun.inputs.images import IMAGE_GLOBS, MAX_PIXELS, read_image
 from shardrun.inputs.text import decode_text
 from shardrun.models.hf_audio import AUDIO_GLOBS, Samples, read_audio
 from shardrun.models.options import Options
+from shardrun.nbytes import bytes_in
 
 log = logging.getLogger("shardrun")
 
@@ -57,13 +58,7 @@ class Loaded:
     @property
     def nbytes(self) -> int:
         """What the worker limits its queues by."""
-        return _bytes_in([self.tensors, self.content])
-
-
-def _bytes_in(value: Any) -> int:
-    if isinstance(value, Mapping | list | tuple):
-        return sum(map(_bytes_in, value.values() if isinstance(value, Mapping) else value))
-    return len(value) if isinstance(value, str) else getattr(value, "nbytes", 0)
+        return bytes_in([self.tensors, self.content])
 
 
 class Text(NamedTuple):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _OPTIONS = ("compile", "fast_paths", "precision", "trust_remote_code")
 _WEIGHTS_PER_CALL = 3 * 10**9
-"""Texts times the model's parameters, for a call of a second or two on one core."""
+"""Texts times the model's parameters, for a call of a few seconds on one core."""
 _CORES_IN_A_GPU = 64
 _ONLY_FOR_TRAINING = re.compile(r"masked_spec_embed|mask_token|num_batches_tracked")
 

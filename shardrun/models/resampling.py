@@ -25,7 +25,7 @@ if not 11 <= int(PIL.__version__.partition(".")[0]) <= 13:
 
 _core: Any = getattr(Image, "core", None)
 _SAME_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom", "lanczos": "lanczos3"}
-REACH = {"nearest": 1, "box": 1, "bilinear": 1, "hamming": 1, "bicubic": 2, "lanczos": 3}
+_REACH = {"nearest": 1, "box": 1, "bilinear": 1, "hamming": 1, "bicubic": 2, "lanczos": 3}
 """How far a filter looks to either side, in pixels of the smaller image."""
 
 
@@ -44,7 +44,7 @@ def resize_part(pixels: Array, box: Box, size: tuple[int, int], interpolation: s
 def trimmed(pixels: Array, box: Box, size: tuple[int, int], interpolation: str) -> tuple[Array, Box]:
     """Return a view of the pixels that the filter looks at, and the box within those."""
     (x0, y0, x1, y1), (width, height) = box, size
-    reach = REACH[interpolation] * max((x1 - x0) / width, (y1 - y0) / height, 1) + 1
+    reach = _REACH[interpolation] * max((x1 - x0) / width, (y1 - y0) / height, 1) + 1
     left, top = max(0, int(x0 - reach)), max(0, int(y0 - reach))
     return pixels[top : math.ceil(y1 + reach), left : math.ceil(x1 + reach)], (x0 - left, y0 - top, x1 - left, y1 - top)
 
@@ -76,7 +76,7 @@ def _with_pillow(image: Image.Image, box: Box, size: tuple[int, int], resample: 
 
 
 class _Resizer(threading.local):
-    """One for each thread. It calls the library's Rust layer itself: the Python around that takes a third as long."""
+    """One for each thread. It calls the library's Rust layer itself, since the Python around that holds the GIL."""
 
     def __init__(self) -> None:
         self._memory = np.empty(0, np.uint8)
@@ -86,7 +86,7 @@ class _Resizer(threading.local):
 
     def resize(self, pixels: Array, box: Box, size: tuple[int, int], interpolation: str) -> Array:
         (x0, y0, x1, y1), (width, height), (rows, columns, channels) = box, size, pixels.shape
-        reach = REACH[interpolation] * max((y1 - y0) / height, 1) + 1
+        reach = _REACH[interpolation] * max((y1 - y0) / height, 1) + 1
         top, bottom = max(0, int(y0 - reach)), min(rows, math.ceil(y1 + reach))
         source = _wrap(pixels[top:bottom]) if channels == 4 else rust_lib.PilImageWrapper(as_image(pixels[top:bottom]))
         narrow = self._scratch.get((bottom - top, width)) or self._new_scratch(bottom - top, width)
@@ -114,7 +114,7 @@ _resizer = _Resizer()
 
 
 class _Mapped:
-    """What the resizer asks of a Pillow image, over an array's memory. A real one takes five times as long to make."""
+    """What the resizer asks of a Pillow image, over an array's memory. A real one is slower to make."""
 
     __slots__ = ("_core", "size")
     mode = "CMYK"  # four bytes, of which none is alpha

@@ -1,10 +1,10 @@
 """One call of a handler's `predict`: its results are counted, and copied out of the handler's reach."""
 
-import sys
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 from shardrun.errors import ItemError
+from shardrun.formats import is_a
 from shardrun.handler import Handler
 from shardrun.models import faults
 from shardrun.models.base import BuiltIn
@@ -21,7 +21,7 @@ def predict(context: Context, handler: Handler, values: list[Any]) -> list[Any]:
             _check_kind(results)
         # A handler's own `save` gets its tensors where `predict` left them.
         to_host = not context.has_own_save
-        if to_host and _is_tensor(results):
+        if to_host and is_a(results, "torch", "Tensor"):
             results = _snapshot(results, to_host)  # one transfer for the whole batch
         results = [_snapshot(result, to_host) for result in results]
         if context.brief.placement.device != "cpu":  # so that its time, and a kernel's fault, are this batch's
@@ -52,15 +52,11 @@ def _snapshot(result: Any, to_host: bool) -> Any:
     if kind is list or kind is tuple:
         floats = result and type(result[0]) is type(result[-1]) is float
         return kind(result if floats else (_snapshot(each, to_host) for each in result))
-    if _is_tensor(result):
+    if is_a(result, "torch", "Tensor"):
         if result.is_cuda:  # a copy waits only for its own stream, and the handler may have used another
             faults.wait_for_device()
         return result.detach().to("cpu" if to_host else result.device, copy=True)
     return result.copy() if kind.__name__ in ("ndarray", "bytearray") else result
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _check_kind(results: Any) -> None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from shardrun.nbytes import bytes_in
+
 LARGEST = 512
 _HOST_BYTES = 512 * 2**20
 _GAIN_PER_DOUBLING = 0.04
@@ -139,17 +141,6 @@ class Sizes:
         if (search := self._searches.get(shape)) is None:
             if len(self._searches) >= _SHAPES_KEPT:
                 del self._searches[next(iter(self._searches))]
-            most = self._fixed or max(1, min(LARGEST, _HOST_BYTES // max(1, _bytes_in(example))))
+            most = self._fixed or max(1, min(LARGEST, _HOST_BYTES // max(1, bytes_in(example))))
             search = self._searches[shape] = Search(most, self._fixed is None, self._longest, self._clock, self._first)
         return search
-
-
-def _bytes_in(value: Any) -> int:
-    if isinstance(value, tuple | list | dict):
-        return sum(map(_bytes_in, value.values() if isinstance(value, dict) else value))
-    if isinstance(value, bytes | str):
-        return len(value)
-    if hasattr(value, "getbands"):  # a Pillow image
-        return int(4 * value.width * value.height)
-    size = getattr(value, "nbytes", 0)
-    return size if isinstance(size, int) else 0
