@@ -70,7 +70,7 @@ def execute(source: str, out: str, settings: "Settings", owns_process: bool) -> 
         try:
             summary = runner.run()
             console.close_bar()
-            summarise(summary, scrub(out), "piece" if settings.pieces else "item")
+            summarise(summary, scrub(out))
         except ShardrunError as error:
             log.error("%s", error, extra={"file_only": True})
             raise

@@ -8,13 +8,14 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from shardrun.errors import indented, printable
 from shardrun.runner.events import StopReason
 from shardrun.runner.metrics.progress import Progress
-from shardrun.summary import Summary
+from shardrun.summary import RowCounts, Summary
 from shardrun.util import humanize, logs
 from shardrun.util.logs import log
 
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 
 LINE_EVERY = 30.0
-_BAR = "{desc}{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}{postfix}]"
+_BAR = "{desc}{percentage:3.0f}%%|{bar}| %s [{elapsed}{postfix}]"
 
 
 class Console(logging.Handler):
@@ -48,14 +49,15 @@ class Console(logging.Handler):
     def show_progress(self, progress: Progress) -> None:
         if time.monotonic() >= self._line_at:
             self._line_at = time.monotonic() + LINE_EVERY
-            count = f"{progress.done:,} of {progress.total:,} done"
+            count = _row_counts(progress.rows) if progress.rows else f"{progress.done:,} of {progress.total:,} done"
             log.info("%s", ", ".join([count, *_remarks(progress)]), extra={"file_only": self._wants_bar})
         if not self._wants_bar:
             return
         with contextlib.suppress(OSError):
             bar = self._bar = _new_bar() if self._bar is None else self._bar
-            bar.ncols, bar.bar_format = _width(), _BAR if progress.total else "[{elapsed}{postfix}]"
-            bar.total, bar.n = progress.total, progress.done + progress.failed
+            counts = progress.rows if progress.rows and progress.rows.total else progress
+            bar.total, bar.n, bar.ncols = counts.total, counts.done + counts.failed, _width()
+            bar.bar_format = _BAR % _label(progress) if progress.total else "[{elapsed}{postfix}]"
             bar.set_postfix_str(", ".join(_remarks(progress)))
 
     def close_bar(self) -> None:
@@ -102,13 +104,34 @@ def _width() -> int:
         return 100
 
 
+def _label(progress: Progress) -> str:
+    if (rows := progress.rows) is None:
+        return "{n_fmt}/{total_fmt}"
+    return f"{rows.done + rows.failed:,}" + (f"/{rows.total:,}" if rows.total else "") + f" {rows.unit}s"
+
+
+def _row_counts(rows: RowCounts) -> str:
+    if rows.total is None:
+        return f"{humanize.counted(rows.done, rows.unit)} done"
+    return f"{rows.done:,} of {humanize.counted(rows.total, rows.unit)} done"
+
+
+def _seconds_left(items: int, items_per_second: float, rows: RowCounts | None, rows_per_second: float) -> float:
+    """By rows, where it is known how many there are. Return 0 for want of a rate."""
+    if rows and rows.total and rows_per_second:
+        return (rows.total - rows.done - rows.failed) / rows_per_second
+    return items / items_per_second if items_per_second else 0.0
+
+
 def _remarks(progress: Progress) -> Iterator[str]:
-    if progress.failed:
-        yield f"{progress.failed:,} failed"
-    if progress.items_per_second:
-        yield humanize.rate(progress.items_per_second)
-        if not progress.scanning and progress.left:
-            yield f"{humanize.duration(progress.left / progress.items_per_second)} left"
+    rows = progress.rows
+    if failed := (rows or progress).failed:
+        yield f"{failed:,} failed"
+    if rate := progress.rows_per_second if rows else progress.items_per_second:
+        yield humanize.rate(rate, rows.unit if rows else "item")
+    left = _seconds_left(progress.left, progress.items_per_second, rows, progress.rows_per_second)
+    if left and not progress.scanning:
+        yield f"{humanize.duration(left)} left"
     if progress.runners > 1:
         yield f"{progress.runners} runners"
     if progress.activity != "running":
@@ -117,18 +140,22 @@ def _remarks(progress: Progress) -> Iterator[str]:
         yield "scanning"
 
 
-def summarise(summary: Summary, out: str, noun: str) -> None:
+def summarise(summary: Summary, out: str) -> None:
     """Log the closing lines. Those that ask for action are warnings, so that -q keeps them."""
-    for level, line in _closing_lines(summary, shlex.quote(out), noun):
+    for level, line in _closing_lines(summary, shlex.quote(out)):
         log.log(level, "%s", line, extra={"plain": True})
 
 
-def _closing_lines(summary: Summary, out: str, noun: str) -> Iterator[tuple[int, str]]:
-    left = summary.total - summary.done - summary.failed
-    counts = f"{summary.done:,} of {humanize.counted(summary.total, noun)} done"
-    counts += f", {summary.failed:,} failed" if summary.failed else ""
-    own = f"This runner made {summary.computed:,} in {humanize.duration(summary.seconds)}"
-    own += f" ({humanize.rate(summary.items_per_second)} once started)." if summary.computed > 1 else "."
+def _closing_lines(summary: Summary, out: str) -> Iterator[tuple[int, str]]:
+    rows = summary.rows or RowCounts("item", summary.total, summary.done, summary.failed)
+    made, rate = summary.computed, summary.items_per_second
+    if summary.rows:
+        made, rate = summary.rows_computed, summary.rows_per_second
+    counts = _row_counts(rows) + (f", {rows.failed:,} failed" if rows.failed else "")
+    if rows.total is None:
+        counts += f", in {summary.done:,} of {humanize.counted(summary.total, 'pack')}"
+    own = f"This runner made {made:,} in {humanize.duration(summary.seconds)}"
+    own += f" ({humanize.rate(rate, rows.unit)} once started)." if made > 1 and rate else "."
     level = logging.WARNING if summary.exit_code else logging.INFO
     if summary.stopped_by:
         rest = (
@@ -138,9 +165,14 @@ def _closing_lines(summary: Summary, out: str, noun: str) -> Iterator[tuple[int,
         )
         yield level, f"Stopped by {summary.stopped_by}: {counts}. {own} {rest}"
     else:
-        yield level, f"{counts}. {own if summary.computed else 'This runner made no new output.'}"
+        yield level, f"{counts}. {own if made or summary.computed else 'This runner made no new output.'}"
+    left = summary.total - summary.done - summary.failed
     if summary.stopped_by == StopReason.LIMIT.value and summary.items_per_second and left:
-        time_left, whole = (humanize.duration(count / summary.items_per_second) for count in (left, summary.total))
+        at_first = summary.rows and replace(summary.rows, done=0, failed=0)
+        time_left, whole = (
+            humanize.duration(_seconds_left(count, summary.items_per_second, counted, summary.rows_per_second))
+            for count, counted in ((left, summary.rows), (summary.total, at_first))
+        )
         disk = humanize.size(summary.bytes_per_item * summary.total)
         yield (
             logging.INFO,
@@ -148,12 +180,7 @@ def _closing_lines(summary: Summary, out: str, noun: str) -> Iterator[tuple[int,
         )
     if summary.advice and summary.computed:
         yield logging.INFO, f"Bottleneck: {summary.advice}."
-    if summary.failed_rows:
-        yield (
-            logging.WARNING,
-            f"An error stands in place of the result on {humanize.counted(summary.failed_rows, 'line')}.",
-        )
-    if summary.failed or summary.failed_rows:
+    if rows.failed:
         yield (
             logging.WARNING,
             f"See why with `shardrun status {out} --failed`. Once that is fixed, `shardrun retry {out}` and run again.",

@@ -4,6 +4,18 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class RowCounts:
+    """The whole job's rows, or the files in its packs."""
+
+    unit: str
+    """"row" or "file"."""
+    total: int | None
+    """None until every archive has been read."""
+    done: int
+    failed: int
+
+
+@dataclass(frozen=True)
 class Summary:
     """How a run ended. `total`, `done` and `failed` count the whole job's items."""
 
@@ -16,7 +28,7 @@ class Summary:
     exit_code: int
     """What the command would exit with."""
     failed_rows: int = 0
-    """With `split` or `pack`, the error lines in finished pieces."""
+    """With `split` or `pack`, the error lines in pieces."""
     unreadable_folders: int = 0
     stopped_by: str | None = None
     """What ended the run before the job's end: a signal's name, "--max-time", "--limit" or "--no-wait"."""
@@ -25,3 +37,7 @@ class Summary:
     bytes_per_item: float = 0.0
     bottleneck: str | None = None
     advice: str | None = None
+    rows: RowCounts | None = None
+    """With `split` or `pack`, where an item is a piece."""
+    rows_computed: int = 0
+    rows_per_second: float = 0.0

@@ -50,6 +50,11 @@ def until(condition, what="the condition", patience=PATIENCE):
     return found
 
 
+def numbered(count, first=0):
+    """A CSV file's rows, each with its number as its id. From the first on, they have the header above them."""
+    return "id,text\n" * (not first) + "".join(f"{at},word {at}\n" for at in range(first, first + count))
+
+
 def is_running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
@@ -156,6 +161,13 @@ class Lab:
         """Start `shardrun in out OPTIONS`."""
         return self.start_command(self.inp, self.out, *options, **more)
 
+    def start_checkpointing(self, *options, every=0.2, out=None, **more):
+        """As `start`, with a checkpoint every so many seconds."""
+        script = f"import shardrun.cli, shardrun.job.pieces.checkpoint_writer as w; w.INTERVAL = {every}; "
+        return self.start_program(
+            sys.executable, "-c", script + "shardrun.cli.main()", self.inp, out or self.out, *options, **more
+        )
+
     def run(self, *options, code=0, **more):
         return self.start(*options, **more).wait(code)
 
@@ -184,6 +196,15 @@ class Lab:
 
     def placeholders(self):
         return [name for name in self.files() if ".claim" in Path(name).suffix]
+
+    def checkpoints(self):
+        return [name for name in self.files() if ".checkpoint" in Path(name).suffix]
+
+    def collected(self, *options):
+        said = self.command("collect", self.out, "all.jsonl", *options).stderr
+        records = [json.loads(line) for line in (self.path / "all.jsonl").read_text().splitlines()]
+        assert f"Wrote {len(records):,} record" in said
+        return records
 
     def drafts(self):
         return [name for _, _, names in os.walk(self.out / ".shardrun/tmp") for name in names]

@@ -27,13 +27,14 @@ def collect(out: str, file: Path, partial: bool) -> None:
     manifest = Manifest.require(storage)
     refuse_if_input(file, storage, manifest)
     now = read_status(storage)
-    settled = now["done"] + now["failed"]
-    if not partial and (settled < now["total"] or not now["complete"]):
-        counts = f": {settled:,} of {now['total']:,} are settled" if settled < now["total"] else ""
+    if not partial and not now["complete"]:
+        measure, unit = (now["rows"], now["unit"]) if now["rows"] and now["rows"]["total"] else (now, "item")
+        settled, total = measure["done"] + measure["failed"], measure["total"]
+        counts = f": {settled:,} of {counted(total, unit)} are done or have failed" if settled < total else ""
         lines = [f"The job is not finished{counts}.", *now["unfinished_runs"][:3]]
         raise UsageError("\n".join([*lines, "Run it to its end, or take what there is with --partial."]))
     with messages():
         count = write_records(read_results(storage, manifest), file, lambda: kept_types(storage))
-    errors = now["failed"] + now["failed_rows"]
+    errors = (now["rows"] or now)["failed"]
     note = f" Some hold an error in place of a result ({errors:,} failed)." if errors else ""
     click.echo(f"Wrote {counted(count, 'record')} to {printable(str(file))}.{note}", err=True)

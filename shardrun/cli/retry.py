@@ -9,7 +9,7 @@ import click
 def retry(out: str, match: tuple[str, ...]) -> None:
     """Forget failures, so that the next run tries them again.
 
-    With --split or --pack, this also removes the pieces that hold errors.
+    With --split or --pack, only the rows or files that failed are tried again.
     """
     from shardrun.console import messages
     from shardrun.inputs.globs import Globs
@@ -18,10 +18,11 @@ def retry(out: str, match: tuple[str, ...]) -> None:
     from shardrun.util.humanize import counted
 
     with messages():
-        retried = Reset(open_output(out)).retry(Globs(match))
-    said = [f"forgot {counted(retried.items, 'failure')}"] * bool(retried.items)
-    said += [f"removed {counted(retried.pieces, 'piece')} with errors"] * bool(retried.pieces)
+        job = Reset(open_output(out))
+        retried = job.retry(Globs(match))
+    said = [counted(retried.items, "failure")] * bool(retried.items)
+    said += [counted(retried.rows, f"failed {job.manifest.unit}")] * bool(retried.rows)
     if said:
-        click.echo(f"{' and '.join(said).capitalize()}. Run the job again to try them.", err=True)
+        click.echo(f"Forgot {' and '.join(said)}. Run the job again to try them.", err=True)
     else:
         click.echo("No failure matches." if match else "There are no failures.", err=True)

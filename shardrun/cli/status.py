@@ -11,6 +11,7 @@ import click
 
 from shardrun import api
 from shardrun.errors import NoJobError, printable
+from shardrun.inputs.split.splitter import describe_part
 from shardrun.util import humanize
 
 Status = dict[str, Any]
@@ -55,18 +56,24 @@ def _wait_for_a_job(out: str) -> None:
 
 
 def _overview(now: Status) -> Iterator[str]:
-    total, settled = now["total"], now["done"] + now["failed"]
+    rows, unit = now["rows"], now["unit"]
+    measure = rows if rows and rows["total"] else now
+    total, settled = measure["total"], measure["done"] + measure["failed"]
     filled = 30 * settled // total if total else 0
+    whole = humanize.counted(total, unit if measure is rows else "pack") if rows else f"{total:,}"
     yield f"{now['model']}"
     yield (
-        f"[{'#' * filled:.<30}] {100 * settled // max(1, total)} % of {total:,}"
+        f"[{'#' * filled:.<30}] {100 * settled // max(1, total)} % of {whole}"
         + " so far (still scanning)" * now["scanning"]
     )
-    counts = [f"{now[name]:,} {name}" for name in ("done", "failed", "running", "stale", "pending")]
-    yield ", ".join(counts + [humanize.counted(now["failed_rows"], "failed row")] * bool(now["failed_rows"]))
+    counts = ", ".join(f"{now[name]:,} {name}" for name in ("done", "failed", "running", "stale", "pending"))
+    if rows:
+        yield f"{humanize.counted(rows['done'], unit)} done, {rows['failed']:,} failed"
+    yield f"{'Pieces' if unit == 'row' else 'Packs'}: {counts}" if rows else counts
     alive = [each for each in now["runners"] if each["state"] in ("running", "waiting")]
-    if now["items_per_second"] and now["eta_seconds"]:
-        yield f"{humanize.rate(now['items_per_second'])}, {humanize.duration(now['eta_seconds'])} left"
+    if rate := now["rows_per_second" if rows else "items_per_second"]:
+        left = f", {humanize.duration(now['eta_seconds'])} left" if now["eta_seconds"] else ""
+        yield humanize.rate(rate, unit) + left
     elif not (now["complete"] or alive):
         yield "No runner is at work. Run the same command again to go on."
     yield from now["unfinished_runs"][:_CAUSES]
@@ -74,21 +81,28 @@ def _overview(now: Status) -> Iterator[str]:
         yield f"Oldest claim: {oldest['output']}, for {humanize.duration(oldest['seconds'])}"
     if now["advice"]:
         yield f"Bottleneck: {now['advice']}."
-    yield from _runners(now["runners"], alive)
+    yield from _runners(now["runners"], alive, unit)
     yield from _causes(now["failures"])
 
 
-def _runners(everyone: list[Status], alive: list[Status]) -> Iterator[str]:
+def _runners(everyone: list[Status], alive: list[Status], unit: str) -> Iterator[str]:
     shown = alive[:_RUNNERS] + [each for each in everyone if each not in alive][-_PAST_RUNNERS:]
     rows = [("RUNNER", "STATE", "DONE", "RATE", "DEVICES")]
     for each in shown:
         job = f" (job {each['job']}, task {each['task']})" if each["task"] is not None else ""
         state = f"silent {humanize.duration(each['silent_seconds'])}" if each["state"] == "stale" else each["state"]
-        rate = humanize.rate(each["items_per_second"]) if each["items_per_second"] else "-"
+        done, rate = f"{each['done']:,}", each["items_per_second"] and humanize.rate(each["items_per_second"])
+        if each["rows_done"] is not None:
+            done, rate = (
+                f"{each['rows_done']:,}",
+                each["rows_per_second"] and humanize.rate(each["rows_per_second"], unit),
+            )
+        elif unit != "item":  # a runner of a release that did not count rows
+            done = humanize.counted(each["done"], "piece")
         devices = "; ".join(
             _device(name, each["gpus"].get(name, {}) if each in alive else {}) for name in each["devices"]
         )
-        rows.append((each["id"] + job, state, f"{each['done']:,}", rate, devices or "-"))
+        rows.append((each["id"] + job, state, done, rate or "-", devices or "-"))
     if shown:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         yield ""
@@ -118,7 +132,7 @@ def _causes(failures: list[Status]) -> Iterator[str]:
         yield "Failures by cause (--failed lists each):"
     for cause, group in causes[:_CAUSES]:
         yield f"{len(group):>7,}  {cause[:200]}"
-        yield f"         {', '.join(map(_name, group[:3]))}{', ...' * (len(group) > 3)}"
+        yield f"         {', '.join(map(describe_part, group[:3]))}{', ...' * (len(group) > 3)}"
     if len(causes) > _CAUSES:
         yield f"         and {humanize.counted(len(causes) - _CAUSES, 'other cause')}"
 
@@ -127,7 +141,7 @@ def _failures(now: Status) -> Iterator[str]:
     for failure in now["failures"]:
         where = [str(failure[name]) for name in ("stage", "host", "device") if failure.get(name)]
         where += [humanize.counted(failure["attempts"], "attempt")] if "attempts" in failure else []
-        yield _name(failure) + (f"  ({', '.join(where)})" if where else "")
+        yield describe_part(failure) + (f"  ({', '.join(where)})" if where else "")
         trace = failure.get("traceback", "")
         text = trace if failure["error"] in trace else f"{failure['error']}\n{trace}"
         yield from (f"    {line}" for line in text.strip().split("\n"))
@@ -135,7 +149,3 @@ def _failures(now: Status) -> Iterator[str]:
         yield f"{unlisted:,} more are in the pieces' error lines; `shardrun collect` has them all."
     if not now["failures"]:
         yield "There are no failures."
-
-
-def _name(failure: Status) -> str:
-    return str(failure["item"]) + (f", row {failure['row']}" if "row" in failure else "")

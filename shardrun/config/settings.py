@@ -69,7 +69,10 @@ class Settings:
         "A keyword argument for the handler, such as top_k=5. Numbers and booleans arrive typed.",
         short="-o", repeatable=True,
     )  # fmt: skip
-    accept_change: bool = _switch("Model", "Go on although the model or its options differ from the job's manifest.")
+    accept_change: bool = _switch(
+        "Model",
+        "Go on although the model or its options differ from the job's manifest, or an archive has a new time.",
+    )
 
     include: tuple[str, ...] = _option(
         "Items", (), parsers.texts, "GLOB",

@@ -42,6 +42,18 @@ def to_json(value: Any) -> str:
             text = _JSON.encode(_plain(value))
         except RecursionError:
             raise _refusal("a result that contains itself", "JSON", "Return plain dicts and lists") from None
+    return _as_one_line(text)
+
+
+def to_exact_json(value: Any) -> str | None:
+    """As `to_json`, but return None for a value that has anything in it that JSON lacks, such as an array or NaN."""
+    try:
+        return _as_one_line(_EXACT_JSON.encode(value))
+    except (TypeError, ValueError, RecursionError):
+        return None
+
+
+def _as_one_line(text: str) -> str:
     if text.isascii():
         return text
     # Bytes of a file name that are not UTF-8 become \udcXX, which Python reads back as the same name.
@@ -133,6 +145,7 @@ def _key(key: Any) -> str:
 
 
 _JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False, default=_simplify)
+_EXACT_JSON = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False)
 
 
 def from_torch(value: Any) -> Any:

@@ -7,6 +7,7 @@ Parquet needs one type for a column, and results have whatever types a handler r
 import functools
 import io
 import json
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, BinaryIO
@@ -30,6 +31,9 @@ _WIDER = {
     frozenset(_NARROW_FLOATS): "float32",
     **{frozenset({one, other}): "float" for one in ("int", "float") for other in ("float", *_NARROW_FLOATS)},
 }
+_PLAIN = frozenset({type(None), str, int, float, bool})
+_NATIVE = {f"{'<' if sys.byteorder == 'little' else '>'}f{bits // 8}": f"float{bits}" for bits in (16, 32, 64)}
+"""The commonest types of arrays, by `dtype.str`, which takes a tenth of the time of `dtype.name`."""
 _MAX_KEYS = 256  # beyond this, keys are data, as in counts of words
 _METADATA = b"shardrun"
 
@@ -71,6 +75,12 @@ def read_piece_file(file: BinaryIO, suffix: str) -> Iterator[Line]:
         raise ItemError(f"The piece is damaged: {error}") from None
 
 
+def count_lines(file: BinaryIO, suffix: str) -> int:
+    if _is_parquet(suffix):
+        return int(arrow().parquet.ParquetFile(file).metadata.num_rows)
+    return sum(block.count(b"\n") for block in iter(lambda: file.read(4 << 20), b""))
+
+
 def _is_parquet(suffix: str) -> bool:
     if not suffix.lower().endswith((".jsonl", ".parquet")):
         raise UsageError(f"A piece is written as .jsonl or .parquet, not as {suffix!r}.")
@@ -103,7 +113,7 @@ def _read_parquet(file: BinaryIO) -> Iterator[Line]:
 
 def storable(value: Any) -> Any:
     """Return the value as JSON's types and NumPy's arrays and floats, or raise `ItemError` if no file can hold it."""
-    if value is None or type(value) in (str, int, float, bool):
+    if type(value) in _PLAIN or (type(value).__name__ == "ndarray" and value.ndim and value.dtype.str in _NATIVE):
         return value
     if isinstance(value, Mapping) and all(type(key) is str for key in value):
         return {key: storable(member) for key, member in value.items()}
@@ -134,7 +144,8 @@ def shape_of(value: Any) -> Shape:
     if isinstance(value, dict):
         is_record = len(value) <= _MAX_KEYS and not any(map(_is_broken, value))
         return {key: shape_of(member) for key, member in value.items()} if is_record else "json"
-    return ["array", value.dtype.name, value.ndim] if value.ndim else value.dtype.name
+    dtype = _NATIVE.get(value.dtype.str) or value.dtype.name
+    return ["array", dtype, value.ndim] if value.ndim else dtype
 
 
 def merge(one: Shape, other: Shape) -> Shape:

@@ -8,6 +8,7 @@ import jinja2
 
 from shardrun._version import __version__
 from shardrun.errors import printable
+from shardrun.inputs.split.splitter import describe_part
 from shardrun.job.ops import bottleneck
 from shardrun.job.ops.status import read_runners, read_status
 from shardrun.job.protocol.failures import by_cause
@@ -23,7 +24,7 @@ _MAX_GROUPED = 20_000
 
 
 def render(storage: RetryingStorage, manifest: Manifest, source: Storage | None) -> str:
-    status, timeline = read_status(storage), Timeline(read_runners(storage))
+    status, timeline = read_status(storage), Timeline(read_runners(storage), manifest.unit)
     failures = spread(status["failures"], _MAX_GROUPED)
     return _template().render(
         status=status,
@@ -56,7 +57,7 @@ def _figures(timeline: Timeline) -> dict[str, Any]:
         "gpu_use": gpu_use and charts.area(gpu_use, 96, top=100),
         "stages": bottleneck.shares(seconds),
         "seconds": seconds,
-        "made": sum(beat.done for beat in beats),
+        "made": sum(lane.done for lane in timeline.lanes),
         "hosts": len({beat.host for beat in beats}),
         "deaths": sum(lane.died for lane in timeline.lanes),
         "takeovers": sum(lane.points[-1].takeovers for lane in timeline.lanes),
@@ -91,6 +92,7 @@ def _template() -> jinja2.Template:
     environment.globals.update(WIDTH=charts.WIDTH, LEFT=charts.LEFT, RIGHT=charts.RIGHT)
     environment.filters.update(
         name=lambda value: printable(str(value)),
+        part=describe_part,
         number="{:,}".format,
         percent=lambda share: f"{100 * share:.0f} %" if share >= 0.005 or not share else "<1 %",
         brief=lambda seconds: f"{1000 * seconds:.3g} ms" if seconds < 0.9995 else humanize.duration(seconds),

@@ -13,10 +13,12 @@ from shardrun.errors import ItemError, ShardrunError, UsageError
 from shardrun.formats import piece_file
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.source import open_source
-from shardrun.inputs.split.pieces import MemberItem
+from shardrun.inputs.split.packs import MemberItem
+from shardrun.inputs.split.stamp import Stamp
 from shardrun.item import Item
 from shardrun.job.output_index import OwnFolders
 from shardrun.job.output_kinds import outputs_of
+from shardrun.job.pieces.contents import Contents
 from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.pieces.plans import Planned, Plans
 from shardrun.job.protocol import layout
@@ -106,24 +108,28 @@ def _from_pieces(storage: RetryingStorage, manifest: Manifest, source: Storage |
     """The first lines of a few pieces, so that neither a piece nor a table is read in full."""
     outputs, entries = PieceOutputs(storage, ""), list(Plans(storage).read_new())
     surveys = dict(outputs.survey_each(list({entry.folder for entry in entries})))
-    done = [(entry, name) for entry in entries for name in entry.pieces if name in surveys[entry.folder].names]
+    done = [
+        (entry, name) for entry in entries for name in entry.pieces if split(name)[1] in surveys[entry.folder].names
+    ]
     chosen, samples = spread(done, _PIECES), []
     for entry, name in chosen:
-        file = outputs.file_of(join(entry.folder, name)) or join(entry.folder, name)
+        file = outputs.file_of(name) or name
         try:
             with storage.raw.open(file) as opened:
                 lines = list(itertools.islice(piece_file.read_piece_file(opened, file), math.ceil(COUNT / len(chosen))))
         except (OSError, ItemError, UsageError) as error:
             samples.append(ShownResult(file, None, View(error=str(error))))
             continue
-        inputs = _inputs_of(entry, name, source) if source else itertools.repeat(None)
+        inputs = _inputs_of(entry, name, source, Contents(storage, source)) if source else itertools.repeat(None)
         samples += [_of_line(entry, line, given) for line, given in zip(lines, inputs, strict=False)]
     return samples
 
 
-def _inputs_of(entry: Planned, name: str, source: Storage) -> Iterable[View]:
+def _inputs_of(entry: Planned, name: str, source: Storage, contents: Contents) -> Iterable[View]:
     try:
-        yield from (_view_of(part, source) for _, part in entry.piece(name, ()).parts(source, lambda at: Item(at, at)))
+        now = entry.stamp and Stamp.of(source, entry.stamp.name)
+        splitter = entry.splitter(name, now=now if now and contents.is_known_as(entry, now) else None)
+        yield from (_view_of(part.subject, source) for part in splitter.parts(source, lambda at: Item(at, at)))
     except (OSError, ShardrunError) as error:
         yield from itertools.repeat(View(caption=str(getattr(error, "strerror", None) or error).partition("\n")[0]))
 

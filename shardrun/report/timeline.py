@@ -37,6 +37,15 @@ class Lane:
     number: int
     runner: RunnerStatus
     start: float
+    counts_rows: bool = False
+
+    @property
+    def done(self) -> int:
+        return (self.runner.beat.rows_done or 0) if self.counts_rows else self.runner.beat.done
+
+    @property
+    def failed(self) -> int:
+        return self.runner.beat.rows_failed if self.counts_rows else self.runner.beat.failed
 
     @property
     def end(self) -> float:
@@ -45,10 +54,12 @@ class Lane:
     @cached_property
     def points(self) -> list[Point]:
         beat = self.runner.beat
-        history: list[list[Any]] = [[0, 0, 0, None], *beat.details.get("history", ())]
-        points = [Point(self.start + min(each[0], beat.seconds), *each[1:4]) for each in history]
+        history: list[list[Any]] = [[0, 0, 0, None, 0], *beat.details.get("history", ())]
+        done = [(each[4] if len(each) > 4 else 0) if self.counts_rows else each[1] for each in history]
+        times = (self.start + min(each[0], beat.seconds) for each in history)
+        points = [Point(at, count, *each[2:4]) for at, count, each in zip(times, done, history, strict=True)]
         # A long run's history is downsampled, so the heartbeat's own count is later than its last point.
-        return [*points, points[-1]._replace(seconds=self.end, done=max(beat.done, points[-1].done))]
+        return [*points, points[-1]._replace(seconds=self.end, done=max(self.done, points[-1].done))]
 
     @cached_property
     def made(self) -> list[Span]:
@@ -81,8 +92,11 @@ class Lane:
 
 
 class Timeline:
-    def __init__(self, runners: list[RunnerStatus]) -> None:
-        """`runners` are in the order of their starts."""
+    def __init__(self, runners: list[RunnerStatus], unit: str = "item") -> None:
+        """`runners` are in the order of their starts. `unit` is the job's, as in `Manifest.unit`."""
+        # Runners of format 1 counted only pieces.
+        counts_rows = unit != "item" and all(each.beat.rows_done is not None or not each.beat.done for each in runners)
+        self.unit = unit if counts_rows or unit == "item" else "piece"
         self.lanes: list[Lane] = []
         self.pauses: list[Pause] = []
         self.seconds = 0.0
@@ -91,14 +105,14 @@ class Timeline:
             if (idle := runner.beat.started - origin - self.seconds) > 0:
                 self.pauses.append(Pause(self.seconds, idle))
                 origin += idle
-            self.lanes.append(lane := Lane(number, runner, max(0.0, runner.beat.started - origin)))
+            self.lanes.append(lane := Lane(number, runner, max(0.0, runner.beat.started - origin), counts_rows))
             self.seconds = max(self.seconds, lane.end)
         self._bins = max(1, min(_MAX_BINS, int(self.seconds / 0.5)))
 
     def throughput(self) -> list[float]:
         """Items a second in each bin, all runners together."""
         # With only an item or two in a bin, the chart would show quantisation noise.
-        bins = min(self._bins, max(10, sum(lane.runner.beat.done for lane in self.lanes) // 8))
+        bins = min(self._bins, max(10, sum(lane.done for lane in self.lanes) // 8))
         return self._per_second((span for lane in self.lanes for span in lane.made), bins)
 
     def runners_at_work(self) -> list[float]:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 from shardrun.errors import ShardrunError
@@ -41,7 +42,9 @@ class Claimer:
         naming: Naming,
         first_place: float,
         post: Callable[[Event], None],
+        piece_sizes: Callable[[], dict[str, int | None]] = dict,
     ) -> None:
+        self._piece_sizes = piece_sizes
         self._session = session
         self._completion = completion
         self._outputs = outputs
@@ -112,7 +115,7 @@ class Claimer:
         return chosen, left
 
     def _selection(self) -> Selection:
-        return self._backlog.selection(self._completion.filter, self._more_may_come)
+        return replace(self._backlog.selection(self._completion.filter, self._more_may_come), sizes=self._piece_sizes())
 
     def _on_error(self, error: BaseException) -> None:
         if not self._stopped:

@@ -124,7 +124,12 @@ class Discovery:
     def piece_of(self, item: str) -> Any:
         return self._planning.piece_of(item) if self._planning else None
 
-    def stop(self) -> None:
+    def piece_sizes(self) -> dict[str, int | None]:
+        return self._planning.sizes if self._planning else {}
+
+    def stop(self, wait: float = 0.0) -> None:
+        if self._planning:
+            self._planning.finish_hashing(wait)
         self._stopped.set()
 
     def nothing_to_do(self, handlers: list[str]) -> UsageError:

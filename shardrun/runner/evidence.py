@@ -35,6 +35,8 @@ class Evidence:
     crashes: int = 0
     fatal_rows: int = 0
     """Rows that have killed a worker since any was seen to pass."""
+    crashed_piece: int | None = None
+    """The ticket of the latest of those."""
     last_failure: Failure = Failure("", "")
     healthy_at: float = -math.inf
     """When its latest success began. That confirms earlier failures only."""

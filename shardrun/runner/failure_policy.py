@@ -43,6 +43,8 @@ class FailurePolicy:
         self._proven_devices: set[str] = set()
         self._quarantined: set[int] = set()
         """Tickets that may break their process in a way that CUDA does not report. Each failure gets a new one."""
+        self._vetted: set[int | None] = set()
+        """Pieces that killed workers on a machine which then passed a canary."""
         self._unexplained = 0
         """After a crash that no one item has repeated, how many more must finish before it counts as chance."""
 
@@ -56,9 +58,17 @@ class FailurePolicy:
         self._slots.setdefault(slot, Evidence(device)).process_has_succeeded = False
 
     def on_outputs_listed(self, items: Sequence[str]) -> None:
+        """These have outputs, or are pieces with results in checkpoints."""
         if items and not self._job_has_output:
             self._job_has_output = True
             self._canaries += items
+
+    def on_parts_done(self, slot: int, ticket: Ticket) -> None:
+        """Rows of a piece have passed. One of them can be a canary, although the piece is not published."""
+        evidence = self._slots[slot]
+        evidence.crashes, evidence.fatal_rows, evidence.process_has_succeeded = 0, 0, True
+        evidence.crashed_piece = None
+        self.on_outputs_listed([ticket.claim.item])
 
     def on_outcomes(self, slot: int, outcomes: list[tuple[Ticket, Outcome]]) -> list[Action]:
         todo: list[Action] = []
@@ -71,7 +81,7 @@ class FailurePolicy:
             elif isinstance(outcome, Failed):
                 todo += self._on_failure(slot, ticket, outcome)
             elif outcome.seen:
-                todo.append(actions.Postpone(replace(ticket, seen=outcome.seen, changes=outcome.changes)))
+                todo.append(actions.Postpone(replace(ticket, seen=outcome.seen, changes=outcome.changes, rerun=False)))
             else:
                 recalled.append(ticket)
         if recalled:
@@ -89,8 +99,8 @@ class FailurePolicy:
             case [] if evidence.crashes >= _IDLE_CRASHES:
                 return self._retire(slot, f"Its worker keeps dying with nothing to do. {cause.headline}.")
             case [only] if _could_have_caused(only, cause):
-                return self._blame(slot, only, cause, at)
-        return self.on_exit([replace(t, alone=t.alone or suspect_all or t.id in cause.suspects) for t in in_flight])
+                return (self._blame_a_part if only.piece and not only.canary else self._blame)(slot, only, cause, at)
+        return self.on_exit([_suspected(t, cause) if suspect_all or t.id in cause.suspects else t for t in in_flight])
 
     def on_exit(self, in_flight: Sequence[Ticket]) -> list[Action]:
         """The worker is gone, and these tickets are not to blame."""
@@ -157,15 +167,25 @@ class FailurePolicy:
         ticket = replace(ticket, alone=True, attempts=ticket.attempts + 1)
         if not ticket.canary and ticket.attempts <= self._retries:
             return self.on_exit([ticket])
-        if not ticket.canary and ticket.piece and cause.part >= 0:
-            evidence, doomed = self._slots[slot], ticket.doomed or {}
-            if cause.part > len(doomed):  # a row before it has passed
-                evidence.crashes = evidence.fatal_rows = 0
-            else:
-                evidence.fatal_rows += 1
-            return self.on_exit([replace(ticket, doomed=doomed | {cause.part: cause.failure.error}, attempts=0)])
         failure = replace(cause.failure, item=ticket.claim.item, attempts=ticket.attempts)
         return self.on_outcomes(slot, [(ticket, Failed(ticket.id, failure, at))])
+
+    def _blame_a_part(self, slot: int, ticket: Ticket, cause: Cause, at: float) -> list[Action]:
+        """Only a part that ran by itself in a fresh worker is to blame: one that leaks can die on any."""
+        evidence, part, crashes = self._slots[slot], cause.part, dict(ticket.crashes or {})
+        is_proof = ticket.alone and part < ticket.singly and not evidence.process_has_succeeded
+        crashes[part] = crashes.get(part, ticket.attempts) + (part >= 0 or is_proof)
+        ticket = replace(
+            _suspected(ticket, cause), crashes=crashes, lenient=ticket.lenient or ticket.id in self._vetted
+        )
+        evidence.crashed_piece = ticket.id
+        if not is_proof or crashes[part] <= self._retries:
+            return self.on_exit([ticket])
+        if part < 0:  # it died reading the input, or writing the output
+            return self._blame(slot, replace(ticket, attempts=crashes[part] - 1), cause, at)
+        evidence.fatal_rows += 1
+        doomed = (ticket.doomed or {}) | {part: cause.failure.error}
+        return self.on_exit([replace(ticket, doomed=doomed, singly=max(ticket.singly, part + 2))])  # they come in runs
 
     def _on_canary(self, slot: int, canary: Ticket, outcome: Outcome) -> list[Action]:
         evidence = self._slots[slot]
@@ -186,6 +206,7 @@ class FailurePolicy:
                 self._quarantined.update(ticket.id for ticket in suspects)
                 return [actions.Requeue(suspects)]
         evidence.fatal_rows = 0
+        self._vetted.add(evidence.crashed_piece)
         return self._record(slot, evidence.take_all())
 
     def _probe(self, slot: int, pool: PoolView) -> list[Action]:
@@ -228,9 +249,15 @@ class FailurePolicy:
         return [each for each in self._slots.values() if each.health is not Health.RETIRED]
 
 
+def _suspected(ticket: Ticket, cause: Cause) -> Ticket:
+    """It runs alone from now on, and the parts that were in a call run one at a time."""
+    last = max(cause.suspects.get(ticket.id, -1), cause.part if len(cause.suspects) < 2 else -1)
+    return replace(ticket, alone=True, singly=max(ticket.singly, last + 1))
+
+
 def _could_have_caused(only: Ticket, cause: Cause) -> bool:
     """Whether a crash counts against the one ticket that its worker held."""
     if not (only.id in cause.suspects or only.rerun or only.canary):
         return False  # it may have been sent to a worker that was dead already
     # A worker can finish the item that timed out just as it is killed, and leave another one behind.
-    return only.alone or (not only.piece and cause.failure.item in ("", only.claim.item))
+    return only.alone or cause.failure.item in ("", only.claim.item)

@@ -22,7 +22,7 @@ class InlineWorker:
         self._environment_before = {name: os.environ.get(name) for name in environment}
         os.environ.update(environment)
         try:
-            self._context, suffix = set_up(config)
+            self._context, suffix = set_up(config, post)
         except BaseException:
             self._restore_environment()
             raise
@@ -34,10 +34,12 @@ class InlineWorker:
         for ticket in tickets:
             work = work_for(self._context, ticket)
             while not work.exhausted:
+                work.prepare()
                 entry = work.next()
                 try:
                     if not entry.skip:
                         entry.value = self._predict(work.load(entry))
+                        work.keep([entry])
                 except Exception as error:
                     _reraise([entry], "predict", error)
                 self._saver.save([entry])

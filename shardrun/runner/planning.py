@@ -1,7 +1,8 @@
 """Turn the selected inputs into pieces, by the job's plans, adding one for inputs that none has."""
 
+import itertools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 
 from shardrun.config.settings import Settings
@@ -11,23 +12,29 @@ from shardrun.inputs.scan import Group, Scan
 from shardrun.inputs.source import Source
 from shardrun.inputs.split import tables
 from shardrun.inputs.split.archives import ARCHIVE_GLOBS
-from shardrun.inputs.split.pieces import Piece, Stamp
+from shardrun.inputs.split.packs import MemberGlobs
+from shardrun.inputs.split.stamp import ContentHash
 from shardrun.inputs.split.tables.dataset import Dataset, is_ignored, partition_folders
-from shardrun.job.pieces import plans
 from shardrun.job.pieces.outputs import PieceOutputs
-from shardrun.job.pieces.plans import PlanLine, Planned, Plans
+from shardrun.job.pieces.plans import Piece, Planned, Plans, pack_name
+from shardrun.job.protocol import layout
 from shardrun.job.protocol.layout import Naming
 from shardrun.job.protocol.session import Session
+from shardrun.runner.input_changes import InputChanges, unreadable
 from shardrun.storage import join, split
 from shardrun.util.humanize import counted
-from shardrun.util.logs import log
+from shardrun.util.logs import log, start_thread
 
+_HASHED_AT_ONCE = 256 << 20
+"""Of Parquet, whose planning needs only the footer. The rest is hashed while the job runs."""
 _OWN_KEYS = ("item", "row", "result", "error")
 
 
 class Planning:
     def __init__(self, source: Source, settings: Settings, session: Session, column: str | None) -> None:
         """`column` is the one that a built-in model will read."""
+        self.sizes: dict[str, int | None] = {}
+        """Of the selected pieces, once they are planned."""
         self._source = source.storage
         self._is_one_file = source.only is not None
         self._settings = settings
@@ -36,6 +43,9 @@ class Planning:
         self._plans = Plans(session.storage, session.id)
         self._claims = session.claims_on(self._plans.outputs)
         self._by_item: dict[str, Planned] = {}
+        self._changes = InputChanges(source.storage, settings, session)
+        self._parquet_bytes = 0
+        self._hashing: threading.Thread | None = None
         self._busy = threading.Lock()
         self._dataset = Dataset(source.storage, Scan(source, session.storage), self._tables)
         if clash := [name for name in settings.keep if name in _OWN_KEYS]:
@@ -56,7 +66,13 @@ class Planning:
         return [name for name in group.names if name in known or self._dataset.has(join(group.folder, name))]
 
     def piece_of(self, item: str) -> Piece:
-        return self._by_item[item].piece(item, self._settings.keep)
+        entry = self._by_item[item]
+        now = entry.stamp and self._changes.stamps[entry.stamp.name]
+        return Piece(entry.splitter(item, self._settings.keep, now), entry.place, entry.id, self._plans.count)
+
+    def finish_hashing(self, seconds: float) -> None:
+        if self._hashing:
+            self._hashing.join(seconds)
 
     def pieces(self, found: Iterable[Group], handlers: list[str], stopped: threading.Event) -> Iterator[Group]:
         selected: dict[str, None] = {}
@@ -72,9 +88,17 @@ class Planning:
         by_folder: dict[str, list[str]] = {}
         for entry in entries:
             self._check(entry)
-            by_folder.setdefault(entry.folder, []).extend(entry.pieces)
-            self._by_item |= {join(entry.folder, name): entry for name in entry.pieces}
+            by_folder.setdefault(entry.folder, []).extend(split(piece)[1] for piece in entry.pieces)
+            self._by_item |= dict.fromkeys(entry.pieces, entry)
+        self.sizes = {piece: size for entry in entries for piece, size in entry.sizes.items()}
+        self._hash_in_the_background([one for one in entries if one.table and not one.sha256], stopped)
         return (Group(folder, names) for folder, names in by_folder.items())
+
+    def _hash_in_the_background(self, entries: list[Planned], stopped: threading.Event) -> None:
+        stamps = [(entry.stamp, self._changes.stamps[entry.stamp.name]) for entry in entries if entry.stamp]
+        if stamps and not self._hashing:
+            record = partial(self._changes.contents.record_missing, stamps, self._session, stopped)
+            self._hashing = start_thread("hashing", record)
 
     def _tables(self) -> Iterator[tables.Table]:
         return (entry.table for entry in self._plans.entries.values() if entry.table)
@@ -106,96 +130,100 @@ class Planning:
         archives, takes_whole = Globs(ARCHIVE_GLOBS), Globs(handlers)
         found = archives.select("", list(selected)) if self._settings.pack else []
         shards = takes_whole.select("", found, matching=False)
-        members = self._member_globs(shards, handlers)
-        has_planned = False
         while True:
             new = dict(selected)
             entries = [one for one in self._plans.entries.values() if [new.pop(n) for n in one.inputs if n in new]]
-            outdated = [] if has_planned else self._outdated(entries, members)
+            known = [*shards, *(one.stamp.name for one in self._plans.entries.values() if one.stamp and not one.table)]
+            globs, names_archives = self._member_globs(shards, handlers), cache(partial(_names_archives, known))
+            outdated = [one for one in entries if not self._is_current(one, globs, names_archives)]
             if not (new or outdated):
                 return entries
             self._session.register()
-            make = partial(self._plan, list(new), outdated, set(shards), members)
+            make = partial(self._plan, list(new), outdated, set(shards), globs)
             while not self._plans.read_new(fresh=self._session.has_heartbeat):
-                if self._plans.try_to_add(self._claims, make):
-                    has_planned = True
-                    continue
+                try:
+                    if self._plans.try_to_add(self._claims, make):
+                        continue
+                except UsageError:
+                    if self._plans.has_new():  # we were taken for dead, and have seen the work of our successor
+                        continue
+                    raise
                 log.info("Another runner is planning the pieces. Waiting for it.", extra={"once": True})
                 if stopped.wait(0.3):
                     return []
 
-    def _member_globs(self, shards: list[str], handlers: list[str]) -> tuple[str, ...]:
+    def _member_globs(self, shards: list[str], handlers: list[str]) -> MemberGlobs:
         """Each `--include` chooses either archives, or the files in them."""
 
         def chooses_archives(glob: str) -> bool:
             return Globs(ARCHIVE_GLOBS).match(glob) or (glob != "*" and any(map(Globs([glob]).match, shards)))
 
-        return tuple(glob for glob in self._settings.include if not chooses_archives(glob)) or tuple(handlers)
+        include = tuple(glob for glob in self._settings.include if not chooses_archives(glob))
+        return MemberGlobs(include or tuple(handlers), self._settings.exclude)
 
-    def _outdated(self, entries: list[Planned], members: tuple[str, ...]) -> list[Planned]:
-        """The entries that no longer fit, and can be replaced: nothing has been made from them, or is being made."""
+    def _is_current(self, entry: Planned, globs: MemberGlobs, names_archives: Callable[[str], bool]) -> bool:
+        if entry.stamp is None:
+            return True
+        changed_excludes = set(entry.globs.exclude).symmetric_difference(globs.exclude)
+        same_members = set(entry.globs.include) == set(globs.include) and all(map(names_archives, changed_excludes))
+        return self._changes.is_unchanged(entry) and (entry.table is not None or same_members)
 
-        @cache
-        def begun(folder: str) -> set[str]:
-            survey = PieceOutputs(self._session.storage, self._session.id).survey(folder, self._session.has_heartbeat)
-            return survey.names | (survey.claims.keys() - survey.failures)
-
-        def fits(entry: Planned, stamp: Stamp) -> bool:
-            same_members = entry.table is not None or entry.globs == (members, self._settings.exclude)
-            return same_members and stamp.fits(self._stamp(stamp.name))
-
-        return [
-            one
-            for one in entries
-            if one.stamp and not fits(one, one.stamp) and begun(one.folder).isdisjoint(one.pieces)
-        ]
-
-    def _plan(
-        self, names: list[str], outdated: list[Planned], shards: set[str], members: tuple[str, ...]
-    ) -> list[PlanLine]:
+    def _plan(self, names: list[str], outdated: list[Planned], shards: set[str], globs: MemberGlobs) -> list[Planned]:
+        revised = self._changes.revise(outdated, globs)
+        anew = [entry for entry, kept in zip(outdated, revised, strict=True) if kept is None]
         if self._settings.split:
-            return [self._plan_table(name) for name in (*(entry.inputs[0] for entry in outdated), *names)]
-        size, first = self._settings.pack or 1, len(self._plans.entries)
-        loose = [name for name in names if name not in shards]
-        entries = [plans.pack_entry(first + at // size, loose[at : at + size]) for at in range(0, len(loose), size)]
-        numbered = [(plans.number_of(entry.place), entry.inputs[0]) for entry in outdated]
-        numbered += enumerate((name for name in names if name in shards), first + len(entries))
-        exclude = self._settings.exclude
-        return entries + [plans.archive_entry(number, self._stamp(name), members, exclude) for number, name in numbered]
+            again = [self._plan_table(entry.inputs[0]) for entry in anew]
+            new = [self._plan_table(name) for name in names]
+        else:
+            size, loose = self._settings.pack or 1, [name for name in names if name not in shards]
+            places = map(pack_name, itertools.count(len(self._plans.entries)))
+            again = [Planned(entry.place, self._changes.stamp(entry.inputs[0]), globs=globs) for entry in anew]
+            new = [Planned(next(places), names="\0".join(loose[at : at + size])) for at in range(0, len(loose), size)]
+            new += [Planned(next(places), self._changes.stamp(name), globs=globs) for name in names if name in shards]
+        entries = [*filter(None, revised), *again, *new]
+        self._refuse_pieces_without_a_plan(entries)
+        return entries
 
-    def _plan_table(self, name: str) -> PlanLine:
-        settings, stamp = self._settings, self._stamp(name)
+    def _refuse_pieces_without_a_plan(self, entries: list[Planned]) -> None:
+        """They would count as done, whatever is in them."""
+        storage = self._session.storage
+        planned = {piece for entry in self._plans.entries.values() for piece in entry.pieces}
+        outputs, folders = PieceOutputs(storage, self._session.id), sorted({entry.folder for entry in entries})
+        for folder, survey in outputs.survey_each(folders, fresh=True):
+            if stray := min({join(folder, name) for name in survey.names} - planned, default=None):
+                raise UsageError(
+                    f"{storage.location} holds {outputs.file_of(stray) or stray}, but not the plan that says what is "
+                    f"in it.\nIf it was copied, copy the hidden folder {layout.HOME} too, in place of this one. "
+                    "Or use another output folder."
+                )
+
+    def _plan_table(self, name: str) -> Planned:
+        settings, stamp = self._settings, self._changes.stamp(name)
         options = tables.TableOptions(settings.delimiter, settings.encoding, settings.header)
         log.info("Planning the pieces of %s.", name, extra={"once": True})
         try:
             with self._source.open(name) as file:
-                add_columns = partial(self._dataset.added_to, name)
-                table = tables.plan_table(file, name, settings.split or 1, options, settings.keep, add_columns)
+                content, add_columns = ContentHash(file), partial(self._dataset.added_to, name)
+                table = tables.plan_table(content.file, name, settings.split or 1, options, settings.keep, add_columns)
                 if table.format == "jsonl":
                     tables.require_keys(file, name, table, settings.keep)
+                self._parquet_bytes += stamp.size * (table.format == "parquet")
+                is_cheap = table.format != "parquet" or self._parquet_bytes <= _HASHED_AT_ONCE
+                sha256 = content.of_first(stamp.size) if is_cheap else None
         except ItemError as error:
             raise UsageError(f"{name}: {error}") from None
         except OSError as error:
-            raise _unreadable(name, error) from None
-        if self._stamp(name) != stamp:
-            raise UsageError(f"{name} changed while it was being read. Run this again once it is complete.")
+            raise unreadable(name, error) from None
+        self._changes.require_unmoved(stamp)
         self._check_columns(name, table)
         folder = self._folder_naming().output(name)
         if (other := self._plans.entries.get(folder)) and other.inputs != [name]:
             raise UsageError(f"{other.inputs[0]} and {name} would both become {folder}. Rename the second.")
         columns = f", with the columns {', '.join(table.columns[:12])}" if table.columns else ""
         log.info("%s has %s%s.", name, counted(table.rows, "row"), columns, extra={"once": True})
-        return plans.table_entry(folder, stamp, table)
-
-    def _stamp(self, name: str) -> Stamp:
-        try:
-            return Stamp.of(self._source, name)
-        except OSError as error:
-            raise _unreadable(name, error) from None
+        return Planned(folder, stamp, table, sha256)
 
     def _check(self, entry: Planned) -> None:
-        if entry.stamp:
-            entry.stamp.require(self._stamp(entry.stamp.name))
         if entry.is_lone_parquet and partition_folders(entry.inputs[0]):
             message = (
                 "An earlier shardrun planned %s without the columns that its folders name, and its rows stay so. "
@@ -221,5 +249,6 @@ class Planning:
         return Naming("", self._settings.drop_extension, self._settings.strip)
 
 
-def _unreadable(name: str, error: OSError) -> UsageError:
-    return UsageError(f"Cannot read {name}: {error.strerror or error}.\nFix that, or leave it out with --exclude.")
+def _names_archives(archives: list[str], glob: str) -> bool:
+    """Whether an `--exclude` is about whole archives. Adding or dropping such a one leaves the others' files alone."""
+    return Globs(ARCHIVE_GLOBS).match(glob) or any(map(Globs([glob]).match_with_folders, archives))

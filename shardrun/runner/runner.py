@@ -14,7 +14,8 @@ from shardrun.devices import Grant
 from shardrun.errors import UnfinishedError
 from shardrun.inputs.scan import Group
 from shardrun.job.output_kinds import open_outputs
-from shardrun.job.pieces.outputs import read_errors
+from shardrun.job.pieces.counting import count_rows
+from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.protocol.claim_order import place_of
 from shardrun.job.protocol.heartbeat import new_runner_id
 from shardrun.job.protocol.in_place import notice_foreign_placeholders
@@ -29,6 +30,8 @@ from shardrun.runner.failure_policy import FailurePolicy
 from shardrun.runner.hardware import Hardware
 from shardrun.runner.metrics.progress import Progress, estimate
 from shardrun.runner.metrics.reporter import Reporter
+from shardrun.runner.metrics.row_counter import RowCounter
+from shardrun.runner.piece_tracker import PieceTracker
 from shardrun.runner.signals import Signals
 from shardrun.runner.supervisor import Launch, Supervisor
 from shardrun.runner.ticket_queue import TicketQueue
@@ -44,6 +47,7 @@ _REBALANCE_EVERY = 0.2
 _GRACE = 1.0
 """After a signal, how long workers get to publish what they have computed."""
 _FREE_DEVICES_AFTER = 2.0
+_LAST_OF_HASHING = 5.0
 
 
 class Runner:
@@ -80,11 +84,14 @@ class Runner:
         self._claimer: Claimer | None = None
         self._job_state = JobState()
         self._received = 0
-        self._tickets = tickets = TicketQueue(self._discovery.piece_of)
+        self._pieces = pieces = PieceTracker(self._outputs.writer) if isinstance(self._outputs, PieceOutputs) else None
+        self._tickets = tickets = TicketQueue(self._discovery.piece_of, pieces)
         self._policy = FailurePolicy(settings.retries)
         config = WorkerConfig(name, source, out, self._spec, replace(settings, model=None), self._discovery.identity)
         self._supervisor = Supervisor(config, tickets, self._policy, self._launcher(), post, hardware.scale)
-        self._reporter = Reporter(self._session.beat, tickets, self._supervisor, hardware, settings, task, show)
+        unit = "row" if settings.split else "file"
+        rows = RowCounter(storage, unit, self._discovery.piece_sizes, pieces) if pieces else None
+        self._reporter = Reporter(self._session.beat, tickets, self._supervisor, hardware, settings, task, show, rows)
         self._recorded: Manifest | None = None
         self._own: Manifest
         self._busy_at = time.monotonic()
@@ -96,6 +103,8 @@ class Runner:
         with contextlib.nullcontext() if self._settings.debug else self._signals.caught():
             try:
                 self._reporter.start()
+                if self._pieces:
+                    self._pieces.start(lambda error: self._events.put(events.ThreadFailed(error)))
                 reason = self._work()
                 log.debug("Stopping: %s.", reason.name)
                 self._stop_workers(_GRACE if reason.is_urgent else math.inf)
@@ -141,6 +150,7 @@ class Runner:
             manifest.naming,
             self._first_place,
             self._events.put,
+            self._discovery.piece_sizes,
         )
         self._tickets.claimer = self._claimer
         self._claimer.start(items())
@@ -273,7 +283,7 @@ class Runner:
         job, tickets, unreadable = self._job_state, self._tickets, len(self._discovery.unreadable)
         if self._claimer:
             self._claimer.stop(wait=0.3 if self._signals.received or reason.is_urgent else math.inf)
-        bad_rows, (done, failed), stopped_by = 0, estimate(job, tickets), reason.value
+        census, stopped_by = None, reason.value
         if not reason.is_urgent:
             if not (self._claimer and job.total):
                 raise self._discovery.nothing_to_do(self._own.include)
@@ -282,10 +292,11 @@ class Runner:
             for record in left[:3]:
                 log.warning("The job is not complete yet. %s", record.explain(self._storage.location))
             if self._settings.pieces:
-                bad_rows = sum(note.count for note in read_errors(self._storage, chosen, fresh=True))
+                census = count_rows(self._storage, chosen.sizes, fresh=True, sweep=self._session.has_heartbeat)
+                self._discovery.stop(wait=_LAST_OF_HASHING)
         match reason:
             case StopReason.FINISHED:
-                code = int(bool(failed or bad_rows or unreadable))
+                code = int(bool(job.failed or unreadable or (census and census.failed)))
             case StopReason.LIMIT | StopReason.NO_WAIT:
                 code = int(bool(tickets.failed or tickets.bad_rows))
             case StopReason.MAX_TIME:
@@ -293,7 +304,7 @@ class Runner:
             case StopReason.SIGNAL:
                 assert self._signals.received
                 code, stopped_by = self._signals.exit_code, self._signals.received.name
-        return self._reporter.summary(job.total, done, failed, code, bad_rows, unreadable, stopped_by)
+        return self._reporter.summary(job, census, code, unreadable, stopped_by)
 
     def _clean_up(self) -> None:
         if self._supervisor.has_workers:
@@ -301,6 +312,8 @@ class Runner:
         self._discovery.stop()
         if self._claimer:
             self._claimer.stop(wait=0.1)
+        if self._pieces:
+            self._pieces.stop()
         self._session.release()
         self._hardware.release()
         self._reporter.stop(self._job_state)

@@ -23,6 +23,7 @@ from shardrun.util.humanize import counted, duration
 from shardrun.util.logs import log
 from shardrun.util.processes import describe_exit
 from shardrun.worker import messages
+from shardrun.worker.activity import last_parts
 from shardrun.worker.messages import Cause, Done, FromWorker, Outcome, Ready, Ticket, WorkerConfig
 
 Launch = Callable[[WorkerConfig, Mapping[str, str], Post], Worker]
@@ -136,6 +137,8 @@ class Supervisor:
                 slot.batch_size, slot.loaders = message.batch_size, message.loaders
                 self.seconds.update(message.seconds)
                 self._on_outcomes(slot, message.outcomes)
+            case messages.Resumed() | messages.PartsDone():
+                self._on_parts(slot, message)
             case messages.Notice():
                 log.log(message.level, "%s", message.text, extra={"once": message.once})
             case messages.Ready() if slot.state is SlotState.LOADING:
@@ -171,6 +174,15 @@ class Supervisor:
         self._carry_out(self._policy.on_outcomes(slot.number, pairs))
         slot.count_finished(self._tickets.done - before)
 
+    def _on_parts(self, slot: Slot, message: messages.Resumed | messages.PartsDone) -> None:
+        assert self._tickets.pieces
+        ticket = slot.in_flight[message.ticket]
+        self._tickets.pieces.on_message(ticket, message)
+        if isinstance(message, messages.PartsDone) and message.done:
+            self._policy.on_parts_done(slot.number, ticket)
+        elif isinstance(message, messages.Resumed) and message.tally.done:
+            self._policy.on_outputs_listed([ticket.claim.item])
+
     def _on_exit(self, slot: Slot, status: int) -> None:
         assert slot.worker
         board, state, cause, in_flight = slot.worker.board, slot.state, slot.exit_cause, list(slot.in_flight.values())
@@ -184,9 +196,11 @@ class Supervisor:
             reason = f"The model did not load: its process {describe_exit(status)}."
             self._carry_out(self._policy.on_unusable(slot.number, reason, bool(self.model)))
         else:
-            stage, part = next(((each.stage, each.part) for each in board.read()), ("predict", -1))
+            # Of several calls on parts, that of the model is the likeliest cause.
+            calls = sorted(board.read(), key=lambda each: 0 if each.part < 0 else -2 if each.stage == "predict" else -1)
+            stage, part = (calls[0].stage, calls[0].part) if calls else ("predict", -1)
             cause = cause or Cause(Failure("", f"The worker {describe_exit(status)}", stage), part)
-            cause = replace(cause, suspects=cause.suspects | board.tickets_in_calls())
+            cause = replace(cause, suspects=last_parts([*cause.suspects.items(), *board.in_calls().items()]))
             held = in_flight[0].claim.item if len(in_flight) == 1 else f"{len(in_flight)} items"
             log.warning("%s is being replaced. It held %s. %s.", slot.place, held, cause.headline)
             self._carry_out(self._policy.on_crash(slot.number, in_flight, cause, time.monotonic()))
@@ -270,7 +284,8 @@ class Supervisor:
     def _give(self, slot: Slot, tickets: list[Ticket]) -> None:
         if tickets and slot.worker:
             slot.in_flight.update((ticket.id, ticket) for ticket in tickets)
-            slot.worker.give(tickets)
+            pieces = self._tickets.pieces
+            slot.worker.give(list(map(pieces.with_unsaved_lines, tickets)) if pieces else tickets)
 
     def _slot(self, number: int) -> Slot:
         return next(slot for slot in self.slots if slot.number == number)

@@ -12,6 +12,7 @@ from typing import Any
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.failures import Failure
 from shardrun.runner.claimer import Claimer
+from shardrun.runner.piece_tracker import PieceTracker
 from shardrun.util.logs import log
 from shardrun.worker.messages import Done, Ticket
 
@@ -25,7 +26,8 @@ class TicketQueue:
     claimer: Claimer
     """Where claims go back to. It is set before the first is made."""
 
-    def __init__(self, piece_of: Callable[[str], Any]) -> None:
+    def __init__(self, piece_of: Callable[[str], Any], pieces: PieceTracker | None = None) -> None:
+        self.pieces = pieces
         self.waiting: deque[Ticket] = deque()
         self.taken = 0
         """Claims made and not given back, which is what `--limit` counts."""
@@ -71,6 +73,9 @@ class TicketQueue:
         self.done += len(published)
         self.bytes += sum(done.size for _, done in published)
         self.bad_rows += sum(done.bad_rows for _, done in published)
+        if self.pieces:
+            for ticket, _ in published:
+                self.pieces.published(ticket.claim.output)
         self.claimer.published([ticket.claim for ticket, _ in published])
 
     def release(self, tickets: list[Ticket]) -> None:

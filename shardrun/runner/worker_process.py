@@ -10,18 +10,20 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Mapping
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol
 
 import shardrun
 from shardrun.util.logs import start_thread
 from shardrun.util.processes import STOP_SIGNALS
 from shardrun.worker import activity
+from shardrun.worker.journal import JournalReader
 from shardrun.worker.messages import STOP, Exited, FromWorker, Recall, Share, Ticket, WorkerConfig, pack_tickets
 
 # Started afresh, never by fork: a copy of the runner would keep its lock, and inherit its threads' state.
 _START = "import sys; sys.path.append(sys.argv[1]); from shardrun.worker.reaper import main; main()"
 _HOME = os.path.dirname(os.path.dirname(shardrun.__file__))
+_GATHER = 0.01
 
 
 class Worker(Protocol):
@@ -49,9 +51,11 @@ class WorkerProcess:
         lifeline, held = os.pipe()
         self._lifeline: int | None = held
         self._cutting = threading.Lock()
+        self._lets_gather = False
+        self._journal = JournalReader(is_used=bool(config.settings.pieces))
         with theirs, _shared_memory() as memory:
             self.board = activity.ActivityBoard(memory.fileno())
-            fds = (lifeline, theirs.fileno(), memory.fileno())
+            fds = (lifeline, theirs.fileno(), memory.fileno(), self._journal.write_end)
             # The child inherits the mask, so a Ctrl-C cannot land in it before it has its handlers.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
             try:
@@ -64,6 +68,7 @@ class WorkerProcess:
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
                 os.close(lifeline)
+                os.close(self._journal.write_end)
         self._link = Connection(ours.detach())
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._outbox.put(config)
@@ -99,17 +104,34 @@ class WorkerProcess:
     def _receive(self, post: Post) -> None:
         try:
             while True:
-                post(self._link.recv())
+                message = self._link.recv() if self._wait_for_news() else None
+                self._pass_on_journal(post)  # first, since it was written first
+                if message is not None:
+                    post(message)
         except (EOFError, OSError):
             pass
         except Exception:  # a message that cannot be read: the worker is of no more use
             self._cut_lifeline()
         status = self._process.wait()
+        self._pass_on_journal(post)
+        self._journal.close()
         self._cut_lifeline()
         self._outbox.put(None)
         self._sender.join(1)
         self._link.close()
         post(Exited(status))
+
+    def _wait_for_news(self) -> bool:
+        """Return whether to read the link. Quick rows are left to gather, or each would wake this thread."""
+        if self._journal.has_ended or (self._lets_gather and self._link.poll(_GATHER)):
+            return True
+        return self._link in wait([self._link, self._journal.fileno()])
+
+    def _pass_on_journal(self, post: Post) -> None:
+        messages = self._journal.read()
+        self._lets_gather = bool(messages) and not self._journal.is_busy
+        for message in messages:
+            post(message)
 
 
 def _shared_memory() -> Any:

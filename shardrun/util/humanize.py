@@ -20,10 +20,10 @@ def size(count: float) -> str:
     return f"{count:.3g} {unit}"
 
 
-def rate(per_second: float) -> str:
+def rate(per_second: float, unit: str = "item") -> str:
     if 0 < per_second < 0.5:
-        return f"{duration(1 / per_second)} an item"
-    return f"{per_second:,.{0 if per_second >= 100 else 1}f} items/s"
+        return f"{duration(1 / per_second)} {'an' if unit == 'item' else 'a'} {unit}"
+    return f"{per_second:,.{0 if per_second >= 100 else 1}f} {unit}s/s"
 
 
 def counted(count: int, noun: str) -> str:

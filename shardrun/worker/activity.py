@@ -9,15 +9,15 @@ import mmap
 import struct
 import threading
 from array import array
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 STAGES = ("load", "predict", "save")
 _ROW = struct.Struct("qqqq")
 _ROWS = 256
 _BATCH_AT, _MOST_IN_BATCH = _ROW.size * _ROWS, 4096
-"""After the rows come the ids of the tickets in predict's unfinished batches, up to a zero."""
-SIZE = _BATCH_AT + 8 * (_MOST_IN_BATCH + 1)
+"""After the rows come the tickets in predict's unfinished batches, as an id and a last part each, up to a zero."""
+SIZE = _BATCH_AT + 16 * (_MOST_IN_BATCH + 1)
 
 
 class Activity(NamedTuple):
@@ -45,8 +45,9 @@ class ActivityBoard:
         if hasattr(self._own, "row"):
             _ROW.pack_into(self._memory, self._own.row, 0, 0, 0, 0)
 
-    def show_batch(self, tickets: Collection[int]) -> None:
-        ids = array("q", [*itertools.islice(tickets, _MOST_IN_BATCH), 0]).tobytes()
+    def show_batch(self, tickets: Mapping[int, int]) -> None:
+        pairs = itertools.islice(tickets.items(), _MOST_IN_BATCH)
+        ids = array("q", [*itertools.chain.from_iterable(pairs), 0]).tobytes()
         self._memory[_BATCH_AT : _BATCH_AT + len(ids)] = ids
 
     def read(self) -> list[Activity]:
@@ -54,6 +55,12 @@ class ActivityBoard:
         rows = _ROW.iter_unpack(self._memory[: used + -used % _ROW.size])
         return [Activity(serial, ticket, part, STAGES[stage]) for serial, ticket, part, stage in rows if serial]
 
-    def tickets_in_calls(self) -> set[int]:
-        batch = itertools.takewhile(bool, array("q", self._memory[_BATCH_AT:]))
-        return {*batch, *(activity.ticket for activity in self.read())}
+    def in_calls(self) -> dict[int, int]:
+        """As `last_parts` gives them."""
+        batch = itertools.takewhile(lambda pair: pair[0], struct.iter_unpack("qq", self._memory[_BATCH_AT:]))
+        return last_parts([*batch, *((activity.ticket, activity.part) for activity in self.read())])
+
+
+def last_parts(calls: Iterable[tuple[int, int]]) -> dict[int, int]:
+    """Map the ids of tickets to the highest of their parts."""
+    return dict(sorted(calls))

@@ -19,6 +19,7 @@ from shardrun.util.logs import SHARED, log, start_thread
 from shardrun.util.processes import STOP_SIGNALS
 from shardrun.worker import messages, tracebacks
 from shardrun.worker.activity import ActivityBoard
+from shardrun.worker.journal import JournalWriter
 from shardrun.worker.messages import Cause, Fatal, Outcome, WorkerConfig
 from shardrun.worker.pipeline import Pipeline
 from shardrun.worker.setup import describe, set_up, work_for
@@ -29,20 +30,21 @@ _TICK = 0.1
 _LONGEST_GATHER = 0.05
 
 
-def serve(link: int, board: int) -> NoReturn:
-    for fd in (link, board):
+def serve(link: int, board: int, journal: int) -> NoReturn:
+    for fd in (link, board, journal):
         os.set_inheritable(fd, False)
     faulthandler.enable()
     sys.argv = ["shardrun"]
     outlive_readers()
-    WorkerMain(Connection(link), ActivityBoard(board)).serve()
+    WorkerMain(Connection(link), ActivityBoard(board), JournalWriter(journal)).serve()
 
 
 class WorkerMain(logging.Handler):
-    def __init__(self, link: Connection, board: ActivityBoard) -> None:
+    def __init__(self, link: Connection, board: ActivityBoard, journal: JournalWriter) -> None:
         super().__init__()
         self._link = link
         self._board = board
+        self._journal = journal
         self._pid = os.getpid()
         self._sending = threading.RLock()
         self._pending: list[Outcome] = []
@@ -59,7 +61,7 @@ class WorkerMain(logging.Handler):
         config: WorkerConfig = self._link.recv()
         start_thread("listen", self._listen, self.abort)
         try:
-            context, suffix = set_up(config)
+            context, suffix = set_up(config, self._journal.send)
         except BaseException as error:
             self._send(_failed_to_load(error))
             self._exit(1)

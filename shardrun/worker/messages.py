@@ -1,15 +1,19 @@
-"""What a runner and its workers say to each other. Results never travel this way: they go straight to storage.
+"""What a runner and its workers say to each other. Results go straight to storage, and not this way.
 
 runner ──▶ worker    WorkerConfig, once;  then lists of Ticket, and perhaps Share and Recall;  then STOP
 runner ◀── worker    Ready or Fatal, once;  then Report, Notice, Crowded;  at worst Cause or Fatal;  last, Exited
+runner ◀── journal   Resumed and PartsDone, for pieces. These do hold results, for checkpoints
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from shardrun.config.settings import Settings
 from shardrun.errors import ShardrunError
+from shardrun.formats.piece_file import Line
+from shardrun.job.pieces.checkpoints import Tally
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.failures import Failure
 from shardrun.models.base import Placement
@@ -51,9 +55,15 @@ class Ticket:
     """The input's size and time when it was last found to be changing."""
     changes: int = 0
     lenient: bool = False
-    """Publish this piece even if all its rows fail."""
+    """The machine has been shown to be healthy, so this piece's errors count even if none of its rows passes."""
     doomed: dict[int, str] | None = None
     """The parts of a piece that kill workers, with the error to write for each."""
+    singly: int = 0
+    """The parts of a piece before this one run one at a time, so that a crash has one suspect."""
+    crashes: dict[int, int] | None = None
+    """How often a worker has died on each part of a piece; under -1, on none."""
+    unsaved: bytes = b""
+    """Lines of a piece that earlier workers finished, and that are in no checkpoint yet."""
     rerun: bool = False
     """A worker died while it held this, perhaps after publishing it."""
 
@@ -133,6 +143,23 @@ class Returned(NamedTuple):
 Outcome = Done | Failed | Returned
 
 
+class Resumed(NamedTuple):
+    """A worker has begun a piece from saved lines."""
+
+    ticket: int
+    tally: Tally
+    checkpoints: int
+
+
+class PartsDone(NamedTuple):
+    ticket: int
+    records: bytes
+    """For a checkpoint."""
+    done: int
+    errors: tuple[Line, ...] = ()
+    """As `Splitter.describe_error` gives them."""
+
+
 @dataclass(frozen=True)
 class Report:
     outcomes: list[Outcome]
@@ -155,8 +182,8 @@ class Cause:
 
     failure: Failure
     part: int = -1
-    suspects: frozenset[int] = frozenset()
-    """The tickets that were in a call."""
+    suspects: Mapping[int, int] = field(default_factory=dict)
+    """The tickets that were in a call, each with the highest of its parts that was."""
 
     @property
     def headline(self) -> str:
@@ -182,4 +209,4 @@ class Exited(NamedTuple):
     status: int
 
 
-FromWorker = Ready | Report | Notice | Crowded | Cause | Fatal | Exited
+FromWorker = Ready | Report | Resumed | PartsDone | Notice | Crowded | Cause | Fatal | Exited

@@ -1,6 +1,7 @@
 """A worker's threads: loaders and savers on either side of `predict`, and what they do when an item raises."""
 
 import contextlib
+import itertools
 import math
 import threading
 import time
@@ -11,7 +12,7 @@ from shardrun.errors import StorageError, UsageError
 from shardrun.models import faults
 from shardrun.models.base import BuiltIn
 from shardrun.util.logs import log, start_thread
-from shardrun.worker.activity import ActivityBoard
+from shardrun.worker.activity import ActivityBoard, last_parts
 from shardrun.worker.batch_size import Sizes, shape_of
 from shardrun.worker.messages import Cause, DeviceFault, Outcome, Returned, Share
 from shardrun.worker.predictor import Predictor
@@ -25,6 +26,7 @@ MOST_LOADERS = 128
 _MOST_WAITING_LOADERS = 64
 _QUICK = 0.01
 """A thread takes as many entries at once as it gets through in this time, since each hand-over has a cost."""
+_MOMENT = 0.002
 _CPU_COUNT_EVERY = 0.04
 _BRIEF_CALL = 0.0003
 """Threads take turns while each of their entries takes fewer seconds than this."""
@@ -54,12 +56,14 @@ class Pipeline:
         first = handler.first_batch if isinstance(handler, BuiltIn) else 1
         self.sizes = Sizes(fixed if isinstance(fixed, int) else None, config.settings.timeout, first=first)
         self._loads_only_paths = light and not config.settings.pieces
+        self._parts_are_light = bool(config.settings.split) and not context.has_own_load
+        self._seconds_each = math.inf
         self.queues = Queues(self.sizes, self._loads_only_paths, context.spend)
         self._turn = threading.Lock()
         self._context = context
         self._board = board
         self._listener = listener
-        self.predictor = Predictor(context, self.sizes, board, self._to_savers, self._failed, self._make_room)
+        self.predictor = Predictor(context, self.sizes, board, self._predicted, self._failed, self._make_room)
         self._saver = Saver(context, board, self._saved, self._failed)
         self._savers = 0
         self._adding_a_saver = threading.Lock()
@@ -78,6 +82,7 @@ class Pipeline:
             with self._take_turn(seconds):
                 while batch:
                     seconds = self.predictor.run(batch)
+                    self._seconds_each = seconds / len(batch)
                     goes_on = seconds < _BRIEF_CALL or self.predictor.in_flight
                     batch = self.queues.next_batch(wait=False) if goes_on else []
             self.predictor.finish()
@@ -165,7 +170,7 @@ class Pipeline:
     def _load_some(self, tasks: list[Work | Entry]) -> float:
         started = time.monotonic()
         try:
-            entries = [entry for task in tasks if (entry := self._load(task))]
+            entries = [entry for task in tasks for entry in self._entries_of(task) if self._load(entry)]
         except BaseException:
             self.queues.loaded(len(tasks), [])
             raise
@@ -183,26 +188,41 @@ class Pipeline:
             self._own.cpu = cpu, _ = time.thread_time(), now
             self._context.spend("load_cpu", cpu - counted)
 
-    def _load(self, task: Work | Entry) -> Entry | None:
+    def _entries_of(self, task: Work | Entry) -> list[Entry]:
+        """Where rows take less to load and predict than to hand on, a piece gives all that it can in a moment."""
         if isinstance(task, Entry):
-            entry = task
-        else:
+            return [task]
+        are_brief = self._parts_are_light and self._seconds_each < _BRIEF_CALL
+        task.has_begun, entries, until = True, list[Entry](), time.monotonic() + _MOMENT * are_brief
+        while True:
+            self._board.clear()
+            task.prepare()
             self._board.show(task.ticket.id, -1, "load")
-            task.has_begun = True
-            entry = task.next()
-            if not task.exhausted and not task.ticket.alone:
+            entries.append(entry := task.next())
+            if task.exhausted or entry.alone:
+                return entries
+            if time.monotonic() >= until:
                 self.queues.add([task], first=True)
+                return entries
+
+    def _load(self, entry: Entry) -> bool:
         try:
             if entry.skip:
                 self._to_savers([entry])
-                return None
+                return False
             self._board.show(entry.work.ticket.id, entry.part, "load")
             entry.value = entry.work.load(entry)
             entry.shape, entry.queued_at = shape_of(entry.value), time.monotonic()
-            return entry
+            return True
         except BaseException as error:
             self._failed([entry], "load", error)
-            return None
+            return False
+
+    def _predicted(self, entries: list[Entry]) -> None:
+        if self._context.settings.pieces:
+            for work, some in itertools.groupby(entries, lambda entry: entry.work):
+                work.keep(list(some))
+        self._to_savers(entries)
 
     def _to_savers(self, entries: list[Entry]) -> None:
         self.queues.predicted(entries)
@@ -216,8 +236,8 @@ class Pipeline:
             self.queues.saved(len(entries))
 
     def _saved(self, entries: list[Entry], outcomes: list[Outcome]) -> None:
-        if goes_on := [entry.work for entry in entries if entry.work.ticket.alone and not entry.work.exhausted]:
-            self.queues.add(goes_on)  # a piece that runs alone gives its next part only now
+        if goes_on := [entry.work for entry in entries if entry.alone]:
+            self.queues.add(goes_on)
         self._listener.outcomes(outcomes)
 
     def _failed(self, entries: list[Entry], stage: str, error: BaseException) -> None:
@@ -226,8 +246,8 @@ class Pipeline:
             raise error
         if faults.is_sticky_cuda_error(error):
             self.queues.stopping = True
-            suspects = frozenset({entry.work.ticket.id for entry in entries} | self._board.tickets_in_calls())
-            self._listener.abort(DeviceFault(failure_of(error, entries[0].name, stage), entries[0].part, suspects))
+            parts = last_parts([*self._board.in_calls().items(), *((e.work.ticket.id, e.part) for e in entries)])
+            self._listener.abort(DeviceFault(failure_of(error, entries[0].name, stage), entries[0].part, parts))
             return
         if len(entries) > 1:
             template = "A batch failed, so its items run one at a time: %s"
@@ -238,5 +258,5 @@ class Pipeline:
                 entry.attempts += 1
                 entry.failed_at = entry.failed_at or (entry.began if stage == "save" else time.monotonic())
                 if entry.attempts > self._context.settings.retries:
-                    entry.failure, entry.skip = failure_of(error, entry.name, stage, entry.attempts), True
+                    entry.work.give_up(entry, failure_of(error, entry.name, stage, entry.attempts))
         self.queues.add(entries, first=True)

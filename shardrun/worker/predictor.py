@@ -12,7 +12,7 @@ from shardrun.models import faults
 from shardrun.models.base import BuiltIn
 from shardrun.util.logs import log
 from shardrun.worker import calls
-from shardrun.worker.activity import ActivityBoard
+from shardrun.worker.activity import ActivityBoard, last_parts
 from shardrun.worker.batch_size import FailedBatch, Search, Sizes
 from shardrun.worker.fallback_models import FallbackModels
 from shardrun.worker.tracebacks import summary
@@ -190,4 +190,4 @@ class Predictor:
             self._context.spend("predict", time.monotonic() - began)
 
     def _show_unfinished(self) -> None:
-        self._board.show_batch({entry.work.ticket.id for call in self._unfinished for entry in call.batch})
+        self._board.show_batch(last_parts((e.work.ticket.id, e.part) for call in self._unfinished for e in call.batch))

@@ -98,7 +98,7 @@ class Queues:
                 now = time.monotonic()
                 if self._has_room_for_results() and (batch := self._form_batch(now)):
                     self.predicting_since, self._predicting = now, len(batch)
-                    if self._inbox and not self._light:
+                    if not self._light and self.loaders_are_behind:
                         self._to_load.notify(len(batch))
                     return batch
                 self.predicting_since = None

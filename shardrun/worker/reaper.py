@@ -18,7 +18,7 @@ from shardrun.util.processes import adopt_orphans, die_with_parent
 
 def main() -> NoReturn:
     """Start with the stop signals blocked. The reaper leaves them so; the worker takes them up when it is ready to."""
-    lifeline, link, board = map(int, sys.argv[-3:])
+    lifeline, link, board, journal = map(int, sys.argv[-4:])
     adopt_orphans(True)
     worker = os.fork()
     if worker == 0:
@@ -29,8 +29,9 @@ def main() -> NoReturn:
 
         gc.freeze()
         gc.enable()
-        serve(link, board)
+        serve(link, board, journal)
     os.close(link)
+    os.close(journal)
     status = _wait(worker, lifeline)
     _kill_descendants()
     _exit_like(status)

@@ -80,7 +80,7 @@ class Saver:
             self._report(finished, outcomes)
 
     def _try(self, entry: Entry, step: Callable[[Entry], object]) -> Any:
-        self._board.show(entry.work.ticket.id, entry.part, "save")
+        self._board.show(entry.work.ticket.id, -1, "save")  # for a piece, this is no part's call
         try:
             return step(entry)
         except BaseException as error:

@@ -1,6 +1,7 @@
 """Make a worker's handler, and say what it is."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 from shardrun.config.parsers import suffix as read_suffix
@@ -11,12 +12,12 @@ from shardrun.job.protocol.outputs import Outputs
 from shardrun.models.base import BuiltIn
 from shardrun.models.loading import load_handler
 from shardrun.storage import open_output
-from shardrun.worker.messages import Ready, Ticket, WorkerConfig
+from shardrun.worker.messages import PartsDone, Ready, Resumed, Ticket, WorkerConfig
 from shardrun.worker.work.base import Context, Work
 from shardrun.worker.work.file import FileWork
 
 
-def set_up(config: WorkerConfig) -> tuple[Context, str]:
+def set_up(config: WorkerConfig, journal: Callable[[PartsDone | Resumed], None]) -> tuple[Context, str]:
     """Return the worker's context, and the handler's own suffix, which `--suffix` replaces."""
     storage = open_output(config.out, not config.settings.no_fsync)
     source = replace(open_source(config.source, may_come_later=True), identity=config.source_identity)
@@ -30,7 +31,7 @@ def set_up(config: WorkerConfig) -> tuple[Context, str]:
     if handler.batch_size is not None and not (isinstance(handler.batch_size, int) and handler.batch_size > 0):
         raise UsageError(f"{name}.batch_size cannot be {handler.batch_size!r}: it must be 1 or more, or None.")
     handler.suffix = own_suffix if config.settings.suffix is None else config.settings.suffix
-    context = Context(config, handler, source, storage, outputs)
+    context = Context(config, handler, source, storage, outputs, journal)
     if config.settings.pieces and context.has_own_save:
         raise UsageError(
             f"{name} has a save(), and {config.settings.pieces} puts many results in one file. Return them instead."

@@ -12,6 +12,7 @@ import pytest
 
 from tests.job.tripwire import Tripwire
 from tests.lab import until
+from tests.scenarios import chaos
 
 GATED = """
 def work(path):
@@ -42,11 +43,22 @@ def start(lab):
     return start
 
 
-def assert_complete(lab, names):
+def look_afresh(lab):
     for folder in [Path(at) for at, _, _ in os.walk(lab.out)]:  # the test's own listings must not be old ones
         (folder / "nudge").touch()
         (folder / "nudge").unlink()
+
+
+def assert_complete(lab, names):
+    look_afresh(lab)
     lab.assert_complete(names)
+
+
+def test_every_row_once_under_random_kills_and_freezes(lab):
+    name = uuid.uuid4().hex[:8]
+    chaos.play(lab, [Path(os.environ[f"SHARED_{client}"], name) for client in "AB"])
+    look_afresh(lab)
+    assert (lab.files(), lab.drafts()) == (chaos.PIECES, [])
 
 
 def test_every_item_is_computed_exactly_once(lab, start):

@@ -71,7 +71,7 @@ def test_rows_are_beside_their_own_results(lab):
     lab.handler("def work(row):\n    return row['word'].upper() if row['id'] != '21' else 1 / 0")
     lab.run("--split", 10, code=1)
     page = report(lab)
-    assert len(page.samples()) == 12 and "t.csv, row 21" in page.text and "1 failed row" in page.text
+    assert len(page.samples()) == 12 and "t.csv, row 21" in page.text and "of 40 rows done" in page.text
     assert page.samples()["t.csv, row 31"].text == 'id: "31" word: "w31" W31'
     assert "ZeroDivisionError" in page.samples()["t.csv, row 21"].text
 

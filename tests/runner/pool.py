@@ -91,8 +91,8 @@ class ScriptedWorker:
     def read(self):
         return [Activity(ticket.id, ticket.id, -1, "predict") for ticket in self.in_call[:1]]
 
-    def tickets_in_calls(self):
-        return {ticket.id for ticket in self.in_call}
+    def in_calls(self):
+        return {ticket.id: -1 for ticket in self.in_call}
 
     def exit(self, status):
         if not self.gone:

@@ -21,7 +21,7 @@ def failed(number, at, rows=0):
 
 
 def crash(*suspects, item="", part=-1):
-    return Cause(Failure(item, "killed"), part, frozenset(suspects))
+    return Cause(Failure(item, "killed"), part, dict.fromkeys(suspects, part))
 
 
 def recorded(todo):
@@ -71,9 +71,24 @@ def test_a_ticket_that_may_not_have_run_is_not_blamed_the_first_time(policy, cau
     assert policy.health(0) is Health.DOUBTED
 
 
-def test_a_crash_in_a_piece_dooms_only_its_row(policy):
-    [again] = requeued(policy.on_crash(0, [ticket(1, piece="rows", alone=True)], crash(1, part=5), 1.0))
-    assert again.doomed == {5: "killed"}
+def test_a_row_is_doomed_only_once_it_has_run_by_itself_in_a_fresh_worker(policy):
+    [piece] = requeued(policy.on_crash(0, [ticket(1, piece="rows")], crash(1, part=5), 1.0))
+    assert (piece.alone, piece.singly, piece.doomed) == (True, 6, None)
+    policy.on_parts_done(1, ticket(2))
+    [piece] = requeued(policy.on_crash(1, [piece], crash(1, part=5), 2.0))
+    assert piece.doomed is None
+    policy.on_launch(1, "gpu1")
+    [piece] = requeued(policy.on_crash(1, [piece], crash(1, part=5), 3.0))
+    assert piece.doomed == {5: "killed"}
+
+
+def test_a_piece_fails_whole_only_if_a_fresh_worker_dies_in_none_of_its_rows(policy):
+    piece = ticket(1, piece="rows", alone=True)
+    policy.on_parts_done(0, piece)
+    [piece] = requeued(policy.on_crash(0, [piece], crash(1), 1.0))
+    policy.on_launch(0, "gpu0")
+    assert policy.on_crash(0, [piece], crash(1), 2.0) == []
+    assert policy.health(0) is Health.DOUBTED
 
 
 def test_a_piece_of_bad_rows_runs_again_to_be_published(policy):

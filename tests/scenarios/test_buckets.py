@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.lab import ECHO, until
+from tests.scenarios import chaos
 from tests.services.buckets import azure_server, bucket, gcs_server, only, s3_server  # noqa: F401
 from tests.storage.proxy import Proxy, ignore_condition, lose_reply, refuse
 
@@ -61,6 +62,13 @@ def cloud(lab, bucket):
 
 def status(lab):
     return json.loads(lab.command("status", lab.out, "--json").stdout)
+
+
+@not_on_the_mock
+def test_every_row_once_under_random_kills_and_freezes(lab, cloud):
+    chaos.play(lab, [lab.out])
+    assert cloud.files() == chaos.PIECES
+    assert cloud.bucket.keys("out/.shardrun/tmp/") == cloud.bucket.unfinished_uploads() == []
 
 
 @not_on_the_mock

@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.inputs.tables.test_dataset import LOGS, write
-from tests.scenarios.test_pieces import collected
 from tests.services.s3 import s3, s3_server  # noqa: F401
 
 EARLIER = Path(__file__).with_name("parquet_job_0.1.0")
@@ -28,7 +27,7 @@ def test_runs_that_choose_different_files_make_one_dataset(lab):
     options = ("--split", 5, "--keep", "shop")
     assert "Leaving out _temporary/0/year=x/a.parquet" in lab.run(*options, "--include", "*.parquet").stderr
     lab.run(*options)
-    records, rows = collected(lab), pq.read_table(lab.inp).to_pylist()
+    records, rows = lab.collected(), pq.read_table(lab.inp).to_pylist()
     assert [record["result"] for record in records] == rows
     assert [record["shop"] for record in records] == ["a/b", "07", "07"]
     lab.command("in", "listed", "--split", 5, "--files", "-", stdin="_temporary/0/year=x/a.parquet\n")
@@ -56,7 +55,7 @@ def test_a_dataset_in_a_bucket(lab, s3):
         s3.put(f"t/data/{path.relative_to(lab.inp)}", path.read_bytes())
     lab.handler("def work(row): return row")
     lab.command(f"{s3.url}/t/data", "out", "--split", 5)
-    assert [record["result"] for record in collected(lab)] == pq.read_table(lab.inp).to_pylist()
+    assert [record["result"] for record in lab.collected()] == pq.read_table(lab.inp).to_pylist()
     s3.put("t/" + LOGS["Apache Iceberg"], b"{}")
     assert "Apache Iceberg" in lab.command(f"{s3.url}/t/data/k=7", "other", "--split", 5, code=2).error
 
@@ -111,4 +110,4 @@ def test_a_job_of_the_first_release_goes_on_as_it_was_planned_and_says_so(lab):
     assert table["result"].to_pylist() == [1, 1, 1, 1, 2]
     lab.command("redo", "out", "--match", "_old.parquet", "--yes")
     lab.run(*options)
-    assert [record["item"] for record in collected(lab)] == ["k=1/a.parquet"] * 3 + ["k=2/b.parquet"]
+    assert [record["item"] for record in lab.collected()] == ["k=1/a.parquet"] * 3 + ["k=2/b.parquet"]

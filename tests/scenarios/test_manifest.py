@@ -129,9 +129,9 @@ def test_a_newer_format_is_refused_by_name(lab):
     lab.inputs(1)
     lab.handler()
     (lab.out / ".shardrun").mkdir(parents=True)
-    (lab.out / ".shardrun/job").write_text(json.dumps({"format": 2}))
+    (lab.out / ".shardrun/job").write_text(json.dumps({"format": 3}))
     for words in (["in", "out"], ["status", "out"], ["retry", "out"]):
-        assert "format 2" in lab.command(*words, code=2).error
+        assert "format 3" in lab.command(*words, code=2).error
 
 
 def test_redo_asks_first_and_removes_only_what_was_named(lab):

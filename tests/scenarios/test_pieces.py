@@ -26,13 +26,6 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def collected(lab, *options):
-    said = lab.command("collect", "out", "all.jsonl", *options).stderr
-    records = lines(lab.path / "all.jsonl")
-    assert f"Wrote {len(records):,} record" in said
-    return records
-
-
 def test_every_row_once_and_in_order_although_a_runner_is_killed(lab):
     lab.inputs({"big.csv": table(20_000)})
     lab.handler("""
@@ -58,7 +51,7 @@ def test_every_row_once_and_in_order_although_a_runner_is_killed(lab):
     expected = [
         {"item": "big.csv", "row": at, "id": f"{at:05}", "result": f'line one\nand "two", {at}'} for at in range(20_000)
     ]
-    assert collected(lab) == expected
+    assert lab.collected() == expected
 
 
 def test_a_planner_that_dies_is_taken_over(lab):
@@ -75,10 +68,10 @@ shardrun.cli.main()
     until(lambda: "Another runner is planning" in waiter.stderr)
     planner.signal(signal.SIGSTOP)
     waiter.wait()
-    assert [line["result"] for line in collected(lab)] == [f"{at:05}" for at in range(10)]
+    assert [line["result"] for line in lab.collected()] == [f"{at:05}" for at in range(10)]
 
 
-def test_a_bad_row_is_an_error_line_and_retry_redoes_only_its_piece(lab):
+def test_a_bad_row_is_an_error_line_and_retry_redoes_only_that_row(lab):
     lab.inputs({"t.csv": table(12) + "too,many,fields\r\n", "other.txt": "1\n2\n"})
     source = """
         def work(row):
@@ -91,8 +84,8 @@ def test_a_bad_row_is_an_error_line_and_retry_redoes_only_its_piece(lab):
             return number
     """
     lab.handler(source)
-    assert "3 lines" in lab.run("--split", 4, code=1).stderr
-    rows = [line for line in collected(lab) if line["item"] == "t.csv"]
+    assert "12 of 15 rows done, 3 failed" in lab.run("--split", 4, code=1).stderr
+    rows = [line for line in lab.collected() if line["item"] == "t.csv"]
     assert [line.get("result") for line in rows] == [0, 1, 2, 3, 4, None, None, 7, 8, 9, 10, 11, None]
     assert "SIGABRT" in rows[5]["error"]
     status = lab.status()
@@ -102,7 +95,7 @@ def test_a_bad_row_is_an_error_line_and_retry_redoes_only_its_piece(lab):
     lab.open_gate()
     before = len(lab.notes())
     lab.run("--split", 4, code=1)
-    assert len(lab.notes()) - before == 4
+    assert len(lab.notes()) - before == 2
     assert lab.status()["failed_rows"] == 1
 
 
@@ -125,7 +118,7 @@ def test_a_later_table_gets_a_further_plan_and_a_changed_one_is_refused(lab):
     lab.run("--split", 2)
     assert lab.files() == ["a.csv/part-00000.jsonl", "a.csv/part-00001.jsonl", "sub/b.tsv/part-00000.jsonl"]
     assert len(lab.notes()) == 4
-    lab.inputs({"a.csv": table(4)})
+    lab.inputs({"a.csv": table(2)})
     assert "a.csv has changed" in lab.run("--split", 2, code=2).error
 
 
@@ -138,7 +131,7 @@ def test_packs_hold_each_file_once_also_one_added_later(lab):
     lab.run("--pack", 1000)
     assert len(lab.files()) == 4
     assert sorted(lab.notes()) == sorted(names)
-    assert collected(lab) == [{"item": name, "result": {"text": ascii(name)}} for name in names]
+    assert lab.collected() == [{"item": name, "result": {"text": ascii(name)}} for name in names]
 
 
 def test_arrays_go_to_parquet(lab):
@@ -172,7 +165,7 @@ def test_archives_are_packs_and_a_damaged_one_fails_by_name(lab):
                 return [path.read_text() for path in batch]
     """)
     lab.run("--pack", 100, code=1)
-    *good, bad = collected(lab)
+    *good, bad = lab.collected()
     assert {line["item"]: line["result"] for line in good} == {
         "a.tar/x/1.txt": "x/1.txt",
         "a.tar/x/2.txt": "x/2.txt",
@@ -186,9 +179,9 @@ def test_collect_gives_each_file_in_order_and_keeps_formulas_as_text(lab, option
     names = lab.inputs(["=1+1.txt", "a.txt", "a/z.txt", "a0.txt", "bad.txt"])
     lab.handler("def work(path): return {'n': 1 // (path.stem != 'bad')}")
     lab.run("--limit", 2, *options)
-    assert len(collected(lab, "--partial")) == 2
+    assert len(lab.collected("--partial")) == 2
     lab.run(*options, code=1)
-    records = collected(lab)
+    records = lab.collected()
     assert [record["item"] for record in records] == names
     assert [record.get("result") for record in records] == [{"n": 1}] * 4 + [None]
     lab.command("collect", "out", "all.csv")
@@ -258,7 +251,7 @@ def test_a_file_that_cannot_be_looked_at_is_one_line_of_its_pack(lab):
     (lab.inp / "loop").symlink_to("loop")
     lab.handler()
     lab.run("--pack", 5, code=1)
-    assert ["error" in line for line in collected(lab)] == [False, True, False]
+    assert ["error" in line for line in lab.collected()] == [False, True, False]
 
 
 def test_follow_refuses_a_later_input_with_an_earlier_ones_output_name(lab):
@@ -283,7 +276,7 @@ def test_keep_is_refused_for_a_column_that_no_row_has(lab):
     assert "t.jsonl: There is no column 'txt'" in lab.run("--split", 2, "--keep", "txt", code=2).error
     assert "u.txt is read as plain lines" in lab.run("--split", 2, "--keep", "id", code=2).error
     lab.run("--split", 2, "--keep", "id", "--exclude", "u.txt")
-    assert [line["id"] for line in collected(lab)] == [None, None, 7]
+    assert [line["id"] for line in lab.collected()] == [None, None, 7]
 
 
 def test_a_kept_value_is_the_tables_own_whatever_the_handler_does_to_the_row(lab):
@@ -291,7 +284,7 @@ def test_a_kept_value_is_the_tables_own_whatever_the_handler_does_to_the_row(lab
     pyarrow.parquet.write_table(pyarrow.table({"tags": [["a", "b"]], "hash": [b"\xff"]}), lab.inp / "t.parquet")
     lab.handler("def work(row): return row['tags'].pop()")
     lab.run("--split", 2, "--keep", "tags", "--keep", "hash")
-    assert collected(lab) == [{"item": "t.parquet", "row": 0, "tags": ["a", "b"], "hash": "/w==", "result": "b"}]
+    assert lab.collected() == [{"item": "t.parquet", "row": 0, "tags": ["a", "b"], "hash": "/w==", "result": "b"}]
 
 
 @pytest.mark.parametrize(("name", "option"), [("loop.csv", "--split"), ("loop.tar", "--pack")])
@@ -327,12 +320,12 @@ def test_a_table_without_outputs_may_change(lab):
     lab.command("retry", "out")
     lab.inputs({"t.csv": "id,text\n1,a\n"})
     lab.run("--split", 2)
-    assert [line["result"] for line in collected(lab)] == ["a"]
+    assert [line["result"] for line in lab.collected()] == ["a"]
     lab.inputs({"t.csv": "id,text\n1,x\n2,y\n3,z\n"})
     assert "redo --match" in lab.run("--split", 2, code=2).error
     lab.command("redo", "out", "--match", "t.csv", "--yes")
     lab.run("--split", 2)
-    assert [line["result"] for line in collected(lab)] == ["x", "y", "z"]
+    assert [line["result"] for line in lab.collected()] == ["x", "y", "z"]
 
 
 def test_a_cut_off_archive_can_be_replaced_and_a_finished_one_cannot(lab):
@@ -343,7 +336,7 @@ def test_a_cut_off_archive_can_be_replaced_and_a_finished_one_cannot(lab):
     lab.command("retry", "out")
     lab.run("--pack", 5)
     assert lab.files() == [f"pack-0000{at}.jsonl" for at in range(3)]
-    assert collected(lab) == [{"item": item, "result": 1} for item in ("a.zip/1", "b.zip/2", "c.zip/3")]
+    assert lab.collected() == [{"item": item, "result": 1} for item in ("a.zip/1", "b.zip/2", "c.zip/3")]
     lab.inputs({"a.zip": zipped("1", "4")})
     assert "a.zip has changed" in lab.run("--pack", 5, code=2).error
 
@@ -355,7 +348,7 @@ def test_include_chooses_archives_or_members_and_never_leaves_an_empty_pack(lab)
     assert ("holds no file that matches *.jpeg" in run.stderr, lab.status()["done"]) == (True, 0)
     lab.command("retry", "out")
     lab.run("--pack", 5, "--include", "train-*", "--include", "*.jpg")
-    assert [line["item"] for line in collected(lab)] == ["train-0.zip/1.jpg", "train-1.zip/1.jpg"]
+    assert [line["item"] for line in lab.collected()] == ["train-0.zip/1.jpg", "train-1.zip/1.jpg"]
     lab.run("--pack", 5, "--include", "val-*")
     assert [line["item"] for line in lines(lab.out / "pack-00002.jsonl")] == ["val-0.zip/1.jpg", "val-0.zip/1.cls"]
 
@@ -368,7 +361,7 @@ def test_collect_never_replaces_the_input(lab, source):
     assert "is in the job's input" in lab.command("collect", "out", "in/t.csv", code=2).error
     assert (lab.inp / "t.csv").read_text() == "id,text\n1,a\n"
     (lab.path / "all.jsonl").write_text("an earlier collection")
-    assert [line["result"] for line in collected(lab)] == [1]
+    assert [line["result"] for line in lab.collected()] == [1]
 
 
 def test_a_suffix_that_no_piece_can_have_is_refused(lab):

@@ -1,10 +1,12 @@
 """Read the files in a tar or zip archive one after another, without unpacking it."""
 
+import itertools
 import stat
 import struct
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import BinaryIO, Self
 
 from shardrun.errors import ItemError, printable
@@ -16,11 +18,12 @@ ARCHIVE_GLOBS = ("*.tar", "*.tgz", *(f"*.tar{suffix}" for suffix in streams.COMP
 MAX_MEMBER_BYTES = 1 << 30
 
 Member = tuple[str, bytes | ItemError]
+_Unread = tuple[str, Callable[[], bytes | ItemError]]
 _ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 
 
-def read_members(file: BinaryIO, name: str, wanted: Callable[[str], bool]) -> Iterator[Member]:
-    """Yield the path and content of each wanted regular file, in the archive's order.
+def read_members(file: BinaryIO, name: str, wanted: Callable[[str], bool], skip: int = 0) -> Iterator[Member]:
+    """Yield the path and content of each wanted regular file but the first `skip`, in the archive's order.
 
     A member that cannot be read has an `ItemError` as its content. If members may be missing, one is raised.
     """
@@ -32,7 +35,8 @@ def read_members(file: BinaryIO, name: str, wanted: Callable[[str], bool]) -> It
     is_zip = streams.peek(file, 4) in (_ZIP_START, _ZIP_END)
     name = printable(name)
     with streams.reporting_damage(name, tarfile.TarError, zipfile.BadZipFile):
-        yield from (_read_zip if is_zip else _read_tar)(file, name, is_wanted)
+        members = (_list_zip if is_zip else _list_tar)(file, name, is_wanted)
+        yield from ((path, read()) for path, read in itertools.islice(members, skip, None))
 
 
 def _tidy(path: str) -> str:
@@ -72,7 +76,7 @@ def _strict_headers(name: str) -> type[tarfile.TarInfo]:
     return Header
 
 
-def _read_tar(file: BinaryIO, name: str, wanted: Callable[[str], bool]) -> Iterator[Member]:
+def _list_tar(file: BinaryIO, name: str, wanted: Callable[[str], bool]) -> Iterator[_Unread]:
     kind = streams.compression(file)
     stream = streams.unpacked(file, kind)
     # Reading on past zeros finds the rest of archives joined with `cat`, and reaches a compressed file's checksum.
@@ -87,12 +91,12 @@ def _read_tar(file: BinaryIO, name: str, wanted: Callable[[str], bool]) -> Itera
             if member.islnk() or member.issym():
                 _skip_link(name, path)
             elif member.isreg() and member.size > MAX_MEMBER_BYTES:
-                yield path, _too_large(name, path)
+                yield path, partial(_too_large, name, path)
             elif member.isreg() and (content := archive.extractfile(member)):
-                yield path, content.read()
+                yield path, content.read
 
 
-def _read_zip(file: BinaryIO, name: str, wanted: Callable[[str], bool]) -> Iterator[Member]:
+def _list_zip(file: BinaryIO, name: str, wanted: Callable[[str], bool]) -> Iterator[_Unread]:
     stated = _stated_count(file)
     try:
         archive = zipfile.ZipFile(streams.buffered(file))
@@ -111,7 +115,7 @@ def _read_zip(file: BinaryIO, name: str, wanted: Callable[[str], bool]) -> Itera
             if stat.S_ISLNK(member.external_attr >> 16):
                 _skip_link(name, path)
             else:
-                yield path, _zip_content(archive, member, name, path)
+                yield path, partial(_zip_content, archive, member, name, path)
 
 
 def _stated_count(file: BinaryIO) -> int | None:

@@ -1,5 +1,6 @@
 """Take things out of a job, so that the next run does them again: `retry` and `redo`."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,28 +10,31 @@ from shardrun.errors import UsageError
 from shardrun.inputs.follow import signature
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.source import Source
+from shardrun.inputs.split.splitter import describe_part
+from shardrun.job.ops.retry_rows import RowRetry
 from shardrun.job.ops.status import read_failures
 from shardrun.job.output_index import OwnFolders, inputs_by_output, lost_names
 from shardrun.job.output_kinds import outputs_of
-from shardrun.job.pieces.outputs import FORMATS, ErrorNote, PieceOutputs, read_errors
-from shardrun.job.pieces.plans import Plans
+from shardrun.job.pieces.notes import ErrorNote
+from shardrun.job.pieces.outputs import FORMATS, PieceOutputs
+from shardrun.job.pieces.plans import Planned, by_piece
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.claims import Claims
 from shardrun.job.protocol.completion import await_outputs, mark_incomplete
 from shardrun.job.protocol.heartbeat import new_runner_id
 from shardrun.job.protocol.in_place import forget_empty_result
-from shardrun.job.protocol.manifest import Manifest
+from shardrun.job.protocol.manifest import Manifest, upgrade_format
 from shardrun.job.protocol.outputs import Survey
 from shardrun.job.protocol.peers import Peers
 from shardrun.job.protocol.selection import Selection
-from shardrun.storage import RetryingStorage, join, open_input
+from shardrun.storage import RetryingStorage, join, open_input, split
 from shardrun.util.logs import log
 
 
 @dataclass(frozen=True)
 class Retried:
     items: int
-    pieces: int
+    rows: int
 
 
 class Reset:
@@ -45,12 +49,8 @@ class Reset:
         self._mirrors = set(selection.mirrors) if selection else None
 
     def retry(self, match: Globs) -> Retried:
-        """Forget failures, and remove the pieces that hold errors."""
-        notes = read_errors(self._storage, fresh=True)
-        notes = [note for note in notes if not match or any(map(match.match_with_folders, self._suspects(note)))]
-        if notes:
-            self.remove([note.output for note in notes])
-            self._storage.map(self._storage.remove, [note.key for note in notes])
+        """Forget failures, and the errors in pieces."""
+        rows = self._retry_rows(self._outputs, match) if isinstance(self._outputs, PieceOutputs) else 0
         claims, count = Claims(self._storage, self._outputs, self._peers, self._id), 0
         for folder, survey in self._walk():
             self._outputs.sweep(folder, survey)
@@ -67,17 +67,45 @@ class Reset:
                         self._storage.remove(layout.placeholder(output, number))
                 self._storage.remove(layout.failure_record(output))
                 count += 1
-        return Retried(count, len(notes))
+        return Retried(count, rows)
+
+    def _retry_rows(self, outputs: PieceOutputs, match: Globs) -> int:
+        def matches(*names: str) -> bool:
+            return not match or any(map(match.match_with_folders, names))
+
+        def is_chosen(piece: str, name: str) -> bool:
+            entry = self._planned.get(piece)
+            return matches(
+                name, *(piece + ending for ending in FORMATS), *(entry.inputs if entry and entry.stamp else ())
+            )
+
+        rows, surveys = RowRetry(self._storage, outputs, is_chosen), dict(self._walk())
+        saved = {join(at, name): some for at, survey in surveys.items() for name, some in survey.checkpoints.items()}
+        begun = [
+            each for each in saved if each in self._planned and split(each)[1] not in surveys[split(each)[0]].names
+        ]
+        notes = [note for note in outputs.notes.errors(fresh=True) if matches(*self._suspects(note))]
+        begun = [piece for piece in begun if outputs.checkpoints.tally(piece, max(saved[piece])).failed]
+        if begun:  # a runner that is at work on one would publish its errors all the same
+            self.require_no_runner()
+        with self._changing([note.output for note in notes]):
+            count = sum(rows.reopen(piece, self._planned[piece]) for piece in begun)
+            if notes:
+                upgrade_format(self._storage, self._id)
+            # One at a time, since each holds a whole piece in memory.
+            return count + sum(rows.take_back(n, self._planned.get(n.output), saved.get(n.output, [])) for n in notes)
 
     def _suspects(self, note: ErrorNote) -> list[str]:
         """Names to match a piece's errors by. If its note omits some errors, any of its inputs may have failed."""
         unlisted = self._inputs.get(note.output, []) if note.count > len(note.lines) else []
-        return [note.file, *(line["item"] for line in note.lines), *unlisted]
+        rows = (describe_part(line | {"keep": {}}) for line in note.lines)
+        return [note.file, *(line["item"] for line in note.lines), *rows, *unlisted]
 
     def outputs(self) -> Iterator[str]:
-        """Every output, in order."""
+        """Every output, in order. A piece counts once it is begun."""
         for folder, survey in self._walk():
-            names = (name for name in survey.names.difference(survey.folders) if name[0] != ".")
+            begun = (*survey.checkpoints, *survey.claims) if self.manifest.has_pieces else ()
+            names = (name for name in survey.names.union(begun).difference(survey.folders) if name[0] != ".")
             yield from (join(folder, name) for name in sorted(names) if name.endswith(self.manifest.naming.suffix))
 
     def matching(self, match: Globs) -> list[str]:
@@ -103,18 +131,21 @@ class Reset:
     def _made_from(self, source: Source) -> Iterator[tuple[str, list[str]]]:
         """Pair outputs with their inputs. A table or an archive that changed is refused by a run, so is left out."""
         if self.manifest.has_pieces:
-            yield from ((entry.pieces[0], entry.inputs) for entry in Plans(self._storage).read_new() if not entry.stamp)
+            yield from ((piece, entry.inputs) for piece, entry in self._planned.items() if not entry.stamp)
             return
         for folder, found in inputs_by_output(self.manifest, source, self._storage):
             for output in found.keys() & self._outputs.survey(folder).names:
                 yield join(folder, output), [join(folder, name) for name in found[output]]
 
     @cached_property
+    def _planned(self) -> dict[str, Planned]:
+        return by_piece(self._storage)
+
+    @cached_property
     def _inputs(self) -> dict[str, list[str]]:
         """Inputs by output, where the output's name doesn't show them."""
         if self.manifest.has_pieces:
-            planned = ((entry, entry.inputs) for entry in Plans(self._storage).read_new())
-            return {join(entry.folder, name): inputs for entry, inputs in planned for name in entry.pieces}
+            return {piece: entry.inputs for piece, entry in self._planned.items()}
         try:
             return lost_names(self.manifest, self._storage)
         except UsageError as error:
@@ -134,10 +165,24 @@ class Reset:
             )
 
     def remove(self, outputs: list[str]) -> None:
-        self.require_no_runner()
-        try:
-            await_outputs(self._storage, self._id, outputs)
+        with self._changing(outputs):
+            if isinstance(self._outputs, PieceOutputs):
+                # First, or an interruption would leave results that the next run starts from.
+                self._outputs.remove_checkpoints(outputs)
             self._storage.map(self._remove_output, outputs)
+            if isinstance(self._outputs, PieceOutputs):
+                self._outputs.notes.forget(outputs)
+                self._outputs.remove_placeholders(outputs)
+
+    @contextlib.contextmanager
+    def _changing(self, outputs: list[str]) -> Iterator[None]:
+        """Within this, these outputs may be removed."""
+        if outputs:
+            self.require_no_runner()
+        try:
+            if outputs:
+                await_outputs(self._storage, self._id, outputs)
+            yield
         finally:
             self._storage.retry(self._storage.raw.discard_draft, f"{layout.DRAFTS}/{self._id}")
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardrun.errors import ItemError, ShardrunError, UsageError
-from shardrun.formats import piece_file
 from shardrun.formats.column_types import decode_types
 from shardrun.formats.export import InputTypes, can_decode, decode_output
 from shardrun.inputs.source import open_source
@@ -15,7 +14,7 @@ from shardrun.inputs.split.tables.transaction_logs import TransactionLogs
 from shardrun.job.output_index import OwnFolders, lost_names
 from shardrun.job.output_kinds import outputs_of
 from shardrun.job.pieces.outputs import PieceOutputs
-from shardrun.job.pieces.plans import Planned, Plans, number_of
+from shardrun.job.pieces.plans import Plans
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.protocol.manifest import Manifest
@@ -104,19 +103,21 @@ def _from_pieces(storage: RetryingStorage, manifest: Manifest) -> Iterator[Resul
         survey = surveys[entry.folder] = surveys.get(entry.folder) or outputs.survey(entry.folder)
         start = {"item": entry.inputs[0]} if entry.table else {}
         unchecked += entry.inputs if entry.is_lone_parquet and survey.names else ()
-        for name in entry.pieces:
-            output = join(entry.folder, name)
-            if name in survey.names and (file := outputs.file_of(output)):
+        for output in entry.pieces:
+            if (name := split(output)[1]) in survey.names and (file := outputs.file_of(output)):
                 try:
-                    with storage.retry(storage.raw.open, file) as opened:
-                        yield from (start | line for line in piece_file.read_piece_file(opened, file))
+                    yield from (start | line for line in outputs.lines(file))
                 except ItemError as error:
                     raise UsageError(
                         f"{file}: {error}\nRemove it with `shardrun redo --match`, and run the job again."
                     ) from None
             elif name in survey.failures:
                 error_text = Failure.decode(storage.peek(layout.failure_record(output)), output).error
-                yield from (start | key | {"error": error_text} for key in _keys(entry, name))
+                yield from (start | line | {"error": error_text} for line in entry.splitter(output).outline())
+            elif name in survey.checkpoints:
+                yield from (
+                    start | line for _, line in sorted(outputs.checkpoints.read(output, entry.id).lines.items())
+                )
     if unchecked:
         _warn_of_stray_rows(unchecked, manifest.input)
 
@@ -133,11 +134,3 @@ def _warn_of_stray_rows(names: list[str], location: str) -> None:
         logs = TransactionLogs(open_source(location).storage)
         if table := next(filter(None, (logs.table_of(split(name)[0]) for name in names)), None):
             log.warning("%s Such rows may be among these results.", table.problem)
-
-
-def _keys(entry: Planned, name: str) -> Iterator[Result]:
-    """The "row" or "item" of each line of a piece that failed as a whole."""
-    if entry.table:
-        piece = entry.table.piece(number_of(name))
-        return ({"row": row} for row in range(piece.first_row, piece.first_row + piece.rows))
-    return ({"item": item} for item in entry.inputs)

@@ -9,7 +9,7 @@ from typing import Any
 from shardrun.job.ops import bottleneck
 from shardrun.job.output_index import OwnFolders
 from shardrun.job.output_kinds import outputs_of
-from shardrun.job.pieces.outputs import read_errors
+from shardrun.job.pieces.counting import Census, count_rows
 from shardrun.job.protocol import layout, local_lock
 from shardrun.job.protocol.completion import unfinished
 from shardrun.job.protocol.failures import Failure
@@ -73,27 +73,43 @@ def read_status(storage: RetryingStorage) -> dict[str, Any]:
     total = max(sum(counts.values()), *known, *scanning, 0)
     left = total - counts["done"] - counts["failed"]
     rate = sum(beat.items_per_second for beat in alive.values())
-    bad_rows = read_errors(storage, selection) if manifest.has_pieces else []
+    rows = _count_rows(storage, selections) if manifest.has_pieces else None
+    rows_rate = sum(beat.rows_per_second for beat in alive.values())
+    eta = left / rate if rate else None
+    if rows and rows.total and rows_rate:
+        eta = max(0, rows.total - rows.done - rows.failed) / rows_rate
     oldest = min(((since, output) for output, since in running if since), default=None)
     return {
         "model": manifest.title,
         "total": total,
         **counts,
         "pending": total - sum(counts.values()),
-        "failed_rows": sum(note.count for note in bad_rows),
+        "failed_rows": rows.error_lines if rows else 0,
+        "unit": manifest.unit,
+        "rows": rows and {"total": rows.total, "done": rows.done, "failed": rows.failed},
         "scanning": bool(scanning),
         "complete": left == 0 and not scanning and is_closed,
         "unfinished_runs": [
             each.explain(storage.location) for each in others if each.selection.filter != latest.filter
         ],
         "items_per_second": round(rate, 4),
-        "eta_seconds": 0.0 if left == 0 else round(left / rate, 1) if rate else None,
+        "rows_per_second": rows and round(rows_rate, 4),
+        "eta_seconds": 0.0 if left == 0 else eta and round(eta, 1),
         **_diagnose(runners),
         "oldest_claim": oldest and {"output": oldest[1], "seconds": round(max(0.0, time.time() - oldest[0]), 1)},
         "runners": [_describe(each) for each in runners],
-        "failures": [asdict(each) for each in read_failures(storage, found.failed)]
-        + [line for note in bad_rows for line in note.lines],
+        "failures": [asdict(each) for each in read_failures(storage, found.failed)] + (rows.errors if rows else []),
     }
+
+
+def _count_rows(storage: RetryingStorage, selections: list[Selection]) -> Census:
+    if all(each.sizes for each in selections):
+        return count_rows(storage, {piece: size for each in selections for piece, size in each.sizes.items()})
+    from shardrun.job.pieces.plans import Plans  # a selection of format 1, or from before the pieces were planned
+
+    folders = {folder for each in selections for folder in each.folders}
+    entries = (entry for entry in Plans(storage).read_new() if entry.folder in folders or not folders)
+    return count_rows(storage, {piece: size for entry in entries for piece, size in entry.sizes.items()})
 
 
 def _together(selections: list[Selection]) -> Selection:
@@ -188,6 +204,8 @@ def _describe(sighting: RunnerStatus) -> dict[str, Any]:
         "done": beat.done,
         "failed": beat.failed,
         "items_per_second": beat.items_per_second if sighting.is_alive else 0.0,
+        "rows_done": beat.rows_done,
+        "rows_per_second": beat.rows_per_second if sighting.is_alive else 0.0,
         "silent_seconds": round(sighting.silent_for, 1),
         **{name: beat.details.get(name) for name in ("scheduler", "job", "task")},
         "gpus": beat.details.get("gpus", {}),

@@ -1,1 +1,1 @@
-"""`--split` and `--pack` in OUT: their plans and their outputs."""
+"""`--split` and `--pack` in OUT: their plans, outputs, checkpoints and notes."""

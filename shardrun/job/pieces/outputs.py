@@ -1,17 +1,21 @@
-"""The outputs of `--split` and `--pack`: pieces, each holding many results, and notes of the errors in them."""
+"""The outputs of `--split` and `--pack`: pieces, each holding many results."""
 
-import re
-from dataclasses import asdict, dataclass
-from typing import Any
+import contextlib
+import io
+from collections.abc import Callable, Iterator
 
+from shardrun.errors import ShardrunError
+from shardrun.formats import piece_file
+from shardrun.formats.piece_file import Line
+from shardrun.job.pieces.checkpoint_writer import CheckpointWriter
+from shardrun.job.pieces.checkpoints import Checkpoints
+from shardrun.job.pieces.notes import ERRORS_NOTED, PIECE_FILE, ErrorNote, Notes
 from shardrun.job.protocol import layout
+from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.outputs import Outputs, Survey
-from shardrun.job.protocol.selection import Selection
-from shardrun.storage import RetryingStorage, split
+from shardrun.storage import RetryingStorage, join, split
 
 FORMATS = (".jsonl", ".parquet")
-_PIECE = re.compile(r"((?:part|pack)-[0-9]{5,})\.(?:jsonl|parquet)")
-_LINES_NOTED = 100
 
 
 class PieceOutputs(Outputs):
@@ -22,19 +26,44 @@ class PieceOutputs(Outputs):
 
     def __init__(self, storage: RetryingStorage, runner: str) -> None:
         super().__init__(storage, runner)
+        self.notes = Notes(storage, runner)
+        self.checkpoints = Checkpoints(storage, runner)
+        self.writer = CheckpointWriter(storage, self.checkpoints, self._exists_by_now)
         self._format: str | None = None
 
     def survey(self, folder: str, fresh: bool = False) -> Survey:
         survey = super().survey(folder, fresh)
-        survey.names = {found[1] for name in survey.names if (found := _PIECE.fullmatch(name))}
+        for each in filter(None, map(layout.CHECKPOINT.fullmatch, survey.names)):
+            survey.checkpoints.setdefault(each["stem"], []).append(int(each["number"]))
+        survey.names = {found[1] for name in survey.names if (found := PIECE_FILE.fullmatch(name))}
         return survey
+
+    def sweep(self, folder: str, survey: Survey) -> None:
+        super().sweep(folder, survey)
+        for name in sorted(survey.names.intersection(survey.checkpoints)):
+            output = join(folder, name)
+            if (file := self.file_of(output)) and self.checkpoints.are_void(output, file):
+                self.checkpoints.remove(output, survey.checkpoints.pop(name))
 
     def exists(self, output: str) -> bool:
         return self.file_of(output) is not None
 
+    def _exists_by_now(self, output: str) -> bool:
+        self._storage.raw.refresh(split(output)[0])  # NFS remembers, from the claim, that the name was free
+        return self.exists(output)
+
     def file_of(self, output: str) -> str | None:
         names = (output + extension for extension in ((self._format,) if self._format else FORMATS))
         return next((name for name in names if self._storage.exists(name)), None)
+
+    def lines(self, file: str) -> Iterator[Line]:
+        with self._storage.retry(self._storage.raw.open, file) as opened:
+            yield from piece_file.read_piece_file(opened, file)
+
+    def vacate(self, output: str) -> None:
+        """Leave the finished lines for the piece's next owner. If OUT takes no more, the claim must still go."""
+        with contextlib.suppress(ShardrunError):
+            self.writer.close(output)
 
     def agree_on_format(self, suits: str) -> str:
         if self._format is None:
@@ -45,47 +74,36 @@ class PieceOutputs(Outputs):
             self._format = agreed if agreed in FORMATS else suits
         return self._format
 
-    def note_errors(self, output: str, size: int, lines: list[dict[str, Any]]) -> None:
-        """Before publishing a piece of `size` bytes, say which of its lines are errors.
-
-        Another runner's version of the piece may be published instead. The size tells which note is valid.
-        """
+    def publish_piece(self, claim: Claim, data: bytes, errors: list[Line], describe: Callable[[Line], Line]) -> None:
+        """Note the piece's error lines, as `describe` gives them, and publish it."""
         assert self._format
-        note = ErrorNote(output, output + self._format, size, len(lines), lines[:_LINES_NOTED])
-        self._storage.put(layout.draft(self._runner, output), note.key, layout.dump(asdict(note)))
+        storage, file = self._storage, claim.output + self._format
+
+        def note(errors: list[Line]) -> ErrorNote:
+            return ErrorNote(claim.output, file, len(data), len(errors), list(map(describe, errors[:ERRORS_NOTED])))
+
+        has_noted = self.notes.write(note(errors))
+        draft = layout.draft(self._runner, claim.output)
+        storage.retry(storage.raw.write_draft, draft, data)
+        if not self.publish(draft, claim.output, claim.number) and has_noted:  # we may have replaced the winner's note
+            theirs = storage.read(file) or b""
+            lines = piece_file.read_piece_file(io.BytesIO(theirs), file) if len(theirs) == len(data) else ()
+            self.notes.write(note([line for line in lines if "error" in line]))
+
+    def remove_checkpoints(self, outputs: list[str]) -> None:
+        found = [(output, survey.checkpoints.get(name, ())) for output, name, survey in self.look_at(outputs)]
+        self._storage.map(lambda pair: self.checkpoints.remove(*pair), found)
+
+    def remove_placeholders(self, outputs: list[str]) -> None:
+        """Only for one who knows that no runner lives."""
+        found = ((output, survey.claims.get(name, ())) for output, name, survey in self.look_at(outputs))
+        self._storage.map(self._storage.remove, [layout.placeholder(each, at) for each, some in found for at in some])
+
+    def look_at(self, outputs: list[str]) -> Iterator[tuple[str, str, Survey]]:
+        """Yield each piece, its name in its folder, and a current survey of that."""
+        surveys = dict(self.survey_each(sorted({split(output)[0] for output in outputs}), fresh=True))
+        return ((output, split(output)[1], surveys[split(output)[0]]) for output in outputs)
 
     def _install(self, draft: str, output: str) -> bool:
         assert self._format
         return super()._install(draft, output + self._format)
-
-
-@dataclass(frozen=True)
-class ErrorNote:
-    output: str
-    file: str
-    size: int
-    count: int
-    lines: list[dict[str, Any]]
-    """The first of them, each with "item" and "error", and "row" in a table."""
-
-    @property
-    def key(self) -> str:
-        return f"{layout.ROW_ERRORS}/{layout.digest(self.output)}-{self.size}"
-
-
-def read_errors(storage: RetryingStorage, selection: Selection | None = None, fresh: bool = False) -> list[ErrorNote]:
-    """Return the notes of the published pieces that hold errors."""
-    folders = set(selection.folders) if selection else None
-
-    def read(name: str) -> ErrorNote | None:
-        try:
-            note = ErrorNote(**(layout.parse(storage.peek(f"{layout.ROW_ERRORS}/{name}")) or {}))
-        except TypeError:
-            return None
-        if not _PIECE.fullmatch(split(note.file)[1]) or not layout.is_inside(note.file):
-            return None
-        selected = folders is None or split(note.file)[0] in folders
-        return note if selected and (info := storage.info(note.file)) and info.size == note.size else None
-
-    notes = storage.map(read, storage.list(layout.ROW_ERRORS, fresh).files)
-    return sorted(filter(None, notes), key=lambda note: note.file)

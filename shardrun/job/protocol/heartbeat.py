@@ -44,6 +44,10 @@ class Beat:
     done: int = 0
     failed: int = 0
     items_per_second: float = 0.0
+    rows_done: int | None = None
+    """Where the items are pieces: the rows or files in them."""
+    rows_failed: int = 0
+    rows_per_second: float = 0.0
     started: float = 0.0
     """The runner's own wall clock, never compared with another's by the protocol."""
     seconds: float = 0.0

@@ -1,4 +1,4 @@
-"""Where everything in an OUT folder lives, and what it is called. This is format 1."""
+"""Where everything in an OUT folder lives, and what it is called."""
 
 import hashlib
 import json
@@ -12,7 +12,8 @@ from typing import Any
 from shardrun.errors import UsageError
 from shardrun.storage import join, split
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that is known. It adds only to jobs of pieces, so a job of files is still written as format 1."""
 
 HOME = ".shardrun"
 JOB = f"{HOME}/job"
@@ -27,9 +28,12 @@ EMPTY_RESULTS = f"{HOME}/empty"
 PLANS = f"{HOME}/plans"
 PIECE_FORMAT = f"{HOME}/piece-format"
 ROW_ERRORS = f"{HOME}/errors"
+SIZES = f"{HOME}/sizes"
+CONTENTS = f"{HOME}/contents"
 
 MARKER = re.compile(r"\.(?P<stem>.+)\.(?:claim(?P<number>[1-9][0-9]*)?|(?P<failed>failed))", re.DOTALL)
 """A placeholder's or a failure record's name."""
+CHECKPOINT = re.compile(r"\.(?P<stem>(?:part|pack)-[0-9]+)\.checkpoint(?P<number>[1-9][0-9]*)")
 
 _LONGEST_STEM = 243  # with its dot and ".claim99999", the 255 bytes that a name may have
 _chance = random.Random()  # not the shared one, which a handler may seed alike in every worker
@@ -50,6 +54,10 @@ def placeholder(output: str, number: int = 1) -> str:
 
 def failure_record(output: str) -> str:
     return _marker(output, "failed")
+
+
+def checkpoint(piece: str, number: int) -> str:
+    return _marker(piece, f"checkpoint{number}")
 
 
 def _marker(output: str, kind: str) -> str:

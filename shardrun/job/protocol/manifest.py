@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
 from shardrun._version import __version__
@@ -27,12 +27,17 @@ class Manifest:
     include: list[str] = field(default_factory=list)
     input: str = ""
     """Where the runner that wrote this saw IN. `collect`, `redo` and `report` look there; a run never does."""
-    format: int = layout.FORMAT
+    format: int = 1
     written_by: str = __version__
 
     @property
     def has_pieces(self) -> bool:
         return bool(self.shape.get("split") or self.shape.get("pack"))
+
+    @property
+    def unit(self) -> str:
+        """What people count in this job."""
+        return "row" if self.shape.get("split") else "file" if self.shape.get("pack") else "item"
 
     @property
     def naming(self) -> Naming:
@@ -51,8 +56,14 @@ class Manifest:
         words = [fact["text"] for label, fact in self.model.items() if label.startswith("word ")]
         return shlex.join(words) if words else self.model["model"]["text"]
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether older releases take the job for one of theirs, although they would misread its checkpoints."""
+        return self.has_pieces and self.format < layout.FORMAT
+
     def encode(self) -> bytes:
-        return layout.dump({"format": self.format} | asdict(self))
+        current = replace(self, format=layout.FORMAT) if self.is_outdated else self
+        return layout.dump({"format": current.format} | asdict(current))
 
     @classmethod
     def read(cls, storage: RetryingStorage) -> Self | None:
@@ -62,7 +73,7 @@ class Manifest:
         record = layout.parse(data) or {}
         if isinstance(version := record.get("format"), int) and version > layout.FORMAT:
             raise UsageError(
-                f"{storage.location} is in format {version}, and shardrun {__version__} knows only format "
+                f"{storage.location} is in format {version}, and shardrun {__version__} knows only formats up to "
                 f"{layout.FORMAT}.\nUpgrade shardrun."
             )
         if not (isinstance(record.get("shape"), dict) and isinstance(record.get("model"), dict) and version):
@@ -109,6 +120,12 @@ class Manifest:
                     yield label
             elif label not in ("task", "weights"):
                 yield label
+
+
+def upgrade_format(storage: RetryingStorage, runner: str) -> None:
+    """Call this before writing anything that format 1 lacks."""
+    if (manifest := Manifest.read(storage)) and manifest.is_outdated:
+        storage.put(layout.draft(runner, layout.JOB), layout.JOB, manifest.encode(), replace=True)
 
 
 def _setting(name: str, value: Any) -> str:

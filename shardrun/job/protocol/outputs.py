@@ -18,6 +18,8 @@ class Survey:
     failures: set[str] = field(default_factory=set)
     foreign: set[str] = field(default_factory=set)
     """Outputs that another program has claimed in place."""
+    checkpoints: dict[str, list[int]] = field(default_factory=dict)
+    """Of pieces, with their numbers."""
 
     def finished(self) -> dict[str, str]:
         """Map the stems of placeholders and failure records to their outputs, where those exist."""
@@ -69,7 +71,7 @@ class Outputs:
         return True
 
     def vacate(self, output: str) -> None:
-        """Undo `occupy`."""
+        """Called before a claim is given up: undo `occupy`."""
 
     def publish(self, draft: str, output: str, number: int) -> bool:
         """Make a flushed draft the output, and end claim `number`. Return False if another result was there first."""

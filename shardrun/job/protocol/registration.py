@@ -49,7 +49,7 @@ class Registration:
             updated = own
         else:
             updated = replace(recorded, source=own.source, suffix=own.suffix, include=own.include)
-        if updated != recorded:
+        if updated != recorded or recorded.is_outdated:
             self._storage.put(draft, layout.JOB, updated.encode(), replace=True)
 
     def _objection(self, recorded: Manifest, own: Manifest) -> UsageError | None:
@@ -74,7 +74,8 @@ class Registration:
                 self._storage.remove(layout.failure_record(join(folder, stem)))
         for key in (layout.COMPLETE, layout.SELECTION, layout.PIECE_FORMAT):
             self._storage.remove(key)
-        self._storage.remove_tree(layout.UNFINISHED)
+        for folder in (layout.UNFINISHED, *((layout.ROW_ERRORS, layout.SIZES) if recorded.has_pieces else ())):
+            self._storage.remove_tree(folder)
         if recorded.shape_change(own):
             self._storage.remove_tree(layout.PLANS)
 
@@ -91,5 +92,7 @@ class Registration:
             # With no suffix, a folder may only mirror one in IN. If it is an output, the walk finds its files.
             names = survey.names if suffix else survey.names.difference(survey.folders)
             if any(name.endswith(suffix) and name[0] != "." for name in names):
+                return True
+            if any(map(layout.CHECKPOINT.fullmatch, names)):  # results too, which another model must not continue
                 return True
         return False

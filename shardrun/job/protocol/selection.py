@@ -57,6 +57,8 @@ class Selection:
     items: str = ""
     """A digest of the items' names. Empty while more may come."""
     filter: Filter = Filter()
+    sizes: dict[str, int | None] = field(default_factory=dict)
+    """The selected pieces, each with its number of rows or files if the plan knows that."""
 
     @classmethod
     def read(cls, storage: RetryingStorage) -> Self | None:

@@ -92,7 +92,8 @@ class Session:
             with contextlib.suppress(OSError):
                 self.storage.raw.discard_draft(f"{layout.DRAFTS}/{self.id}")
             if self.has_heartbeat:
-                self.beat.state, self.beat.held, self.beat.items_per_second = "ended", 0, 0.0
+                self.beat.state, self.beat.held = "ended", 0
+                self.beat.items_per_second = self.beat.rows_per_second = 0.0
                 with contextlib.suppress(ShardrunError):
                     self._heartbeat.beat()
                 self.log.write()

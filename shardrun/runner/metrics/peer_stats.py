@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from shardrun.job.protocol.heartbeat import Beat
 from shardrun.job.protocol.peers import Peers
 
 _READS_PER_SECOND = 4
@@ -19,6 +20,9 @@ class PeerStats:
     """Since this runner's scan ended. It errs on the low side."""
     failed: int = 0
     items_per_second: float = 0.0
+    rows_done: int = 0
+    rows_failed: int = 0
+    rows_per_second: float = 0.0
 
 
 class PeerWatcher:
@@ -27,7 +31,7 @@ class PeerWatcher:
         self._peers = peers
         self._due = 0.0
         self._counting = False
-        self._baselines: dict[str, tuple[int, int]] = {}
+        self._baselines: dict[str, Beat] = {}
         self._beats: dict[str, int] = {}
 
     def start_counting(self) -> None:
@@ -41,15 +45,18 @@ class PeerWatcher:
         beating = [peer.beat for peer in watched if peer.beat and peer.is_beating]
         if self._counting:
             # From a beat that is known to be new: an older one leaves out work that our listings already showed.
-            self._baselines = {beat.id: (beat.done, beat.failed) for beat in beating} | self._baselines
+            self._baselines = {beat.id: beat for beat in beating} | self._baselines
         latest = [(beat, base) for name, base in self._baselines.items() if (beat := self._peers.known[name].beat)]
         self.work = PeerStats(
             len(beating),
             sum(beat.workers for beat in beating),
             sum(beat.held for beat in beating),
-            sum(beat.done - base[0] for beat, base in latest),
-            sum(beat.failed - base[1] for beat, base in latest),
+            sum(beat.done - base.done for beat, base in latest),
+            sum(beat.failed - base.failed for beat, base in latest),
             sum(beat.items_per_second for beat in beating),
+            sum((beat.rows_done or 0) - (base.rows_done or 0) for beat, base in latest),
+            sum(beat.rows_failed - base.rows_failed for beat, base in latest),
+            sum(beat.rows_per_second for beat in beating),
         )
 
     def have_all_beaten(self, runners: Iterable[str]) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from shardrun.runner.events import JobState
 from shardrun.runner.ticket_queue import TicketQueue
+from shardrun.summary import RowCounts
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class Progress:
     items_per_second: float
     activity: str
     """"loading", "running" or "waiting"."""
+    rows: RowCounts | None = None
+    rows_per_second: float = 0.0
 
     @property
     def left(self) -> int:

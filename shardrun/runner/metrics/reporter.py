@@ -6,11 +6,13 @@ from typing import Any
 
 from shardrun.config.settings import Settings
 from shardrun.job.ops import bottleneck
+from shardrun.job.pieces.counting import Census
 from shardrun.job.protocol.heartbeat import Beat
 from shardrun.runner.events import JobState
 from shardrun.runner.hardware import Hardware
 from shardrun.runner.metrics.meter import Meter
 from shardrun.runner.metrics.progress import Progress, estimate
+from shardrun.runner.metrics.row_counter import RowCounter
 from shardrun.runner.supervisor import Supervisor
 from shardrun.runner.ticket_queue import TicketQueue
 from shardrun.summary import Summary
@@ -29,7 +31,9 @@ class Reporter:
         settings: Settings,
         task: dict[str, Any],
         show: Callable[[Progress], None],
+        rows: RowCounter | None,
     ) -> None:
+        self._rows = rows
         self._beat = beat
         self._tickets = tickets
         self._supervisor = supervisor
@@ -41,51 +45,63 @@ class Reporter:
         self._advised = False
         beat.details = dict(task)
 
+    @property
+    def _rows_done(self) -> int | None:
+        return self._tickets.pieces.done if self._tickets.pieces else None
+
     def start(self) -> None:
         self._meter.start()
 
     def stop(self, job_state: JobState) -> None:
         self._meter.stop()
-        self._meter.note(self._tickets.done, self._tickets.takeovers, final=True)
+        self._meter.note(self._tickets.done, self._tickets.takeovers, self._rows_done, final=True)
         self._fill_in(job_state)
 
     def count(self) -> None:
         if self._tickets.taken:
-            self._meter.count(self._tickets.done + self._tickets.failed)
+            self._meter.items.count(self._tickets.done + self._tickets.failed)
+            if pieces := self._tickets.pieces:
+                self._meter.rows.count(pieces.done + pieces.failed)
 
     def update(self, job_state: JobState) -> None:
         self._meter.devices = self._hardware.devices
-        self._meter.note(self._tickets.done, self._tickets.takeovers)
+        self._meter.note(self._tickets.done, self._tickets.takeovers, self._rows_done)
         self._fill_in(job_state)
         has_run_a_while = self._meter.seconds > _ADVISE_AFTER and self._supervisor.seconds.total() > 20
-        if has_run_a_while and self._tickets.done and not self._advised:
+        if has_run_a_while and (self._tickets.done or self._rows_done) and not self._advised:
             self._advised = True
             log.info("Bottleneck: %s.", self._advice())
         loading = self._supervisor.has_workers and not any(slot.model for slot in self._supervisor.slots)
         rate = self._beat.items_per_second + job_state.others.items_per_second
         activity = "loading" if loading else self._beat.state
         counts = (job_state.total, *estimate(job_state, self._tickets))
-        self._show(Progress(*counts, job_state.scanning, 1 + job_state.others.runners, rate, activity))
+        rows = self._rows.estimate(job_state) if self._rows else None
+        rows_rate = self._beat.rows_per_second + job_state.others.rows_per_second
+        self._show(Progress(*counts, job_state.scanning, 1 + job_state.others.runners, rate, activity, rows, rows_rate))
 
     def summary(
-        self, total: int, done: int, failed: int, code: int, failed_rows: int, unreadable: int, stopped_by: str | None
+        self, job_state: JobState, census: Census | None, code: int, unreadable: int, stopped_by: str | None
     ) -> Summary:
+        """A run that ends in a hurry has no `census`."""
         self.count()
-        tickets = self._tickets
+        tickets, workers = self._tickets, max(1, len(self._supervisor.slots))
+        rows = (self._rows.of(census) if census else self._rows.estimate(job_state)) if self._rows else None
         return Summary(
-            total,
-            done,
-            failed,
+            job_state.total,
+            *estimate(job_state, tickets),
             tickets.done,
             self._meter.seconds,
             code,
-            failed_rows,
+            census.error_lines if census else 0,
             unreadable,
             stopped_by,
-            self._meter.overall_rate(max(1, len(self._supervisor.slots))),
+            self._meter.items.overall(workers),
             tickets.bytes / tickets.done if tickets.done else 0.0,
             bottleneck.bottleneck(self._supervisor.seconds),
             self._advice(),
+            rows,
+            self._rows_done or 0,
+            self._meter.rows.overall(workers),
         )
 
     def _fill_in(self, job_state: JobState) -> None:
@@ -100,7 +116,10 @@ class Reporter:
             tickets.done,
             tickets.failed,
         )
-        beat.items_per_second = round(self._meter.rate(), 5) if working else 0.0
+        beat.items_per_second = round(self._meter.items.of_late(), 5) if working else 0.0
+        if pieces := tickets.pieces:
+            beat.rows_done, beat.rows_failed = pieces.done, pieces.failed
+            beat.rows_per_second = round(self._meter.rows.of_late(), 5) if working else 0.0
         beat.details = self._task | {  # a new dict, since the heartbeat's thread may be reading the last
             "scanning": job_state.scanning,
             "failed_claims": job_state.failed_claims,

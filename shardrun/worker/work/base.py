@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from shardrun.config.settings import Settings
 from shardrun.errors import ItemError
@@ -20,7 +20,10 @@ from shardrun.job.protocol.failures import Failure
 from shardrun.job.protocol.outputs import Outputs
 from shardrun.storage import RetryingStorage
 from shardrun.worker.batch_size import FailedBatch
-from shardrun.worker.messages import Outcome, Ticket, WorkerConfig
+from shardrun.worker.messages import Outcome, PartsDone, Resumed, Ticket, WorkerConfig
+
+if TYPE_CHECKING:
+    from shardrun.job.pieces.plans import Plans
 
 MOST_CHANGES = 3
 """How often a ticket is put off because its input changed while it was read."""
@@ -33,6 +36,7 @@ class Context:
     source: Source
     storage: RetryingStorage
     outputs: Outputs
+    journal: Callable[[PartsDone | Resumed], None] = lambda _: None
     seconds: dict[str, float] = field(default_factory=dict)
     good_line: dict[str, Any] = field(default_factory=dict)
     """Any line of a piece that held a result, to give a piece of nothing but errors the same columns."""
@@ -40,6 +44,12 @@ class Context:
     @cached_property
     def settings(self) -> Settings:
         return self.config.settings
+
+    @cached_property
+    def plans(self) -> "Plans":
+        from shardrun.job.pieces.plans import Plans
+
+        return Plans(self.storage)
 
     @cached_property
     def has_own_load(self) -> bool:
@@ -67,6 +77,8 @@ class Entry:
     shape: Hashable = None
     single: bool = False
     """It was in a batch that failed, so it gets one to itself."""
+    alone: bool = False
+    """Its work gives no further entry until this one is finished."""
     failed_batch: FailedBatch | None = None
     attempts: int = 0
     queued_at: float = 0.0
@@ -85,6 +97,9 @@ class Work(ABC):
         self.ticket = ticket
         self.has_begun = self.exhausted = False
 
+    def prepare(self) -> None:  # noqa: B027 (a file needs none)
+        """Called before each `next`, for what must not count towards `--timeout`: passing over finished parts."""
+
     @abstractmethod
     def next(self) -> Entry:
         """Give the next entry, and set `exhausted` with the last. One thread at a time calls this."""
@@ -96,6 +111,12 @@ class Work(ABC):
     @abstractmethod
     def undo(self, entry: Entry, error: BaseException) -> bool:
         """Clear up after a failed attempt, and say whether to count it. Raise if it was the storage's fault."""
+
+    def keep(self, entries: list[Entry]) -> None:  # noqa: B027 (a file's result is on its way to OUT anyway)
+        """Put new results out of a crash's reach. The thread that predicts calls this before its next call."""
+
+    def give_up(self, entry: Entry, failure: Failure) -> None:
+        entry.failure, entry.skip = failure, True
 
     def begin_saving(self, entry: Entry) -> float:
         """Do what comes before waiting for the disk. Return the seconds that went into encoding the result."""

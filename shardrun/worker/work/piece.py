@@ -3,34 +3,49 @@
 import contextlib
 import itertools
 import threading
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from shardrun.errors import ItemError, StorageError, UsageError
-from shardrun.formats import column_types, piece_file
-from shardrun.inputs.split.pieces import MemberItem, Part, Rows
+from shardrun.formats import column_types
+from shardrun.formats.checkpoint_file import Seen
+from shardrun.formats.piece_file import Line
+from shardrun.inputs.split.packs import MemberItem
+from shardrun.inputs.split.splitter import Part, Splitter
 from shardrun.item import Item
+from shardrun.job.pieces.checkpoints import SavedLines, Tally
 from shardrun.job.pieces.outputs import PieceOutputs
-from shardrun.job.protocol import layout
 from shardrun.job.protocol.failures import Failure
-from shardrun.worker.messages import Done, Failed, Outcome, Returned, Ticket
-from shardrun.worker.tracebacks import failure_of, summary
+from shardrun.worker.messages import Done, Failed, Outcome, PartsDone, Resumed, Returned, Ticket
+from shardrun.worker.tracebacks import failure_of
 from shardrun.worker.work.base import MOST_CHANGES, Context, Entry, StoredItem, Work, spare_folder
+from shardrun.worker.work.piece_lines import PieceLines
 
 _ARRAY_SUFFIXES = (".npy", ".npz", ".parquet")
 
 
 class PieceWork(Work):
-    """After its last part it gives one more entry, which stands for the piece itself."""
+    """It starts from the piece's saved lines, and gives an entry for each other part, then one for the piece itself.
+
+    A result goes to the journal as soon as `predict` returns it. An error goes with the next result: until then the
+    machine may be at fault, or the signal that is stopping the run. One that `retry` took back needs no such proof.
+    """
 
     def __init__(self, context: Context, ticket: Ticket) -> None:
         super().__init__(context, ticket)
-        self._parts: Iterator[Part] = ticket.piece.parts(context.source.storage, lambda name: StoredItem(name, context))
-        if ticket.canary:
-            self._parts = self._one_that_passed(self._parts)
-        self._lines: list[dict[str, Any]] = []
+        assert isinstance(context.outputs, PieceOutputs)
+        self._outputs = context.outputs
+        self._splitter: Splitter = ticket.piece.splitter
+        self._parts: Iterator[tuple[int, Part]] | None = None
+        self._upcoming: tuple[int, Part] | None = None
+        self._is_resumed = False
+        self._retried: set[int] = set()
+        self._starts: dict[int, Line] = {}
         self._signatures: dict[int, tuple[int, float] | None] = {}
+        self._lines = PieceLines()
+        self._unconfirmed: deque[tuple[bytes, Line]] = deque()
         self._lock = threading.Lock()
         self._unfinished = 1
         self._began = 0.0
@@ -38,34 +53,66 @@ class PieceWork(Work):
         self._unreadable: Failure | None = None
         self._changed: tuple[int, float] | None = None
 
-    def _one_that_passed(self, parts: Iterator[Part]) -> Iterator[Part]:
-        outputs, storage = self.context.outputs, self.context.storage
-        assert isinstance(outputs, PieceOutputs)
-        if file := outputs.file_of(self.ticket.claim.output):
-            with storage.raw.open(file) as published:
-                pairs = zip(parts, piece_file.read_piece_file(published, file), strict=False)
-                yield from itertools.islice((part for part, line in pairs if "error" not in line), 1)
+    def prepare(self) -> None:
+        if self._parts is None:
+            self._parts = self._one_that_passed() if self.ticket.canary else self._parts_left(self._saved())
+        if self._is_resumed:
+            self._upcoming = self._read_part()
+
+    def _saved(self) -> SavedLines:
+        saved = self._outputs.checkpoints.read(self.ticket.claim.output, self.ticket.piece.plan)
+        saved.add(self.ticket.unsaved)
+        for part, seen in saved.seen.items():
+            if not _has_changed(StoredItem(saved.lines[part]["item"], self.context), seen):
+                continue
+            if self.ticket.rerun:  # not before the part that is under suspicion, which needs the worker fresh
+                self._changed = (seen[0] or 0, seen[1])
+            else:
+                del saved.lines[part]
+        return saved
+
+    def _parts_left(self, saved: SavedLines) -> Iterator[tuple[int, Part]]:
+        lines, self._retried, self._is_resumed = self._lines, saved.retried, bool(saved.lines)
+        if saved.lines or saved.checkpoints:
+            lines.restore(saved.lines)
+            errors = tuple(self._splitter.describe_error(line) for _, line in sorted(lines.errors.items()))
+            tally = Tally().plus(len(lines) - len(errors), errors)
+            self.context.journal(Resumed(self.ticket.id, tally, saved.checkpoints))
+        start = next(part for part in itertools.count() if part not in lines)
+        return ((part, each) for part, each in self._parts_from(start) if part not in lines)
+
+    def _parts_from(self, start: int) -> Iterator[tuple[int, Part]]:
+        context = self.context
+        return enumerate(self._splitter.parts(context.source.storage, lambda at: StoredItem(at, context), start), start)
+
+    def _one_that_passed(self) -> Iterator[tuple[int, Part]]:
+        file = self._outputs.file_of(self.ticket.claim.output)
+        lines = enumerate(self._outputs.lines(file)) if file else self._saved().lines.items()
+        if (start := next((part for part, line in lines if "error" not in line), None)) is not None:
+            yield from itertools.islice(self._parts_from(start), 1)
+
+    def _read_part(self) -> tuple[int, Part] | None:
+        assert self._parts
+        try:
+            return next(self._parts, None)
+        except Exception as error:
+            self.context.source.require_present()
+            if isinstance(error, UsageError | StorageError):
+                raise
+            self._unreadable = failure_of(error, self.ticket.claim.item, "load")
+            return None
 
     def next(self) -> Entry:
-        try:
-            line, subject = next(self._parts)
-        except Exception as error:
-            if not isinstance(error, StopIteration):
-                self.context.source.require_present()
-                if isinstance(error, UsageError | StorageError):
-                    raise
-                self._unreadable = failure_of(error, self.ticket.claim.item, "load")
+        if (found := self._upcoming if self._is_resumed else self._read_part()) is None:
             self.exhausted = True
             return Entry(self, self.ticket.claim.item, skip=True)
-        name = line.get("item") or f"{self.ticket.piece.stamp.name}, row {line['row']}"
-        entry = Entry(self, name, subject, len(self._lines))
+        part, (self._starts[part], subject) = found
+        entry = Entry(self, self._splitter.name_of(self._starts[part]), subject, part)
+        entry.alone = entry.single = part < self.ticket.singly
         with self._lock:
-            self._lines.append(line)
             self._unfinished += 1
-        if error_text := (self.ticket.doomed or {}).get(entry.part) or (
-            isinstance(subject, ItemError) and str(subject)
-        ):
-            entry.failure, entry.skip = Failure(name, error_text, "load"), True
+        if error_text := (self.ticket.doomed or {}).get(part) or (isinstance(subject, ItemError) and str(subject)):
+            self.give_up(entry, Failure(entry.name, error_text, "load"))
         return entry
 
     def load(self, entry: Entry) -> Any:
@@ -84,6 +131,34 @@ class PieceWork(Work):
             self.context.source.require_present(unless_found=entry.name)
         return True
 
+    def keep(self, entries: list[Entry]) -> None:
+        records = []
+        for entry in entries:
+            try:
+                records.append(self._add_result(entry))
+            except Exception:  # `finish` will meet it again, and then it counts as that part's failure
+                continue
+        if records and not self.ticket.canary:
+            confirmed = [self._unconfirmed.popleft() for _ in range(len(self._unconfirmed))]
+            errors = tuple(self._splitter.describe_error(line) for _, line in confirmed)
+            data = b"".join([*(record for record, _ in confirmed), *records])
+            self.context.journal(PartsDone(self.ticket.id, data, len(records), errors))
+
+    def give_up(self, entry: Entry, failure: Failure) -> None:
+        super().give_up(entry, failure)
+        part, line = entry.part, self._starts[entry.part] | {"error": failure.error}
+        record = self._lines.add_error(part, line, self._signatures.get(part))
+        if self.ticket.lenient or part in self._retried:
+            self.context.journal(PartsDone(self.ticket.id, record, 0, (self._splitter.describe_error(line),)))
+            return
+        self._unconfirmed.append((record, line))
+        if entry.failed_at and self._first_failed is None:
+            self._first_failed = entry
+
+    def _add_result(self, entry: Entry) -> bytes:
+        line = self._starts[entry.part] | {"result": entry.value}
+        return self._lines.add_result(entry.part, line, self._signatures.get(entry.part))
+
     def finish(self, entry: Entry) -> Outcome | None:
         if entry.part >= 0:
             self._take(entry)
@@ -95,21 +170,15 @@ class PieceWork(Work):
         return self._conclude()
 
     def _take(self, entry: Entry) -> None:
-        line = self._lines[entry.part]
-        if entry.failure:
-            line["error"] = entry.failure.error
-            if entry.failed_at and self._first_failed is None:
-                self._first_failed = entry
-        else:
-            line["result"] = piece_file.storable(entry.value)  # a tensor leaves its GPU here
+        part = entry.part
+        if not entry.failure:
+            if part not in self._lines:
+                self._add_result(entry)
             self._began = max(self._began, entry.began)
-            if not self.context.good_line:
-                self.context.good_line.update(line)
+        del self._starts[part]
         subject, entry.subject = entry.subject, None
-        if before := self._signatures.pop(entry.part, None):
-            with contextlib.suppress(OSError):
-                if (now := subject.signature()) != before and now[0] >= 0:
-                    self._changed = now
+        if (before := self._signatures.pop(part, None)) and _has_changed(subject, before):
+            self._changed = before
         if isinstance(subject, StoredItem | MemberItem):
             subject.forget()
 
@@ -121,45 +190,28 @@ class PieceWork(Work):
             return Failed(ticket.id, self._unreadable, 0.0)
         if self._changed and ticket.changes < MOST_CHANGES:
             return Returned(ticket.id, self._changed, ticket.changes + 1)
-        if first and first.failure and not self._began and not ticket.lenient:
+        if first and first.failure and not self._began:
             failure = replace(first.failure, item=ticket.claim.item)
-            return Failed(ticket.id, failure, first.failed_at or 0.0, len(self._lines))
+            return Failed(ticket.id, failure, first.failed_at or 0.0, len(self._unconfirmed))
         if ticket.canary:
             return Done(ticket.id, self._began)
         return self._publish()
 
     def _publish(self) -> Done:
-        context, claim, outputs = self.context, self.ticket.claim, self.context.outputs
-        assert isinstance(outputs, PieceOutputs)
-        extension = outputs.agree_on_format(self._suitable_format())
-        data = self._encode(extension)
-        table = self.ticket.piece.stamp.name if isinstance(self.ticket.piece, Rows) else None
-        errors = [
-            {"item": table or line["item"], **({"row": line["row"]} if table else {}), "error": line["error"]}
-            for line in self._lines
-            if "error" in line
-        ]
-        if errors:
-            outputs.note_errors(claim.output, len(data), errors)
-        draft = layout.draft(context.config.runner, claim.output)
-        context.storage.retry(context.storage.raw.write_draft, draft, data)
-        outputs.publish(draft, claim.output, claim.number)
+        context, claim, lines, splitter = self.context, self.ticket.claim, self._lines, self._splitter
+        context.plans.require_current(self.ticket.piece)
+        if not context.good_line:
+            context.good_line.update(lines.first_result())
+        extension = self._outputs.agree_on_format(self._suitable_format())
+        data = lines.encode(extension, context.good_line, column_types.decode_types(splitter.kept_types))
+        if splitter.size is None:
+            self._outputs.notes.write_size(claim.output, len(lines))
+        errors = [line for _, line in sorted(lines.errors.items())]
+        self._outputs.publish_piece(claim, data, errors, splitter.describe_error)
+        if self._unconfirmed:
+            last = tuple(splitter.describe_error(line) for _, line in self._unconfirmed)
+            context.journal(PartsDone(self.ticket.id, b"", 0, last))
         return Done(self.ticket.id, self._began, len(data), len(errors))
-
-    def _encode(self, extension: str) -> bytes:
-        """A result that the format cannot hold costs only its line."""
-        piece = self.ticket.piece
-        types = column_types.decode_types(piece.table.kept_types) if isinstance(piece, Rows) else {}
-        with contextlib.suppress(Exception):
-            return piece_file.write_piece(self._lines, extension, self.context.good_line, types)
-        self.context.good_line.clear()  # it may be such a line
-        for line in self._lines:
-            try:
-                piece_file.write_piece([line], extension, None, types)
-            except Exception as error:
-                line.pop("result", None)
-                line["error"] = f"The result cannot be written as {extension}: {summary(error)}"
-        return piece_file.write_piece(self._lines, extension, None, types)
 
     def _suitable_format(self) -> str:
         if self.context.settings.suffix in (".json", ".jsonl"):
@@ -169,6 +221,14 @@ class PieceWork(Work):
             column_types.arrow()  # before the job is bound to a format that cannot be written here
             return ".parquet"
         return ".jsonl"
+
+
+def _has_changed(item: StoredItem, seen: Seen) -> bool:
+    """A file that is gone has not: the result may be all that is left of it."""
+    with contextlib.suppress(OSError):
+        if (now := item.signature()) and now[0] >= 0:
+            return now[1] > seen[1] if seen[0] is None else now != seen
+    return False
 
 
 def _is_array(value: Any) -> bool:

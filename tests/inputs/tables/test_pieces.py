@@ -18,9 +18,9 @@ from shardrun.inputs.split.tables import (
     MAX_ROW_BYTES,
     TABLE_GLOBS,
     TableOptions,
+    cutting,
     parquet,
     plan_table,
-    planning,
     read_piece,
     streams,
 )
@@ -86,7 +86,7 @@ def test_compressed_text_reads_like_plain_text_and_is_refused_when_cut_off(suffi
 
 
 def test_a_large_compressed_file_is_cut_into_few_pieces_or_refused(monkeypatch):
-    monkeypatch.setattr(planning, "MAX_COMPRESSED_OFFSET", 100)
+    monkeypatch.setattr(cutting, "MAX_COMPRESSED_OFFSET", 100)
     data = gzip.compress(numbered(160))
     assert len(read(data, "t.csv.gz", 10)) == 160
     with pytest.raises(UsageError, match=r"gzip -dk.*raise --split"):

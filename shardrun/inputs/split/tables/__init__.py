@@ -6,9 +6,10 @@ from typing import Any, BinaryIO
 from shardrun.errors import ItemError, UsageError, printable
 from shardrun.formats.piece_file import storable
 from shardrun.inputs.split.tables import parquet
+from shardrun.inputs.split.tables.appending import NotAppendedError, extend_text
 from shardrun.inputs.split.tables.columns import find_column, normalised
 from shardrun.inputs.split.tables.planning import plan_text
-from shardrun.inputs.split.tables.reading import read_text
+from shardrun.inputs.split.tables.reading import is_intact, read_text
 from shardrun.inputs.split.tables.records import MAX_ROW_BYTES
 from shardrun.inputs.split.tables.streams import COMPRESSED_SUFFIXES
 from shardrun.inputs.split.tables.table import RowRange, Table, TableOptions
@@ -17,10 +18,13 @@ __all__ = [
     "MAX_ROW_BYTES",
     "TABLE_GLOBS",
     "TEXT_GLOBS",
+    "NotAppendedError",
     "RowRange",
     "Table",
     "TableOptions",
+    "extend_text",
     "find_column",
+    "is_intact",
     "plan_table",
     "read_piece",
     "read_rows",
@@ -57,14 +61,22 @@ def read_piece(file: BinaryIO, name: str, table: Table, index: int) -> Iterator[
 
 
 def read_rows(
-    file: BinaryIO, name: str, table: Table, index: int, keep: Sequence[str]
+    file: BinaryIO, name: str, table: Table, index: int, keep: Sequence[str], start: int = 0
 ) -> Iterator[tuple[int, tuple[dict[str, Any], Any]]]:
-    """As `read_piece`, and before each value a copy of its cells in the `keep` columns, in JSON's types."""
+    """As `read_piece`, less the first `start` rows. Before each value come its `keep` cells, in JSON's types."""
     piece, name = table.piece(index), printable(name)
+    first = piece.first_row + start
     if table.format == "parquet":
-        return enumerate(parquet.read(file, name, table, piece, keep), piece.first_row)
-    rows = read_text(file, name, table, piece)
-    return enumerate((({column: _cell(row, column) for column in keep}, row) for row in rows), piece.first_row)
+        rest = piece._replace(first_row=first, rows=piece.rows - start)
+        return enumerate(parquet.read(file, name, table, rest, keep), first)
+    return enumerate((_with_kept(row, keep) for row in read_text(file, name, table, piece, start)), first)
+
+
+def _with_kept(row: Any, keep: Sequence[str]) -> tuple[dict[str, Any], Any]:
+    try:
+        return {column: _cell(row, column) for column in keep}, row
+    except RecursionError:
+        return dict.fromkeys(keep), ItemError("A value for --keep is nested too deeply to be copied.")
 
 
 def _cell(row: Any, column: str) -> Any:

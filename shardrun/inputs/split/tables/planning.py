@@ -12,15 +12,12 @@ from typing import Any, BinaryIO
 from shardrun.errors import UsageError
 from shardrun.inputs.decode.text import warn_of_guess
 from shardrun.inputs.split.tables import encodings, streams
+from shardrun.inputs.split.tables.cutting import Cutter
 from shardrun.inputs.split.tables.layout import Layout, find_layout
-from shardrun.inputs.split.tables.quoting import LiteralQuotesError, Quoting
+from shardrun.inputs.split.tables.quoting import LiteralQuotesError
 from shardrun.inputs.split.tables.records import Kind, Record, records, text_of
-from shardrun.inputs.split.tables.table import Dialect, Format, RowRange, Table, TableOptions
+from shardrun.inputs.split.tables.table import Dialect, Format, Table, TableOptions
 from shardrun.util.logs import log
-
-# A piece of compressed text is read by decompressing all that comes before it. Past both limits that is too slow.
-MAX_COMPRESSED_PIECES = 16
-MAX_COMPRESSED_OFFSET = 32 << 20
 
 _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
@@ -35,8 +32,7 @@ def plan_text(file: BinaryIO, name: str, rows: int, options: TableOptions) -> Ta
         try:
             return planner.plan(quotes=True)
         except LiteralQuotesError as error:
-            message = "%s: the quotes on line %s do not enclose a field, so all quotes in it are read as plain text."
-            log.warning(message, name, error, extra={"once": True})
+            error.warn(name)
             return planner.plan(quotes=False)
 
 
@@ -58,10 +54,12 @@ class _Planner:
         if self._format == "csv":
             base = replace(layout.dialect, quotes=quotes)
             layout = find_layout(self._scan, base, self._name, self._options, self._suffix in (".tsv", ".tab"))
-        sample = [b""]  # in place of the first row, which was checked above
-        pieces = list(self._cut(layout, sample))
+        cutter = Cutter(self._name, self._format, self._rows, self._compression)
+        pieces = list(cutter.cut(self._scan(layout.dialect), layout))
+        if self._format == "csv" and _TOTAL.match(text_of(cutter.last_row, layout.dialect, "replace")):
+            log.warning("%s ends in what looks like a total. It is read as a row.", self._name, extra={"once": True})
         count = sum(piece.rows for piece in pieces)
-        encoding = self._encoding or encodings.from_rows(sample, self._name)
+        encoding = self._encoding or encodings.from_rows(cutter.sample, self._name)
         if not self._encoding:
             warn_of_guess(encoding, self._name, encodings.OVERRIDE)
         columns = layout.columns(encoding, self._name) if layout.width else None
@@ -75,44 +73,6 @@ class _Planner:
             yield first
         if len(self._head) == streams.BLOCK:
             yield from streams.blocks(self._file, streams.BLOCK)
-
-    def _cut(self, layout: Layout, sample: list[bytes]) -> Iterator[RowRange]:
-        """Yield the pieces. If the encoding is unknown, add the first non-ASCII rows to `sample`."""
-        blank = None if self._format == "lines" else Kind.BLANK.value
-        plain, size, first_line = Kind.PLAIN.value, self._rows, layout.first_line
-        wanted = 0 if self._encoding else encodings.SAMPLE_BYTES
-        count, start, start_line, last_offset, last = 0, 0, 0, 0, b""
-        quoting = Quoting(layout, self._name)
-        for record in self._scan(layout.dialect):
-            kind, offset, line, _, raw = record
-            if wanted > 0 and not raw.isascii():
-                sample.append(raw)
-                wanted -= len(raw)
-            if kind > plain:
-                quoting.check(record)
-            if kind == blank or line < first_line:
-                continue
-            if count % size == 0:
-                if count:
-                    yield RowRange(count // size - 1, count - size, size, start, offset - start, start_line)
-                    self._check_reach(count // size, offset)
-                start, start_line = offset, line
-            count, last_offset, last = count + 1, offset, raw
-        quoting.finish()
-        if count:
-            number = (count - 1) // size
-            yield RowRange(
-                number, number * size, count - number * size, start, last_offset + len(last) - start, start_line
-            )
-        if self._format == "csv" and _TOTAL.match(text_of(last, layout.dialect, "replace")):
-            log.warning("%s ends in what looks like a total. It is read as a row.", self._name, extra={"once": True})
-
-    def _check_reach(self, number: int, offset: int) -> None:
-        if self._compression and number >= MAX_COMPRESSED_PIECES and offset > MAX_COMPRESSED_OFFSET:
-            raise UsageError(
-                f"{self._name} is compressed, so each of its many pieces would be unpacked from the file's start.\n"
-                f"Unpack it ({self._compression} -dk), or raise --split to make {MAX_COMPRESSED_PIECES} pieces at most."
-            )
 
     def _check_form(self, dialect: Dialect) -> None:
         """Check that the content matches the extension."""

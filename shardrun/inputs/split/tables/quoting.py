@@ -4,10 +4,15 @@ import re
 
 from shardrun.inputs.split.tables.layout import Layout
 from shardrun.inputs.split.tables.records import Kind, Record, fields_of, refusal, text_of
+from shardrun.util.logs import log
 
 
 class LiteralQuotesError(Exception):
     """The quotes of a tab-separated file turn out to be plain text. The argument is the line that shows it."""
+
+    def warn(self, name: str) -> None:
+        message = "%s: the quotes on line %s do not enclose a field, so all quotes in it are read as plain text."
+        log.warning(message, name, self, extra={"once": True})
 
 
 class Quoting:

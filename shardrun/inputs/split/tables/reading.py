@@ -1,6 +1,8 @@
 """Read the rows of one piece of a text table."""
 
+import contextlib
 import json
+import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -10,17 +12,37 @@ from shardrun.inputs.split.tables.records import Kind, Record, fields_of, record
 from shardrun.inputs.split.tables.table import RowRange, Table
 
 
-def read_text(file: BinaryIO, name: str, table: Table, piece: RowRange) -> Iterator[Any]:
+def read_text(file: BinaryIO, name: str, table: Table, piece: RowRange, start: int = 0) -> Iterator[Any]:
     count = 0
     with streams.reporting_damage(name):
-        for record in records(streams.blocks(file, piece.offset, piece.size), table.dialect, piece.offset, piece.line):
-            if record[0] == Kind.BLANK and table.format != "lines":
-                continue
+        for record in _rows(file, name, table, piece):
             count += 1
             if count > piece.rows:
                 break
-            yield _value(record, name, table)
-    if count != piece.rows or record[1] + len(record[-1]) != piece.offset + piece.size:
+            if count > start:
+                yield _value(record, name, table)
+    if count != piece.rows:
+        raise changed(name)
+
+
+def is_intact(file: BinaryIO, table: Table, piece: RowRange) -> bool:
+    """Whether the piece's rows are known to be as they were planned, whatever has happened to the rest of the file."""
+    if piece.checksum is None:
+        return False
+    checksum = 0
+    with contextlib.suppress(ItemError), streams.reporting_damage(""):
+        for record in _rows(file, "", table, piece):
+            checksum = zlib.crc32(record[-1], checksum)
+    return checksum == piece.checksum
+
+
+def _rows(file: BinaryIO, name: str, table: Table, piece: RowRange) -> Iterator[Record]:
+    end = piece.offset
+    for record in records(streams.blocks(file, piece.offset, piece.size), table.dialect, piece.offset, piece.line):
+        end += len(record[-1])
+        if record[0] != Kind.BLANK or table.format == "lines":
+            yield record
+    if end != piece.end:
         raise changed(name)
 
 

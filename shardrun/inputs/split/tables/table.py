@@ -41,6 +41,12 @@ class RowRange(NamedTuple):
     """Text only: bytes after decompression, like `size`."""
     size: int = 0
     line: int = 0
+    checksum: int | None = None
+    """The CRC-32 of its rows. Plans of format 1 have none."""
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
 
 
 class AddedColumn(NamedTuple):
@@ -63,6 +69,11 @@ class Table:
     """Parquet only: the value of each `AddedColumn`. None in a plan of shardrun 0.1.0, which read each file alone."""
     kept_types: str = ""
     """Parquet only: the types of the `--keep` columns, as `encode_types` gives them."""
+
+    @property
+    def can_grow(self) -> bool:
+        """Whether rows can be appended to the file, and leave the bytes before them as they are."""
+        return self.format != "parquet" and bool(self.pieces)
 
     def piece(self, index: int) -> RowRange:
         """After `only(n)`, both n and 0 give that piece."""

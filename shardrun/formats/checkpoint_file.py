@@ -1,0 +1,76 @@
+"""A checkpoint: finished lines of an unfinished piece, as JSON Lines. Values come back exactly as they went in.
+
+{"plan": "…", "done": 2, "failed": 1, "errors": […]}              the header
+{"part": 0, "line": {"row": 0, "result": "cat"}}                  a line of the piece, and its place there
+{"part": 1, "line": {"row": 1, "result": null}, "arrays": […]}    NumPy's values stand beside the line, in base64
+{"part": 2}                                                       this part's error is to be tried again
+"""
+
+import base64
+import functools
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from shardrun.formats.encode import to_exact_json
+from shardrun.formats.piece_file import Line, storable
+
+Seen = tuple[int | None, float]
+"""The size and time of the file that a result was made from; or no size, and a time that the file was older than."""
+
+
+class SavedLine(NamedTuple):
+    part: int
+    line: Line | None
+    seen: Seen | None = None
+
+
+def encode_line(part: int, line: Line, seen: Seen | None = None) -> tuple[bytes, bytes | Line]:
+    """Return the record, and a copy of the line: its text in JSON Lines if that is exact, or else `storable` values."""
+    more = b', "seen": %b' % json.dumps(seen).encode() if seen else b""
+    if not hasattr(line.get("result"), "dtype") and (text := to_exact_json(line)) is not None:
+        return b'{"part": %d, "line": %b%b}\n' % (part, exact := text.encode(), more), exact
+    line, arrays = storable(line), list[bytes]()
+    rest = json.dumps(_without_arrays(line, (), arrays)).encode()
+    return b'{"part": %d, "line": %b, "arrays": [%b]%b}\n' % (part, rest, b", ".join(arrays), more), line
+
+
+def encode_retry(part: int) -> bytes:
+    return b'{"part": %d}\n' % part
+
+
+def decode_lines(records: bytes) -> Iterator[SavedLine]:
+    """A damaged record, as a power cut under --no-fsync leaves, is left out, and so its part is computed again."""
+    for text in records.splitlines():
+        try:
+            record = json.loads(text)
+            for array in record.get("arrays", ()):
+                _put_back(record["line"], **array)
+            yield SavedLine(record["part"], record.get("line"), record.get("seen") and tuple(record["seen"]))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            continue
+
+
+def _without_arrays(value: Any, at: tuple[str | int, ...], arrays: list[bytes]) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_arrays(member, (*at, key), arrays) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_without_arrays(member, (*at, index), arrays) for index, member in enumerate(value)]
+    if not hasattr(value, "dtype"):
+        return value
+    # Not through `json`, which would spend most of its time looking for characters to escape in the data.
+    arrays.append(b'{%b, "data": "%b"}' % (_head(at, value.dtype.str, value.shape), base64.b64encode(value.tobytes())))
+    return None
+
+
+@functools.lru_cache(256)
+def _head(at: tuple[str | int, ...], dtype: str, shape: tuple[int, ...]) -> bytes:
+    return json.dumps({"at": at, "dtype": dtype, "shape": shape}).encode()[1:-1]
+
+
+def _put_back(holder: Any, at: list[str | int], dtype: str, shape: list[int], data: str) -> None:
+    import numpy as np
+
+    for key in at[:-1]:
+        holder = holder[key]
+    holder[at[-1]] = np.frombuffer(base64.b64decode(data), dtype).reshape(shape)[()]

@@ -1,0 +1,104 @@
+"""`--pack`: the parts are files in IN, or the members of an archive."""
+
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from shardrun.errors import ItemError
+from shardrun.formats.piece_file import Line
+from shardrun.inputs.globs import Globs
+from shardrun.inputs.split import archives
+from shardrun.inputs.split.splitter import Part, Splitter
+from shardrun.inputs.split.stamp import Stamp
+from shardrun.item import Item
+from shardrun.storage import Storage
+
+
+@dataclass(frozen=True)
+class Pack(Splitter):
+    names: list[str]
+
+    @property
+    def size(self) -> int:
+        return len(self.names)
+
+    def parts(self, storage: Storage, stored: Callable[[str], Item], start: int = 0) -> Iterator[Part]:
+        return (Part({"item": name}, stored(name)) for name in self.names[start:])
+
+    def outline(self) -> Iterator[Line]:
+        return ({"item": name} for name in self.names)
+
+
+@dataclass(frozen=True)
+class MemberGlobs:
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+    def matcher(self) -> Callable[[str], bool]:
+        include, exclude = Globs(self.include), Globs(self.exclude)
+        return lambda path: (not include or include.match(path)) and not exclude.match_with_folders(path)
+
+
+@dataclass(frozen=True)
+class Archive(Splitter):
+    stamp: Stamp
+    globs: MemberGlobs
+
+    def parts(self, storage: Storage, stored: Callable[[str], Item], start: int = 0) -> Iterator[Part]:
+        name = None
+        with self.stamp.open(storage) as file:
+            for path, content in archives.read_members(file, self.stamp.name, self.globs.matcher(), start):
+                name = f"{self.stamp.name}/{path}"
+                yield Part({"item": name}, content if isinstance(content, ItemError) else MemberItem(name, content))
+        if name is None and not start:
+            include, exclude = self.globs.include, self.globs.exclude
+            matching = f" that matches {' '.join(include[:6])}{' …' * (len(include) > 6)}" if include else ""
+            raise ItemError(
+                f"{self.stamp.name} holds no file{matching}{', once --exclude is applied' if exclude else ''}.\n"
+                "Choose its files with --include, or leave it out with --exclude."
+            )
+
+    def outline(self) -> Iterator[Line]:
+        yield {"item": self.stamp.name}
+
+    def first_difference(self, storage: Storage, other: MemberGlobs) -> str | None:
+        """Return a member that only one of its own globs and the others choose."""
+        own, theirs = self.globs.matcher(), other.matcher()
+        with self.stamp.open(storage) as file:
+            members = archives.read_members(file, self.stamp.name, lambda path: own(path) != theirs(path))
+            return next((path for path, _ in members), None)
+
+
+class MemberItem(Item):
+    """A file in an archive. It is written to a local disk only if its path is asked for."""
+
+    spare: Path | None = None
+    """The folder for that, if not the system's."""
+
+    def __init__(self, name: str, content: bytes) -> None:
+        self.name = name
+        self._out = None
+        self._content = content
+        self._copy: Path | None = None
+
+    @property
+    def path(self) -> Path:
+        if self._copy is None:
+            if self.spare:
+                self.spare.mkdir(mode=0o700, exist_ok=True)
+            self._copy = Path(tempfile.mkdtemp(dir=self.spare), os.path.basename(self.name))
+            self._copy.write_bytes(self._content)
+        return self._copy
+
+    def open(self) -> BinaryIO:
+        return io.BytesIO(self._content)
+
+    def forget(self) -> None:
+        if self._copy:
+            shutil.rmtree(self._copy.parent, ignore_errors=True)
+            self._copy = None

@@ -1,0 +1,65 @@
+"""`--split`: the parts are rows of a table."""
+
+import reprlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from shardrun.formats.encode import to_exact_json
+from shardrun.formats.piece_file import Line
+from shardrun.inputs.split import tables
+from shardrun.inputs.split.splitter import Part, Splitter
+from shardrun.inputs.split.stamp import Stamp
+from shardrun.item import Item
+from shardrun.storage import Storage
+
+_LONGEST_NOTED = 200
+
+
+@dataclass(frozen=True)
+class Rows(Splitter):
+    stamp: Stamp
+    table: tables.Table
+    """With only this piece in it."""
+    keep: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        return self.table.pieces[0].rows
+
+    @property
+    def kept_types(self) -> str:
+        return self.table.kept_types
+
+    def parts(self, storage: Storage, stored: Callable[[str], Item], start: int = 0) -> Iterator[Part]:
+        with self.stamp.open(storage, partial(self._is_intact, storage)) as file:
+            for number, (kept, row) in tables.read_rows(file, self.stamp.name, self.table, 0, self.keep, start):
+                yield Part({"row": number} | kept, row)
+
+    def _is_intact(self, storage: Storage) -> bool:
+        with storage.open(self.stamp.name) as file:
+            return tables.is_intact(file, self.table, self.table.pieces[0])
+
+    def outline(self) -> Iterator[Line]:
+        first = self.table.pieces[0].first_row
+        return ({"row": row} for row in range(first, first + self.size))
+
+    def name_of(self, line: Line) -> str:
+        return f"{self.stamp.name}, row {line['row']}"
+
+    def describe_error(self, line: Line) -> Line:
+        kept = {column: _brief(value) for column, value in line.items() if column not in ("row", "error")}
+        return {"item": self.stamp.name, "row": line["row"], "error": line["error"]} | ({"keep": kept} if kept else {})
+
+
+def _brief(value: Any) -> Any:
+    """A kept value may be a whole document, or something that JSON cannot hold."""
+    if (
+        (text := to_exact_json(value)) is not None
+        and len(text) <= _LONGEST_NOTED
+        and not isinstance(value, dict | list)
+    ):
+        return value
+    text = value if isinstance(value, str) else text or reprlib.repr(value)
+    return text if len(text) <= _LONGEST_NOTED else text[:_LONGEST_NOTED] + "…"

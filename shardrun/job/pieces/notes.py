@@ -1,0 +1,81 @@
+"""What is noted about pieces, so that no one has to read them: their errors, and how many files an archive has."""
+
+import re
+from collections.abc import Container, Iterable
+from dataclasses import asdict, dataclass
+
+from shardrun.formats.piece_file import Line
+from shardrun.job.protocol import layout
+from shardrun.storage import RetryingStorage, split
+
+PIECE_FILE = re.compile(r"((?:part|pack)-[0-9]{5,})\.(?:jsonl|parquet)")
+ERRORS_NOTED = 100
+
+
+@dataclass(frozen=True)
+class ErrorNote:
+    """It is written before its piece, and another runner's version of that may win. The size tells if it is valid."""
+
+    output: str
+    file: str
+    size: int
+    count: int
+    lines: list[Line]
+    """The first of them, as `Splitter.describe_error` gives them."""
+
+    @property
+    def key(self) -> str:
+        return f"{layout.ROW_ERRORS}/{layout.digest(self.output)}-{self.size}"
+
+
+class Notes:
+    def __init__(self, storage: RetryingStorage, runner: str = "") -> None:
+        self._storage = storage
+        self._runner = runner
+
+    def write(self, note: ErrorNote) -> bool:
+        """Return whether anything changed. With no errors, remove the note of an earlier piece of the same size."""
+        wanted = layout.dump(asdict(note)) if note.count else None
+        if self._storage.read(note.key) == wanted:
+            return False
+        if wanted:
+            self._storage.put(layout.draft(self._runner, note.output), note.key, wanted, replace=True)
+        else:
+            self._storage.remove(note.key)
+        return True
+
+    def errors(self, among: Container[str] | None = None, fresh: bool = False, sweep: bool = False) -> list[ErrorNote]:
+        """Return the notes of published pieces that hold errors. With `sweep`, remove those of other versions."""
+        storage = self._storage
+
+        def read(name: str) -> ErrorNote | None:
+            try:
+                note = ErrorNote(**(layout.parse(storage.peek(key := f"{layout.ROW_ERRORS}/{name}")) or {}))
+            except TypeError:
+                return None
+            if not PIECE_FILE.fullmatch(split(note.file)[1]) or not layout.is_inside(note.file):
+                return None
+            if (among is not None and note.output not in among) or not (info := storage.info(note.file)):
+                return None
+            if sweep and info.size != note.size:
+                storage.remove_if_allowed(key)
+            return note if info.size == note.size else None
+
+        notes = storage.map(read, storage.list(layout.ROW_ERRORS, fresh).files)
+        return sorted(filter(None, notes), key=lambda note: note.file)
+
+    def write_size(self, output: str, parts: int) -> None:
+        """The name says it all, so that one listing gives every size."""
+        self._storage.create(f"{layout.SIZES}/{layout.digest(output)}-{parts}", b"")
+
+    def sizes(self, outputs: Iterable[str], fresh: bool = False) -> dict[str, int]:
+        if not (wanted := {layout.digest(output): output for output in outputs}):
+            return {}
+        names = (name.partition("-") for name in self._storage.list(layout.SIZES, fresh).files)
+        return {wanted[digest]: int(size) for digest, _, size in names if digest in wanted and size.isdecimal()}
+
+    def forget(self, outputs: Iterable[str]) -> None:
+        digests, storage = set(map(layout.digest, outputs)), self._storage
+        for folder in (layout.ROW_ERRORS, layout.SIZES):
+            names = [name for name in storage.list(folder, fresh=True).files if name.partition("-")[0] in digests]
+            storage.map(storage.remove, [f"{folder}/{name}" for name in names])

@@ -1,0 +1,209 @@
+"""A table is known by its content, and a piece counts only for the plan that it was made from."""
+
+import gzip
+import io
+import os
+import shlex
+import shutil
+import signal
+import sys
+import zipfile
+
+import pyarrow.parquet
+import pytest
+
+from tests.lab import numbered, until
+
+ECHO_ROWS = """
+def work(row):
+    note(row)
+    if str(row).count(os.environ.get("HOLD", "\\0")):
+        hold()
+    return row
+"""
+
+
+@pytest.fixture(autouse=True)
+def echo(lab):
+    lab.handler(ECHO_ROWS)
+
+
+def append(path, data):
+    with path.open("ab") as file:
+        file.write(data if isinstance(data, bytes) else data.encode())
+
+
+def parquet(values):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"id": values}), file, compression="none")
+    return file.getvalue()
+
+
+def zipped(*names):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in names:
+            archive.writestr(name, name)
+    return file.getvalue()
+
+
+def follow_advice(lab, error):
+    lab.command(*shlex.split(error.split("`")[-2])[1:], "--yes")
+
+
+def run_patched(lab, patch, *options, code=0):
+    script = f"import shardrun.cli, shardrun.runner.planning as planning, shardrun.inputs.split.stamp as stamp; {patch}"
+    return lab.start_program(sys.executable, "-c", f"{script}; shardrun.cli.main()", "in", "out", *options).wait(code)
+
+
+def test_640_rows_and_360_appended_take_1000_calls(lab):
+    lab.inputs({"t.csv": numbered(640)})
+    lab.run("--split", 100)
+    append(lab.inp / "t.csv", numbered(360, 640))
+    assert "t.csv has 360 new rows" in lab.run("--split", 100).stderr
+    assert len(lab.notes()) == 1000
+    assert [(line["row"], line["result"]["id"]) for line in lab.collected()] == [(at, str(at)) for at in range(1000)]
+    assert lab.files() == [f"t.csv/part-{at:05}.jsonl" for at in range(11)]
+
+
+def test_a_compressed_table_grows_by_a_further_member(lab):
+    lab.inputs({"t.txt.gz": gzip.compress(b"a\nb\nc")})
+    lab.run("--split", 2)
+    append(lab.inp / "t.txt.gz", gzip.compress(b"\nd\n"))
+    lab.run("--split", 2)
+    assert lab.notes() == [line["result"] for line in lab.collected()] == list("abcd")
+
+
+def test_rows_may_be_appended_while_a_run_is_at_work(lab):
+    lab.inputs({"t.csv": numbered(9)})
+    run = lab.start("--split", 2, env={"HOLD": "word 0"})
+    until(lab.notes)
+    append(lab.inp / "t.csv", numbered(3, 9))
+    second = lab.start("--split", 2)
+    until(lambda: len(lab.outputs()) == 6)
+    lab.open_gate()
+    run.wait(), second.wait()
+    assert len(lab.notes()) == 12
+    assert [line["result"]["id"] for line in lab.collected()] == list(map(str, range(12)))
+
+
+def test_no_row_is_taken_from_a_table_that_is_edited_while_a_run_is_at_work(lab):
+    lab.inputs({"t.csv": numbered(9)})
+    run = lab.start("--split", 2, env={"HOLD": "word 0"})
+    until(lab.notes)
+    lab.inputs({"t.csv": numbered(9).replace("word 6", "WORD 6")})
+    lab.open_gate()
+    assert "t.csv has changed" in run.wait(2).error
+    lab.inputs({"t.csv": numbered(9)})
+    lab.run("--split", 2)
+    assert [line["result"]["text"] for line in lab.collected()] == [f"word {at}" for at in range(9)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "patch"),
+    [
+        ("t.csv", numbered(6), "pass"),
+        ("t.parquet", parquet([*range(6)]), "pass"),
+        ("t.parquet", parquet([*range(6)]), "planning._HASHED_AT_ONCE = 0"),
+    ],
+    ids=["text", "small Parquet", "large Parquet"],
+)
+def test_a_copy_is_the_same_table_and_is_read_once_to_see_that(lab, name, content, patch):
+    lab.inputs({name: content})
+    run_patched(lab, patch, "--split", 2, "--limit", 1)
+    os.utime(lab.inp / name, (10**9, 10**9))
+    lab.run("--split", 2, "--limit", 1)
+    run_patched(lab, "stamp.ContentHash.of_first = None", "--split", 2)
+    assert len(lab.notes()) == len(lab.collected()) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after", "cause"),
+    [
+        ("t.csv", numbered(4), numbered(4).replace("word 3", "WORD 3"), "other than by rows appended"),
+        ("t.csv", numbered(4), numbered(6).replace("word 0", "WORD 0"), "other than by rows appended"),
+        ("t.csv", numbered(4).strip(), numbered(4).strip() + "0\n", "line 5 had no line end"),
+        ("t.parquet", parquet([1, 2, 3, 4]), parquet([1, 3, 2, 4]), "has changed"),
+    ],
+    ids=["same size", "edited and longer", "joined", "Parquet"],
+)
+def test_any_other_change_is_refused_with_advice_that_works(lab, name, before, after, cause):
+    lab.inputs({name: before})
+    lab.run("--split", 2)
+    lab.inputs({name: after})
+    error = lab.run("--split", 2, code=2).error
+    assert cause in error
+    follow_advice(lab, error)
+    calls = len(lab.notes())
+    lab.run("--split", 2)
+    assert len(lab.notes()) - calls == len(lab.collected()) >= 4
+
+
+def test_the_advice_works_for_a_table_that_has_only_checkpoints_and_a_dead_runners_claim(lab):
+    lab.inputs({"t.txt": "a\nb\nc\n"})
+    run = lab.start_checkpointing("--split", 5, env={"HOLD": "c"})
+    until(lab.checkpoints)
+    run.kill()
+    lab.inputs({"t.txt": "x\ny\nz\n"})
+    follow_advice(lab, lab.run("--split", 5, code=2).error)
+    lab.run("--split", 5)
+    assert [line["result"] for line in lab.collected()] == list("xyz")
+
+
+def test_a_runner_that_wakes_after_its_table_was_planned_again_publishes_nothing(lab):
+    lab.inputs({"t.txt": "a\nb\n"})
+    shutil.copytree(lab.inp, lab.path / "old")
+    frozen = lab.start_command("old", "out", "--split", 5, "--stale-after", 1, env={"HOLD": "b"})
+    until(lambda: "b" in lab.notes())
+    frozen.signal(signal.SIGSTOP)
+    (lab.out / "t.txt/.part-00000.claim").unlink()  # as `redo` does from another machine, which takes it for dead
+    lab.inputs({"t.txt": "x\ny\nz\n"})
+    run = lab.start("--split", 5, env={"HOLD": "x"})
+    until(lambda: "x" in lab.notes())
+    run.kill()
+    lab.open_gate()
+    frozen.signal(signal.SIGCONT)
+    assert "planned t.txt again" in frozen.wait(2).error
+    assert lab.checkpoints()
+    lab.run("--split", 5)
+    assert [line["result"] for line in lab.collected()] == list("xyz")
+
+
+@pytest.mark.parametrize("option", ["--pack", "--split"])
+def test_pieces_that_were_copied_without_their_plan_are_refused(lab, option):
+    lab.inputs({"b.txt": "1\n2\n", "c.txt": "3\n"})
+    lab.run(option, 1)
+    shutil.rmtree(lab.out / ".shardrun")
+    lab.inputs({"a.txt": "0\n"})
+    assert "but not the plan" in lab.run(option, 1, code=2).error
+
+
+def test_a_finished_archive_counts_only_for_the_files_that_were_chosen_in_it(lab):
+    lab.inputs({"a.zip": zipped("1.jpg", "1.png"), "b.zip": zipped("2.jpg")})
+    lab.handler("def work(path): return note(path.name)")
+    lab.run("--pack", 5, "--include", "*.zip", "--include", "*.jpg", "--exclude", "b.zip")
+    lab.run("--pack", 5, "--include", "*.zip", "--include", "*.jp*", "--exclude", "*.gif")
+    error = lab.run("--pack", 5, code=2).error
+    assert ("a.zip was begun with" in error, "1.png" in error) == (True, True)
+    follow_advice(lab, error)
+    lab.run("--pack", 5)
+    assert lab.notes() == ["1.jpg", "2.jpg", "1.jpg", "1.png"]
+
+
+def test_an_archive_with_another_time_needs_the_users_word(lab):
+    lab.inputs({"a.zip": zipped("1")})
+    lab.handler("def work(path): return note(path.name)")
+    lab.run("--pack", 5)
+    os.utime(lab.inp / "a.zip", (10**9, 10**9))
+    assert "another time" in lab.run("--pack", 5, code=2).error
+    lab.run("--pack", 5, "--accept-change")
+    lab.run("--pack", 5)
+    assert lab.notes() == ["1"]
+
+
+def test_a_failure_does_not_outlive_the_archive_that_it_was_about(lab):
+    lab.inputs({"a.zip": zipped("1")[:40], "b.zip": zipped("2")})
+    lab.handler("def work(path): return 1")
+    lab.run("--pack", 5, code=1)
+    lab.inputs({"a.zip": zipped("1", "3")})
+    assert "3 of 3 files done" in lab.run("--pack", 5).stderr
