@@ -1,6 +1,7 @@
 """A shared filesystem in memory, and clients that see it as badly as real ones do."""
 
 import errno
+import io
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -130,7 +131,12 @@ class Client(Storage):
 
     def info(self, key):
         file = self._request(self._look_up, key)
-        return file and Info(len(file.data), self._chance.uniform(0, 2**31))
+        return file and Info(len(file.data), hash(file.made) % 2**31)  # a time that stays, and tells nothing
+
+    def open(self, key):
+        if (data := self.read(key)) is None:
+            raise FileNotFoundError(errno.ENOENT, "no such file")
+        return io.BytesIO(data)
 
     def read(self, key):
         data = self._request(lambda: (file := self._look_up(key)) and file.data)
@@ -182,7 +188,7 @@ class Client(Storage):
     def _local_only(self, *_):
         raise NotImplementedError("only handlers need local files")
 
-    open = local = draft_path = flush_draft = _local_only
+    local = draft_path = flush_draft = _local_only
 
 
 class Patient(RetryingStorage):

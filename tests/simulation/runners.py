@@ -67,7 +67,7 @@ class Runner:
         self.name, self.fate, self.code = name, fate, None
         self._filter = Filter(include=list(include))
         self._inputs = schedule.select(include)
-        schedule.referee.selections[name] = outputs_of(self._inputs)
+        schedule.referee.selections[name] = schedule.outputs_of(self._inputs)
         self._schedule, self._world, self._referee = schedule, schedule.world, schedule.referee
         self._chance = chance = schedule.chance
         self._process = Process(chance.randrange(3), chance.uniform(-7200, 7200))
@@ -121,11 +121,14 @@ class Runner:
         if code in (STOPPED, CUT_OFF):  # only then may the claimer get too little time to record a failure
             for output in set(self._failed) - self._referee.failed:
                 self._referee.interrupted(output, self.name)
-        self._session.release()
+        self._release()
         self._session.leave()
         self.code = code
         self._world.sleep(self._chance.uniform(0, 0.5))  # daemon threads run on until the interpreter has shut down
         self._process.dead = True
+
+    def _release(self):
+        self._session.release()
 
     def _work(self):
         self._completion = self._schedule.protocol.completion(
@@ -133,7 +136,7 @@ class Runner:
         )
         self._session.beat.filter = self._filter.digest
         recorded = Manifest.read(self._storage)
-        if recorded and self._session.registration.agrees(recorded, MANIFEST):
+        if recorded and self._session.registration.agrees(recorded, self._schedule.manifest):
             self._session.beat.model = recorded.digest
             self._start_claiming()
         self._world.spawn(self._workers, partial(self._events.put, ModelLoaded()), self._chance.uniform(0, 0.5))
@@ -161,14 +164,14 @@ class Runner:
         if self._claimer:
             self._claimer.stop(wait=math.inf)
         self._job_state, place = JobState(), self._chance.choice((0.0, 0.0, 0.5))
-        make = self._schedule.protocol.claimer
-        self._claimer = make(self._session, self._completion, self._outputs, MANIFEST.naming, place, self._events.put)
+        make, naming = self._schedule.protocol.claimer, self._schedule.manifest.naming
+        self._claimer = make(self._session, self._completion, self._outputs, naming, place, self._events.put)
         self._claimer.start(items())
 
     def _handle(self, event):
         match event:
             case ModelLoaded() if not self._finishing:
-                self._session.manifest = MANIFEST
+                self._session.manifest = self._schedule.manifest
                 if self._claimer is None or self._chance.random() < 0.1:  # as when the handler's file types changed
                     self._start_claiming()
             case ClaimerUpdate(claimer, claims, job_state) if claimer is self._claimer:
@@ -234,11 +237,9 @@ class Runner:
         self._events.put(Outcome(claim, failure))
 
 
-def outputs_of(inputs):
-    return {MANIFEST.naming.output(join(folder, name)) for folder, names in inputs.items() for name in names}
-
-
 class Schedule:
+    manifest, runner = MANIFEST, Runner
+
     def __init__(self, seed, protocol=Protocol()):
         self.protocol, self.chance, self.runners, self.seen = protocol, random.Random(seed), {}, Counter()
         self.world = World(self.chance)
@@ -250,10 +251,13 @@ class Schedule:
         folders = pick(([""], [""], ["", "sub"]))
         self.inputs = {folder: [f"{at}.txt" for at in range(self.chance.randint(1, 4))] for folder in folders}
         globs = [("0.*",), ("1.*",), ("0.*", "2.*"), ("1.*", "3.*"), ("sub/*",)]
-        self.filters = pick(([()], [()], [(), *(each for each in globs if outputs_of(self.select(each)))]))
+        self.filters = pick(([()], [()], [(), *(each for each in globs if self.outputs_of(self.select(each)))]))
         self.retries = pick((0, 2)) if self.failure_rate else 0
-        self.referee = Referee(self.world, outputs_of(self.inputs), TIMEOUT)
+        self.referee = Referee(self.world, self.outputs_of(self.inputs), TIMEOUT)
         self.server = Server(self.referee)
+
+    def outputs_of(self, inputs):
+        return {self.manifest.naming.output(join(folder, name)) for folder, names in inputs.items() for name in names}
 
     def select(self, include):
         return {folder: Globs(include or ["*"]).select(folder, names) for folder, names in self.inputs.items()}
@@ -267,7 +271,7 @@ class Schedule:
             for at in range(self.chance.randint(2, 4)):
                 fate = pick(fates)
                 delay = self.chance.uniform(0, pick((0.5, 0.5, 3)))
-                Runner(self, f"r{at}", fate if at or fate == "freeze" else None, pick(self.filters)).start(delay)
+                self.runner(self, f"r{at}", fate if at or fate == "freeze" else None, pick(self.filters)).start(delay)
             self.world.spawn(Process(host=3), self._keep_asking)
             for _ in range(self.retries):
                 self.world.spawn(Process(self.chance.randrange(4)), self._retry, self.chance.uniform(0, TIMEOUT))
@@ -310,7 +314,7 @@ class Schedule:
         if left and is_plain and not is_excused:
             raise Broken(f"tidy: {left}")
         if left or self.retries or len(finishers) < len(self.runners):
-            Runner(self, "later").start()
+            self.runner(self, "later").start()
             self.world.run(limit=200 * TIMEOUT)
         if left := self.referee.leftovers(self.server):
             raise Broken(f"tidy: {left}")

@@ -4,15 +4,17 @@ import contextlib
 import queue
 import random
 from collections import deque
-from functools import partial
+from functools import partial, partialmethod
 from types import SimpleNamespace
 
 import pytest
 
 from shardrun.job.ops import reset
+from shardrun.job.pieces import checkpoint_writer
 from shardrun.job.protocol import claims, layout, session
 from shardrun.job.protocol.backlog import Backlog
 from shardrun.job.protocol.heartbeat import Heartbeat
+from shardrun.job.protocol.peers import Peers
 from shardrun.runner import claimer
 from shardrun.runner.metrics import peer_stats
 
@@ -118,6 +120,8 @@ def installed(world, chance, protocol):
             "Peers": partial(protocol.peers, stopwatch=world.clock, is_held=locks.is_held),
             "new_runner_id": lambda: "retry",
         },
+        checkpoint_writer: {"time": time, "threading": threading},
+        Peers: {"wait_for_verdicts": partialmethod(Peers.wait_for_verdicts, world.sleep)},
         claims: {"threading": threading},
         peer_stats: {"time": time},
         layout: {"_chance": random.Random(chance.random())},

@@ -1,0 +1,63 @@
+"""The promises for pieces, over many seeded schedules. `PieceSchedule(SEED).play()` repeats one."""
+
+from collections import Counter
+
+import pytest
+
+from shardrun.job.ops.retry_rows import RowRetry
+from shardrun.job.pieces.checkpoint_writer import CheckpointWriter
+from shardrun.job.pieces.checkpoints import Checkpoints
+from shardrun.job.pieces.outputs import PieceOutputs
+from shardrun.job.protocol import layout
+from shardrun.job.protocol.outputs import Outputs
+from tests.simulation.pieces import PieceSchedule
+from tests.simulation.world import Broken
+
+
+def play(seeds):
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += PieceSchedule(seed).play().seen
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    return seen
+
+
+def test_the_promises_hold_whatever_the_order():
+    seen = play(range(200))
+    assert all(seen[what] > 20 for what in ("resumed", "retry", "retry killed")), f"too gentle: {seen}"
+
+
+@pytest.mark.slow
+def test_the_promises_hold_over_many_more_schedules():
+    play(range(200, 1000))
+
+
+def replacing(self, output, plan, tally, records, after):
+    key, header = layout.checkpoint(output, 1), b'{"plan": "%b"}\n' % plan.encode()
+    self._storage.put(layout.draft(self._runner, output), key, header + records, replace=True)
+    return 1
+
+
+def removing_first(self, note, entry, earlier):
+    self._storage.remove(note.file)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "sabotaged", "promise"),
+    [
+        (CheckpointWriter, "tend", lambda self: None, "saved"),
+        (PieceOutputs, "vacate", Outputs.vacate, "saved"),
+        (Checkpoints, "add", replacing, "saved"),
+        (Checkpoints, "are_void", lambda *_: True, "saved"),
+        (RowRetry, "take_back", removing_first, "saved"),
+        pytest.param(PieceOutputs, "sweep", Outputs.sweep, "tidy", marks=pytest.mark.slow),
+    ],
+)
+def test_a_sabotaged_protocol_is_caught(monkeypatch, owner, method, sabotaged, promise):
+    monkeypatch.setattr(owner, method, sabotaged)
+    with pytest.raises(Broken, match=f"^{promise}: "):
+        for seed in range(3000):
+            PieceSchedule(seed).play()
