@@ -26,6 +26,8 @@ class Bench:
     repeats: int
     scale: float
     given_photos: Path | None
+    baseline: str
+    """A git revision to compare with."""
     _names: "itertools.count[int]" = field(default_factory=itertools.count)
 
     @cached_property

@@ -36,7 +36,7 @@ class Figure(NamedTuple):
     met: bool
 
 
-def _job(source: Path, out: Path, handler: str, *options: Any) -> Words:
+def job(source: Path, out: Path, handler: str, *options: Any) -> Words:
     return [*SHARDRUN, source, out, "--gpus", "none", "--model", f"benchmarks.handlers:{handler}", *options]
 
 
@@ -48,7 +48,7 @@ def slow_reads(bench: Bench) -> Iterator[Figure]:
     source, shares = inputs.tiny_files(bench.fresh(), 3500), []
     for _ in range(bench.repeats):
         started = time.time()
-        bench.time(_job(source, out := bench.fresh(), "SlowToRead"))
+        bench.time(job(source, out := bench.fresh(), "SlowToRead"))
         calls, since = {(began, ended) for began, ended in _results(out)}, started + 4
         shares.append(sum(max(0, ended - max(began, since)) for began, ended in calls) / (max(calls)[1] - since))
     busy = statistics.median(shares)
@@ -60,7 +60,7 @@ def many_runners(bench: Bench) -> Iterator[Figure]:
     source, shares, collisions = inputs.tiny_files(bench.fresh(), count), [], []
     for _ in range(bench.repeats):
         out, started = bench.fresh(), time.perf_counter()
-        for runner in [bench.start(_job(source, out, "fifth_of_a_second")) for _ in range(16)]:
+        for runner in [bench.start(job(source, out, "fifth_of_a_second")) for _ in range(16)]:
             bench.finish(runner)
         shares.append(count * 0.2 / 16 / (time.perf_counter() - started))
         collisions.append(
@@ -78,7 +78,7 @@ class _Run(NamedTuple):
     first_output: float
 
 
-def _peak_memory(bench: Bench, words: Words, **variables: str) -> int:
+def peak_memory(bench: Bench, words: Words, **variables: str) -> int:
     """Run a command, and add up the peak resident memory of each of its processes."""
     peaks, started = dict[int, int](), bench.start(words, **variables)
     while started.poll() is None:
@@ -93,9 +93,9 @@ def _peak_memory(bench: Bench, words: Words, **variables: str) -> int:
 
 def _watch(bench: Bench, source: Path, out: Path, count: int) -> _Run:
     (notes := bench.fresh()).mkdir()
-    words = _job(source, out, "Announced", "--no-fsync", "--workers-per-gpu", bench.cores)
+    words = job(source, out, "Announced", "--no-fsync", "--workers-per-gpu", bench.cores)
     started = time.perf_counter()
-    memory = _peak_memory(bench, words, BENCH_NOTES=str(notes))
+    memory = peak_memory(bench, words, BENCH_NOTES=str(notes))
     seconds = time.perf_counter() - started
     firsts = [note.read_text().split(" ", 1) for note in notes.iterdir()]
     published = min((out / f"{Path(item).name}.json").stat().st_ctime for _, item in firsts)
@@ -128,7 +128,7 @@ def many_items(bench: Bench) -> Iterator[Figure]:
 
 def _restart(bench: Bench, source: Path, out: Path, count: int) -> Figure:
     find = [shutil.which("sh") or "sh", "-c", 'find "$0" "$1" >/dev/null', source, out]
-    pairs = [(bench.time(_job(source, out, "Announced")), bench.time(find)) for _ in range(bench.repeats)]
+    pairs = [(bench.time(job(source, out, "Announced")), bench.time(find)) for _ in range(bench.repeats)]
     ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
     allowed = 6 * theirs + 1
     return Figure(
@@ -145,8 +145,8 @@ def large_tables(bench: Bench) -> Iterator[Figure]:
         with (table := bench.fresh(".csv")).open("w") as file:
             file.write("id,text\n")
             file.writelines(f'{row},"{"word " * 99}\n{"word " * 99}"\n' for row in range(rows))
-        runs.append(_peak_memory(bench, _job(table, out := bench.fresh(), "RowLengths", "--split", 5000)))
-        collects.append(_peak_memory(bench, [*SHARDRUN, "collect", out, bench.fresh(".jsonl")]))
+        runs.append(peak_memory(bench, job(table, out := bench.fresh(), "RowLengths", "--split", 5000)))
+        collects.append(peak_memory(bench, [*SHARDRUN, "collect", out, bench.fresh(".jsonl")]))
     tables = " and ".join(f"{rows / 1000:,.0f} MB" for rows in sizes)
     for what, (small, large) in (
         (f"CSV files of {tables}: peak memory to plan and run", runs),
@@ -157,11 +157,11 @@ def large_tables(bench: Bench) -> Iterator[Figure]:
 
 def following_advice(bench: Bench) -> Iterator[Figure]:
     source = inputs.tiny_files(bench.fresh(), bench.count(1500))
-    before = bench.time(_job(source, out := bench.fresh(), "SlowToDecode"))
+    before = bench.time(job(source, out := bench.fresh(), "SlowToDecode"))
     advice = re.search(r"try (--[a-z-]+ \d+)", shardrun.status(out)["advice"])
     if advice is None:
         raise SystemExit("There was no advice to follow. It takes two cores or more.")
-    gain = before / bench.time(_job(source, bench.fresh(), "SlowToDecode", *advice[1].split()))
+    gain = before / bench.time(job(source, bench.fresh(), "SlowToDecode", *advice[1].split()))
     yield Figure(f"A starved job, after its advice to try `{advice[1]}`", f"{gain:.2f} x", "faster", gain > 1)
 
 
@@ -178,7 +178,7 @@ def runners_cpu(bench: Bench) -> Iterator[Figure]:
     source, each = inputs.tiny_files(bench.fresh(), count := bench.count(50_000)), []
     for _ in range(bench.repeats):
         os.sync()
-        words = _job(source, bench.fresh(), "nothing", "--workers-per-gpu", bench.cores)
+        words = job(source, bench.fresh(), "nothing", "--workers-per-gpu", bench.cores)
         each.append(1000 * _own_cpu_seconds(bench, words) / count)
     cost = statistics.median(each)
     yield Figure(
@@ -191,9 +191,9 @@ def time_under_the_gil(bench: Bench) -> Iterator[Figure]:
     model = ("--model", inputs.free_classifier(bench.fresh(".onnx")), "-o", "preprocess=imagenet", "--gpus", "none")
     spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--subprocesses", "--nonblocking", "-f", "raw"]
     for _ in range(bench.repeats):
-        job = [*SHARDRUN, source, bench.fresh(), *model, "--workers-per-gpu", bench.cores]
+        words = [*SHARDRUN, source, bench.fresh(), *model, "--workers-per-gpu", bench.cores]
         stacks, cpu = bench.fresh(), bench.fresh()
-        bench.time([*spy, "-r", _SAMPLE_RATE, "-o", stacks, "--", sys.executable, "-c", _COUNT_CPU, cpu, *job])
+        bench.time([*spy, "-r", _SAMPLE_RATE, "-o", stacks, "--", sys.executable, "-c", _COUNT_CPU, cpu, *words])
         counts = [line.rpartition(" ")[2] for line in stacks.read_text().splitlines() if "worker.reaper" in line]
         shares.append(sum(map(int, counts)) / _SAMPLE_RATE / float(cpu.read_text()))
     share = statistics.median(shares)

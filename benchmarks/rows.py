@@ -1,0 +1,39 @@
+"""What a row costs when the handler costs nothing, against an earlier revision of shardrun."""
+
+import compileall
+import statistics
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.bench import ROOT, Bench
+from benchmarks.limits import Figure, job, peak_memory
+
+
+def free_rows(bench: Bench) -> Iterator[Figure]:
+    (earlier := bench.fresh()).mkdir()
+    archive = subprocess.run(["git", "archive", bench.baseline, "shardrun"], cwd=ROOT, check=True, capture_output=True)
+    subprocess.run(["tar", "x", "-C", earlier], input=archive.stdout, check=True)
+    compileall.compile_dir(earlier, quiet=1)
+    count, options = bench.count(1_000_000), ("--split", 10_000, "--keep", "id")
+    small, table = _table(bench, count // 10), _table(bench, count)
+    for handler, kind in (("nothing", "one at a time"), ("RowLengths", "in batches")):
+        seconds: dict[Path, list[float]] = {earlier: [], ROOT: []}
+        for _ in range(bench.repeats):
+            for code, times in seconds.items():
+                times.append(bench.time(job(table, bench.fresh(), handler, *options), PYTHONPATH=f"{code}:{ROOT}"))
+        before, now = map(statistics.median, seconds.values())
+        what = f"{count:,} free rows, {kind}: of the time of {bench.baseline}"
+        yield Figure(what, f"{now / before:.2f} x ({now:.1f} s)", "within 1.05 x", now <= 1.05 * before)
+    few, many = (peak_memory(bench, job(each, bench.fresh(), "RowLengths", *options)) for each in (small, table))
+    measured = f"{few / 1e6:.0f} MB, {many / 1e6:.0f} MB"
+    yield Figure(
+        "the same: peak memory at a tenth of the rows, and at all", measured, "within 1.25 x", many <= 1.25 * few
+    )
+
+
+def _table(bench: Bench, rows: int) -> Path:
+    with (table := bench.fresh(".csv")).open("w") as file:
+        file.write("id,text\n")
+        file.writelines(f"{row},a few words of row {row}\n" for row in range(rows))
+    return table
