@@ -14,12 +14,12 @@ _HOST_BYTES = 512 * 2**20
 _GAIN_PER_DOUBLING = 0.04
 _FIRST_REST, _LONGEST_REST = 5.0, 600.0
 _SHAPES_KEPT = 1000
-_SHAPELESS = (str, PurePath)
+_SHAPELESS = frozenset({str, int, float, bool, type(None)})
 
 
 def shape_of(value: Any) -> Hashable:
     """Return what must be equal for two loaded items to share a batch."""
-    if isinstance(value, _SHAPELESS):
+    if isinstance(value, PurePath) or (type(value) is dict and _SHAPELESS.issuperset(map(type, value.values()))):
         return None
     if (shape := getattr(value, "shape", None)) is not None:
         return tuple(shape) if isinstance(shape, tuple | list) else repr(shape)

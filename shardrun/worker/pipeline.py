@@ -194,10 +194,12 @@ class Pipeline:
             return [task]
         are_brief = self._parts_are_light and self._seconds_each < _BRIEF_CALL
         task.has_begun, entries, until = True, list[Entry](), time.monotonic() + _MOMENT * are_brief
+        self._board.show(task.ticket.id, -1, "load")
         while True:
-            self._board.clear()
-            task.prepare()
-            self._board.show(task.ticket.id, -1, "load")
+            if not task.is_prepared:
+                self._board.clear()
+                task.prepare()
+                self._board.show(task.ticket.id, -1, "load")
             entries.append(entry := task.next())
             if task.exhausted or entry.alone:
                 return entries

@@ -41,7 +41,7 @@ def replacing(self, output, plan, tally, records, after):
     return 1
 
 
-def removing_first(self, note, entry, earlier):
+def removing_first(self, note):
     self._storage.remove(note.file)
 
 
@@ -52,7 +52,7 @@ def removing_first(self, note, entry, earlier):
         (PieceOutputs, "vacate", Outputs.vacate, "saved"),
         (Checkpoints, "add", replacing, "saved"),
         (Checkpoints, "are_void", lambda *_: True, "saved"),
-        (RowRetry, "take_back", removing_first, "saved"),
+        (RowRetry, "_take_back", removing_first, "saved"),
         pytest.param(PieceOutputs, "sweep", Outputs.sweep, "tidy", marks=pytest.mark.slow),
     ],
 )

@@ -10,12 +10,10 @@ from shardrun.errors import UsageError
 from shardrun.inputs.follow import signature
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.source import Source
-from shardrun.inputs.split.splitter import describe_part
 from shardrun.job.ops.retry_rows import RowRetry
 from shardrun.job.ops.status import read_failures
 from shardrun.job.output_index import OwnFolders, inputs_by_output, lost_names
 from shardrun.job.output_kinds import outputs_of
-from shardrun.job.pieces.notes import ErrorNote
 from shardrun.job.pieces.outputs import FORMATS, PieceOutputs
 from shardrun.job.pieces.plans import Planned, by_piece
 from shardrun.job.protocol import layout
@@ -27,7 +25,7 @@ from shardrun.job.protocol.manifest import Manifest, upgrade_format
 from shardrun.job.protocol.outputs import Survey
 from shardrun.job.protocol.peers import Peers
 from shardrun.job.protocol.selection import Selection
-from shardrun.storage import RetryingStorage, join, open_input, split
+from shardrun.storage import RetryingStorage, join, open_input
 from shardrun.util.logs import log
 
 
@@ -70,36 +68,13 @@ class Reset:
         return Retried(count, rows)
 
     def _retry_rows(self, outputs: PieceOutputs, match: Globs) -> int:
-        def matches(*names: str) -> bool:
-            return not match or any(map(match.match_with_folders, names))
-
-        def is_chosen(piece: str, name: str) -> bool:
-            entry = self._planned.get(piece)
-            return matches(
-                name, *(piece + ending for ending in FORMATS), *(entry.inputs if entry and entry.stamp else ())
-            )
-
-        rows, surveys = RowRetry(self._storage, outputs, is_chosen), dict(self._walk())
-        saved = {join(at, name): some for at, survey in surveys.items() for name, some in survey.checkpoints.items()}
-        begun = [
-            each for each in saved if each in self._planned and split(each)[1] not in surveys[split(each)[0]].names
-        ]
-        notes = [note for note in outputs.notes.errors(fresh=True) if matches(*self._suspects(note))]
-        begun = [piece for piece in begun if outputs.checkpoints.tally(piece, max(saved[piece])).failed]
-        if begun:  # a runner that is at work on one would publish its errors all the same
+        rows = RowRetry(self._storage, outputs, self._planned, self._walk(), match)
+        if rows.unfinished:  # a runner that is at work on one would publish its errors all the same
             self.require_no_runner()
-        with self._changing([note.output for note in notes]):
-            count = sum(rows.reopen(piece, self._planned[piece]) for piece in begun)
-            if notes:
+        with self._changing([note.output for note in rows.notes]):
+            if rows.notes:
                 upgrade_format(self._storage, self._id)
-            # One at a time, since each holds a whole piece in memory.
-            return count + sum(rows.take_back(n, self._planned.get(n.output), saved.get(n.output, [])) for n in notes)
-
-    def _suspects(self, note: ErrorNote) -> list[str]:
-        """Names to match a piece's errors by. If its note omits some errors, any of its inputs may have failed."""
-        unlisted = self._inputs.get(note.output, []) if note.count > len(note.lines) else []
-        rows = (describe_part(line | {"keep": {}}) for line in note.lines)
-        return [note.file, *(line["item"] for line in note.lines), *rows, *unlisted]
+            return rows.forget_errors()
 
     def outputs(self) -> Iterator[str]:
         """Every output, in order. A piece counts once it is begun."""

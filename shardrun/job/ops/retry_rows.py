@@ -1,38 +1,76 @@
 """`retry` for pieces: their errors are forgotten, and their results are kept in checkpoints."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
 
 from shardrun.errors import ItemError
 from shardrun.formats.checkpoint_file import encode_line, encode_retry
 from shardrun.formats.piece_file import Line
+from shardrun.inputs.globs import Globs
+from shardrun.inputs.split.splitter import describe_part
 from shardrun.job.pieces.checkpoints import Tally
 from shardrun.job.pieces.notes import ErrorNote
-from shardrun.job.pieces.outputs import PieceOutputs
+from shardrun.job.pieces.outputs import FORMATS, PieceOutputs
 from shardrun.job.pieces.plans import Planned
-from shardrun.storage import RetryingStorage
-
-Chosen = Callable[[str, str], bool]
-"""Given a piece and the name of a part that failed, whether to try that again."""
+from shardrun.job.protocol.outputs import Survey
+from shardrun.storage import RetryingStorage, join
 
 
 class RowRetry:
-    """Each method returns how many errors it forgot."""
+    """Making one finds the pieces that hold errors, and changes nothing."""
 
-    def __init__(self, storage: RetryingStorage, outputs: PieceOutputs, chosen: Chosen) -> None:
+    def __init__(
+        self,
+        storage: RetryingStorage,
+        outputs: PieceOutputs,
+        planned: Mapping[str, Planned],
+        folders: Iterable[tuple[str, Survey]],
+        match: Globs,
+    ) -> None:
         self._storage = storage
         self._outputs = outputs
-        self._chosen = chosen
+        self._planned = planned
+        self._match = match
+        self._checkpoints: dict[str, list[int]] = {}
+        self.unfinished: list[str] = []
+        for folder, survey in folders:
+            for name, numbers in survey.checkpoints.items():
+                self._checkpoints[piece := join(folder, name)] = numbers
+                if (
+                    name not in survey.names
+                    and piece in planned
+                    and outputs.checkpoints.tally(piece, max(numbers)).failed
+                ):
+                    self.unfinished.append(piece)
+        self.notes = [note for note in outputs.notes.errors(fresh=True) if self._may_match(note)]
 
-    def take_back(self, note: ErrorNote, entry: Planned | None, earlier: list[int]) -> int:
-        """Copy a published piece to a checkpoint, and only then remove it. `earlier` are checkpoints left beside it."""
+    def forget_errors(self) -> int:
+        """Return how many. Pieces are taken one at a time, since each is held in memory."""
+        return sum(map(self._reopen, self.unfinished)) + sum(map(self._take_back, self.notes))
+
+    def _may_match(self, note: ErrorNote) -> bool:
+        """If its note omits some errors, any of a piece's inputs may have failed."""
+        entry = self._planned.get(note.output)
+        unlisted = entry.inputs if entry and note.count > len(note.lines) else []
+        listed = (name for line in note.lines for name in (line["item"], describe_part(line | {"keep": {}})))
+        return self._matches(note.output, *listed, *unlisted)
+
+    def _matches(self, piece: str, *parts: str) -> bool:
+        """Whether the piece, its table or archive, or one of these parts is chosen."""
+        entry = self._planned.get(piece)
+        names = (*(piece + ending for ending in FORMATS), *(entry.inputs if entry and entry.stamp else ()), *parts)
+        return not self._match or any(map(self._match.match_with_folders, names))
+
+    def _take_back(self, note: ErrorNote) -> int:
+        """Copy a published piece to a checkpoint, and only then remove it."""
+        entry, earlier = self._planned.get(note.output), self._checkpoints.get(note.output, [])
         published, forgotten = self._storage.info(note.file), note.count
         if published and entry:
             seen = None if entry.stamp else (None, published.modified)  # else `redo --changed` would miss a change
             splitter, records, done, left = entry.splitter(note.output), list[bytes](), 0, list[Line]()
             with contextlib.suppress(ItemError):  # of a damaged piece, what can be read
                 for part, line in enumerate(self._outputs.lines(note.file)):
-                    if "error" in line and self._chosen(note.output, splitter.name_of(line)):
+                    if "error" in line and self._matches(note.output, splitter.name_of(line)):
                         records.append(encode_retry(part))
                         continue
                     records.append(encode_line(part, line, seen)[0])
@@ -48,11 +86,12 @@ class RowRetry:
         self._storage.remove(note.key)
         return forgotten
 
-    def reopen(self, output: str, entry: Planned) -> int:
+    def _reopen(self, output: str) -> int:
         """Forget the errors in an unfinished piece's checkpoints."""
+        entry = self._planned[output]
         saved, splitter = self._outputs.checkpoints.read(output, entry.id), entry.splitter(output)
         errors = {part: line for part, line in sorted(saved.lines.items()) if "error" in line}
-        again = {part for part, line in errors.items() if self._chosen(output, splitter.name_of(line))}
+        again = {part for part, line in errors.items() if self._matches(output, splitter.name_of(line))}
         if again:
             left = tuple(splitter.describe_error(line) for part, line in errors.items() if part not in again)
             tally, records = Tally().plus(len(saved.lines) - len(errors), left), map(encode_retry, sorted(again))

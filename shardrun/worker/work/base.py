@@ -96,9 +96,10 @@ class Work(ABC):
         self.context = context
         self.ticket = ticket
         self.has_begun = self.exhausted = False
+        self.is_prepared = True
 
     def prepare(self) -> None:  # noqa: B027 (a file needs none)
-        """Called before each `next`, for what must not count towards `--timeout`: passing over finished parts."""
+        """Called before `next` unless `is_prepared`. It passes over finished parts, with no `--timeout` running."""
 
     @abstractmethod
     def next(self) -> Entry:

@@ -40,7 +40,7 @@ class PieceWork(Work):
         self._splitter: Splitter = ticket.piece.splitter
         self._parts: Iterator[tuple[int, Part]] | None = None
         self._upcoming: tuple[int, Part] | None = None
-        self._is_resumed = False
+        self._is_resumed = self.is_prepared = False
         self._retried: set[int] = set()
         self._starts: dict[int, Line] = {}
         self._signatures: dict[int, tuple[int, float] | None] = {}
@@ -56,6 +56,7 @@ class PieceWork(Work):
     def prepare(self) -> None:
         if self._parts is None:
             self._parts = self._one_that_passed() if self.ticket.canary else self._parts_left(self._saved())
+        self.is_prepared = not self._is_resumed
         if self._is_resumed:
             self._upcoming = self._read_part()
 
