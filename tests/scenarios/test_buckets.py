@@ -64,7 +64,7 @@ def status(lab):
     return json.loads(lab.command("status", lab.out, "--json").stdout)
 
 
-@not_on_the_mock
+@only("s3")
 def test_every_row_once_under_random_kills_and_freezes(lab, cloud):
     chaos.play(lab, [lab.out])
     assert cloud.files() == chaos.PIECES

@@ -7,12 +7,12 @@ import shlex
 import shutil
 import signal
 import sys
-import zipfile
 
 import pyarrow.parquet
 import pytest
 
 from tests.lab import numbered, until
+from tests.scenarios.test_pieces import zipped
 
 ECHO_ROWS = """
 def work(row):
@@ -36,14 +36,6 @@ def append(path, data):
 def parquet(values):
     file = io.BytesIO()
     pyarrow.parquet.write_table(pyarrow.table({"id": values}), file, compression="none")
-    return file.getvalue()
-
-
-def zipped(*names):
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        for name in names:
-            archive.writestr(name, name)
     return file.getvalue()
 
 

@@ -234,6 +234,12 @@ def test_retry_and_redo_reach_the_rows_of_an_unfinished_piece(lab, table):
     assert lab.notes()[-100:] == list(map(str, range(100)))
 
 
+def test_retry_refuses_while_a_runner_holds_the_errors_that_it_would_forget(lab, table):
+    lab.start_checkpointing("--split", 100, "--retries", 0, env={"BAD": "5", "HOLD": "60"})
+    until(lambda: lab.checkpoints() and lab.status()["rows"]["failed"])
+    assert "A runner is at work" in lab.command("retry", "out", code=2).error
+
+
 def test_another_model_does_not_continue_saved_rows_unasked(lab, table):
     stop_at(lab, 60, "--split", 100)
     lab.handler("def other(row): return row['text'].upper()")

@@ -2,14 +2,13 @@
 
 import contextlib
 import hashlib
-import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO, Self, cast
+from typing import BinaryIO, Self
 
 from shardrun.errors import UsageError
 from shardrun.inputs.follow import signature
-from shardrun.inputs.split.tables.streams import BLOCK
+from shardrun.inputs.split.tables.streams import BLOCK, borrowed
 from shardrun.storage import Storage
 
 
@@ -49,7 +48,7 @@ class Stamp:
 
         check()
         with storage.open(self.name) as file:
-            yield file if storage.whole_files else _observed(file, check)
+            yield file if storage.whole_files else borrowed(file, check)
         check()
 
 
@@ -57,7 +56,7 @@ class ContentHash:
     """The SHA-256 of a file. What is read in order through `file` need not be read again."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self.file = _observed(file, self._take)
+        self.file = borrowed(file, self._take)
         self._hash = hashlib.sha256()
         self._size = 0
 
@@ -72,32 +71,3 @@ class ContentHash:
         if offset <= self._size < offset + len(data):
             self._hash.update(memoryview(data)[self._size - offset :])
             self._size = offset + len(data)
-
-
-def _observed(file: BinaryIO, on_read: Callable[[int, bytes], None]) -> BinaryIO:
-    return cast(BinaryIO, _Observed(file, on_read))
-
-
-class _Observed(io.RawIOBase):
-    def __init__(self, file: BinaryIO, on_read: Callable[[int, bytes], None]) -> None:
-        self._file = file
-        self._on_read = on_read
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._file.seek(offset, whence)
-
-    def read(self, size: int = -1) -> bytes:
-        offset, data = self._file.tell(), self._file.read(size)
-        self._on_read(offset, data)
-        return data
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        memoryview(buffer)[: len(data)] = data
-        return len(data)

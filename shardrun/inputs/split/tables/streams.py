@@ -6,7 +6,7 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, cast
 
@@ -23,11 +23,15 @@ _SIGNATURES = {
 }
 
 
-class _Borrowed(io.RawIOBase):
-    """A view of the caller's file, which stays open when the view is closed."""
+def borrowed(file: BinaryIO, on_read: Callable[[int, bytes], None] = lambda offset, data: None) -> BinaryIO:
+    """Return a view of the caller's file, which stays open when the view is closed."""
+    return cast(BinaryIO, _Borrowed(file, on_read))
 
-    def __init__(self, file: BinaryIO) -> None:
+
+class _Borrowed(io.RawIOBase):
+    def __init__(self, file: BinaryIO, on_read: Callable[[int, bytes], None]) -> None:
         self._file = file
+        self._on_read = on_read
 
     def readable(self) -> bool:
         return True
@@ -39,8 +43,13 @@ class _Borrowed(io.RawIOBase):
         self._file.seek(offset, whence)
         return self._file.tell()
 
+    def read(self, size: int = -1) -> bytes:
+        offset, data = self._file.tell(), self._file.read(size)
+        self._on_read(offset, data)
+        return data
+
     def readinto(self, buffer: Any) -> int:
-        data = self._file.read(len(buffer))
+        data = self.read(len(buffer))
         memoryview(buffer)[: len(data)] = data
         return len(data)
 
@@ -48,7 +57,7 @@ class _Borrowed(io.RawIOBase):
 def buffered(file: BinaryIO, size: int = BLOCK) -> BinaryIO:
     """Return the file from its start, to be fetched at least `size` bytes at a time."""
     file.seek(0)
-    return io.BufferedReader(_Borrowed(file), size)
+    return io.BufferedReader(cast(io.RawIOBase, borrowed(file)), size)
 
 
 def peek(file: BinaryIO, size: int) -> bytes:
