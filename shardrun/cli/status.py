@@ -11,7 +11,6 @@ import click
 
 from shardrun import api
 from shardrun.errors import NoJobError, printable
-from shardrun.inputs.split.splitter import describe_part
 from shardrun.util import humanize
 
 Status = dict[str, Any]
@@ -124,6 +123,7 @@ def _device(name: str, figures: Status) -> str:
 
 
 def _causes(failures: list[Status]) -> Iterator[str]:
+    from shardrun.inputs.split.splitter import describe_part
     from shardrun.job.protocol.failures import by_cause
 
     causes = by_cause(failures)
@@ -138,6 +138,8 @@ def _causes(failures: list[Status]) -> Iterator[str]:
 
 
 def _failures(now: Status) -> Iterator[str]:
+    from shardrun.inputs.split.splitter import describe_part
+
     for failure in now["failures"]:
         where = [str(failure[name]) for name in ("stage", "host", "device") if failure.get(name)]
         where += [humanize.counted(failure["attempts"], "attempt")] if "attempts" in failure else []

@@ -18,6 +18,7 @@ from shardrun.errors import ItemError
 from shardrun.item import Item
 from shardrun.util.logs import log
 
+SCALAR_TYPES = frozenset({str, int, float, bool, type(None)})
 _BYTES = (bytes, bytearray, memoryview)
 _OR_SAVE = "or give the handler a save(result, item, path) method."
 

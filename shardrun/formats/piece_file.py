@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.formats.column_types import ArrowType, arrow, from_values, to_values
-from shardrun.formats.encode import from_torch, to_json
+from shardrun.formats.encode import SCALAR_TYPES, from_torch, to_json
 
 Line = dict[str, Any]
 Shape = Any
@@ -31,9 +31,8 @@ _WIDER = {
     frozenset(_NARROW_FLOATS): "float32",
     **{frozenset({one, other}): "float" for one in ("int", "float") for other in ("float", *_NARROW_FLOATS)},
 }
-_PLAIN = frozenset({type(None), str, int, float, bool})
 _NATIVE = {f"{'<' if sys.byteorder == 'little' else '>'}f{bits // 8}": f"float{bits}" for bits in (16, 32, 64)}
-"""The commonest types of arrays, by `dtype.str`, which takes a tenth of the time of `dtype.name`."""
+"""The commonest types of arrays, by `dtype.str`, since `dtype.name` is computed in Python."""
 _MAX_KEYS = 256  # beyond this, keys are data, as in counts of words
 _METADATA = b"shardrun"
 
@@ -113,7 +112,7 @@ def _read_parquet(file: BinaryIO) -> Iterator[Line]:
 
 def storable(value: Any) -> Any:
     """Return the value as JSON's types and NumPy's arrays and floats, or raise `ItemError` if no file can hold it."""
-    if type(value) in _PLAIN or (type(value).__name__ == "ndarray" and value.ndim and value.dtype.str in _NATIVE):
+    if type(value) in SCALAR_TYPES or (type(value).__name__ == "ndarray" and value.ndim and value.dtype.str in _NATIVE):
         return value
     if isinstance(value, Mapping) and all(type(key) is str for key in value):
         return {key: storable(member) for key, member in value.items()}

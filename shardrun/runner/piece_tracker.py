@@ -1,6 +1,5 @@
 """What this runner's workers have finished of their pieces: counted, logged, and kept in checkpoints."""
 
-import logging
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,11 +8,12 @@ from shardrun.formats.piece_file import Line
 from shardrun.inputs.split.splitter import describe_part
 from shardrun.job.pieces.checkpoint_writer import CheckpointWriter
 from shardrun.job.pieces.checkpoints import Tally
-from shardrun.util.logs import log, start_thread
+from shardrun.runner.failure_log import log_failure
+from shardrun.util.logs import start_thread
 from shardrun.worker.messages import PartsDone, Resumed, Ticket
 
 _TEND_EVERY = 0.1
-_SHOWN_FAILURES, _LOGGED_FAILURES = 10, 1000
+_LOGGED_FAILURES = 1000
 
 
 class PieceTracker:
@@ -60,7 +60,5 @@ class PieceTracker:
     def _log(self, error: Line) -> None:
         self.failed += 1
         if self.failed <= _LOGGED_FAILURES:
-            level = logging.WARNING if self.failed <= _SHOWN_FAILURES else logging.DEBUG
-            log.log(level, "%s failed: %s", describe_part(error), str(error["error"]).partition("\n")[0])
-        if self.failed == _SHOWN_FAILURES:
-            log.warning("Further failures are recorded but not shown here.")
+            cause = str(error["error"]).partition("\n")[0]
+            log_failure(self.failed, f"{describe_part(error)} failed: {cause}")

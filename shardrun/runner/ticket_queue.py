@@ -1,7 +1,6 @@
 """The claims that this runner holds, as tickets: those that wait for a worker, and counts of the rest."""
 
 import itertools
-import logging
 import socket
 import time
 from collections import deque
@@ -12,11 +11,11 @@ from typing import Any
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.failures import Failure
 from shardrun.runner.claimer import Claimer
+from shardrun.runner.failure_log import log_failure
 from shardrun.runner.piece_tracker import PieceTracker
 from shardrun.util.logs import log
 from shardrun.worker.messages import Done, Ticket
 
-_SHOWN_FAILURES = 10
 _ALONE_FROM_OWNER = 3
 """From this owner on an item runs alone, so that one that kills machines takes no others along."""
 _POSTPONED_FOR = _LONGEST_WAIT = 1.0
@@ -96,12 +95,7 @@ class TicketQueue:
     def record_failure(self, ticket: Ticket, failure: Failure, device: str) -> None:
         self.failed += 1
         self.claimer.fail(ticket.claim, replace(failure, host=socket.gethostname(), device=device))
-        level = logging.WARNING if self.failed <= _SHOWN_FAILURES else logging.DEBUG
         error = failure.error.partition("\n")[0]
         named = error.startswith(f"{failure.item} ") and not failure.traceback
-        log.log(level, "%s", error if named else f"{failure.item} failed in {failure.stage}: {error}")
-        if failure.traceback:
-            level = logging.WARNING if self.failed == 1 else logging.DEBUG
-            log.log(level, "  %s", failure.traceback, extra={"plain": True})
-        if self.failed == _SHOWN_FAILURES:
-            log.warning("Further failures are recorded but not shown here.")
+        line = error if named else f"{failure.item} failed in {failure.stage}: {error}"
+        log_failure(self.failed, line, failure.traceback)

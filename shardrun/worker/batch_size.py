@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from shardrun.formats.encode import SCALAR_TYPES
 from shardrun.util.nbytes import bytes_in
 
 LARGEST = 512
@@ -14,12 +15,11 @@ _HOST_BYTES = 512 * 2**20
 _GAIN_PER_DOUBLING = 0.04
 _FIRST_REST, _LONGEST_REST = 5.0, 600.0
 _SHAPES_KEPT = 1000
-_SHAPELESS = frozenset({str, int, float, bool, type(None)})
 
 
 def shape_of(value: Any) -> Hashable:
     """Return what must be equal for two loaded items to share a batch."""
-    if isinstance(value, PurePath) or (type(value) is dict and _SHAPELESS.issuperset(map(type, value.values()))):
+    if isinstance(value, PurePath) or (type(value) is dict and SCALAR_TYPES.issuperset(map(type, value.values()))):
         return None
     if (shape := getattr(value, "shape", None)) is not None:
         return tuple(shape) if isinstance(shape, tuple | list) else repr(shape)

@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 from shardrun.errors import ItemError
-from shardrun.formats.encode import is_a
+from shardrun.formats.encode import SCALAR_TYPES, is_a
 from shardrun.handler import Handler
 from shardrun.models import faults
 from shardrun.models.base import BuiltIn
 from shardrun.worker.work.base import Context
-
-_PLAIN = frozenset({str, int, float, bool, type(None)})
 
 
 def predict(context: Context, handler: Handler, values: list[Any]) -> list[Any]:
@@ -45,7 +43,7 @@ def _one_each(results: list[Any], count: int) -> list[Any]:
 def _snapshot(result: Any, to_host: bool) -> Any:
     """Copy a result's arrays and containers: it is saved later, and `predict` may reuse its buffers meanwhile."""
     kind = type(result)
-    if kind in _PLAIN:
+    if kind in SCALAR_TYPES:
         return result
     if kind is dict:
         return {key: _snapshot(value, to_host) for key, value in result.items()}

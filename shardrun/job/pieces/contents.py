@@ -36,16 +36,16 @@ class Contents:
             return entry.stamp is not None and entry.stamp.fits(now)
         return self.recorded(now) == planned
 
-    def of_start(self, stamp: Stamp, size: int, goes_on: Callable[[], bool] = lambda: True) -> str | None:
-        """Hash the input's first bytes. Return None if it no longer has this stamp."""
+    def _hash(self, stamp: Stamp, goes_on: Callable[[], bool] = lambda: True) -> str | None:
+        """Return None if the input no longer has this stamp."""
         with self._source.open(stamp.name) as file:
-            found = ContentHash(file).of_first(size, goes_on)
+            found = ContentHash(file).of_first(stamp.size, goes_on)
         return found if Stamp.of(self._source, stamp.name) == stamp else None
 
     def of(self, stamp: Stamp) -> str | None:
         if known := self.recorded(stamp):
             return known
-        if (found := self.of_start(stamp, stamp.size)) and self._is_writable:
+        if (found := self._hash(stamp)) and self._is_writable:
             try:
                 self._storage.put(layout.record_draft(self._runner), _key(stamp), f"{found}\n".encode())
             except ShardrunError:  # rerunning a finished job needs no write access
@@ -64,7 +64,7 @@ class Contents:
             for key, now in random.sample(missing, len(missing)):
                 session.start_heartbeat()
                 if claim := claims.take_over(key, key, survey.claims.get(split(key)[1], ())):
-                    if found := self.of_start(now, now.size, lambda: not stopped.is_set()):
+                    if found := self._hash(now, lambda: not stopped.is_set()):
                         draft = layout.record_draft(self._runner)
                         self._storage.retry(self._storage.raw.write_draft, draft, f"{found}\n".encode())
                         outputs.publish(draft, key, claim.number)

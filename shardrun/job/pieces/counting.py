@@ -8,7 +8,7 @@ from shardrun.errors import ShardrunError
 from shardrun.formats.piece_file import Line, count_lines
 from shardrun.job.pieces.checkpoints import Tally
 from shardrun.job.pieces.outputs import PieceOutputs
-from shardrun.storage import RetryingStorage, split
+from shardrun.storage import RetryingStorage
 
 
 @dataclass(frozen=True)
@@ -38,19 +38,19 @@ def count_rows(
 ) -> Census:
     """`sizes` has the pieces to count, as `Planned.sizes` gives them. Only with `sweep` is anything written."""
     outputs = PieceOutputs(storage, "")
-    surveys = dict(outputs.survey_each(sorted({split(output)[0] for output in sizes}), fresh))
+    listed = outputs.look_at(sizes, fresh)
     notes = {note.output: note for note in outputs.notes.errors(sizes, fresh, sweep)}
     known = {**sizes, **outputs.notes.sizes((output for output, size in sizes.items() if size is None), fresh)}
     tallies, begun, uncounted, in_failed_pieces = dict[str, Tally](), dict[str, int](), list[str](), 0
-    for output, size in known.items():
-        folder, name = split(output)
-        if name in surveys[folder].names:
+    for output, name, survey in listed:
+        size = known[output]
+        if name in survey.names:
             tallies[output] = Tally()
             uncounted += [output] * (size is None)
-        elif name in surveys[folder].failures:  # an archive that cannot be read is one failure, as in `collect`
+        elif name in survey.failures:  # an archive that cannot be read is one failure, as in `collect`
             known[output] = size = size or 1
             tallies[output], in_failed_pieces = Tally(0, size), in_failed_pieces + size
-        elif numbers := surveys[folder].checkpoints.get(name):
+        elif numbers := survey.checkpoints.get(name):
             begun[output] = max(numbers)
     known.update(zip(uncounted, storage.map(lambda each: _lines_in(storage, outputs, each), uncounted), strict=True))
     for output in [output for output, tally in tallies.items() if not tally.failed]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from shardrun.errors import ShardrunError
 from shardrun.formats import piece_file
@@ -99,9 +99,9 @@ class PieceOutputs(Outputs):
         found = ((output, survey.claims.get(name, ())) for output, name, survey in self.look_at(outputs))
         self._storage.map(self._storage.remove, [layout.placeholder(each, at) for each, some in found for at in some])
 
-    def look_at(self, outputs: list[str]) -> Iterator[tuple[str, str, Survey]]:
-        """Yield each piece, its name in its folder, and a current survey of that."""
-        surveys = dict(self.survey_each(sorted({split(output)[0] for output in outputs}), fresh=True))
+    def look_at(self, outputs: Collection[str], fresh: bool = True) -> Iterator[tuple[str, str, Survey]]:
+        """Yield each piece, its name in its folder, and a survey of that."""
+        surveys = dict(self.survey_each(sorted({split(output)[0] for output in outputs}), fresh))
         return ((output, split(output)[1], surveys[split(output)[0]]) for output in outputs)
 
     def _install(self, draft: str, output: str) -> bool:
