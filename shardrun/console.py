@@ -166,6 +166,11 @@ def _closing_lines(summary: Summary, out: str) -> Iterator[tuple[int, str]]:
         yield level, f"Stopped by {summary.stopped_by}: {counts}. {own} {rest}"
     else:
         yield level, f"{counts}. {own if made or summary.computed else 'This runner made no new output.'}"
+    if used := summary.prompt_tokens + summary.completion_tokens:
+        yield logging.INFO, f"It used {humanize.tokens(summary.prompt_tokens, summary.completion_tokens)}."
+    if summary.cut_off:
+        limit = "-o max_tokens, or the engine's context" if used else "-o max_new_tokens"
+        yield logging.WARNING, f"{humanize.counted(summary.cut_off, 'answer')} stopped early, at the limit of {limit}."
     left = summary.total - summary.done - summary.failed
     if summary.stopped_by == StopReason.LIMIT.value and summary.items_per_second and left:
         at_first = summary.rows and replace(summary.rows, done=0, failed=0)
@@ -178,6 +183,10 @@ def _closing_lines(summary: Summary, out: str) -> Iterator[tuple[int, str]]:
             logging.INFO,
             f"Estimate for one such runner: {whole} for the whole job ({time_left} left), and {disk} of output.",
         )
+        if used and made:
+            times = rows.total / made if rows.total else summary.total / max(1, summary.computed)
+            tokens = humanize.tokens(times * summary.prompt_tokens, times * summary.completion_tokens)
+            yield logging.INFO, f"At this rate, the whole job uses {tokens}."
     if summary.advice and summary.computed:
         yield logging.INFO, f"Bottleneck: {summary.advice}."
     if rows.failed:

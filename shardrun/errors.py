@@ -31,6 +31,18 @@ class StorageError(UnfinishedError):
     """OUT is full or failing, or IN has gone away."""
 
 
+class UnavailableError(UnfinishedError):
+    """A server is busy or out of reach. That is no item's fault, and it may pass."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class AccessError(UnfinishedError):
+    """A server that has answered before now refuses the job's key, model or quota. Waiting will not help."""
+
+
 class ItemError(ShardrunError):
     """One item cannot be processed, for a reason that the message gives in full."""
 
@@ -39,6 +51,18 @@ class ItemError(ShardrunError):
 
 class HalfPrecisionError(ItemError):
     """An output is NaN or infinite in half precision, so its batch is to be run again in float32."""
+
+
+class ServerError(ItemError):
+    """A server failed on a request. The cause may be the item, the others in flight, or the server."""
+
+
+class BadAnswerError(ItemError):
+    """A language model's answer is not what was asked for. It was paid for, so the failure keeps it whole."""
+
+    def __init__(self, message: str, answer: str) -> None:
+        super().__init__(message)
+        self.answer = answer
 
 
 def message_of(error: BaseException) -> str:

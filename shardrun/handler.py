@@ -35,13 +35,16 @@ class Handler:
         """Read and decode one item. Arrays of different shapes never share a batch."""
         return item.path
 
-    def predict(self, batch: list[Any]) -> Any:
-        """Turn a list of what `load` returned into as many results, in the same order."""
+    def predict(self, batch: Any) -> Any:
+        """Turn a list of what `load` returned into as many results, in the same order.
+
+        As `async def`, it takes one such value and returns its result, and `--concurrency` calls are in flight.
+        """
         raise NotImplementedError(f"{type(self).__name__} has no predict(self, batch) method")
 
     def save(self, result: Any, item: Item, path: Path) -> None:
         """Write one result at `path`, as a file or a folder. Without an override, `suffix` picks the format."""
         path.write_bytes(encode(result, self.suffix))
 
-    def close(self) -> None:
-        """Called once, when the worker has no more to do."""
+    def close(self) -> Any:
+        """Called once, when the worker has no more to do. It may be `async def`."""

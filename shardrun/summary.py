@@ -41,3 +41,8 @@ class Summary:
     """With `split` or `pack`, where an item is a piece."""
     rows_computed: int = 0
     rows_per_second: float = 0.0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    """What this runner's requests to an `llm:` model have used, also those whose answers did not fit the schema."""
+    cut_off: int = 0
+    """The answers of this runner's that stopped at the limit of tokens."""

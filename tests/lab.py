@@ -141,8 +141,8 @@ class Lab:
         """Write the handler's file, and make its last function or class the model of later runs."""
         source = textwrap.dedent(source)
         (self.path / "handler.py").write_text(PRELUDE + source)
-        last = [line for line in source.splitlines() if line.startswith(("def ", "class "))][-1]
-        self.env["SHARDRUN_MODEL"] = "handler.py:" + last.split()[1].split("(")[0].rstrip(":")
+        last = [line for line in source.splitlines() if line.startswith(("def ", "async def ", "class "))][-1]
+        self.env["SHARDRUN_MODEL"] = "handler.py:" + last.removeprefix("async ").split()[1].split("(")[0].rstrip(":")
 
     def start_program(self, *words, env=None, **more):
         merged = {name: value for name, value in (os.environ | self.env | (env or {})).items() if value is not None}

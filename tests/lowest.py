@@ -40,6 +40,7 @@ _TESTS_OF_THE_EXTRAS = (
     "tests/inputs/test_audio.py",
     "tests/inputs/test_images.py",
     "tests/models/hf/test_load.py",
+    "tests/models/llm",
     "tests/models/onnx",
 )
 

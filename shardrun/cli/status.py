@@ -69,6 +69,8 @@ def _overview(now: Status) -> Iterator[str]:
     if rows:
         yield f"{humanize.counted(rows['done'], unit)} done, {rows['failed']:,} failed"
     yield f"{'Pieces' if unit == 'row' else 'Packs'}: {counts}" if rows else counts
+    if tokens := now.get("tokens"):
+        yield f"Used {humanize.tokens(**tokens)}"
     alive = [each for each in now["runners"] if each["state"] in ("running", "waiting")]
     if rate := now["rows_per_second" if rows else "items_per_second"]:
         left = f", {humanize.duration(now['eta_seconds'])} left" if now["eta_seconds"] else ""

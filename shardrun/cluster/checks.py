@@ -7,7 +7,8 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
 from shardrun.cluster.resources import Resources
-from shardrun.config.settings import DEFAULT_MODEL, DEFAULT_STALE_AFTER, Settings
+from shardrun.config.model import read_model
+from shardrun.config.settings import DEFAULT_STALE_AFTER, Settings
 from shardrun.devices import parse_gpus
 from shardrun.errors import UsageError
 from shardrun.inputs.source import open_source
@@ -15,6 +16,7 @@ from shardrun.job.output_kinds import open_outputs
 from shardrun.job.protocol.heartbeat import new_runner_id
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.session import Session
+from shardrun.models.llm.engines import EngineCommand
 from shardrun.models.spec import ModelSpec, parse_model
 from shardrun.runner import run_manifest
 from shardrun.runner.discovery import Discovery
@@ -26,7 +28,11 @@ _STREAMS = ("/dev/stdin", "/dev/fd/", "/proc/self/fd/")
 
 def agree_on_gpus(settings: Settings, resources: Resources, count_was_typed: bool) -> tuple[Settings, Resources]:
     """A task that asks for no GPU uses none, and one that uses none asks for none."""
-    kind = None if settings.gpus is None else parse_gpus(settings.gpus).kind
+    kind = "none" if settings.endpoint else None if settings.gpus is None else parse_gpus(settings.gpus).kind
+    if (size := settings.gpus_per_worker or 1) > 1:
+        resources = resources if count_was_typed else replace(resources, gpus_per_task=size)
+        if kind == "none" or not resources.gpus_per_task or resources.gpus_per_task % size:
+            raise UsageError(f"With --gpus-per-worker {size}, each task needs {size} GPUs, or a multiple of that.")
     if kind == "named" and resources.gpus_per_task:
         log.warning(
             "--gpus %s says which GPUs, not how many, and a task that is given others will fail.\n"
@@ -37,7 +43,10 @@ def agree_on_gpus(settings: Settings, resources: Resources, count_was_typed: boo
     if uses_none and not count_was_typed:
         resources = replace(resources, gpus_per_task=0)
     elif uses_none and resources.gpus_per_task:
-        log.warning("Each task asks for a GPU, which --gpus none will leave unused.")
+        log.warning(
+            "Each task asks for a GPU, which %s will leave unused.",
+            (settings.endpoint and "--endpoint") or "--gpus none",
+        )
     elif settings.gpus is None and not resources.gpus_per_task:
         settings, uses_none = replace(settings, gpus="none"), True
     if uses_none and settings.require_gpu:
@@ -70,7 +79,9 @@ def _model(settings: Settings, resources: Resources) -> ModelSpec:
     if command and resources.setup and "/" not in command[0] and not shutil.which(command[0]):
         log.warning("The command %r is not found here, so --setup must provide it.", command[0])
         return replace(parse_model(None, settings.task, settings.option, ["/bin/sh"]), command=command)
-    spec = parse_model(settings.model or DEFAULT_MODEL, settings.task, settings.option, command)
+    spec = read_model(settings)
+    if spec.is_served and not (settings.endpoint or resources.setup):
+        EngineCommand.find(settings.serve)
     if spec.kind == "module" and not resources.setup:
         package = spec.target.partition(".")[0]  # looking deeper would import it
         if not (package and (PathFinder.find_spec(package, list(spec.search_path)) or find_spec(package))):
@@ -78,6 +89,12 @@ def _model(settings: Settings, resources: Resources) -> ModelSpec:
                 f"--model {settings.model}: there is no module {package!r}.\nInstall it, or set PYTHONPATH."
             )
     return spec
+
+
+def uses_the_hub(spec: ModelSpec, settings: Settings) -> bool:
+    """False for an engine that has weights of its own, whatever the model is called."""
+    command = EngineCommand.parse(settings.serve) if settings.serve else None
+    return not settings.endpoint and bool(command is None or command.known or spec.target in command.words)
 
 
 def _warn_if_missing(source: str) -> None:

@@ -5,7 +5,7 @@ import shlex
 import time
 
 from shardrun.cluster import queueing
-from shardrun.cluster.checks import check_job
+from shardrun.cluster.checks import check_job, uses_the_hub
 from shardrun.cluster.resources import Resources
 from shardrun.cluster.schedulers import SCHEDULERS, Scheduler
 from shardrun.cluster.script import Script, write_script
@@ -47,7 +47,9 @@ class Submission:
     def queue(self, name: str | None) -> str:
         """Return the new job's id."""
         scheduler = queueing.require_scheduler(name)
-        download(check_job(self._source, self._storage, self._settings, self._resources))
+        model = check_job(self._source, self._storage, self._settings, self._resources)
+        if uses_the_hub(model, self._settings):
+            download(model)
         script = self._script(scheduler)
         data = os.fsencode(script.text)
         copy = f"{_SCRIPTS}/{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.sh"

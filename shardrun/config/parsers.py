@@ -1,5 +1,6 @@
 """Read one setting's value, whether it was typed as text or given in TOML or Python. Each raises ValueError."""
 
+import contextlib
 import math
 import os
 import re
@@ -7,6 +8,8 @@ import shlex
 from collections.abc import Callable, Mapping
 from datetime import time, timedelta
 from typing import Any
+
+from shardrun.util.logs import log
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)"
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -38,8 +41,10 @@ def count(value: object, least: int = 1) -> int:
     return int(str(value))
 
 
-def count_or_auto(value: object) -> int | None:
+def count_or_auto(value: object, most: float = math.inf) -> int | None:
     try:
+        if value != "auto" and count(value) > most:
+            raise ValueError(f"it must be at most {most}")
         return None if value == "auto" else count(value)
     except ValueError as error:
         raise ValueError(f"{error}, or auto") from None
@@ -94,6 +99,27 @@ def gpus(value: object) -> str:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
+def command_line(value: object) -> str:
+    line = shlex.join(texts(value)) if isinstance(value, list | tuple) else text(value)
+    try:
+        words = shlex.split(line)
+    except ValueError:
+        raise ValueError("a quote in it is not closed") from None
+    if not words:
+        raise ValueError("it is empty")
+    return line
+
+
+def web_url(value: object) -> str:
+    from urllib.parse import urlsplit
+
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url := text(value).strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    raise ValueError("it must be a URL such as http://host:8000/v1")
+
+
 def suffix(value: object) -> str:
     word = text(value)
     if "/" in word or "\0" in word or len(word) > 100:
@@ -110,6 +136,8 @@ def options(value: object) -> dict[str, Any]:
         key, equals, rest = word.partition("=")
         if not equals or not (key := key.strip().replace("-", "_")).isidentifier():
             raise ValueError("it must be KEY=VALUE, such as top_k=5")
+        if key in found:
+            log.warning("-o %s is given more than once, and only the last counts.", key)
         found[key] = _typed(rest)
     return found
 

@@ -13,6 +13,7 @@ from shardrun.models.registry import model_forms
 
 DEFAULT_MODEL = "timm:resnet50.a1_in1k"
 DEFAULT_STALE_AFTER = 60.0
+DEFAULT_CONCURRENCY, MOST_CONCURRENCY = 16, 4096
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,17 @@ class Settings:
         "Model", {}, parsers.options, "KEY=VALUE",
         "A keyword argument for the handler, such as top_k=5. Numbers and booleans arrive typed.",
         short="-o", repeatable=True,
+    )  # fmt: skip
+    serve: str | None = _option(
+        "Model", None, parsers.command_line, "ENGINE",
+        "For llm:, the engine that each worker starts: vllm, sglang or transformers, with any options of its own, "
+        "or a command line with {port}. Default: the first of those three that is installed.",
+        conflicts=("endpoint",),
+    )  # fmt: skip
+    endpoint: str | None = _option(
+        "Model", None, parsers.web_url, "URL",
+        "For llm:, an engine that is running already, such as http://host:8000/v1. Its key is in OPENAI_API_KEY.",
+        conflicts=("require_gpu", "gpu_memory", "gpus_per_worker"),
     )  # fmt: skip
     accept_change: bool = _switch(
         "Model",
@@ -140,6 +152,10 @@ class Settings:
         "Processes per GPU. Without GPUs the CPU counts as one device. "
         "Default: for a built-in model on a GPU, as many as the cores and memory warrant; otherwise 1.",
     )  # fmt: skip
+    gpus_per_worker: int | None = _option(
+        "Devices", None, parsers.count, "N",
+        "The GPUs that each worker sees. With this option they are named by number, as vLLM wants. Default: 1.",
+    )  # fmt: skip
     require_gpu: bool = _switch("Devices", "Having no GPU is an error, not a notice.")
     gpu_memory: float | int | None = _option(
         "Devices", None, parsers.fraction_or_size, "CAP", "Each worker's cap: 0.4 or 6GiB. Default: grow as needed."
@@ -147,6 +163,12 @@ class Settings:
     batch_size: int | str | None = _option(
         "Devices", None, lambda value: parsers.count_or_auto(value) or "auto", "N",
         "The most items per predict; halved when memory runs out. Default: the handler's, or else auto.",
+    )  # fmt: skip
+    concurrency: int | None = _option(
+        "Devices", None, partial(parsers.count_or_auto, most=MOST_CONCURRENCY), "N",
+        "Calls in flight in each worker. "
+        f"Default: for llm:, enough to keep the engine full; for an async def handler, {DEFAULT_CONCURRENCY}.",
+        conflicts=("batch_size",),
     )  # fmt: skip
     loaders: int | None = _option(
         "Devices", None, parsers.count_or_auto, "N",
@@ -163,7 +185,7 @@ class Settings:
         None,
         parsers.duration,
         "TIME",
-        "The longest time for one item or batch; then its worker is replaced.",
+        "The longest time for one item or batch; then its worker is replaced, or an async call is cancelled.",
     )
     expect: tuple[str, ...] = _option(
         "Failure", (), parsers.texts, "GLOB", "A folder result without such a file is a failure.", repeatable=True

@@ -34,17 +34,23 @@ class Busy:
     message: str
 
 
-def choose_devices(request: GpuRequest | None, *, require_gpu: bool, grant: Grant) -> Choice | Busy:
-    """Choose without waiting. `request` is None when --gpus was not given; only `idle` can be answered with Busy."""
+def choose_devices(
+    request: GpuRequest | None, *, require_gpu: bool, grant: Grant, per_worker: int = 1
+) -> Choice | Busy:
+    """Choose without waiting. `request` is None when --gpus was not given; only `idle` can be answered with Busy.
+
+    The number of GPUs that are chosen is a multiple of `per_worker`.
+    """
+    needed_by = "--require-gpu" if require_gpu else "--gpus-per-worker" if per_worker > 1 else None
     if request and request.kind == "none":
-        if require_gpu:
-            raise UsageError("--gpus none and --require-gpu contradict each other.\nLeave one of them out.")
+        if needed_by:
+            raise UsageError(f"--gpus none and {needed_by} contradict each other.\nLeave one of them out.")
         return Choice([CPU])
     machine = survey()
     candidates = permitted(machine, grant, os.environ)
     if request is None and candidates and names_no_gpu(grant):
         cause = f"the scheduler ({grant.scheduler}) named none for this job, and those here may be other people's"
-        return _without_gpu(cause, require_gpu, "Ask it for a GPU, or say which to use with --gpus (all, idle, 0,2).")
+        return _without_gpu(cause, needed_by, "Ask it for a GPU, or say which to use with --gpus (all, idle, 0,2).")
     if request and request.kind == "named":
         named = [each for name in request.names for each in _find(name, candidates, machine, grant)]
         candidates = list(dict.fromkeys(named))
@@ -53,12 +59,23 @@ def choose_devices(request: GpuRequest | None, *, require_gpu: bool, grant: Gran
         cause = "; ".join(_faults(candidates)) or _why_none(machine, grant)
         if request and request.kind == "named":
             raise UsageError(f"--gpus {request} cannot be used: {cause}.\nChoose another GPU, or --gpus none.")
-        return _without_gpu(cause, require_gpu)
+        return _without_gpu(cause, needed_by)
+    _check_groups(usable, request.count if request else None, per_worker)
     if request and request.kind == "idle":
         if any(isinstance(each, Unidentified) for each in usable):
             raise _unidentified_error("idle", machine)
-        return _take_idle([each.device for each in usable], request.count)
-    return _take_all(usable)
+        return _take_idle([each.device for each in usable], request.count, per_worker)
+    if spare := len(usable) % per_worker:
+        labels = ", ".join(each.device.label for each in usable[-spare:])
+        _warn_once(f"--gpus-per-worker {per_worker} leaves {labels} unused.")
+    return _take_all(usable[: len(usable) - spare])
+
+
+def _check_groups(usable: list[Candidate], most: int | None, per_worker: int) -> None:
+    if per_worker > 1 and any(each.device.pin.startswith("MIG-") for each in usable):
+        raise UsageError("--gpus-per-worker cannot join MIG instances, since a process can use only one of them.")
+    if (count := min(len(usable), most or len(usable))) < per_worker:
+        raise UsageError(f"--gpus-per-worker {per_worker} needs that many GPUs, and this run may use {count}.")
 
 
 def _warn_once(message: str) -> None:
@@ -70,9 +87,9 @@ def names_no_gpu(grant: Grant) -> bool:
     return bool(grant.scheduler) and not grant.isolated and grant.gpus is None and VARIABLE not in os.environ
 
 
-def _without_gpu(cause: str, required: bool, fix: str = "") -> Choice:
-    if required:
-        fix = fix or "Run where there is one, or leave out --require-gpu to use the CPU."
+def _without_gpu(cause: str, needed_by: str | None, fix: str = "") -> Choice:
+    if needed_by:
+        fix = fix or f"Run where there is one, or leave out {needed_by} to use the CPU."
         raise UsageError(f"No GPU can be used: {cause}.\n{fix}")
     _warn_once(f"No GPU, so using the CPU: {cause}. {fix}".rstrip())
     return Choice([CPU])
@@ -163,7 +180,7 @@ def _take_all(usable: list[Candidate]) -> Choice:
     return Choice([each.device for each in usable], reservations)
 
 
-def _take_idle(devices: list[Device], count: int | None) -> Choice | Busy:
+def _take_idle(devices: list[Device], count: int | None, per_worker: int) -> Choice | Busy:
     """Take up to `count` idle GPUs. Settling for fewer means that no job holds one GPU while it waits for another."""
     uses = {device: Use.of(device) for device in devices}
     holders = {device: str(use) for device, use in uses.items() if not use.is_idle}
@@ -177,8 +194,11 @@ def _take_idle(devices: list[Device], count: int | None) -> Choice | Busy:
             holders[device] = holder
         else:
             taken[device] = reservation
+    while len(taken) % per_worker:
+        taken.popitem()[1].release()
     if not taken:
-        return Busy("\n".join(["Waiting for an idle GPU.", *(f"  {each.label}: {holders[each]}" for each in devices)]))
+        waiting = "Waiting for an idle GPU." if per_worker == 1 else f"Waiting for {per_worker} idle GPUs."
+        return Busy("\n".join([waiting, *(f"  {each.label}: {holders.get(each, 'idle')}" for each in devices)]))
     if count and len(taken) < count:
         _warn_once(f"--gpus idle:{count} found {len(taken)} idle of {len(devices)}; going on with that.")
     return Choice([device for device in devices if device in taken], list(taken.values()))

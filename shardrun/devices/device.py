@@ -1,5 +1,6 @@
 """The device that a worker runs on, and the resources that a scheduler allocated."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -14,6 +15,29 @@ class Device:
     """Total bytes."""
     exclusive: bool = False
     """Only one process may use it."""
+    number: str | None = None
+    """Its `pin` as CUDA's numbers under CUDA_DEVICE_ORDER=PCI_BUS_ID, where those are certain."""
+    members: tuple["Device", ...] = ()
+    """For `--gpus-per-worker`, the GPUs that it stands for. Its `memory` is that of the smallest."""
+
+    @classmethod
+    def group(cls, gpus: Sequence["Device"]) -> "Device":
+        if len(gpus) == 1:
+            return gpus[0]
+        numbers = [each.number for each in gpus if each.number]
+        return cls(
+            ", ".join(each.label for each in gpus),
+            ",".join(each.pin for each in gpus),
+            " and ".join(dict.fromkeys(each.name for each in gpus)),
+            min(each.memory or 0 for each in gpus) or None,
+            any(each.exclusive for each in gpus),
+            ",".join(numbers) if len(numbers) == len(gpus) else None,
+            tuple(gpus),
+        )
+
+    @property
+    def units(self) -> tuple["Device", ...]:
+        return self.members or (self,)
 
     @property
     def is_gpu(self) -> bool:

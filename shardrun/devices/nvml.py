@@ -26,6 +26,8 @@ class Gpu:
     problem: str | None = None
     """Why nothing can run on it, as a phrase that follows its label."""
     instances: tuple["Gpu", ...] = ()
+    is_numbered: bool = False
+    """CUDA, counting by bus, gives it its `index` too. Not so beside MIG instances, or a GPU that CUDA may skip."""
 
     @property
     def label(self) -> str:
@@ -38,7 +40,8 @@ class Gpu:
 
     @property
     def device(self) -> Device:
-        return Device(self.label, self.uuid, self.name, self.memory, self.exclusive)
+        number = str(self.index) if self.is_numbered else None
+        return Device(self.label, self.uuid, self.name, self.memory, self.exclusive, number)
 
 
 @dataclass(frozen=True)
@@ -62,8 +65,10 @@ def survey() -> Machine:
     except pynvml.NVMLError as error:
         return Machine(problem=f"NVIDIA's management library says: {error}")
     cuda = _call("SystemGetCudaDriverVersion")
+    gpus = [_describe(index) for index in range(count)]
+    is_numbered = not any(gpu.instances or gpu.problem for gpu in gpus)
     return Machine(
-        gpus=tuple(_describe(index) for index in range(count)),
+        gpus=tuple(replace(gpu, is_numbered=is_numbered) for gpu in gpus),
         driver=_call("SystemGetDriverVersion"),
         cuda=(cuda // 1000, cuda % 1000 // 10) if cuda else None,
     )

@@ -239,4 +239,5 @@ def _pixels(result: Any) -> Any:
     return array.astype("uint16" if is_deep else "uint8", copy=False)
 
 
-_ENCODERS: dict[str, Callable[[Any], bytes]] = {"json": _json, "npy": _npy, "npz": _npz, "txt": _txt, "png": _png}
+_ENCODERS: dict[str, Callable[[Any], bytes]]
+_ENCODERS = {"json": _json, "npy": _npy, "npz": _npz, "txt": _txt, "md": _txt, "png": _png}

@@ -144,7 +144,7 @@ def decode_output(data: bytes, suffix: str) -> Any:
     """Return the result that an output file holds, or raise `ItemError`. Nothing is ever unpickled."""
     extension = extension_of(suffix)
     if extension not in _DECODERS:
-        raise ItemError(f"A {suffix} output cannot go into a table. Only .json, .txt, .npy and .npz can.")
+        raise ItemError(f"A {suffix} output cannot go into a table. Only .json, .txt, .md, .npy and .npz can.")
     try:
         return _DECODERS[extension](data)
     except (ValueError, EOFError, RecursionError, zipfile.BadZipFile, zlib.error) as error:
@@ -166,4 +166,4 @@ def _npz(data: bytes) -> dict[str, Any]:
         return {name.removesuffix(".npy"): _npy(archive.read(name)) for name in archive.namelist()}
 
 
-_DECODERS: dict[str, Callable[[bytes], Any]] = {"json": json.loads, "txt": _text, "npy": _npy, "npz": _npz}
+_DECODERS: dict[str, Callable[[bytes], Any]] = {"json": json.loads, "txt": _text, "md": _text, "npy": _npy, "npz": _npz}

@@ -1,7 +1,9 @@
 """`Placement`, which a worker gives to a model, and the base class of built-in handlers."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from shardrun.errors import UsageError
@@ -14,7 +16,7 @@ FIRST_BATCH_ON_A_GPU = 32
 
 @dataclass(frozen=True)
 class Placement:
-    """Where one worker computes. The process is already pinned, so its GPU is always "cuda:0"."""
+    """Where one worker computes. The process is already pinned, so its first GPU is always "cuda:0"."""
 
     device: str = "cpu"
     threads: int = 1
@@ -23,6 +25,11 @@ class Placement:
     """`--gpu-memory` as a fraction of the GPU's memory, where that is known."""
     memory_bytes: int | None = None
     """`--gpu-memory` in bytes, where that is known."""
+    gpus: int = 1
+    """How many it sees, unless its device is the CPU."""
+    serve: str | None = None
+    endpoint: str | None = None
+    """For a `ServedModel`: the engine to start, or the one that runs already."""
 
 
 def require_file(item: object) -> Item:
@@ -59,9 +66,39 @@ class BuiltIn(Handler, RuntimeTraits):
     first_batch = 1
     """Where the search for a batch size starts."""
 
+    @cached_property
+    def counts(self) -> Counter[str]:
+        """Running totals for the summary: "prompt_tokens", "completion_tokens", and answers that were "cut_off"."""
+        return Counter()
+
+    def identify(self, row: Any) -> dict[str, Any]:
+        """The cells that a row's line holds without `--keep`, beside a result or an error."""
+        return {}
+
     def start(self, batch: list[Any]) -> Callable[[], list[Any]]:
         """Launch a batch on the device. Return a function that waits for it and returns the results."""
         raise NotImplementedError
 
-    def predict(self, batch: list[Any]) -> list[Any]:
+    def predict(self, batch: Any) -> Any:
         return self.start(batch)()
+
+
+class ServedModel(BuiltIn):
+    """A model in another process, its *engine*. `predict` is async, and may raise the errors of a server."""
+
+    first_concurrency: int
+    most_concurrency: int
+    deadline: float
+    """Stands in for `--timeout`, since a request may never end."""
+    patience: float
+    """The seconds for which an engine may refuse every request."""
+    has_own_engine: bool
+    """The worker started it, so a new worker has a new one."""
+
+    async def check_health(self) -> None:
+        """Send a request that no working engine fails, and raise as `predict` would."""
+        raise NotImplementedError
+
+    def engine_death(self) -> tuple[str, str] | None:
+        """If the worker's own engine has ended: how, and the last lines of its output."""
+        raise NotImplementedError

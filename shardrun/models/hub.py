@@ -24,7 +24,7 @@ def fetch(name: str, get: Callable[[bool], Found]) -> Found:
     """
     with contextlib.suppress(OSError):
         return get(True)
-    with FileLock(_lock_path(name)):
+    with FileLock(lock_path("download", name)):
         with contextlib.suppress(OSError):  # The worker that held the lock has probably fetched it.
             return get(True)
         log.info("Downloading %s", name)
@@ -65,10 +65,10 @@ def digest(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def _lock_path(name: str) -> Path:
+def lock_path(purpose: str, name: str) -> Path:
     # Not beside the cache: that is often in a network home, where locks may be off or outlive their holder.
     key = hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
-    return Path(tempfile.gettempdir(), f"shardrun-{os.getuid()}-download-{key}.lock")
+    return Path(tempfile.gettempdir(), f"shardrun-{os.getuid()}-{purpose}-{key}.lock")
 
 
 def _explain(name: str, error: BaseException) -> UsageError:

@@ -6,10 +6,23 @@ import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from shardrun.errors import UsageError, suggest
 from shardrun.models.registry import RUNTIMES, model_forms
+
+
+class Outline(NamedTuple):
+    """What is known of a handler without loading it. A run then finds its items first, so a typo costs no load."""
+
+    suffix: str
+    suffixes: tuple[str, ...]
+    """All that it can write."""
+    include: tuple[str, ...]
+    hint: str
+    """For when IN holds only other types of file."""
 
 
 @dataclass(frozen=True)
@@ -25,10 +38,15 @@ class ModelSpec:
     pickled: bytes = b""
     """A function or class given in Python, pickled for the runner's own workers. It is never stored."""
     search_path: tuple[str, ...] = ()
+    outline: Outline | None = None
 
     @property
     def is_built_in(self) -> bool:
         return self.kind in RUNTIMES
+
+    @property
+    def is_served(self) -> bool:
+        return self.is_built_in and RUNTIMES[self.kind].is_served
 
 
 def parse_model(model: Any, task: str | None, options: dict[str, Any], command: Sequence[str] = ()) -> ModelSpec:
@@ -37,6 +55,17 @@ def parse_model(model: Any, task: str | None, options: dict[str, Any], command: 
     if task and not spec.is_built_in:
         raise UsageError("--task is for built-in models. A handler or a command decides for itself what it writes.")
     return spec
+
+
+def as_users_module(spec: ModelSpec) -> ModelSpec | None:
+    """llm:NAME meant NAME in a module `llm` before it was a prefix, and still does where there is such a thing."""
+    found = PathFinder.find_spec(spec.kind, path := _search_path())
+    if not (found and found.origin and re.fullmatch(r"[\w.]+", spec.target)):
+        return None
+    name = re.escape(os.fsencode(spec.target.partition(".")[0]))
+    if re.search(rb"(def|class|import|as|,)\s+%b\b|\b%b\s*[=:]" % (name, name), Path(found.origin).read_bytes()):
+        return ModelSpec("module", spec.kind, spec.target, spec.task, spec.options, search_path=path)
+    return None
 
 
 def refuse_for_inputs(spec: ModelSpec, reads_tables: bool) -> None:

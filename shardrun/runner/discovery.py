@@ -60,8 +60,8 @@ class Discovery:
         if settings.pieces:
             from shardrun.runner.planning import Planning
 
-            column = settings.option.get("column") if model.is_built_in else None
-            self._planning = Planning(source, settings, session, None if column is None else str(column))
+            self._planning = Planning(source, settings, session, model)
+        self._hint = f" {model.outline.hint}" if model.outline and not settings.split else ""
         self._session = session
         self.completion = Completion(out, session.peers, session.id, self._filter())
         session.beat.filter = self.completion.filter.digest
@@ -138,7 +138,7 @@ class Discovery:
             types = "tables" if settings.split else " ".join(handlers[:6]) + (" …" if len(handlers) > 6 else "")
             return UsageError(
                 f"No file in {where} is of a type that this model takes ({types}); it has {self._kinds()}.\n"
-                "Name another --model, or take them anyway with --include."
+                f"Name another --model, or take them anyway with --include.{self._hint}"
             )
         if self._scan.excluded:
             return UsageError(

@@ -13,7 +13,7 @@ from shardrun.errors import UnfinishedError, UsageError
 from shardrun.runner import actions
 from shardrun.runner.actions import Action
 from shardrun.runner.evidence import Evidence, Health, Held
-from shardrun.worker.messages import Cause, Done, Failed, Outcome, Returned, Ticket
+from shardrun.worker.messages import Cause, Done, EngineDeath, Failed, Outcome, Returned, Ticket
 
 PROBES = 8
 _CANARIES = 16
@@ -92,6 +92,8 @@ class FailurePolicy:
         """The worker died, or was killed for a timeout. Only a ticket that had it to itself can be blamed."""
         evidence = self._slots[slot]
         evidence.crashes, evidence.last_failure = evidence.crashes + 1, cause.failure
+        if isinstance(cause, EngineDeath) and not any(t.rerun or t.alone for t in in_flight) and in_flight:
+            return self.on_exit(in_flight)  # to run hundreds of requests one by one takes more evidence than this
         # If the last crash's suspects all passed alone, the cause may be the size of all that the worker held.
         suspect_all = len(in_flight) == 1 or self._unexplained > 0
         self._unexplained = len(in_flight) if len(in_flight) > 1 else 0

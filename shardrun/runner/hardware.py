@@ -6,6 +6,7 @@ from dataclasses import replace
 from shardrun.config.settings import Settings
 from shardrun.devices import Busy, Choice, Device, Grant, choose_devices, parse_gpus, sample
 from shardrun.devices.limits import allotted_cpus, allotted_memory
+from shardrun.models.spec import ModelSpec
 from shardrun.runner.placement import Place, plan_places
 from shardrun.runner.worker_count import Footprint, count_workers, workers_for_cores
 from shardrun.util.humanize import counted
@@ -13,18 +14,28 @@ from shardrun.util.logs import log
 
 _ASK_EVERY = 2.0
 _SAY_EVERY = 600.0
+_FOR_ENGINES = 0.9
+"""The part of a GPU that its engines share. Left alone, each would take that much."""
 
 
 class Hardware:
-    def __init__(self, settings: Settings, grant: Grant, built_in: bool) -> None:
+    def __init__(self, settings: Settings, grant: Grant, model: ModelSpec) -> None:
         self.cpus = allotted_cpus(grant)
-        self._request = None if settings.gpus is None else parse_gpus(settings.gpus)
+        gpus = "none" if settings.endpoint else settings.gpus
+        self._request = None if gpus is None else parse_gpus(gpus)
+        self._per_worker = settings.gpus_per_worker or 1
+        self._by_number = model.is_served or settings.gpus_per_worker is not None
+        engines = (settings.workers_per_gpu or 1) if model.is_served else 1
+        self._memory = settings.gpu_memory or (_FOR_ENGINES / engines if engines > 1 else None)
         self._settings = settings
         self._grant = grant
         self._choice: Choice | None = None
         self._ask_at = self._say_at = 0.0
         # A cap on each worker's memory is meant as a cap on the job's, unless the number of workers is stated too.
-        self._scales = built_in and not (settings.workers_per_gpu or settings.gpu_memory or settings.debug)
+        is_stated = settings.workers_per_gpu or settings.gpu_memory or settings.gpus_per_worker or settings.debug
+        self._scales = model.is_built_in and not (model.is_served or is_stated)
+        if model.is_built_in and not model.is_served and self._per_worker > 1:
+            log.warning("This model uses only the first of a worker's GPUs. Leave out --gpus-per-worker to use all.")
         self._used_before: dict[Device, int | None] = {}
         """For each GPU whose first worker is still loading, the bytes that were in use before it started."""
         self._host_memory = 0
@@ -39,7 +50,8 @@ class Hardware:
         if now < self._ask_at:
             return None
         self.release()
-        answer = choose_devices(self._request, require_gpu=settings.require_gpu, grant=self._grant)
+        size = self._per_worker
+        answer = choose_devices(self._request, require_gpu=settings.require_gpu, grant=self._grant, per_worker=size)
         if isinstance(answer, Busy):
             self._ask_at = now + _ASK_EVERY
             if now >= self._say_at:
@@ -47,9 +59,9 @@ class Hardware:
                 log.warning("%s", answer.message, extra={"plain": True})
             return None
         self._choice = answer
-        if settings.debug:
-            return plan_places(answer.devices[:1], 1, self.cpus, settings.gpu_memory)
-        places = plan_places(answer.devices, settings.workers_per_gpu or 1, self.cpus, settings.gpu_memory)
+        groups = [Device.group(answer.devices[at : at + size]) for at in range(0, len(answer.devices), size)]
+        groups, each = (groups[:1], 1) if settings.debug else (groups, settings.workers_per_gpu or 1)
+        places = [replace(one, by_number=self._by_number) for one in plan_places(groups, each, self.cpus, self._memory)]
         shareable = [device for device in answer.devices if self._scales and device.is_gpu and not device.exclusive]
         self._used_before = {device: sample(device).get("memory_used") for device in shareable}
         self._host_memory = allotted_memory() if shareable else 0

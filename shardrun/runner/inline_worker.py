@@ -1,14 +1,15 @@
 """`--debug`: a worker in the runner's own process and thread, so that `pdb` works and an error comes straight out."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 
 from shardrun.errors import HalfPrecisionError
 from shardrun.runner.worker_process import Post
 from shardrun.worker.activity import ActivityBoard
-from shardrun.worker.calls import predict
+from shardrun.worker.calls import close, predict
 from shardrun.worker.fallback_models import FallbackModels
-from shardrun.worker.messages import Exited, Recall, Report, Share, Ticket, WorkerConfig
+from shardrun.worker.messages import Exited, Outcome, Recall, Report, Share, Ticket, WorkerConfig
 from shardrun.worker.saver import Saver
 from shardrun.worker.setup import describe, set_up, work_for
 from shardrun.worker.work.base import Entry
@@ -19,6 +20,7 @@ class InlineWorker:
         self.board = ActivityBoard()
         self._post = post
         self._open = True
+        self._counted: Counter[str] = Counter()
         self._environment_before = {name: os.environ.get(name) for name in environment}
         os.environ.update(environment)
         try:
@@ -27,7 +29,7 @@ class InlineWorker:
             self._restore_environment()
             raise
         self._fallbacks = FallbackModels(config)
-        self._saver = Saver(self._context, self.board, lambda _, outcomes: post(Report(outcomes, 1)), _reraise)
+        self._saver = Saver(self._context, self.board, self._report, _reraise)
         post(describe(self._context, suffix))
 
     def give(self, tickets: list[Ticket]) -> None:
@@ -44,6 +46,10 @@ class InlineWorker:
                     _reraise([entry], "predict", error)
                 self._saver.save([entry])
 
+    def _report(self, entries: list[Entry], outcomes: list[Outcome]) -> None:
+        before, self._counted = self._counted, Counter(self._context.counts)
+        self._post(Report(outcomes, 1, counts=self._counted - before))
+
     def _predict(self, value: object) -> object:
         try:
             return predict(self._context, self._context.handler, [value])[0]
@@ -56,7 +62,7 @@ class InlineWorker:
     def stop(self) -> None:
         if self._open:
             self.kill()
-            self._context.handler.close()
+            close(self._context.handler)
 
     def kill(self) -> None:
         if self._open:

@@ -18,6 +18,8 @@ class Place:
     number: int
     device: Device
     placement: Placement
+    by_number: bool = False
+    """Some releases of vLLM crash on UUIDs."""
 
     def __str__(self) -> str:
         return f"Worker {self.number} ({self.device.label})"
@@ -36,6 +38,8 @@ class Place:
             if self.placement.memory_fraction:
                 defaults["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{self.placement.memory_fraction:.4f}"
         own = {"CUDA_VISIBLE_DEVICES": self.device.pin, "SHARDRUN_WORKER": str(self.number)}
+        if self.by_number and self.device.number:
+            own |= {"CUDA_VISIBLE_DEVICES": self.device.number, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         return {name: value for name, value in defaults.items() if name not in os.environ} | threads | own
 
 
@@ -55,8 +59,9 @@ def plan_places(devices: Sequence[Device], per_device: int, cpus: int, memory: f
 def _placement(device: Device, threads: int, memory: float | int | None) -> Placement:
     if not device.is_gpu:
         return Placement("cpu", threads)
+    gpus = len(device.members) or 1
     if isinstance(memory, float):
-        return Placement("cuda:0", threads, memory, int(memory * device.memory) if device.memory else None)
+        return Placement("cuda:0", threads, memory, int(memory * device.memory) if device.memory else None, gpus)
     if memory and device.memory and memory > device.memory:
         raise UsageError(f"--gpu-memory is more than the {device.memory / 2**30:.1f} GiB that {device.label} has.")
-    return Placement("cuda:0", threads, memory / device.memory if memory and device.memory else None, memory)
+    return Placement("cuda:0", threads, memory / device.memory if memory and device.memory else None, memory, gpus)

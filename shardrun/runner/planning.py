@@ -20,6 +20,9 @@ from shardrun.job.pieces.plans import Piece, Planned, Plans, pack_name
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.layout import Naming
 from shardrun.job.protocol.session import Session
+from shardrun.models.llm.columns import check_columns
+from shardrun.models.llm.options import LlmOptions
+from shardrun.models.spec import ModelSpec
 from shardrun.runner.input_changes import InputChanges, unreadable
 from shardrun.storage import join, split
 from shardrun.util.humanize import counted
@@ -31,15 +34,16 @@ _OWN_KEYS = ("item", "row", "result", "error")
 
 
 class Planning:
-    def __init__(self, source: Source, settings: Settings, session: Session, column: str | None) -> None:
-        """`column` is the one that a built-in model will read."""
+    def __init__(self, source: Source, settings: Settings, session: Session, model: ModelSpec) -> None:
         self.sizes: dict[str, int | None] = {}
         """Of the selected pieces, once they are planned."""
         self._source = source.storage
         self._is_one_file = source.only is not None
         self._settings = settings
         self._session = session
-        self._columns = (*settings.keep, *([column] if column else ()))
+        column = model.options.get("column") if model.is_built_in else None
+        self._columns = (*settings.keep, *(() if column is None else [str(column)]))
+        self._llm = LlmOptions(model.target, model.options) if model.is_served else None
         self._plans = Plans(session.storage, session.id)
         self._claims = session.claims_on(self._plans.outputs)
         self._by_item: dict[str, Planned] = {}
@@ -232,6 +236,18 @@ class Planning:
             log.warning(message, entry.inputs[0], extra={"once": True})
         if entry.stamp and entry.table:
             self._check_columns(entry.stamp.name, entry.table)
+            self._check_prompt(entry.stamp.name, entry.table)
+
+    def _check_prompt(self, name: str, table: tables.Table) -> None:
+        """At every start, since the prompt may differ from that of the run which made the plan."""
+        try:
+            if self._llm:
+                with self._source.open(name) as file:
+                    check_columns(self._llm, file, name, table)
+        except ItemError as error:
+            raise UsageError(f"{name}: {error}") from None
+        except OSError as error:
+            raise unreadable(name, error) from None
 
     def _check_columns(self, name: str, table: tables.Table) -> None:
         if table.format == "lines" and table.rows and self._settings.keep:

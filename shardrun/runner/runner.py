@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, assert_never
 
-from shardrun.config.settings import DEFAULT_MODEL, DEFAULT_STALE_AFTER, Settings
+from shardrun.config.model import read_model
+from shardrun.config.settings import DEFAULT_STALE_AFTER, Settings
 from shardrun.devices import Grant
 from shardrun.errors import UnfinishedError
 from shardrun.inputs.scan import Group
@@ -21,7 +22,6 @@ from shardrun.job.protocol.heartbeat import new_runner_id
 from shardrun.job.protocol.in_place import notice_foreign_placeholders
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.session import Session
-from shardrun.models.spec import parse_model, refuse_for_inputs
 from shardrun.runner import events, run_manifest
 from shardrun.runner.claimer import Claimer
 from shardrun.runner.discovery import Discovery, ScanEvent
@@ -69,9 +69,8 @@ class Runner:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         post = self._events.put
         self._signals = Signals(lambda: post(events.Signalled()), owns_process)
-        self._spec = parse_model(settings.model or DEFAULT_MODEL, settings.task, settings.option, settings.command)
-        refuse_for_inputs(self._spec, reads_tables=bool(settings.split))
-        self._hardware = hardware = Hardware(settings, grant, self._spec.is_built_in)
+        self._spec = read_model(settings)
+        self._hardware = hardware = Hardware(settings, grant, self._spec)
         self._storage = storage = open_output(out, not settings.no_fsync)
         name, stale_after = new_runner_id(), settings.stale_after or DEFAULT_STALE_AFTER
         self._session = Session(
@@ -124,8 +123,10 @@ class Runner:
             self._session.beat.model = recorded.digest
             if own.task_asked in (recorded.task_asked, recorded.model.get("task", {}).get("text", "")):
                 self._start_claiming(recorded)
+        if outline := self._spec.outline:
+            self._on_model_known(Ready(outline.suffix, outline.include, None, None, "", 1, False))
 
-    def _on_model_loaded(self, ready: Ready) -> None:
+    def _on_model_known(self, ready: Ready) -> None:
         assumed, self._own = self._own, run_manifest.after_loading(self._own, self._settings, ready)
         rewrites = self._recorded is not None and not self._session.registration.agrees(self._recorded, self._own)
         if not self._recorded and self._settings.placeholder != "empty" and self._storage.raw.holds_empty_placeholders:
@@ -188,7 +189,7 @@ class Runner:
             case events.WorkerMessage(slot, message):
                 self._supervisor.on_message(slot, message)
                 if self._supervisor.model and not self._session.manifest:
-                    self._on_model_loaded(self._supervisor.model)
+                    self._on_model_known(self._supervisor.model)
             case events.ClaimerUpdate(claimer, claims, job_state):
                 if claimer is self._claimer:
                     self._job_state, self._received = job_state, self._received + len(claims)

@@ -39,6 +39,8 @@ class Slot:
     in_flight: dict[int, Ticket] = field(default_factory=dict)
     batch_size: int = 1
     loaders: int = 1
+    demand: int | None = None
+    """If its `predict` is async, the number of tickets that its worker wants to hold."""
     finished: int = 0
     overloaded_for: float = 0.0
     """Seconds for which it has held more than its window."""
@@ -78,12 +80,13 @@ class Slot:
         window = self.window(share, pieces)
         room = window - held
         # While it has plenty in hand, wait until a group is worth claiming: each top-up wakes four threads.
-        return 0 if 4 * room < window and held >= 2 * self._two_batches(pieces) else max(0, room)
+        has_plenty = self.demand is None and 4 * room < window and held >= 2 * self._two_batches(pieces)
+        return 0 if has_plenty else max(0, room)
 
     def window(self, share: int | None, pieces: bool) -> int:
         """How many it should hold: one at first, then a second's work or two batches, and at most its share."""
-        work = max(self._two_batches(pieces), int(self._per_second()))
-        return max(1, min(work, _MOST_HELD, _MOST_HELD if share is None else share))
+        work = self.demand or min(max(self._two_batches(pieces), int(self._per_second())), _MOST_HELD)
+        return max(1, work if share is None else min(work, share))
 
     def _two_batches(self, pieces: bool) -> int:
         assert self.model

@@ -29,7 +29,7 @@ from shardrun.worker.messages import Cause, Done, FromWorker, Outcome, Ready, Ti
 Launch = Callable[[WorkerConfig, Mapping[str, str], Post], Worker]
 
 _LONGEST_STOP = 120.0
-_LONGEST_OVERLOAD = 1.0
+_LONGEST_OVERLOAD = _TIME_TO_CANCEL = 1.0
 _TOLD_TO_STOP = (SlotState.STOPPING, SlotState.RETIRING)
 
 
@@ -47,6 +47,7 @@ class Supervisor:
     ) -> None:
         self.slots: list[Slot] = []
         self.seconds: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
         self.stopping = False
         self.model: Ready | None = None
         """What the first worker to load the model said of it."""
@@ -62,6 +63,10 @@ class Supervisor:
     @property
     def working(self) -> list[Slot]:
         return [slot for slot in self.slots if not slot.is_retired]
+
+    @property
+    def is_served(self) -> bool:
+        return self._config.model.is_served
 
     @property
     def has_workers(self) -> bool:
@@ -134,8 +139,10 @@ class Supervisor:
         slot = self._slot(number)
         match message:
             case messages.Report():
-                slot.batch_size, slot.loaders = message.batch_size, message.loaders
+                slot.batch_size, slot.loaders, slot.demand = message.batch_size, message.loaders, message.demand
                 self.seconds.update(message.seconds)
+                if message.counts and not any(ticket.canary for ticket in slot.in_flight.values()):
+                    self.counts.update(message.counts)
                 self._on_outcomes(slot, message.outcomes)
             case messages.Resumed() | messages.PartsDone():
                 self._on_parts(slot, message)
@@ -163,6 +170,7 @@ class Supervisor:
         log.log(logging.DEBUG if slot.model else logging.INFO, "%s is ready: %s; %s.", slot.place, ready.runtime, where)
         slot.enter(SlotState.READY)
         slot.model, slot.batch_size, self.model = ready, ready.batch_size, self.model or ready
+        slot.demand = ready.demand
         self._add_slots(self._sharing.further_places(slot, ready))
         self._sharing.send_share(slot, self._beside(slot))
 
@@ -203,6 +211,8 @@ class Supervisor:
             cause = replace(cause, suspects=last_parts([*cause.suspects.items(), *board.in_calls().items()]))
             held = in_flight[0].claim.item if len(in_flight) == 1 else f"{len(in_flight)} items"
             log.warning("%s is being replaced. It held %s. %s.", slot.place, held, cause.headline)
+            if isinstance(cause, messages.EngineDeath) and cause.failure.traceback:
+                log.warning("The engine's last lines:\n%s", cause.failure.traceback, extra={"plain": True})
             self._carry_out(self._policy.on_crash(slot.number, in_flight, cause, time.monotonic()))
         if slot.is_retired:
             for each in self._beside(slot):
@@ -243,12 +253,14 @@ class Supervisor:
         for activity, age in slot.time_activities(seconds).items():
             if (ticket := slot.in_flight.get(activity.ticket)) is None:
                 continue
-            if timeout and age > timeout and slot.worker:
+            cancels = slot.demand is not None and activity.stage == "predict"  # unless the call blocks or resists
+            if timeout and age > timeout + _TIME_TO_CANCEL * cancels and slot.worker:
                 error = f"Timed out: {activity.stage} took longer than --timeout {duration(timeout)}"
                 slot.enter(SlotState.FAULTED, Cause(Failure(ticket.claim.item, error, activity.stage), activity.part))
                 slot.worker.kill()
                 return
-            if not timeout and age > slot.slow_after and ticket.id not in self._warned_slow:
+            has_deadline = timeout or (cancels and self.is_served)
+            if not has_deadline and age > slot.slow_after and ticket.id not in self._warned_slow:
                 self._warned_slow.add(ticket.id)
                 template = "%s (or its batch) has been in %s for %s, far slower than the rest. --timeout would end it."
                 log.warning(template, ticket.claim.item, activity.stage, duration(age))

@@ -8,7 +8,7 @@ from shardrun.storage import mounts
 from shardrun.storage.base import Info, Listing, Storage, join, split
 from shardrun.storage.posix import PosixStorage
 from shardrun.storage.retrying import FAULTS, RetryingStorage
-from shardrun.storage.urls import has_secret, holds_secret, is_url, scrub
+from shardrun.storage.urls import has_secret, holds_secret, is_url, redact, scrub
 
 __all__ = [
     "FAULTS",
@@ -22,6 +22,7 @@ __all__ = [
     "join",
     "open_input",
     "open_output",
+    "redact",
     "scrub",
     "split",
 ]

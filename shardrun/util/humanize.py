@@ -26,5 +26,9 @@ def rate(per_second: float, unit: str = "item") -> str:
     return f"{per_second:,.{0 if per_second >= 100 else 1}f} {unit}s/s"
 
 
+def tokens(prompt_tokens: float, completion_tokens: float) -> str:
+    return f"{prompt_tokens:,.0f} tokens in prompts and {completion_tokens:,.0f} in answers"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

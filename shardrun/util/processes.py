@@ -29,8 +29,8 @@ def adopt_orphans(on: bool) -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, on)
 
 
-def die_with_parent() -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def die_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
+    _prctl(_PR_SET_PDEATHSIG, by)
 
 
 def _prctl(option: int, value: int) -> None:

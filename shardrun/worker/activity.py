@@ -12,9 +12,13 @@ from array import array
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from shardrun.config.settings import MOST_CONCURRENCY
+
 STAGES = ("load", "predict", "save")
 _ROW = struct.Struct("qqqq")
-_ROWS = 256
+_THREADS = 256
+_ROWS = _THREADS + MOST_CONCURRENCY
+"""One for each thread, and then one for each async call in flight."""
 _BATCH_AT, _MOST_IN_BATCH = _ROW.size * _ROWS, 4096
 """After the rows come the tickets in predict's unfinished batches, as an id and a last part each, up to a zero."""
 SIZE = _BATCH_AT + 16 * (_MOST_IN_BATCH + 1)
@@ -33,6 +37,8 @@ class ActivityBoard:
         self._serials = itertools.count(1)
         self._rows = itertools.count(0, _ROW.size)
         self._own = threading.local()
+        self._new_call_rows = itertools.count(_THREADS * _ROW.size, _ROW.size)
+        self._free_call_rows: list[int] = []
 
     def show(self, ticket: int, part: int, stage: str) -> None:
         try:
@@ -44,6 +50,16 @@ class ActivityBoard:
     def clear(self) -> None:
         if hasattr(self._own, "row"):
             _ROW.pack_into(self._memory, self._own.row, 0, 0, 0, 0)
+
+    def show_call(self, ticket: int, part: int) -> int:
+        """Show one of a thread's many calls of `predict`. Return its row, for `clear_call`."""
+        row = self._free_call_rows.pop() if self._free_call_rows else next(self._new_call_rows)
+        _ROW.pack_into(self._memory, row, next(self._serials), ticket, part, STAGES.index("predict"))
+        return row
+
+    def clear_call(self, row: int) -> None:
+        _ROW.pack_into(self._memory, row, 0, 0, 0, 0)
+        self._free_call_rows.append(row)
 
     def show_batch(self, tickets: Mapping[int, int]) -> None:
         pairs = itertools.islice(tickets.items(), _MOST_IN_BATCH)

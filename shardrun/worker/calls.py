@@ -1,5 +1,6 @@
-"""One call of a handler's `predict`: its results are counted, and copied out of the handler's reach."""
+"""One call of a handler's `predict` or `close`. Results are counted, and copied out of the handler's reach."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
@@ -8,11 +9,14 @@ from shardrun.formats.encode import SCALAR_TYPES, is_a
 from shardrun.handler import Handler
 from shardrun.models import faults
 from shardrun.models.base import BuiltIn
+from shardrun.util import event_loop
 from shardrun.worker.work.base import Context
 
 
 def predict(context: Context, handler: Handler, values: list[Any]) -> list[Any]:
     """Return one result for each value, or raise."""
+    if context.is_async:
+        return [event_loop.run(predict_one(context, value)) for value in values]
     count, results = len(values), handler.predict(values)
     if not isinstance(handler, BuiltIn):
         if type(results) is not list:
@@ -25,6 +29,16 @@ def predict(context: Context, handler: Handler, values: list[Any]) -> list[Any]:
         if context.config.placement.device != "cpu":  # so that its time, and a kernel's fault, are this batch's
             faults.wait_for_device()
     return _one_each(results, count)
+
+
+async def predict_one(context: Context, value: Any) -> Any:
+    result = await context.handler.predict(value)
+    return result if isinstance(context.handler, BuiltIn) else _snapshot(result, not context.has_own_save)
+
+
+def close(handler: Handler) -> None:
+    if inspect.isawaitable(closing := handler.close()):
+        event_loop.run(closing)
 
 
 def start(handler: BuiltIn, values: list[Any]) -> Callable[[], list[Any]]:

@@ -17,7 +17,7 @@ from shardrun.errors import DeviceError, ShardrunError, UnfinishedError, UsageEr
 from shardrun.job.protocol.failures import Failure
 from shardrun.util.logs import SHARED, log, start_thread
 from shardrun.util.processes import STOP_SIGNALS
-from shardrun.worker import messages, tracebacks
+from shardrun.worker import calls, messages, tracebacks
 from shardrun.worker.activity import ActivityBoard
 from shardrun.worker.journal import JournalWriter
 from shardrun.worker.messages import Cause, Fatal, Outcome, WorkerConfig
@@ -50,6 +50,8 @@ class WorkerMain(logging.Handler):
         self._pending: list[Outcome] = []
         self._news = threading.Event()
         self._reported: dict[str, float] = {}
+        self._counted: dict[str, int] = {}
+        self._demand: int | None = None
         self._signal = 0
         self._running: tuple[Context, Pipeline] | None = None
 
@@ -67,12 +69,15 @@ class WorkerMain(logging.Handler):
             self._exit(1)
         pipeline = Pipeline(context, self._board, self)
         self._running = context, pipeline
-        self._send(describe(context, suffix, pipeline.sizes.latest.size, pipeline.prefetch))
+        ready = describe(context, suffix, pipeline.sizes.latest.size, pipeline.prefetch)
+        self._send(pipeline.complete(ready))
         start_thread("report", self._keep_reporting, self.abort)
         try:
-            pipeline.run()
+            cause: Cause | BaseException | None = pipeline.run()
         except BaseException as error:
-            self.abort(error)
+            cause = error
+        if cause is not None:
+            self.abort(cause)
             self._leave()
         self._report()
         self._close(context)
@@ -136,7 +141,7 @@ class WorkerMain(logging.Handler):
                 elif isinstance(message, messages.Recall):
                     pipeline.recall(message.keep)
                 else:
-                    pipeline.queues.add(work_for(context, ticket) for ticket in messages.unpack_tickets(message))
+                    pipeline.add([work_for(context, ticket) for ticket in messages.unpack_tickets(message)])
         self._stop()
 
     def _stop(self) -> None:
@@ -167,7 +172,7 @@ class WorkerMain(logging.Handler):
             if (now := time.monotonic()) - tended >= _TICK:
                 tended = now
                 pipeline.tend()
-            if self._pending or now - reported >= 0.5:
+            if self._pending or now - reported >= 0.5 or pipeline.demand != self._demand:
                 per_item, reported = (now - reported) / max(1, len(self._pending)), now
                 self._report()
 
@@ -179,7 +184,10 @@ class WorkerMain(logging.Handler):
             del self._pending[: len(outcomes)]
             before, self._reported = self._reported, dict(context.seconds)
             spent = {name: seconds - before.get(name, 0.0) for name, seconds in self._reported.items()}
-            self._send(messages.Report(outcomes, pipeline.sizes.latest.size, pipeline.queues.loaders, spent))
+            counted, self._counted, self._demand = self._counted, context.counts, pipeline.demand
+            counts = {name: count - counted.get(name, 0) for name, count in self._counted.items()}
+            size, loaders = pipeline.sizes.latest.size, pipeline.queues.loaders
+            self._send(messages.Report(outcomes, size, loaders, spent, counts, self._demand))
 
     def _send(self, message: Any) -> None:
         if os.getpid() == self._pid:  # not from a process that the handler forked
@@ -188,7 +196,7 @@ class WorkerMain(logging.Handler):
 
     def _close(self, context: Context) -> NoReturn:
         try:
-            context.handler.close()
+            calls.close(context.handler)
         except BaseException as error:
             log.warning("The handler's close() failed: %s", tracebacks.frames(error) or tracebacks.summary(error))
         if not context.config.model.is_built_in:

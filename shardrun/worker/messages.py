@@ -113,6 +113,8 @@ class Ready:
     offers_fp16: bool = False
     resident_bytes: int = 0
     """What the process takes of the machine's memory, with the model loaded."""
+    demand: int | None = None
+    """If `predict` is async, the number of tickets that the worker wants to hold."""
 
 
 class Done(NamedTuple):
@@ -167,6 +169,9 @@ class Report:
     loaders: int = 1
     seconds: dict[str, float] = field(default_factory=dict)
     """Time spent since the last report, by the names in `job.ops.bottleneck`."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """What `BuiltIn.counts` has gained since the last report."""
+    demand: int | None = None
 
 
 @dataclass(frozen=True)
@@ -192,6 +197,10 @@ class Cause:
 
 class DeviceFault(Cause):
     """A sticky CUDA error: every later call in this process would fail too."""
+
+
+class EngineDeath(Cause):
+    """The engine that the worker started has ended, or no longer answers. The traceback is its last output."""
 
 
 @dataclass(frozen=True)

@@ -6,21 +6,27 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Protocol, TypeVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from shardrun.errors import StorageError, UsageError
 from shardrun.models import faults
 from shardrun.models.base import BuiltIn
+from shardrun.util.humanize import counted
 from shardrun.util.logs import log, start_thread
 from shardrun.worker.activity import ActivityBoard, last_parts
 from shardrun.worker.batch_size import Sizes, shape_of
-from shardrun.worker.messages import Cause, DeviceFault, Outcome, Returned, Share
+from shardrun.worker.demand import Demand
+from shardrun.worker.messages import Cause, DeviceFault, Outcome, Ready, Returned, Share
 from shardrun.worker.predictor import Predictor
 from shardrun.worker.queues import MOST_AT_ONCE, Queues
 from shardrun.worker.saver import Saver
 from shardrun.worker.thread_limits import ThreadLimits
 from shardrun.worker.tracebacks import failure_of, summary
 from shardrun.worker.work.base import Context, Entry, Work
+
+if TYPE_CHECKING:
+    from shardrun.worker.async_predictor import AsyncPredictor
 
 MOST_LOADERS = 128
 _MOST_WAITING_LOADERS = 64
@@ -47,7 +53,7 @@ class Listener(Protocol):
 class Pipeline:
     def __init__(self, context: Context, board: ActivityBoard, listener: Listener) -> None:
         config, handler = context.config, context.handler
-        fixed = config.settings.batch_size or handler.batch_size
+        fixed = 1 if context.is_async else config.settings.batch_size or handler.batch_size
         light = not (context.has_own_load and not config.model.command) and not context.source.storage.whole_files
         self.prefetch = not light or fixed != 1
         self._threads = config.placement.threads
@@ -63,7 +69,15 @@ class Pipeline:
         self._context = context
         self._board = board
         self._listener = listener
-        self.predictor = Predictor(context, self.sizes, board, self._predicted, self._failed, self._make_room)
+        self.predictor: Predictor | AsyncPredictor
+        self._demand: Demand | None = None
+        if context.is_async:
+            from shardrun.worker import async_predictor  # asyncio is slow to import
+
+            self.predictor = async_predictor.AsyncPredictor(context, self.queues, board, self._predicted, self._failed)
+            self._demand = Demand(config.settings.split or config.settings.pack or 1)
+        else:
+            self.predictor = Predictor(context, self.sizes, board, self._predicted, self._failed, self._make_room)
         self._saver = Saver(context, board, self._saved, self._failed)
         self._savers = 0
         self._adding_a_saver = threading.Lock()
@@ -75,19 +89,43 @@ class Pipeline:
         self._own = threading.local()
         self._add_loaders(config.settings.loaders or self._loaders_for_the_cores())
 
-    def run(self) -> None:
-        """Predict, in the calling thread, until stopped."""
+    @property
+    def demand(self) -> int | None:
+        """The number of tickets to hold, where the runner cannot judge that."""
+        if self._demand is None or isinstance(self.predictor, Predictor):
+            return None
+        return self._demand.tickets(self.predictor.wanted - self.queues.loaded_count)
+
+    def complete(self, ready: Ready) -> Ready:
+        if isinstance(self.predictor, Predictor):
+            return ready
+        at_once = counted(self.predictor.limit.calls, "request" if self._context.config.model.is_served else "call")
+        return replace(ready, runtime=f"{ready.runtime}, {at_once} at once", demand=self.demand)
+
+    def add(self, works: list[Work]) -> None:
+        if self._demand:
+            self._demand.add(works)
+        self.queues.add(works)
+
+    def run(self) -> Cause | None:
+        """Predict, in the calling thread, until stopped. Return a cause if the worker is to be replaced."""
+        cause = self._run_batches(self.predictor) if isinstance(self.predictor, Predictor) else self.predictor.run()
+        self.queues.stop()
+        return cause
+
+    def _run_batches(self, predictor: Predictor) -> Cause | None:
         seconds = math.inf
         while batch := self.queues.next_batch():
             with self._take_turn(seconds):
                 while batch:
-                    seconds = self.predictor.run(batch)
+                    seconds = predictor.run(batch)
                     self._seconds_each = seconds / len(batch)
-                    goes_on = seconds < _BRIEF_CALL or self.predictor.in_flight
+                    goes_on = seconds < _BRIEF_CALL or predictor.in_flight
                     batch = self.queues.next_batch(wait=False) if goes_on else []
-            self.predictor.finish()
+            predictor.finish()
         self.queues.stop()
-        self.predictor.close()
+        predictor.close()
+        return None
 
     def set_share(self, share: Share) -> None:
         self._threads = share.threads
@@ -115,7 +153,13 @@ class Pipeline:
         self._limits.watch(self.queues.loaders, self._savers)
 
     def recall(self, keep: int) -> None:
-        self._listener.outcomes([Returned(work.ticket.id) for work in self.queues.recall(keep)])
+        begun = 0 if isinstance(self.predictor, Predictor) else self.predictor.in_flight
+        self._settle([Returned(work.ticket.id) for work in self.queues.recall(keep - begun)])
+
+    def _settle(self, outcomes: list[Outcome]) -> None:
+        if self._demand:
+            self._demand.settle(outcomes)
+        self._listener.outcomes(outcomes)
 
     def _loaders_for_the_cores(self) -> int:
         return 1 if self._light else min(16, self._threads)
@@ -240,7 +284,7 @@ class Pipeline:
     def _saved(self, entries: list[Entry], outcomes: list[Outcome]) -> None:
         if goes_on := [entry.work for entry in entries if entry.alone]:
             self.queues.add(goes_on)
-        self._listener.outcomes(outcomes)
+        self._settle(outcomes)
 
     def _failed(self, entries: list[Entry], stage: str, error: BaseException) -> None:
         """Try again, or give up. A batch's entries are loaded afresh, since `predict` may have changed them."""

@@ -30,6 +30,9 @@ class Queues:
         self.loaders = 0
         self.predicting_since: float | None = None
         """When the current call began. None while predict waits."""
+        self.ahead = 0
+        """How many loaded entries may wait, if that is more than two batches."""
+        self._on_news: Callable[[], object] | None = None
         self._sizes = sizes
         self._light = light
         self._spend = spend
@@ -60,6 +63,17 @@ class Queues:
     def backlog(self) -> int:
         return len(self._inbox) + self._loaded_count
 
+    @property
+    def loaded_count(self) -> int:
+        return self._loaded_count
+
+    @property
+    def awaited(self) -> str | None:
+        """What `predict` waits for if it lacks work, by the names in `job.ops.bottleneck`."""
+        if not self._has_room_for_results():
+            return "wait_save"
+        return "wait_load" if self._inbox or self._loading else None
+
     def add(self, tasks: Iterable[Work | Entry], first: bool = False) -> None:
         tasks = list(tasks)
         with self._lock:
@@ -87,7 +101,7 @@ class Queues:
             for entry in entries:
                 self._loaded.setdefault(entry if entry.single else entry.shape, deque()).append(entry)
             if not self._more_is_coming() or (entries and self._loaded_count >= self._size(entries[-1])):
-                self._to_predict.notify()
+                self._wake_predict()
             if len(entries) < tasks:
                 self._to_load.notify(tasks - len(entries))  # they left room
 
@@ -104,13 +118,23 @@ class Queues:
                 self.predicting_since = None
                 if not wait:
                     break
-                loading = (self._inbox or self._loading) and self._has_room_for_results()
-                cause = "wait_load" if loading else "wait_save" if self._results or self._saving else None
+                cause = self.awaited or ("wait_save" if self._results or self._saving else None)
                 self._to_predict.wait(0.05 if cause else None)
                 if cause:
                     self._spend(cause, time.monotonic() - now)
             self.predicting_since = None
             return []
+
+    def take(self, on_news: Callable[[], object]) -> Entry | None:
+        """For batches of one, without waiting. If there is none, another thread calls `on_news` when there may be."""
+        with self._lock:
+            if self.stopping or not (self._loaded and self._has_room_for_results()):
+                self._on_news = on_news
+                return None
+            (entry,) = self._form_batch(0.0)
+            if self._inbox and 2 * self._loaded_count <= self.ahead:  # not for each, since waking is dear
+                self._to_load.notify()
+            return entry
 
     def predicted(self, entries: list[Entry]) -> None:
         now = time.monotonic()
@@ -119,7 +143,8 @@ class Queues:
         with self._lock:
             self._results.extend(entries)
             # A group is cheaper to save, so with plenty of work in hand results gather, until `wake_savers` at most.
-            if len(self._results) >= min(_GROUP, self.backlog) or now - (self.predicting_since or now) > _DEAR:
+            began = self.predicting_since or entries[0].began or now
+            if len(self._results) >= min(_GROUP, self.backlog) or now - began > _DEAR:
                 self._wake_a_saver()
 
     def wake_savers(self) -> None:
@@ -143,7 +168,7 @@ class Queues:
         with self._lock:
             self._saving -= count
             if self.predicting_since is None:
-                self._to_predict.notify()
+                self._wake_predict()
             if self.stopping:
                 self._saved.notify_all()
 
@@ -173,6 +198,12 @@ class Queues:
             while self._results or self._saving:
                 self._saved.wait()
 
+    def _wake_predict(self) -> None:
+        self._to_predict.notify()
+        if self._on_news and self._loaded:
+            on_news, self._on_news = self._on_news, None
+            on_news()
+
     def _wake_a_saver(self) -> None:
         """Just one, which wakes the next if it leaves any results: each waking costs as much as saving one does."""
         if self._results:
@@ -185,10 +216,10 @@ class Queues:
         """Two batches may wait, beside one item for each loader."""
         if self._light:
             return len(self._inbox)
-        return 2 * self._sizes.latest.size + self.loaders - self._loaded_count - self._loading
+        return max(2 * self._sizes.latest.size, self.ahead) + self.loaders - self._loaded_count - self._loading
 
     def _has_room_for_results(self) -> bool:
-        return len(self._results) < 2 * self._sizes.latest.size + MOST_AT_ONCE
+        return len(self._results) < max(2 * self._sizes.latest.size, self.ahead) + MOST_AT_ONCE
 
     def _form_batch(self, now: float) -> list[Entry]:
         if not self._loaded:

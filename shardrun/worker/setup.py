@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 from shardrun.config.parsers import suffix as read_suffix
 from shardrun.errors import UsageError
@@ -12,6 +13,7 @@ from shardrun.job.protocol.outputs import Outputs
 from shardrun.models.base import BuiltIn
 from shardrun.models.loading import load_handler
 from shardrun.storage import open_output
+from shardrun.util import event_loop
 from shardrun.worker.messages import PartsDone, Ready, Resumed, Ticket, WorkerConfig
 from shardrun.worker.work.base import Context, Work
 from shardrun.worker.work.file import FileWork
@@ -22,7 +24,8 @@ def set_up(config: WorkerConfig, journal: Callable[[PartsDone | Resumed], None])
     storage = open_output(config.out, not config.settings.no_fsync)
     source = replace(open_source(config.source, may_come_later=True), identity=config.source_identity)
     outputs: Outputs = open_outputs(storage, config.runner, config.settings.placeholder, bool(config.settings.pieces))
-    handler = load_handler(config.model, config.placement)
+    placement = replace(config.placement, serve=config.settings.serve, endpoint=config.settings.endpoint)
+    handler = load_handler(config.model, placement)
     name = type(handler).__name__
     try:
         own_suffix = read_suffix(handler.suffix)
@@ -36,12 +39,29 @@ def set_up(config: WorkerConfig, journal: Callable[[PartsDone | Resumed], None])
         raise UsageError(
             f"{name} has a save(), and {config.settings.pieces} puts many results in one file. Return them instead."
         )
+    _check_loop(context)
     return context, own_suffix
+
+
+def _check_loop(context: Context) -> None:
+    """Refuse what belongs to the other predict loop."""
+    name, settings = context.config.model.attribute, context.settings
+    if not context.is_async:
+        if settings.concurrency:
+            raise UsageError(f"--concurrency is for `async def`, which {name} is not. --workers-per-gpu runs several.")
+        return
+    if isinstance(settings.batch_size, int):
+        raise UsageError(f"--batch-size does not go with {name}, which is async: it takes one item. Use --concurrency.")
+    for step in ("load", "save"):
+        if event_loop.is_async(getattr(context.handler, step)):
+            raise UsageError(f"{name}.{step} cannot be async: it runs in threads. Do the awaiting in predict.")
 
 
 def describe(context: Context, suffix: str, batch_size: int = 1, prefetch: bool = False) -> Ready:
     handler, model = context.handler, context.config.model
     include = (handler.include,) if isinstance(handler.include, str) else tuple(handler.include or ())
+    if model.outline:
+        return Ready(suffix, model.outline.include, None, None, cast(BuiltIn, handler).runtime, batch_size, prefetch)
     if isinstance(handler, BuiltIn):
         runtime = ", ".join((handler.runtime, *handler.fast_paths))
         ready = Ready(suffix, include, handler.task, handler.weights, runtime, batch_size, prefetch)

@@ -4,7 +4,7 @@ import os
 import traceback
 
 import shardrun
-from shardrun.errors import ShardrunError, message_of
+from shardrun.errors import BadAnswerError, ShardrunError, message_of
 from shardrun.job.protocol.failures import Failure
 from shardrun.models.user.command import CommandError
 
@@ -13,7 +13,8 @@ _LONGEST_ERROR, _LONGEST_TRACE = 2000, 20000
 
 
 def failure_of(error: BaseException, item: str, stage: str, attempts: int = 1) -> Failure:
-    return Failure(item, summary(error), stage, frames(error), attempts=attempts)
+    answer = f"\nThe answer was: {error.answer}" if isinstance(error, BadAnswerError) else ""
+    return Failure(item, summary(error) + answer, stage, frames(error), attempts=attempts)
 
 
 def summary(error: BaseException) -> str:

@@ -284,7 +284,7 @@ def test_the_cases_cover_every_runtime_task_and_option(folder, monkeypatch):
         build(model, task, needed)
     assert declared == {*VALUES, *SAME_RESULTS}
     assert {case[1] for case in CASES} == {*assemble.TASKS, *(task.name for task in hf_tasks._TASKS)}
-    assert set(RUNTIMES) == {"timm", "hf", "onnx", "torch"}
+    assert set(RUNTIMES) == {"timm", "hf", "onnx", "torch", "llm"}  # tests/scenarios/test_llm.py has the last
 
 
 @pytest.mark.parametrize(("model", "needed"), {case[0]: (case[0], case[2]) for case in CASES}.values(), ids=str)

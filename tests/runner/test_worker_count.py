@@ -2,6 +2,7 @@ import pytest
 
 from shardrun.config.settings import Settings
 from shardrun.devices import Choice, Device, Grant
+from shardrun.models.spec import ModelSpec
 from shardrun.runner import hardware
 from shardrun.runner.worker_count import Footprint, count_workers
 
@@ -36,7 +37,7 @@ def machine(monkeypatch):
     def make(built_in=True, exclusive=False, **settings):
         devices = [Device(f"gpu {pin}", pin, "Test", 24 * GIB, exclusive) for pin in used]
         monkeypatch.setattr(hardware, "choose_devices", lambda *_, **__: Choice(devices))
-        return hardware.Hardware(Settings(**settings), Grant(), built_in), used
+        return hardware.Hardware(Settings(**settings), Grant(), ModelSpec("timm" if built_in else "file")), used
 
     monkeypatch.setattr(hardware, "allotted_cpus", lambda _: 32)
     monkeypatch.setattr(hardware, "allotted_memory", lambda: 128 * GIB)

@@ -2,10 +2,13 @@
 
 A worker's predicting thread is always in one of: "predict", "wait_load", "wait_save" or "wait_claim". The other
 threads add up their own time: "load" (of which "load_cpu" on a core), "save" (encoding) and "storage" (publishing).
+With many calls in flight, each moment is divided by the share of places that stand empty; "loop_cpu" is on a core.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+
+from shardrun.config.settings import DEFAULT_CONCURRENCY, MOST_CONCURRENCY
 
 Seconds = Mapping[str, float]
 
@@ -23,6 +26,10 @@ class Setup:
     utilisation: float | None = None
     throttled: tuple[str, ...] = ()
     offers_fp16: bool = False
+    awaits: str = ""
+    """If `predict` is async, what it waits for: a "handler" of the user's, the worker's "engine", or an "endpoint"."""
+    concurrency: int | None = None
+    """As the user gave it."""
 
 
 def shares(seconds: Seconds) -> dict[str, float]:
@@ -64,6 +71,8 @@ def advice(seconds: Seconds, setup: Setup) -> str | None:
     busy = f"predict ran {share}"
     if setup.throttled:
         return f"{busy}, on a GPU slowed by: {', '.join(setup.throttled)}; check its cooling and power"
+    if setup.awaits:
+        return f"{busy}; {_for_async(seconds, setup, more)}"
     if setup.gpus and setup.utilisation is not None and setup.utilisation < 60:
         return f"{busy}, but the GPU was only {setup.utilisation:.0f} % busy; {more or 'ask for more CPUs'}"
     if setup.gpus and setup.offers_fp16:
@@ -71,3 +80,19 @@ def advice(seconds: Seconds, setup: Setup) -> str | None:
     if not setup.gpus and more:
         return f"{busy}; {more}, or use a GPU"
     return f"{busy}; to go faster, run the same command on more {'GPUs' if setup.gpus else 'machines'}"
+
+
+def _for_async(seconds: Seconds, setup: Setup, more_workers: str) -> str:
+    if seconds.get("loop_cpu", 0.0) > 0.6 * seconds["predict"]:
+        fix = (setup.awaits != "engine" and more_workers) or "run the same command on more machines"
+        return f"making the calls keeps a core busy, so {fix}"
+    if setup.awaits == "handler":
+        calls = setup.concurrency or DEFAULT_CONCURRENCY
+        return (
+            f"if what it calls can take more than {calls} at once, try --concurrency {min(4 * calls, MOST_CONCURRENCY)}"
+        )
+    if setup.concurrency:
+        return f"if the engine can take more than {setup.concurrency} at once, leave out --concurrency"
+    if setup.awaits == "endpoint":
+        return "to go faster, run the same command with another engine too"
+    return f"to go faster, run the same command on more {'GPUs' if setup.gpus else 'machines'}"

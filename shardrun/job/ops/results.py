@@ -32,7 +32,7 @@ def read_results(storage: RetryingStorage, manifest: Manifest) -> Iterator[Resul
     if not can_decode(suffix := manifest.naming.suffix):
         raise UsageError(
             f"This job's outputs are {suffix or 'arbitrary'} files, which cannot go into a table.\n"
-            "collect reads .json, .txt, .npy and .npz."
+            "collect reads .json, .txt, .md, .npy and .npz."
         )
     return _FileResults(storage, manifest).read("")
 

@@ -87,6 +87,7 @@ def read_status(storage: RetryingStorage) -> dict[str, Any]:
         "failed_rows": rows.error_lines if rows else 0,
         "unit": manifest.unit,
         "rows": rows and {"total": rows.total, "done": rows.done, "failed": rows.failed},
+        **({"tokens": _count_tokens(runners)} if manifest.is_llm else {}),
         "scanning": bool(scanning),
         "complete": left == 0 and not scanning and is_closed,
         "unfinished_runs": [
@@ -110,6 +111,12 @@ def _count_rows(storage: RetryingStorage, selections: list[Selection]) -> Census
     folders = {folder for each in selections for folder in each.folders}
     entries = (entry for entry in Plans(storage).read_new() if entry.folder in folders or not folders)
     return count_rows(storage, {piece: size for entry in entries for piece, size in entry.sizes.items()})
+
+
+def _count_tokens(runners: list[RunnerStatus]) -> dict[str, int]:
+    """What all runs have used, as far as their last heartbeats say."""
+    counts = [each.beat.details.get("counts", {}) for each in runners]
+    return {name: sum(each.get(name, 0) for each in counts) for name in ("prompt_tokens", "completion_tokens")}
 
 
 def _together(selections: list[Selection]) -> Selection:

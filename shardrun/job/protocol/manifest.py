@@ -1,5 +1,6 @@
 """The job's manifest. It keeps two models from mixing their results in one OUT by accident."""
 
+import itertools
 import json
 import shlex
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from shardrun.errors import NoJobError, UsageError
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.layout import Naming
 from shardrun.storage import RetryingStorage
+
+_SHOWN = 80
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,10 @@ class Manifest:
         """The model or the command, to display."""
         words = [fact["text"] for label, fact in self.model.items() if label.startswith("word ")]
         return shlex.join(words) if words else self.model["model"]["text"]
+
+    @property
+    def is_llm(self) -> bool:
+        return self.title.startswith("llm:") and not self.source  # or it is a module of that name
 
     @property
     def is_outdated(self) -> bool:
@@ -108,7 +115,9 @@ class Manifest:
                 return f"another {what} (hash {old_hash}), and this run's has hash {new_hash}"
             if label == "model" or label.startswith("word "):
                 return f"{self.title}, and this run has {new.title}"
-            return f"{_fact(label, old_fact)}, and this run has {_fact(label, new_fact)}"
+            pairs = zip(*(each["text"] if each else "" for each in (old_fact, new_fact)), strict=False)
+            alike = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+            return f"{_fact(label, old_fact, alike)}, and this run has {_fact(label, new_fact, alike)}"
         return None
 
     def _changed(self, new: Self) -> Iterator[str]:
@@ -133,6 +142,9 @@ def _setting(name: str, value: Any) -> str:
     return flag if value is True else f"{flag} {shlex.quote(str(value))}" if value or name == "suffix" else f"no {flag}"
 
 
-def _fact(label: str, fact: dict[str, str] | None) -> str:
-    name = label.removeprefix("-o ")
-    return f"{name}={fact['text']}" if fact else f"no {label}"
+def _fact(label: str, fact: dict[str, str] | None, around: int) -> str:
+    """Of a long value, such as a prompt, only the part `around` that character."""
+    if fact is None:
+        return f"no {label}"
+    text, start, end = fact["text"], max(0, around - _SHOWN), around + _SHOWN
+    return f"{label.removeprefix('-o ')}={'…' * (start > 0)}{text[start:end]}{'…' * (end < len(text))}"

@@ -14,6 +14,7 @@ from shardrun.item import Item
 from shardrun.models.base import require_file
 from shardrun.models.hf.handlers import HfHandler
 from shardrun.models.hf.inputs import Loaded, length_class
+from shardrun.models.llm.template import Template
 from shardrun.models.options import Options
 from shardrun.util.logs import log
 
@@ -107,6 +108,9 @@ class Generate(HfHandler):
     def set_up(self, options: Options) -> None:
         tokenizer, defaults = self.reader.tokenizer, self.model.generation_config
         self.prompt = options.text("prompt", "")
+        for name in Template(self.prompt).names[:1]:
+            message = "-o prompt goes before each text as it is, so {%s} is not filled in. --model llm:NAME fills it."
+            log.warning(message, name, extra={"once": True})
         self.chat = options.flag("chat", bool(tokenizer.chat_template))
         if self.chat and not tokenizer.chat_template:
             raise options.invalid("chat", "false, since the model has no chat template")
@@ -148,7 +152,15 @@ class Generate(HfHandler):
         inputs = self.collate(batch, "left" if self.is_decoder_only else "right")
         tokens = self.model.generate(inputs["input_ids"], attention_mask=inputs["attention_mask"], **self.settings)
         new = tokens[:, inputs["input_ids"].shape[1] :] if self.is_decoder_only else tokens
+        self.counts["cut_off"] += self._count_cut_off(new if self.is_decoder_only else new[:, 1:])
         return [{"generated_text": text} for text in self.reader.tokenizer.batch_decode(new, skip_special_tokens=True)]
+
+    def _count_cut_off(self, answers: torch.Tensor) -> int:
+        """An answer of the full length with no end token was stopped. BART is made to end with one, at the limit."""
+        defaults, limit = self.model.generation_config, self.settings["max_new_tokens"]
+        ends = defaults.eos_token_id if isinstance(defaults.eos_token_id, list) else [defaults.eos_token_id]
+        checked = limit - (defaults.forced_eos_token_id is not None)
+        return sum(len(tokens) >= limit and set(ends).isdisjoint(tokens[:checked]) for tokens in answers.tolist())
 
     def _as_chat(self, text: str) -> Any:
         messages = [{"role": "user", "content": text}]

@@ -7,6 +7,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 from shardrun.errors import UsageError, suggest
 from shardrun.handler import Handler
 from shardrun.models.spec import ModelSpec
+from shardrun.util import event_loop
 
 
 class FunctionHandler(Handler):
@@ -27,6 +29,11 @@ class FunctionHandler(Handler):
         return [self._function(each, **self._options) for each in batch]
 
 
+class AsyncFunctionHandler(FunctionHandler):
+    async def predict(self, value: Any) -> Any:  # type: ignore[override]
+        return await self._function(value, **self._options)
+
+
 def build(spec: ModelSpec, device: str) -> Handler:
     found = _find(spec)
     if inspect.isclass(found):
@@ -35,10 +42,10 @@ def build(spec: ModelSpec, device: str) -> Handler:
         _check_options(spec.attribute, lambda: None, spec.options)
         found.device = device
         return found
-    if not callable(found) or inspect.iscoroutinefunction(found):
-        raise UsageError(f"{spec.attribute} must be a plain function that takes a path, or a shardrun.Handler class.")
+    if not callable(found):
+        raise UsageError(f"{spec.attribute} must be a function that takes a path, or a shardrun.Handler class.")
     _check_options(spec.attribute, found, spec.options, "path")
-    return FunctionHandler(found, spec.options)
+    return (AsyncFunctionHandler if event_loop.is_async(found) else FunctionHandler)(found, spec.options)
 
 
 def _instantiate(kind: type, options: dict[str, Any], device: str) -> Handler:
@@ -50,7 +57,8 @@ def _instantiate(kind: type, options: dict[str, Any], device: str) -> Handler:
     _check_options(name, kind, options)
     handler: Handler = object.__new__(kind)
     handler.device = device  # before __init__, which is where a model is moved to it
-    handler.__init__(**options)  # type: ignore[misc]
+    initialise = partial(handler.__init__, **options)  # type: ignore[misc]
+    event_loop.call_in_loop(initialise) if event_loop.is_async(handler.predict) else initialise()
     return handler
 
 

@@ -102,13 +102,14 @@ class Reporter:
             rows,
             self._rows_done or 0,
             self._meter.rows.overall(workers),
+            **self._supervisor.counts,
         )
 
     def _fill_in(self, job_state: JobState) -> None:
         beat, tickets, slots = self._beat, self._tickets, self._supervisor.working
         working = bool(tickets.held or job_state.claimable or job_state.scanning)
         beat.state = "running" if working else "waiting"
-        beat.devices = list(dict.fromkeys(slot.place.device.label for slot in slots))
+        beat.devices = list(dict.fromkeys(each.label for slot in slots for each in slot.place.device.units))
         beat.workers = 0 if self._supervisor.stopping and not working else len(slots)
         beat.total, beat.held, beat.done, beat.failed = (
             job_state.total,
@@ -124,13 +125,14 @@ class Reporter:
             "scanning": job_state.scanning,
             "failed_claims": job_state.failed_claims,
             "seconds": {name: round(seconds, 6) for name, seconds in self._supervisor.seconds.items()},
+            "counts": dict(self._supervisor.counts),
             "advice": self._advice(),
             "gpus": self._meter.gpus,
             "history": self._meter.history,
         }
 
     def _advice(self) -> str | None:
-        slots = self._supervisor.slots
+        slots, model, settings = self._supervisor.slots, self._supervisor.model, self._settings
         setup = bottleneck.Setup(
             len({slot.place.device.pin for slot in slots if slot.place.device.is_gpu}),
             self._settings.workers_per_gpu or max(Counter(slot.place.device for slot in slots).values(), default=1),
@@ -140,7 +142,15 @@ class Reporter:
             can_pack(self._settings),
             self._meter.utilisation,
             self._meter.throttled,
-            bool(self._supervisor.model and self._supervisor.model.offers_fp16),
+            bool(model and model.offers_fp16),
+            ""
+            if not (model and model.demand)
+            else "endpoint"
+            if settings.endpoint
+            else "engine"
+            if self._supervisor.is_served
+            else "handler",
+            settings.concurrency,
         )
         return bottleneck.advice(self._supervisor.seconds, setup)
 

@@ -18,7 +18,9 @@ from shardrun.inputs.source import Source
 from shardrun.item import Item
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.protocol.outputs import Outputs
+from shardrun.models.base import BuiltIn
 from shardrun.storage import RetryingStorage
+from shardrun.util import event_loop
 from shardrun.worker.batch_size import FailedBatch
 from shardrun.worker.messages import Outcome, PartsDone, Resumed, Ticket, WorkerConfig
 
@@ -50,6 +52,14 @@ class Context:
         from shardrun.job.pieces.plans import Plans
 
         return Plans(self.storage)
+
+    @cached_property
+    def is_async(self) -> bool:
+        return event_loop.is_async(self.handler.predict)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return dict(self.handler.counts) if isinstance(self.handler, BuiltIn) else {}
 
     @cached_property
     def has_own_load(self) -> bool:
@@ -92,6 +102,11 @@ class Entry:
 
 
 class Work(ABC):
+    size: int | None = 1
+    """How many parts it has, if that is known."""
+    position = parts_given = 0
+    """The number of its next part, and how many it has given. A resumed piece passes over some."""
+
     def __init__(self, context: Context, ticket: Ticket) -> None:
         self.context = context
         self.ticket = ticket

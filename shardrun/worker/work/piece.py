@@ -18,6 +18,7 @@ from shardrun.item import Item
 from shardrun.job.pieces.checkpoints import SavedLines, Tally
 from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.protocol.failures import Failure
+from shardrun.models.base import BuiltIn
 from shardrun.worker.messages import Done, Failed, Outcome, PartsDone, Resumed, Returned, Ticket
 from shardrun.worker.tracebacks import failure_of
 from shardrun.worker.work.base import MOST_CHANGES, Context, Entry, StoredItem, Work, spare_folder
@@ -38,6 +39,7 @@ class PieceWork(Work):
         assert isinstance(context.outputs, PieceOutputs)
         self._outputs = context.outputs
         self._splitter: Splitter = ticket.piece.splitter
+        self.size = self._splitter.size
         self._parts: Iterator[tuple[int, Part]] | None = None
         self._upcoming: tuple[int, Part] | None = None
         self._is_resumed = self.is_prepared = False
@@ -108,6 +110,9 @@ class PieceWork(Work):
             self.exhausted = True
             return Entry(self, self.ticket.claim.item, skip=True)
         part, (self._starts[part], subject) = found
+        self.position, self.parts_given = part + 1, self.parts_given + 1
+        if isinstance(handler := self.context.handler, BuiltIn):
+            self._starts[part] |= handler.identify(subject)
         entry = Entry(self, self._splitter.name_of(self._starts[part]), subject, part)
         entry.alone = entry.single = part < self.ticket.singly
         with self._lock:

@@ -351,3 +351,16 @@ def test_padding_is_not_transcribed(tmp_path):
     transformers.Wav2Vec2CTCTokenizer(str(tmp_path / "vocab.json")).save_pretrained(tmp_path)
     handler = build(tmp_path, timestamps=True)
     assert run(handler, sounds) == [run(handler, [sound])[0] for sound in sounds]
+
+
+def test_generation_warns_of_a_column_in_its_prefix_and_counts_what_it_cut_off(tmp_path, caplog):
+    folder = save_small(tmp_path / "gpt", "GPT2LMHeadModel", **SMALL, vocab_size=len(WORDS), n_positions=32)
+    save_small_bert(tmp_path / "bert")
+    transformers.AutoTokenizer.from_pretrained(tmp_path / "bert").save_pretrained(folder)
+    handler = build(folder, prompt="{title} ", max_new_tokens=3)
+    assert "{title} is not filled in. --model llm:NAME" in caplog.text
+    run(handler, TEXTS)
+    assert handler.counts == {"cut_off": 3}
+    handler.model.generation_config.eos_token_id = list(range(len(WORDS)))
+    run(handler, TEXTS)
+    assert handler.counts == {"cut_off": 3}

@@ -88,12 +88,16 @@ def _cell(row: Any, column: str) -> Any:
         return None
 
 
-def require_keys(file: BinaryIO, name: str, table: Table, wanted: Iterable[str]) -> None:
-    """Raise an `ItemError` for a key that no row of JSON Lines has. Keys are optional, so it may read all rows."""
+def require_keys(file: BinaryIO, name: str, table: Table, wanted: Iterable[str], of_plain_values: str = "") -> None:
+    """Raise an `ItemError` for a key that no row of JSON Lines has. Keys are optional, so it may read all rows.
+
+    `of_plain_values` is the key that a row which is just a string counts as having.
+    """
     missing = {normalised(key): key for key in wanted}
     example: dict[str, Any] = {}
     for index in range(len(table.pieces) if missing else 0):
         for _, row in read_piece(file, name, table, index):
+            row = {of_plain_values: row} if of_plain_values and isinstance(row, str) else row
             if isinstance(row, dict):
                 example = example or row
                 for key in row:

@@ -1,0 +1,45 @@
+"""The model that a run's settings name, checked against the other settings before anything is loaded."""
+
+import importlib
+
+from shardrun.config.settings import DEFAULT_MODEL, OPTIONS, Settings
+from shardrun.errors import UsageError
+from shardrun.formats.encode import extension_of
+from shardrun.models.llm.engines import EngineCommand
+from shardrun.models.registry import RUNTIMES
+from shardrun.models.spec import ModelSpec, as_users_module, parse_model, refuse_for_inputs
+
+
+def read_model(settings: Settings) -> ModelSpec:
+    spec = parse_model(settings.model or DEFAULT_MODEL, settings.task, settings.option, settings.command)
+    if spec.is_served and not (settings.serve or settings.endpoint):
+        spec = as_users_module(spec) or spec
+    refuse_for_inputs(spec, reads_tables=bool(settings.split))
+    if spec.is_built_in and (module := RUNTIMES[spec.kind].preparer):
+        spec = importlib.import_module(module).prepare(spec, bool(settings.split))
+    if spec.is_served:
+        _check_engine(settings)
+    else:
+        _refuse(settings, "is for --model llm:NAME", "serve", "endpoint")
+        if spec.is_built_in or spec.command:
+            _refuse(settings, "is for llm: and `async def`. --workers-per-gpu runs several of this", "concurrency")
+    suffix = None if settings.pieces else settings.suffix
+    if spec.outline and suffix is not None and f".{extension_of(suffix)}" not in (legal := spec.outline.suffixes):
+        raise UsageError(f"{settings.model} cannot write {suffix!r}. --suffix can be {', '.join(legal)}.")
+    return spec
+
+
+def _check_engine(settings: Settings) -> None:
+    _refuse(settings, "does not go with llm:, whose engine manages its own memory", "cpu_fallback")
+    if isinstance(settings.batch_size, int):
+        raise UsageError("--batch-size does not go with llm:, whose engine forms the batches. Use --concurrency.")
+    if settings.endpoint and settings.gpus is not None and settings.gpus.strip().lower() != "none":
+        raise UsageError(f"--gpus {settings.gpus} does not go with --endpoint, which takes no GPU here.")
+    if settings.serve:
+        EngineCommand.parse(settings.serve).refuse_for(settings.gpus_per_worker or 1, bool(settings.gpu_memory))
+
+
+def _refuse(settings: Settings, reason: str, *names: str) -> None:
+    for name in names:
+        if getattr(settings, name):
+            raise UsageError(f"{OPTIONS[name].flag} {reason}.")

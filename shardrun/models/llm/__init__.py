@@ -1,0 +1,1 @@
+"""`llm:NAME`: language and vision-language models, through the OpenAI protocol."""

@@ -1,0 +1,105 @@
+"""One HTTP client for the OpenAI protocol. It talks to one address, and the key is in nothing that it raises."""
+
+import asyncio
+import json
+import urllib.request
+from typing import Any
+
+import aiohttp
+from yarl import URL
+
+from shardrun._version import __version__
+from shardrun.errors import ServerError, UnavailableError, UsageError
+from shardrun.models.llm.refusals import error_for
+from shardrun.storage import redact, scrub
+
+_CONNECT_WITHIN = 30.0
+_IDLE_FOR = 2.0
+"""Engines close an idle connection after three seconds or more."""
+
+
+class EngineClient:
+    """Make it, use it and close it on one event loop."""
+
+    def __init__(self, address: str, key: str) -> None:
+        if not (key.isascii() and key.isprintable()):
+            raise UsageError("OPENAI_API_KEY holds a character that no key has. Set it again.")
+        url = URL(address)
+        path = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+        self.address = scrub(str(url.with_path(path)))
+        self._given, self._key = address, key
+        self._base, self._query = url.with_path(path), url.query
+        self._urls: dict[str, URL] = {}
+        self._proxy = _proxy_for(url)
+        self._has_connected = False
+        headers = {"Content-Type": "application/json", "User-Agent": f"shardrun/{__version__}"}
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_FOR),
+            headers=headers | ({"Authorization": f"Bearer {key}"} if key and not url.user else {}),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_WITHIN),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def post(self, route: str, body: bytes) -> dict[str, Any]:
+        try:
+            try:
+                response, data = await self._send("POST", self._url(route), body)
+            except aiohttp.ClientConnectorError:
+                raise
+            except aiohttp.ClientConnectionError:  # most likely an idle connection, closed just as it was used
+                response, data = await self._send("POST", self._url(route), body)
+        except (aiohttp.ClientError, OSError) as error:
+            raise self._unreachable(error) from None
+        if response.status >= 300:
+            raise error_for(response.status, response.headers, self.without_secrets(data.decode(errors="replace")))
+        if (reply := _json_object(data)) is None:
+            start = self.without_secrets(data.decode(errors="replace"))[:80]
+            raise ServerError(f"The reply from {self.address} is not a JSON object: it begins {start!r}.")
+        return reply
+
+    async def look_up(self, route: str, seconds: float = 5.0) -> dict[str, Any]:
+        """For what is good to know, and which not every engine tells: empty after any failure."""
+        try:
+            async with asyncio.timeout(seconds):
+                response, data = await self._send("GET", self._url(route), None)
+        except (aiohttp.ClientError, OSError):
+            return {}
+        return (response.status == 200 and _json_object(data)) or {}
+
+    def without_secrets(self, text: str) -> str:
+        return redact(text.replace(self._key, "***") if len(self._key) > 5 else text, self._given)
+
+    def _url(self, route: str) -> URL:
+        if route not in self._urls:
+            self._urls[route] = (self._base / route).with_query(self._query)
+        return self._urls[route]
+
+    async def _send(self, method: str, url: URL, body: bytes | None) -> tuple[aiohttp.ClientResponse, bytes]:
+        async with self._session.request(method, url, data=body, allow_redirects=False, proxy=self._proxy) as response:
+            self._has_connected = True
+            return response, await response.read()
+
+    def _unreachable(self, error: Exception) -> UsageError | UnavailableError:
+        cause = self.without_secrets(" ".join(str(getattr(error, "os_error", error)).split()) or type(error).__name__)
+        if isinstance(error, aiohttp.ClientSSLError | aiohttp.ClientConnectorDNSError) and not self._has_connected:
+            return UsageError(f"Cannot reach {self.address}: {cause}.\nCheck the address in --endpoint.")
+        return UnavailableError(f"The engine at {self.address} does not answer ({cause}).")
+
+
+def _json_object(data: bytes) -> dict[str, Any] | None:
+    try:
+        value = json.loads(data.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _proxy_for(url: URL) -> str | None:
+    """Asked once. aiohttp's `trust_env` would ask in a thread for each request, and send loopback to the proxy too."""
+    if url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host or ""):
+        return None
+    proxy = urllib.request.getproxies().get(url.scheme)
+    return proxy and (proxy if "://" in proxy else f"http://{proxy}")

@@ -1,0 +1,34 @@
+"""Check a prompt against a table's columns, before any engine starts."""
+
+from typing import BinaryIO
+
+from shardrun.errors import ItemError, UsageError
+from shardrun.inputs.split import tables
+from shardrun.models.llm.options import LlmOptions
+
+
+def check_columns(options: LlmOptions, file: BinaryIO, name: str, table: tables.Table) -> None:
+    if not table.rows:
+        return
+    for column in options.names:
+        try:
+            if table.format == "jsonl":
+                tables.require_keys(file, name, table, [column], of_plain_values="text")
+            else:
+                tables.find_column(table.columns or ["text"], column)
+        except ItemError as error:
+            fix = f"The prompt has {{{column}}}. For the braces themselves, write {{{{{column}}}}}."
+            raise UsageError(f"{name}: {error}\n{fix}") from None
+    columns = table.columns or (_keys_of_first_row(file, name, table) if table.format == "jsonl" else [])
+    if options.prompt:
+        is_named = options.names or set(options.prompt.possible_names).intersection(columns)
+    else:
+        is_named = {"custom_id", "body"}.intersection(columns) if table.format == "jsonl" else ()
+    if len(columns) > 1 and not is_named:
+        listed = ", ".join(f"{{{column}}}" for column in columns[:40])
+        raise UsageError(f"Say in -o prompt which columns of {name} the model is to see.\nIt has {listed}.")
+
+
+def _keys_of_first_row(file: BinaryIO, name: str, table: tables.Table) -> list[str]:
+    rows = (row for _, row in tables.read_piece(file, name, table, 0) if not isinstance(row, ItemError))
+    return list(first) if isinstance(first := next(rows, None), dict) else []

@@ -1,0 +1,112 @@
+"""The `-o` options of `llm:`. The runner reads and checks them before any engine starts, and workers get the result."""
+
+import importlib.util
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from shardrun.errors import UsageError, missing_extra
+from shardrun.inputs.decode.images import IMAGE_GLOBS, MAX_PIXELS
+from shardrun.inputs.decode.text import decode_user_file, lookup_encoding, read_user_bytes
+from shardrun.models.llm.template import Template
+from shardrun.models.options import Options
+from shardrun.models.spec import ModelSpec, Outline
+
+_TEMPLATES = ("prompt", "system")
+_KNOWN = (*_TEMPLATES, "schema", "max_tokens", "temperature", "seed", "body", "encoding", "size", "max_pixels")
+_TEXT_GLOBS = ("*.txt", "*.md")
+_SET_HERE = {
+    "messages": "give -o prompt and -o system",
+    "model": "give --model llm:NAME",
+    "stream": "answers are saved whole",
+    "n": "a result holds one answer",
+}
+
+
+class LlmOptions:
+    """Made from options that `prepare` has been through."""
+
+    def __init__(self, name: str, values: Mapping[str, Any]) -> None:
+        options = Options(values, _KNOWN, f"llm:{name}")
+        self.prompt, self.system = (Template(options.text(key, "")) if key in options else None for key in _TEMPLATES)
+        self.names = tuple(dict.fromkeys(name for each in (self.prompt, self.system) if each for name in each.names))
+        self.schema: dict[str, Any] | None = json.loads(options.text("schema", "null"))
+        self.encoding = options.text("encoding", None)
+        self.size = options.integer("size", None)
+        self.max_pixels = options.integer("max_pixels", MAX_PIXELS)
+        body = json.loads(options.text("body", "{}"))
+        own: dict[str, Any] = {
+            "max_tokens": options.integer("max_tokens", None),
+            "temperature": options.number("temperature", None),
+            "seed": options.integer("seed", None, minimum=0),
+            "response_format": self.schema
+            and {"type": "json_schema", "json_schema": {"name": "answer", "schema": self.schema}},
+        }
+        own = {key: value for key, value in own.items() if value is not None}
+        if not 0 <= own.get("temperature", 0) <= 2:
+            raise options.invalid("temperature", "from 0 to 2")
+        for key in body:
+            if key in own or (key in _SET_HERE and body[key] != {"stream": False, "n": 1}.get(key)):
+                raise UsageError(f"-o body cannot hold {key!r}: {_SET_HERE.get(key, 'another -o has set that')}.")
+        self.fields: dict[str, Any] = {"model": name, **own, **body}
+        """Of every request, beside its messages."""
+
+
+def prepare(spec: ModelSpec, reads_tables: bool) -> ModelSpec:
+    """Put the files' contents in place of their names, so that the manifest and every worker have the same."""
+    if not all(map(importlib.util.find_spec, ("aiohttp", "jsonschema"))):
+        raise missing_extra(f"llm:{spec.target}", "llm")
+    if spec.task:
+        raise UsageError("--task does not go with llm:. The prompt says what is to be done.")
+    values = {key: value for key, value in spec.options.items() if value is not None}
+    given = Options(values, _KNOWN, f"llm:{spec.target}")
+    for key in values.keys() & _TEMPLATES:
+        if isinstance(values[key], dict | list) or not str(values[key]).strip():
+            raise given.invalid(key, "text, or @FILE")
+        values[key] = _read(str(values[key])[1:], key) if str(values[key]).startswith("@") else str(values[key])
+    for key in values.keys() & {"schema", "body"}:
+        values[key] = json.dumps(_json_object(values[key], key), ensure_ascii=False)
+    options = LlmOptions(spec.target, values)
+    if options.schema is not None:
+        from shardrun.models.llm.schema import check_schema
+
+        check_schema(options.schema)
+    if options.encoding:
+        lookup_encoding(options.encoding, "-o encoding")
+    if reads_tables:
+        given.refuse(["size", "max_pixels"], "is for images")
+    elif unknown := [name for name in options.names if name != "text"]:
+        raise UsageError(
+            f"The prompt has {{{unknown[0]}}}, but a file has only {{text}}.\n"
+            f"For a table's columns, add --split ROWS. For the braces themselves, write {{{{{unknown[0]}}}}}."
+        )
+    takes_images = options.prompt is not None and not options.names
+    hint = "To give it text files, put {text} in the prompt." if takes_images else "For images, leave out {text}."
+    hint = hint if options.prompt else "For images, give -o prompt."
+    outline = Outline(".json", (".json", ".txt", ".md"), IMAGE_GLOBS if takes_images else _TEXT_GLOBS, hint)
+    return replace(spec, options=values, outline=outline)
+
+
+def _read(name: str, what: str) -> str:
+    """A file's last line feed is not part of its text."""
+    text = decode_user_file(read_user_bytes(Path(name), f"{what} file"), name).removesuffix("\n")
+    if not text.strip():
+        raise UsageError(f"The {what} file {name} is empty.")
+    return text
+
+
+def _json_object(value: Any, key: str) -> dict[str, Any]:
+    """Given as a table, as JSON, or as a file's name."""
+    where = f"-o {key}"
+    if isinstance(value, str):
+        if not value.lstrip().startswith(("{", "[")):
+            value = _read(where := value.removeprefix("@"), key)
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{where} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise UsageError(f"{where} must be a JSON object, in braces.")
+    return value

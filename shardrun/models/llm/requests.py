@@ -1,0 +1,117 @@
+"""From a row, a text file or an image to the request that is sent for it."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from shardrun.errors import ItemError
+from shardrun.inputs.decode.images import IMAGE_GLOBS
+from shardrun.inputs.decode.text import decode_text
+from shardrun.inputs.globs import Globs
+from shardrun.item import Item
+from shardrun.models.llm.options import LlmOptions
+from shardrun.models.llm.template import cell_text
+from shardrun.util.logs import log
+
+CHAT = "chat/completions"
+_TRIAL = "Say OK."
+_TRIALS: dict[str, dict[str, Any]] = {
+    CHAT: {"messages": [{"role": "user", "content": _TRIAL}]},
+    "completions": {"prompt": _TRIAL, "max_tokens": 1},
+    "embeddings": {"input": _TRIAL},
+    "responses": {"input": _TRIAL},
+}
+"""For each route that a batch file may name, a request that any engine which has the route can answer."""
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+
+
+class EngineRequest(NamedTuple):
+    route: str
+    body: bytes
+    is_from_batch: bool = False
+    has_image: bool = False
+
+
+class RequestMaker:
+    """Several threads may use it at once."""
+
+    def __init__(self, options: LlmOptions) -> None:
+        self._options = options
+        self._templates = [each for each in (options.system, options.prompt) if each]
+        self._is_image = Globs(IMAGE_GLOBS).match
+
+    def is_batch_row(self, row: Any) -> bool:
+        return not self._options.prompt and isinstance(row, dict) and "custom_id" in row
+
+    def for_item(self, item: Any) -> EngineRequest:
+        if self.is_batch_row(item) and "body" in item:
+            return self._from_batch(item)
+        if isinstance(item, Item) and not self._options.names and self._is_image(item.name):
+            return self._about_image(item)
+        if isinstance(item, Item):
+            text = decode_text(item.read_bytes(), item.name, self._options.encoding, "pass -o encoding=NAME")
+            item = text.removesuffix("\n")
+        row = item if isinstance(item, Mapping) else {"text": item}
+        cells = {name: text for template in self._templates for name, text in template.cells(row).items()}
+        prompt = [self._options.prompt.fill(cells)] if self._options.prompt else []
+        if not (cells and prompt):  # nothing says where the text goes, so it comes last
+            name, text = self._only_cell(row)
+            cells, prompt = cells | {name: text}, [*prompt, text]
+        if empty := [name for name, text in cells.items() if not text.strip()]:
+            if len(empty) == len(cells):
+                raise ItemError(f"There is no text to send: {{{empty[0]}}} is empty.")
+            log.warning("{%s} is empty in some rows. They are sent with nothing there.", empty[0], extra={"once": True})
+        return self._chat(cells, "\n\n".join(prompt))
+
+    def trial(self, route: str) -> EngineRequest:
+        """With the job's options and none of its data. If this fails, no item is at fault."""
+        return EngineRequest(route, _as_bytes(_TRIALS[route] | self._options.fields))
+
+    def without_image(self) -> EngineRequest:
+        request = self._chat({}, self._options.prompt.fill({}) if self._options.prompt else "")
+        return request._replace(body=_as_bytes(json.loads(request.body) | {"max_tokens": 1}))
+
+    def _only_cell(self, row: Mapping[str, Any]) -> tuple[str, str]:
+        if not self._options.prompt and ("custom_id" in row or isinstance(row.get("body"), dict)):
+            raise ItemError("This row is no batch request: it needs both custom_id and body.")
+        if len(row) != 1:
+            raise ItemError(f"This row has {len(row)} columns, and no -o prompt says which the model is to see.")
+        ((name, value),) = row.items()
+        return name, cell_text(value, name)
+
+    def _about_image(self, item: Item) -> EngineRequest:
+        from shardrun.models.llm.images import data_url
+
+        image = {"url": data_url(item, self._options.size, self._options.max_pixels)}
+        words = [{"type": "text", "text": self._options.prompt.fill({})}] if self._options.prompt else []
+        return self._chat({}, [{"type": "image_url", "image_url": image}, *words])._replace(has_image=True)
+
+    def _chat(self, cells: Mapping[str, str], content: object) -> EngineRequest:
+        messages = [*self._system(cells), {"role": "user", "content": content}]
+        return EngineRequest(CHAT, _as_bytes(self._options.fields | {"messages": messages}))
+
+    def _system(self, cells: Mapping[str, str]) -> list[dict[str, object]]:
+        return [{"role": "system", "content": self._options.system.fill(cells)}] if self._options.system else []
+
+    def _from_batch(self, row: dict[str, Any]) -> EngineRequest:
+        """The request's own fields win over the options, but for the model, which the job's manifest names."""
+        fields, body, url = self._options.fields, row["body"], row.get("url", f"/v1/{CHAT}")
+        if not isinstance(body, dict):
+            raise ItemError("This batch request's body is not a JSON object.")
+        if (route := str(url).removeprefix("/v1/")) not in _TRIALS or row.get("method", "POST") != "POST":
+            raise ItemError(f"A batch request must be a POST to one of /v1/{', /v1/'.join(_TRIALS)}.")
+        if body.get("model", fields["model"]) != fields["model"]:
+            template = "Some requests name the model %s. They all go to %s."
+            log.warning(template, body["model"], fields["model"], extra={"once": True})
+        body = fields | {key: value for key, value in body.items() if key not in ("model", "stream", "stream_options")}
+        if self._options.system and isinstance(body.get("messages"), list):
+            body["messages"] = [*self._system(self._options.system.cells(row)), *body["messages"]]
+        return EngineRequest(route, _as_bytes(body), is_from_batch=True)
+
+
+def _as_bytes(body: dict[str, Any]) -> bytes:
+    try:
+        return _encode(body).encode()
+    except UnicodeEncodeError as error:  # engines answer that with a 500
+        odd = error.object[error.start]
+        raise ItemError(f"The text is not valid Unicode: it holds the lone surrogate {odd!a}.") from None

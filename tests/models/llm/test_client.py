@@ -1,0 +1,89 @@
+import asyncio
+import time
+from email.utils import formatdate
+
+import pytest
+
+from shardrun.errors import ItemError, ServerError, ShardrunError, UnavailableError, UsageError
+from shardrun.models.llm.client import EngineClient
+from shardrun.models.llm.refusals import RefusedError
+from tests.services.engine import HANG_UP, Reply, StandInEngine, refusal
+
+
+def post(address, key=""):
+    async def call():
+        client = EngineClient(address, key)
+        try:
+            return await client.post("chat/completions", b'{"input": "x"}')
+        finally:
+            await client.close()
+
+    return asyncio.run(call())
+
+
+def error_of(reply):
+    with StandInEngine(lambda _: reply) as engine, pytest.raises(ShardrunError) as raised:
+        post(engine.url)
+    return raised.value
+
+
+@pytest.mark.parametrize(
+    ("reply", "kind", "words"),
+    [
+        (refusal(400, "the request exceeds the available context size"), ItemError, "too long"),
+        (Reply(400, {"detail": "The prompt has 9000 tokens, but"}), ItemError, "too long"),
+        (Reply(400, {"object": "error", "message": "exceeds the maximum allowed length"}), ItemError, "too long"),
+        (Reply(413, "<html><h1>Too Large</h1></html>"), ItemError, "HTTP 413: Too Large."),
+        (refusal(429, "Request too large for m: limit 10"), ItemError, "too long"),
+        (Reply(400, {"error": "no good"}), RefusedError, "HTTP 400: no good."),
+        (Reply(500, "Internal Server Error"), ServerError, "HTTP 500: Internal"),
+        (refusal(500, "Context size has been exceeded."), ServerError, "Context"),
+        (Reply(200, "[1]"), ServerError, "not a JSON object"),
+        (refusal(500, "image input is not supported"), UsageError, "takes no images"),
+        (refusal(402, "No credit."), UsageError, "no quota"),
+        (Reply(307, "", (("Location", "http://127.0.0.1:1/"),)), UsageError, "redirects to http://127.0.0.1:1/"),
+        (Reply(502, ""), UnavailableError, "HTTP 502"),
+        (HANG_UP, UnavailableError, "does not answer"),
+    ],
+)
+def test_whose_fault_a_reply_is(reply, kind, words):
+    error = error_of(reply)
+    assert (type(error), words in str(error)) == (kind, True)
+
+
+def test_retry_after_in_each_of_its_forms():
+    def wait(**headers):
+        return error_of(refusal(429, "Wait.", **headers)).retry_after
+
+    assert (wait(Retry_After="3"), wait(retry_after_ms="250", Retry_After="3")) == (3, 0.25)
+    assert (wait(), wait(Retry_After="soon"), wait(Retry_After="nan")) == (None, None, None)
+    assert 900 < wait(Retry_After=formatdate(time.time() + 1000, usegmt=True)) <= 1000
+
+
+def test_one_closed_connection_is_no_outage():
+    with StandInEngine(lambda _: HANG_UP if len(engine.asked) == 1 else None) as engine:
+        assert post(engine.url)["choices"]
+
+
+@pytest.mark.parametrize(
+    ("path", "asked"),
+    [
+        ("", "/v1/chat/completions"),
+        ("/v1/", "/v1/chat/completions"),
+        ("/v1/chat/completions", "/v1/chat/completions"),
+        ("/openai/m?api-version=1", "/openai/m/chat/completions?api-version=1"),
+    ],
+)
+def test_an_endpoint_as_people_type_it(path, asked, monkeypatch):
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")  # not for loopback
+    monkeypatch.setenv("no_proxy", "")
+    with StandInEngine() as engine:
+        post(engine.url.removesuffix("/v1") + path)
+    assert (engine.asked[0].path, "authorization" in engine.asked[0].headers) == (asked, False)
+
+
+def test_a_password_in_the_address_is_sent_and_never_shown():
+    with StandInEngine(lambda _: Reply(200, "no, pass-word")) as engine, pytest.raises(ServerError) as raised:
+        post(engine.url.replace("//", "//me:pass-word@"), "a-key-too")
+    assert engine.asked[0].headers["authorization"].startswith("Basic ")
+    assert "pass-word" not in str(raised.value)

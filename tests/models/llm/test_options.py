@@ -1,0 +1,68 @@
+"""What is refused before an engine starts."""
+
+import json
+import re
+
+import pytest
+
+from shardrun.config.loading import gather
+from shardrun.config.model import read_model
+from shardrun.errors import UsageError
+
+URL = "http://127.0.0.1:1/v1"
+
+
+def model(**given):
+    return read_model(gather({"model": "llm:m"} | given, {})[0])
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"option": ["prompt={title}"]}, "a file has only {text}"),
+        ({"option": ["prompt=@absent.txt"]}, "Cannot read the prompt file absent.txt"),
+        ({"option": ["prompt= "]}, "must be text"),
+        ({"option": ["max_new_tokens=5"]}, "Did you mean 'max_tokens'?"),
+        ({"option": ["temperature=-1"]}, "from 0 to 2"),
+        ({"option": ["temperature=hot"]}, "a number"),
+        ({"option": ["body={top_k: 1}"]}, "-o body is not valid JSON"),
+        ({"option": ["body=[1]"]}, "must be a JSON object"),
+        ({"option": ['body={"stream": true}']}, "cannot hold 'stream'"),
+        ({"option": ['body={"seed": 1}', "seed=2"]}, "another -o has set that"),
+        ({"option": ['schema={"type": "text"}']}, "not a valid JSON Schema: at $.type"),
+        ({"option": ['schema={"label": "good"}']}, "asks for nothing"),
+        ({"option": ['schema={"items": {"$ref": "http://127.0.0.1:1/s"}}']}, "refers to http://127.0.0.1:1/s"),
+        ({"option": ["size=9"], "split": 5}, "-o size is for images"),
+        ({"suffix": ".npy"}, "cannot write '.npy'"),
+        ({"task": "embed"}, "--task does not go with llm:"),
+        ({"batch_size": 4}, "Use --concurrency"),
+        ({"cpu_fallback": True}, "--cpu-fallback does not go"),
+        ({"serve": "vlm"}, "Did you mean 'vllm'?"),
+        ({"serve": "vllm --host=0.0.0.0"}, "Leave --host=0.0.0.0 out"),
+        ({"serve": "vllm 'a"}, "a quote in it is not closed"),
+        ({"serve": "transformers", "gpus_per_worker": 2}, "cannot spread a model"),
+        ({"serve": "mine {port}", "gpu_memory": 0.5}, "--gpu-memory cannot be passed on to mine"),
+        ({"serve": "vllm", "endpoint": URL}, "--serve does not go with --endpoint"),
+        ({"endpoint": "host:8000"}, "must be a URL"),
+        ({"endpoint": URL, "gpus": "0"}, "takes no GPU"),
+        ({"model": "timm:resnet18", "endpoint": URL}, "--endpoint is for --model llm:NAME"),
+        ({"model": "timm:resnet18", "concurrency": 4}, "--concurrency is for llm: and `async def`"),
+    ],
+)
+def test_a_mistake_is_named(given, message):
+    with pytest.raises(UsageError, match=re.escape(message)):
+        model(**given)
+
+
+def test_a_schema_is_the_same_from_a_file_as_saved_on_windows_from_text_and_from_a_table(tmp_path):
+    schema = {"$defs": {"é": {"enum": ["ü"]}}, "properties": {"z": {"$ref": "#/$defs/é"}, "a": True}}
+    (file := tmp_path / "s.json").write_text(json.dumps(schema, ensure_ascii=False, indent=1), "utf-16", newline="\r\n")
+    forms = (schema, json.dumps(schema), file, f"@{file}")
+    assert {model(option={"schema": form}).options["schema"] for form in forms} == {
+        json.dumps(schema, ensure_ascii=False)
+    }
+
+
+def test_a_repeated_option_gets_a_warning(caplog):
+    assert model(option=["seed=1", "seed=2"]).options == {"seed": 2}
+    assert "-o seed is given more than once" in caplog.text

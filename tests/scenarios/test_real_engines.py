@@ -1,0 +1,132 @@
+"""`llm:` on llama.cpp's llama-server and on `transformers serve`, with real models, on the CPU."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import urllib.request
+from contextlib import suppress
+from importlib.resources import files
+
+import psutil
+import pytest
+from filelock import FileLock
+from PIL import Image
+
+from shardrun.models.hf.files import locate
+from shardrun.models.hub import lock_path
+from tests.lab import ROOT, until
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+TEXT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+LLAMA = ROOT / "tests/services/llama-server.sh"
+TRANSFORMERS = "transformers --device cpu --dtype float32"
+QUESTIONS = ["What is the capital of France?", "Name three fruits.", "Write one line about the sea."]
+SCHEMA = {
+    "type": "object",
+    "properties": {"label": {"enum": ["positive", "negative"]}},
+    "required": ["label"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def llama():
+    if not shutil.which("micromamba"):
+        pytest.skip("llama-server is installed with micromamba")
+    with FileLock(lock_path("test", "llama")):
+        subprocess.run([LLAMA, "install"], check=True)
+    return f"{LLAMA} serve {{port}}"
+
+
+def greedy():
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(locate(TEXT))
+    model = transformers.AutoModelForCausalLM.from_pretrained(locate(TEXT), dtype="float32")
+    for question in QUESTIONS:
+        chat = [{"role": "user", "content": question}]
+        given = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+        length = given["input_ids"].shape[1]
+        tokens = model.generate(**given, max_new_tokens=12, do_sample=False)[0, length:]
+        yield tokenizer.decode(tokens, skip_special_tokens=True), length
+
+
+def engines_of(run):
+    return [each for each in psutil.Process(run.pid).children(recursive=True) if each.name() == "llama-server"]
+
+
+def test_both_engines_give_the_greedy_text_of_transformers_itself(lab, llama):
+    expected = list(greedy())
+    lab.inputs({"t.jsonl": "".join(json.dumps({"q": question}) + "\n" for question in QUESTIONS)})
+    for at, serve in enumerate((llama, TRANSFORMERS)):
+        lab.out = lab.path / f"out{at}"
+        options = ("-o", "prompt={q}", "-o", "max_tokens=12", "-o", "temperature=0")
+        lab.run("--model", f"llm:{TEXT}", "--serve", serve, "--split", 2, *options)
+        results = [record["result"] for record in lab.collected()]
+        assert [(each["text"], each["usage"]["prompt_tokens"]) for each in results] == expected
+
+
+def test_a_csv_is_labelled_under_a_schema_through_a_sigterm_and_a_killed_engine(lab, llama):
+    rows = [f"{at},Film {at},{'I loved it.' if at % 2 else 'It was awful.'}\n" for at in range(48)]
+    rows[40] = "40,Long," + "and so on " * 600 + "\n"
+    lab.inputs({"t.csv": "id,title,text\n" + "".join(rows)})
+    (lab.path / "label.json").write_text(json.dumps(SCHEMA))
+    options = ["--model", f"llm:{TEXT}", "--serve", llama, "--split", 12, "--keep", "id", "-o", "schema=label.json"]
+    options += ["-o", "prompt=Label this review as JSON: {title} {text}", "-o", "max_tokens=40", "-o", "temperature=0"]
+
+    def done():
+        return lab.status()["rows"]["done"] if (lab.out / ".shardrun/selection").exists() else 0
+
+    first = lab.start_checkpointing(*options)
+    until(lambda: done() >= 4, "some rows")
+    (engine,) = engines_of(first)
+    first.signal(signal.SIGTERM, group=False)
+    first.wait(143)
+    assert not engine.is_running()
+    before = done()
+    second = lab.start_checkpointing(*options)
+    until(lambda: done() >= before + 4, "more rows")
+    engines_of(second)[0].kill()
+    said = second.wait(1).stderr
+    assert ("was killed by SIGKILL" in said, f"This runner made {47 - before} " in said) == (True, True)
+    records = lab.collected()
+    assert [record["id"] for record in records] == [str(at) for at in range(48)]
+    assert "too long" in records.pop(40)["error"]
+    assert {record["result"]["json"]["label"] for record in records} <= {"positive", "negative"}
+
+
+def test_llama_server_as_an_endpoint_with_a_wrong_key_model_or_kind_of_input(lab, llama):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    lab.start_program(LLAMA, "serve", port, "--api-key", "the-right-key")
+
+    def is_up():
+        with suppress(OSError):
+            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/health")
+
+    until(is_up, "llama-server")
+    lab.inputs({"a.txt": "Hello"})
+    Image.new("RGB", (9, 9)).save(lab.inp / "a.png")
+    lab.env |= {"SHARDRUN_ENDPOINT": f"http://127.0.0.1:{port}", "OPENAI_API_KEY": "the-right-key"}
+    right = ("--model", f"llm:{TEXT}", "-o", "max_tokens=3")
+    assert "refuses the key" in lab.run(*right, env={"OPENAI_API_KEY": "a-wrong-key"}, code=2).error
+    assert f"serves {TEXT}, not other" in lab.run("--model", "llm:other", code=2).error
+    assert "takes no images" in lab.run(*right, "-o", "prompt=Describe.", code=2).error
+    assert "16 requests at once" in lab.run(*right).stderr
+
+
+def test_smolvlm_describes_a_photo_and_a_text_model_is_not_left_to_invent_one(lab):
+    # It is set to see one tile of an image, since the usual 17 take minutes on a CPU.
+    shutil.copytree(locate(VISION), model := lab.path / "vision", copy_function=os.symlink)
+    settings = json.loads((file := model / "preprocessor_config.json").read_text())
+    file.unlink()
+    file.write_text(json.dumps(settings | {"do_image_splitting": False, "size": {"longest_edge": 512}}))
+    lab.inputs({"a.png": files("skimage.data").joinpath("chelsea.png").read_bytes()})
+    options = ("--serve", TRANSFORMERS, "-o", "prompt=What animal is this?", "-o", "max_tokens=12", "--suffix", ".txt")
+    assert "takes no images" in lab.run("--model", f"llm:{TEXT}", *options, code=2).error
+    lab.run("--model", f"llm:{model}", *options, "-o", "temperature=0")
+    assert "cat" in (lab.out / "a.png.txt").read_text().lower()
