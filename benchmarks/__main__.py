@@ -10,14 +10,16 @@ from benchmarks import show
 from benchmarks.bench import ROOT, Bench
 from benchmarks.contests import CONTESTS
 from benchmarks.limits import LIMITS
+from benchmarks.llm import llm_contest, llm_limits
 from benchmarks.rows import free_rows
 
-FIGURES = LIMITS | {"rows": free_rows}
+ALL_CONTESTS = CONTESTS | {"llm": llm_contest}
+FIGURES = LIMITS | {"rows": free_rows, "engine": llm_limits}
 
 
 @click.command()
 @click.option("--photos", type=click.Path(exists=True, file_okay=False, path_type=Path), help="A folder of JPEGs.")
-@click.option("--only", multiple=True, type=click.Choice([*CONTESTS, *FIGURES]), help="Run just these.")
+@click.option("--only", multiple=True, type=click.Choice([*ALL_CONTESTS, *FIGURES]), help="Run just these.")
 @click.option("--repeats", default=3, type=click.IntRange(1), help="Runs of each; the median counts.")
 @click.option("--scale", default=1.0, type=click.FloatRange(0, min_open=True), help="Multiplies the counts of items.")
 @click.option(
@@ -42,7 +44,7 @@ def main(
     with tempfile.TemporaryDirectory(prefix="shardrun-bench-", dir=scratch) as folder:
         bench = Bench(Path(folder).absolute(), repeats, scale, photos, baseline)
         click.echo(f"{bench.cores} cores, {len(bench.gpus)} GPUs, {repeats} runs each\n")
-        if contests := [hold(bench) for name, hold in CONTESTS.items() if name in only or not only]:
+        if contests := [hold(bench) for name, hold in ALL_CONTESTS.items() if name in only or not only]:
             chart.write_text(show.chart(contests))
             click.echo("\n".join(show.contest_table(contests)) + f" The chart is {chart}.\n")
         if figures := [each for name, take in FIGURES.items() if name in only or not only for each in take(bench)]:

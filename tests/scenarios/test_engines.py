@@ -97,7 +97,7 @@ def test_the_first_installed_engine_is_the_default_and_none_starts_for_a_finishe
 def test_an_engine_that_dies_while_loading_shows_its_last_lines(lab, engines):
     error = lab.run(*ROWS, "--serve", "other --port={port}", env={"BROKEN": "all"}, code=2).error
     assert "The engine, other, exited with status 1, before it was ready." in error
-    assert error.split()[-7:] == "loading the weights CUDA out of memory".split()
+    assert " ".join(error.split()).endswith("loading the weights CUDA out of memory")
 
 
 def test_an_engine_that_cannot_start_on_one_gpu_leaves_the_others_working(lab, engines, gpus):

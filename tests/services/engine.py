@@ -120,6 +120,8 @@ class StandInEngine:
                 more = "".join(f"{name}: {value}\r\n" for name, value in reply.headers)
                 head = f"HTTP/1.1 {reply.status} X\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n"
                 writer.write(f"{head}{more}\r\n".encode() + body)
+                if headers.get("connection", "").lower() == "close":
+                    return
         except (asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
             pass
         finally:
