@@ -57,6 +57,10 @@ class ServerError(ItemError):
     """A server failed on a request. The cause may be the item, the others in flight, or the server."""
 
 
+class DroppedError(UnavailableError, ServerError):
+    """A request got no reply, or a gateway's. Most likely the server is away, but one request may always end so."""
+
+
 class BadAnswerError(ItemError):
     """A language model's answer is not what was asked for. It was paid for, so the failure keeps it whole."""
 

@@ -3,7 +3,7 @@
 import os
 import shlex
 
-from shardrun.storage import holds_secret
+from shardrun.storage import holds_secret, is_line_with_secret
 
 
 def quote(word: str) -> str:
@@ -28,7 +28,7 @@ class Words:
         self.secrets: dict[str, str] = {}
 
     def __call__(self, word: str) -> str:
-        if not holds_secret(word):
+        if not (holds_secret(word) or is_line_with_secret(word)):
             return quote(word)
         name = f"_SHARDRUN_SECRET_{len(self.secrets) + 1}"
         self.secrets[name] = word

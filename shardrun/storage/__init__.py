@@ -8,7 +8,7 @@ from shardrun.storage import mounts
 from shardrun.storage.base import Info, Listing, Storage, join, split
 from shardrun.storage.posix import PosixStorage
 from shardrun.storage.retrying import FAULTS, RetryingStorage
-from shardrun.storage.urls import has_secret, holds_secret, is_url, redact, scrub
+from shardrun.storage.urls import has_secret, holds_secret, is_line_with_secret, is_url, redact, scrub
 
 __all__ = [
     "FAULTS",
@@ -18,6 +18,7 @@ __all__ = [
     "Storage",
     "has_secret",
     "holds_secret",
+    "is_line_with_secret",
     "is_url",
     "join",
     "open_input",

@@ -16,6 +16,7 @@ _USER = re.compile(r"(?<=://)[^/]*@")
 _TOKEN = re.compile(r"\?(?:[^/]*&)?[\w.-]*(?:sig|token|key|secret|passw|credential|auth)[\w.-]*=.*", re.I | re.S)
 _QUERY = re.compile(r"\?.+", re.S)
 _CREDENTIAL = re.compile(r"(?i)(token|secret|passw(or)?d|(api|access|secret)[_-]?key)\"? ?=|authorization: ")
+_FLAG_AND_VALUE = re.compile(r"(?i)\s--[\w-]*(token|secret|passw(or)?d|(api|access|secret)[_-]?key)\s+\S")
 _URL_IN_WORD = re.compile(r"[A-Za-z][\w+.-]*://[^\s'\"]+")
 _LINK = re.compile(r"::(?=\w+(?:://|::))")
 
@@ -42,6 +43,11 @@ def has_secret(url: str) -> bool:
 def holds_secret(word: str) -> bool:
     """Whether an option or a word of a command looks as if it held one: `token=…`, or such a URL anywhere in it."""
     return bool(has_secret(word) or _CREDENTIAL.search(word) or any(map(has_secret, _URL_IN_WORD.findall(word))))
+
+
+def is_line_with_secret(word: str) -> bool:
+    """Whether a word is a whole command line with something like `--hf-token VALUE` in it."""
+    return bool(_FLAG_AND_VALUE.search(word))
 
 
 def scrub(location: str) -> str:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TypeVar
 
 from shardrun.config.settings import DEFAULT_CONCURRENCY, MOST_CONCURRENCY
-from shardrun.errors import AccessError, ItemError, ServerError, UnavailableError
+from shardrun.errors import AccessError, DroppedError, ItemError, ServerError, UnavailableError
 from shardrun.job.protocol.failures import Failure
 from shardrun.models.base import ServedModel
 from shardrun.util import event_loop
@@ -248,7 +248,7 @@ class AsyncPredictor:
     def _on_error(self, call: _Call, error: BaseException, is_alone: bool) -> None:
         if isinstance(error, AccessError):
             raise error
-        if isinstance(error, UnavailableError):
+        if isinstance(error, UnavailableError) and not (is_alone and isinstance(error, DroppedError)):
             self._on_refusal(call, error)
         elif isinstance(error, ServerError) and not is_alone:
             call.faults += 1
@@ -275,7 +275,11 @@ class AsyncPredictor:
             self._warned_at = now
             log.warning("%s Waiting, and going on with fewer requests at once.", error)
         call.refusals += 1
-        self._rest(call, backoff(call.refusals))  # so that one which is always refused lets the others pass
+        call.faults += isinstance(error, DroppedError)
+        if call.faults >= _TRIES_AMONG_OTHERS and isinstance(error, DroppedError):
+            self._to_run_alone.append(call)
+        else:
+            self._rest(call, backoff(call.refusals))  # so that one which is always refused lets the others pass
 
     def _rest(self, call: _Call, seconds: float) -> None:
         asyncio.get_running_loop().call_later(seconds, self._put_off.append, call)

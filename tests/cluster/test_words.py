@@ -37,6 +37,7 @@ def test_bash_reads_back_any_word_from_one_line(some):
         "export HF_TOKEN=hunter2",
         'option = {"login" = {"password" = "hunter2"}}',
         "Authorization: Bearer hunter2",
+        "--serve=vllm --hf-token hunter2",
     ],
 )
 def test_a_word_with_a_secret_travels_in_the_environment(word):
@@ -60,6 +61,8 @@ CASES = [
     {"files": "list", "limit": 3, "pack": 5, "gpus": [0, 2], "workers_per_gpu": 2, "gpu_memory": "1234.567MB"},
     {"split": 9, "keep": ["id", "a=b"], "delimiter": "\t", "encoding": "latin-1", "header": 0, "batch_size": 4},
     {"folders": 2, "loaders": 3, "stale_after": "1.5s", "timeout": 0.001, "max_time": "30d", "expect": ["*.gz"]},
+    {"serve": "vllm --chat-template 'a b'", "gpus_per_worker": 2, "concurrency": 9},
+    {"endpoint": "http://127.0.0.1:8000/v1"},
     {"placeholder": "empty", "option": {"n": 5, "x": 1e-9, "on": True, "text": "a = 'b'\n", "zeros": "007"}},
     {"option": {"n": "5", "on": "true", "mean": [0.5, 1], "map": {"a b": ["é\x7f\0😀"]}, "a-b": 1, "x": float("inf")}},
 ]

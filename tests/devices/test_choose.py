@@ -7,6 +7,7 @@ A, B, C = (gpu_uuid(index) for index in range(3))
 
 def test_by_default_every_gpu_is_used_and_pinned_by_uuid(job, fake_gpus):
     answer = job(fake_gpus("gpu name=Tesla_T4 total=15360", "gpu util=99 mode=3")).choose()
+    assert [(each.pop("number"), each.pop("members")) for each in answer["devices"]] == [("0", []), ("1", [])]
     assert answer["devices"] == [
         {"label": "gpu 0", "pin": A, "name": "Tesla T4", "memory": 15360 << 20, "exclusive": False},
         {"label": "gpu 1", "pin": B, "name": "NVIDIA Fake GPU", "memory": 16384 << 20, "exclusive": True},

@@ -90,6 +90,8 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("column", COLUMNS, ids=lambda column: str(column.type))
 def test_a_column_keeps_its_type_and_values_also_in_a_piece_of_nulls(column, tmp_path):
     column = column.take(pa.array([None, None, 0, 1, 1]))
+    if pa.types.is_struct(column.type) and not column.type[0].nullable:  # `take` leaves nulls in the field too
+        column = pa.array(column.to_pylist(), column.type)
     pq.write_table(pa.table({"key": column}), tmp_path / "t.parquet")
     try:
         pq.read_table(tmp_path / "t.parquet")

@@ -211,6 +211,8 @@ def test_submit_asks_for_a_workers_gpus_and_keeps_the_key_out_of_the_script(lab,
     assert all(word in script for word in ("gpu:2", "--gpus-per-worker=2", "'--serve=vllm --seed 1'"))
     script = submit("--dry-run", "--endpoint", "http://me:pass-word@127.0.0.1:1/v1").stdout
     assert not any(word in script for word in ("gpu:", "sk-the-users-own", "pass-word"))
+    assert "hf_abcdef" not in submit("--dry-run", "--serve", "vllm --hf-token hf_abcdef").stdout
+    assert "Leave --api-key out" in submit("--serve", "vllm --api-key k", code=2).error
     assert "a multiple of that" in submit("--gpus-per-worker", 2, "--gpus-per-task", 3, code=2).error
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(lab.path / "hub")}
     assert "org/m is not in the cache" in submit(env=offline, code=2).error

@@ -241,6 +241,31 @@ def test_a_500_is_retried_and_then_alone_before_the_row_is_blamed(lab, engine):
     assert (tries[3][3:], tries[5][3:]) == ([0, 0], [0])
 
 
+@pytest.mark.parametrize("reply", [refusal(504, "Gateway Timeout"), HANG_UP])
+def test_a_row_whose_request_is_always_dropped_does_not_hold_up_the_job(lab, engine, reply):
+    engine.script = lambda asked: reply if asked.prompt == "word 5" else None
+    lab.run(*ROWS, code=1)
+    assert list(errors(lab)) == [5]
+
+
+def test_a_refused_row_is_told_from_the_job_in_json_mode(lab, engine):
+    is_refused = lambda asked: "json" not in asked.prompt.lower() or asked.prompt.endswith("word 5")  # noqa: E731
+    engine.script = lambda asked: refusal(400, "No.") if is_refused(asked) else None
+    mode = 'body={"response_format": {"type": "json_object"}}'
+    lab.run("--split", 10, "-o", "prompt=In JSON: {text}", "-o", mode, code=1)
+    assert list(errors(lab)) == [5]
+
+
+def test_a_batch_request_to_a_route_that_the_engine_lacks_costs_its_row(lab, engine):
+    chat = {"custom_id": "a", "body": {"messages": [{"role": "user", "content": "hi"}]}}
+    other = {"custom_id": "b", "url": "/v1/embeddings", "body": {"input": "hi"}}
+    (lab.inp / "t.csv").unlink()
+    lab.inputs({"t.jsonl": f"{json.dumps(chat)}\n{json.dumps(other)}\n"})
+    engine.script = lambda asked: refusal(404, "Not Found") if "embeddings" in asked.path else None
+    lab.run("--split", 10, code=1)
+    assert errors(lab)[1].endswith("It takes no request to /v1/embeddings.")
+
+
 def test_a_request_that_never_ends_costs_its_row_after_a_try_alone(lab, engine):
     engine.script = lambda asked: asyncio.sleep(1000 * (asked.prompt == "word 3"))
     run = lab.run(*ROWS, "--timeout", 0.5, "--retries", 0, code=1)

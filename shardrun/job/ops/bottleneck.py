@@ -57,7 +57,7 @@ def advice(seconds: Seconds, setup: Setup) -> str | None:
         return None
     share = f"{100 * shares(seconds)[stage]:.0f} % of the time"
     device = "the GPU" if setup.gpus else "the model"
-    room = setup.cpus // max(1, setup.gpus)
+    room = 0 if setup.awaits == "engine" else setup.cpus // max(1, setup.gpus)  # each worker would start another
     more = f"try --workers-per-gpu {min(room, 4 * setup.workers_per_device)}" if room > setup.workers_per_device else ""
     if stage == "load" and seconds.get("load_cpu", 0.0) < 0.1 * seconds.get("load", 0.0):
         loaders = f"try --loaders {min(128, max(16, 2 * setup.loaders))}, or" if setup.loaders < 128 else "use"
@@ -84,7 +84,7 @@ def advice(seconds: Seconds, setup: Setup) -> str | None:
 
 def _for_async(seconds: Seconds, setup: Setup, more_workers: str) -> str:
     if seconds.get("loop_cpu", 0.0) > 0.6 * seconds["predict"]:
-        fix = (setup.awaits != "engine" and more_workers) or "run the same command on more machines"
+        fix = more_workers or "run the same command on more machines"
         return f"making the calls keeps a core busy, so {fix}"
     if setup.awaits == "handler":
         calls = setup.concurrency or DEFAULT_CONCURRENCY

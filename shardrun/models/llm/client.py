@@ -9,7 +9,7 @@ import aiohttp
 from yarl import URL
 
 from shardrun._version import __version__
-from shardrun.errors import ServerError, UnavailableError, UsageError
+from shardrun.errors import DroppedError, ServerError, UnavailableError, UsageError
 from shardrun.models.llm.refusals import error_for
 from shardrun.storage import redact, scrub
 
@@ -86,7 +86,10 @@ class EngineClient:
         cause = self.without_secrets(" ".join(str(getattr(error, "os_error", error)).split()) or type(error).__name__)
         if isinstance(error, aiohttp.ClientSSLError | aiohttp.ClientConnectorDNSError) and not self._has_connected:
             return UsageError(f"Cannot reach {self.address}: {cause}.\nCheck the address in --endpoint.")
-        return UnavailableError(f"The engine at {self.address} does not answer ({cause}).")
+        was_sent = not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+        return (DroppedError if was_sent else UnavailableError)(
+            f"The engine at {self.address} does not answer ({cause})."
+        )
 
 
 def _json_object(data: bytes) -> dict[str, Any] | None:

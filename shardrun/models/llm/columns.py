@@ -1,5 +1,6 @@
 """Check a prompt against a table's columns, before any engine starts."""
 
+from collections.abc import Collection
 from typing import BinaryIO
 
 from shardrun.errors import ItemError, UsageError
@@ -21,7 +22,7 @@ def check_columns(options: LlmOptions, file: BinaryIO, name: str, table: tables.
             raise UsageError(f"{name}: {error}\n{fix}") from None
     columns = table.columns or (_keys_of_first_row(file, name, table) if table.format == "jsonl" else [])
     if options.prompt:
-        is_named = options.names or set(options.prompt.possible_names).intersection(columns)
+        is_named: Collection[str] = options.names or options.prompt.also_named(columns)
     else:
         is_named = {"custom_id", "body"}.intersection(columns) if table.format == "jsonl" else ()
     if len(columns) > 1 and not is_named:

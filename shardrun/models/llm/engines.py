@@ -43,6 +43,8 @@ class EngineCommand(NamedTuple):
     def parse(cls, serve: str) -> "EngineCommand":
         """Check all that does not depend on the machine."""
         program, *words = shlex.split(serve)
+        if any(word.partition("=")[0] == "--api-key" for word in words):
+            raise UsageError("Leave --api-key out of --serve: each engine gets a random key, in its environment.")
         if any("{port}" in word for word in words):
             return cls(program, tuple(words), None)
         if program not in ENGINES:

@@ -4,12 +4,12 @@ import asyncio
 import os
 from typing import TYPE_CHECKING, Any
 
-from shardrun.errors import AccessError, BadAnswerError, ServerError, UsageError
+from shardrun.errors import AccessError, BadAnswerError, ItemError, ServerError, UsageError
 from shardrun.formats.encode import extension_of
 from shardrun.models.base import ServedModel
 from shardrun.models.llm.client import EngineClient
 from shardrun.models.llm.options import LlmOptions
-from shardrun.models.llm.refusals import RefusedError
+from shardrun.models.llm.refusals import RejectedRequestError
 from shardrun.models.llm.requests import CHAT, EngineRequest, RequestMaker
 
 if TYPE_CHECKING:
@@ -77,8 +77,14 @@ class LlmHandler(ServedModel):
     async def _ask(self, request: EngineRequest) -> dict[str, Any]:
         try:
             return await self._client.post(request.route, request.body)
-        except RefusedError:
-            await self._trial(request.route)
+        except RejectedRequestError as error:
+            try:
+                await self._trial(request.route)
+            except UsageError:
+                if request.route == CHAT:
+                    raise
+                await self._trial(CHAT)  # the route is the row's own, and the engine may have others
+                raise ItemError(f"{error} It takes no request to /v1/{request.route}.") from None
             raise
 
     async def _trial(self, route: str) -> None:
@@ -91,7 +97,7 @@ class LlmHandler(ServedModel):
         except asyncio.CancelledError:
             self._trials.pop(route, None)  # it may never end
             raise
-        except RefusedError as error:
+        except RejectedRequestError as error:
             advice = (
                 "It does so whatever the prompt, so check the model's name, the engine's address, and the -o options."
             )

@@ -1,6 +1,7 @@
 """`llm:NAME`: start an engine or find one, and make the handler that talks to it."""
 
 import os
+import re
 from typing import Any
 
 from shardrun.errors import UsageError
@@ -47,6 +48,12 @@ def build(name: str, task: str | None, values: dict[str, Any], placement: Placem
     return handler
 
 
+def _is_called(name: str, served: str) -> bool:
+    """Engines leave out the publisher, or give the path of a file or of a snapshot in the hub's cache."""
+    last = re.escape(name.rstrip("/").rpartition("/")[2])
+    return bool(re.search(rf"(^|/|--){last}($|[/@:]|([.-](b?f|i?q)[0-9]\w*)?\.gguf$)", served, re.IGNORECASE))
+
+
 async def _ask_about_itself(handler: LlmHandler, client: EngineClient, name: str) -> None:
     listing = (await client.look_up("models")).get("data")
     models = [each for each in listing if isinstance(each, dict)] if isinstance(listing, list) else []
@@ -54,7 +61,7 @@ async def _ask_about_itself(handler: LlmHandler, client: EngineClient, name: str
         return
     # An engine with one model may answer to any name, and the manifest would then record the wrong one.
     served = str(models[0].get("id", name))
-    if not handler.has_own_engine and name.lower() not in served.lower() and served.lower() not in name.lower():
+    if not handler.has_own_engine and not _is_called(name, served):
         await client.close()
         raise UsageError(f"The engine at {client.address} serves {served}, not {name}.\nGive --model llm:{served}.")
     # Hundreds of requests in a small engine's queue would count towards --timeout, and be kept from other machines.

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from shardrun.errors import ItemError, ServerError, ShardrunError, UnavailableError, UsageError
+from shardrun.errors import DroppedError, ItemError, ServerError, ShardrunError, UnavailableError, UsageError
 
-_UNAVAILABLE = (408, 409, 429, 502, 503, 504, 529)
+_BUSY, _DROPPED = (409, 429, 503, 529), (408, 502, 504)
 _TOO_LONG = re.compile(
     r"context.(size|length|window)|maximum (allowed|model) length|prompt (has \d+ tokens|is too long)"
     r"|request too large",
@@ -21,7 +21,7 @@ _NO_IMAGES = re.compile(r"image input is not supported|not a multimodal model|do
 _LONGEST_MESSAGE = 500
 
 
-class RefusedError(ItemError):
+class RejectedRequestError(ItemError):
     """The engine calls the request wrong. Whether that is the item's part of it or the job's is not known yet."""
 
 
@@ -39,11 +39,13 @@ def error_for(status: int, headers: Mapping[str, str], text: str) -> ShardrunErr
         return UsageError(f"This model takes no images ({said[:-1]}).")
     if status == 413 or (status < 500 and _TOO_LONG.search(words)):
         return ItemError(f"The prompt is too long for the engine. {said}")
-    if status in _UNAVAILABLE:
+    if status in _DROPPED:
+        return DroppedError(f"The engine gave no answer ({said[:-1]}).", _retry_after(headers))
+    if status in _BUSY:
         return UnavailableError(f"The engine is busy or away ({said[:-1]}).", _retry_after(headers))
     if status >= 500 and status != 501:
         return ServerError(f"The engine failed. {said}")
-    return RefusedError(f"The engine refuses the request. {said}")
+    return RejectedRequestError(f"The engine refuses the request. {said}")
 
 
 def _kind_and_words(text: str) -> tuple[Any, str]:

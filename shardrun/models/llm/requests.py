@@ -65,7 +65,10 @@ class RequestMaker:
 
     def trial(self, route: str) -> EngineRequest:
         """With the job's options and none of its data. If this fails, no item is at fault."""
-        return EngineRequest(route, _as_bytes(_TRIALS[route] | self._options.fields))
+        body = _TRIALS[route] | self._options.fields
+        if route == CHAT and self._options.schema is None and "response_format" in body:  # JSON mode needs the word
+            body["messages"] = [{"role": "user", "content": f"{_TRIAL} Use JSON."}]
+        return EngineRequest(route, _as_bytes(body))
 
     def without_image(self) -> EngineRequest:
         request = self._chat({}, self._options.prompt.fill({}) if self._options.prompt else "")

@@ -4,9 +4,9 @@ from email.utils import formatdate
 
 import pytest
 
-from shardrun.errors import ItemError, ServerError, ShardrunError, UnavailableError, UsageError
+from shardrun.errors import DroppedError, ItemError, ServerError, ShardrunError, UsageError
 from shardrun.models.llm.client import EngineClient
-from shardrun.models.llm.refusals import RefusedError
+from shardrun.models.llm.refusals import RejectedRequestError
 from tests.services.engine import HANG_UP, Reply, StandInEngine, refusal
 
 
@@ -35,15 +35,15 @@ def error_of(reply):
         (Reply(400, {"object": "error", "message": "exceeds the maximum allowed length"}), ItemError, "too long"),
         (Reply(413, "<html><h1>Too Large</h1></html>"), ItemError, "HTTP 413: Too Large."),
         (refusal(429, "Request too large for m: limit 10"), ItemError, "too long"),
-        (Reply(400, {"error": "no good"}), RefusedError, "HTTP 400: no good."),
+        (Reply(400, {"error": "no good"}), RejectedRequestError, "HTTP 400: no good."),
         (Reply(500, "Internal Server Error"), ServerError, "HTTP 500: Internal"),
         (refusal(500, "Context size has been exceeded."), ServerError, "Context"),
         (Reply(200, "[1]"), ServerError, "not a JSON object"),
         (refusal(500, "image input is not supported"), UsageError, "takes no images"),
         (refusal(402, "No credit."), UsageError, "no quota"),
         (Reply(307, "", (("Location", "http://127.0.0.1:1/"),)), UsageError, "redirects to http://127.0.0.1:1/"),
-        (Reply(502, ""), UnavailableError, "HTTP 502"),
-        (HANG_UP, UnavailableError, "does not answer"),
+        (Reply(502, ""), DroppedError, "HTTP 502"),
+        (HANG_UP, DroppedError, "does not answer"),
     ],
 )
 def test_whose_fault_a_reply_is(reply, kind, words):

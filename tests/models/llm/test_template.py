@@ -21,6 +21,7 @@ def fill(text, row=ROW):
     [
         ("{a}{a} { a }", "11 1"),
         ("{Review Text} {review text} {price ($)} {año} {user.id}", "2 2 3 4 5"),
+        ("{PRICE  ($)}", "3"),
         ("{{a}} {{nothing}}", "{a} {nothing}"),
         ('{"k": {"n": {a}}}', '{"k": {"n": 1}}'),
         ('{"k":{a}}', '{"k":1}'),
@@ -35,6 +36,12 @@ def test_names_are_filled_in(text, filled):
 )
 def test_other_braces_stay_as_they_are(text):
     assert (fill(text), Template(text).names) == (text, ())
+
+
+@pytest.mark.parametrize("text", ["{a!r}", "{a:.100}"])
+def test_pythons_formats_stay_with_a_warning(text, caplog):
+    assert fill(text) == text
+    assert "Only {a} is filled in" in caplog.text
 
 
 @settings(derandomize=True, max_examples=200)
