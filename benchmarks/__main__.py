@@ -6,15 +6,15 @@ from pathlib import Path
 
 import click
 
-from benchmarks import show
+from benchmarks import published, show
 from benchmarks.bench import ROOT, Bench
 from benchmarks.contests import CONTESTS
 from benchmarks.limits import LIMITS
 from benchmarks.llm import llm_contest, llm_limits
 from benchmarks.rows import free_rows
 
-ALL_CONTESTS = CONTESTS | {"llm": llm_contest}
-FIGURES = LIMITS | {"rows": free_rows, "engine": llm_limits}
+ALL_CONTESTS = CONTESTS | {"llm": llm_contest} | published.CONTESTS
+FIGURES = LIMITS | {"rows": free_rows, "engine": llm_limits, "long": published.long_files}
 
 
 @click.command()

@@ -55,3 +55,17 @@ class Announced(shardrun.Handler):
             self._note.write_text(f"{self._loaded} {batch[0]}")
             self._loaded = None
         return [{}]
+
+
+class Thumbnail(shardrun.Handler):
+    """Its results are as large as a model's vectors."""
+
+    batch_size = 16
+
+    def load(self, item: shardrun.Item) -> Any:
+        import numpy as np
+
+        return np.asarray(shardrun.read_image(item).resize((16, 16), 0), np.float32).ravel()
+
+    def predict(self, batch: list[Any]) -> list[Any]:
+        return batch

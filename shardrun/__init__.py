@@ -3,8 +3,9 @@
 from shardrun._version import __version__
 from shardrun.api import run, status
 from shardrun.errors import ItemError, ShardrunError, UnfinishedError, UsageError
-from shardrun.handler import Handler
+from shardrun.handler import Handler, PartsHandler
 from shardrun.inputs.decode.images import read_image
+from shardrun.inputs.decode.text import read_text
 from shardrun.item import Item
 from shardrun.summary import Summary
 
@@ -12,12 +13,14 @@ __all__ = [
     "Handler",
     "Item",
     "ItemError",
+    "PartsHandler",
     "ShardrunError",
     "Summary",
     "UnfinishedError",
     "UsageError",
     "__version__",
     "read_image",
+    "read_text",
     "run",
     "status",
 ]

@@ -153,7 +153,7 @@ def _closing_lines(summary: Summary, out: str) -> Iterator[tuple[int, str]]:
         made, rate = summary.rows_computed, summary.rows_per_second
     counts = _row_counts(rows) + (f", {rows.failed:,} failed" if rows.failed else "")
     if rows.total is None:
-        counts += f", in {summary.done:,} of {humanize.counted(summary.total, 'pack')}"
+        counts += f", in {summary.done:,} of {humanize.counted(summary.total, rows.piece)}"
     own = f"This runner made {made:,} in {humanize.duration(summary.seconds)}"
     own += f" ({humanize.rate(rate, rows.unit)} once started)." if made > 1 and rate else "."
     level = logging.WARNING if summary.exit_code else logging.INFO

@@ -49,6 +49,10 @@ class ItemError(ShardrunError):
     exit_code = 1
 
 
+class UnprovenError(ItemError):
+    """A download has failed while nothing shows that the network works. The row is blamed only once something does."""
+
+
 class HalfPrecisionError(ItemError):
     """An output is NaN or infinite in half precision, so its batch is to be run again in float32."""
 

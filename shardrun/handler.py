@@ -1,6 +1,6 @@
 """`Handler`: the class that users' models are written against."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,3 +48,15 @@ class Handler:
 
     def close(self) -> Any:
         """Called once, when the worker has no more to do. It may be `async def`."""
+
+
+class PartsHandler(Handler):
+    """A handler that cuts each input into parts, such as a slide's tiles. `load` and `predict` then get the parts."""
+
+    def parts(self, item: Item) -> Iterable[tuple[Mapping[str, Any], Any]]:
+        """Yield each part's fields for the output, and its content: always the same parts, in the same order.
+
+        The content is text, bytes, an image, an array or any other object; or a function that returns one of the last
+        three, which is called in a loader thread, and not at all for a part that is finished.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no parts(self, item) method")

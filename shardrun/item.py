@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 
 class Item:
@@ -12,7 +12,11 @@ class Item:
     """
 
     name: str
-    """The path under IN, with forward slashes."""
+    """The path under IN, with forward slashes. A part's name says which it is: `a.pdf, page 3`."""
+    row: Any = None
+    """With `--from`, the table's row."""
+    part: dict[str, Any] | None = None
+    """For a part of a file, what its line in the output begins with, such as {"page": 3}."""
 
     def __init__(
         self, path: str | os.PathLike[str], name: str | None = None, out: str | os.PathLike[str] | None = None

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class RowCounts:
-    """The whole job's rows, or the files in its packs."""
+    """The whole job's rows, the files in its packs, or the parts of its files."""
 
     unit: str
-    """"row" or "file"."""
+    """One of "row", "file", "frame", "page", "chunk" and "part"."""
     total: int | None
-    """None until every archive has been read."""
+    """None until every archive, or file with parts, has been read."""
     done: int
     failed: int
+    piece: str = "pack"
+    """What one output is made from: a "piece" of a table, a "pack" or a "file"."""
 
 
 @dataclass(frozen=True)

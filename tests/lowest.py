@@ -39,6 +39,8 @@ _TESTS_OF_THE_EXTRAS = (
     "tests/inputs/tables/test_pieces.py",
     "tests/inputs/test_audio.py",
     "tests/inputs/test_images.py",
+    "tests/inputs/test_pages.py",
+    "tests/inputs/test_video.py",
     "tests/models/hf/test_load.py",
     "tests/models/llm",
     "tests/models/onnx",

@@ -72,14 +72,14 @@ class Timm:
         torch.set_num_threads(threads)
         self._device = device
         self._net = timm.create_model(name, pretrained=True).eval().to(device)
-        self._transform = timm.data.create_transform(**timm.data.resolve_model_data_config(self._net))
+        self.transform = timm.data.create_transform(**timm.data.resolve_model_data_config(self._net))
         names = timm.data.ImageNetInfo()
         self._labels = [names.index_to_description(index) for index in range(1000)]
 
     def load(self, path: str) -> Any:
         from PIL import Image
 
-        return self._transform(Image.open(path).convert("RGB"))
+        return self.transform(Image.open(path).convert("RGB"))
 
     def predict(self, loaded: Any) -> list[Any]:
         import torch

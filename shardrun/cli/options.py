@@ -74,6 +74,7 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
 def _declare(name: str) -> GroupedOption:
     about = OPTIONS[name]
     names = [about.short, about.flag] if about.short else [about.flag]
+    names.append(name)
     if not about.metavar:
         return GroupedOption(names, group=about.group, help=about.help, is_flag=True)
     kind = click.Path(readable=False) if about.is_path else click.UNPROCESSED

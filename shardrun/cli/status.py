@@ -59,7 +59,7 @@ def _overview(now: Status) -> Iterator[str]:
     measure = rows if rows and rows["total"] else now
     total, settled = measure["total"], measure["done"] + measure["failed"]
     filled = 30 * settled // total if total else 0
-    whole = humanize.counted(total, unit if measure is rows else "pack") if rows else f"{total:,}"
+    whole = humanize.counted(total, unit if measure is rows else now["claimed_unit"]) if rows else f"{total:,}"
     yield f"{now['model']}"
     yield (
         f"[{'#' * filled:.<30}] {100 * settled // max(1, total)} % of {whole}"
@@ -68,7 +68,7 @@ def _overview(now: Status) -> Iterator[str]:
     counts = ", ".join(f"{now[name]:,} {name}" for name in ("done", "failed", "running", "stale", "pending"))
     if rows:
         yield f"{humanize.counted(rows['done'], unit)} done, {rows['failed']:,} failed"
-    yield f"{'Pieces' if unit == 'row' else 'Packs'}: {counts}" if rows else counts
+    yield f"{now['claimed_unit'].capitalize()}s: {counts}" if rows else counts
     if tokens := now.get("tokens"):
         yield f"Used {humanize.tokens(**tokens)}"
     alive = [each for each in now["runners"] if each["state"] in ("running", "waiting")]

@@ -12,7 +12,7 @@ from shardrun.errors import UsageError, suggest
 from shardrun.inputs.decode.text import decode_user_file, read_user_bytes
 
 _DEFAULT_FILE = "shardrun.toml"
-_ALIASES = {"options": "option"}
+_ALIASES = {"options": "option", "from": "from_"}
 
 
 def gather(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> tuple[Settings, str | None]:
@@ -43,12 +43,26 @@ def _check_together(settings: Settings, labels: Mapping[str, str]) -> None:
                 raise UsageError(f"{labels[name]} does not go with {labels[other]}.")
         if option.needs_split and getattr(settings, name) not in (None, ()) and not settings.split:
             raise UsageError(f"{labels[name]} is for tables, and needs --split ROWS.")
-    if settings.pieces and (settings.command or settings.placeholder == "empty"):
-        other = "a command" if settings.command else "--placeholder empty"
-        raise UsageError(f"{labels['split' if settings.split else 'pack']} does not go with {other}.")
-    if settings.pieces and settings.suffix not in (None, ".json", ".jsonl", ".parquet"):
+    if settings.dpi and not settings.pages:
+        raise UsageError(f"{labels['dpi']} is for --pages.")
+    if settings.split and not settings.from_ and (cut := "frames" if settings.frames else settings.pages and "pages"):
+        raise UsageError(f"{labels[cut]} cuts files, and {labels['split']} gives rows. Name their files with --from.")
+    if settings.pieces:
+        refuse_for_pieces(settings, labels[settings.pieces.removeprefix("--")], labels.get("suffix", "--suffix"))
+
+
+def refuse_for_pieces(settings: Settings, cause: str, suffix_label: str = "--suffix") -> None:
+    """Refuse what needs an output for each item. `cause` is what puts many results in one."""
+    others = {
+        "a command": settings.command,
+        "--placeholder empty": settings.placeholder == "empty",
+        "--expect": settings.expect,
+    }
+    if other := next(filter(others.get, others), None):
+        raise UsageError(f"{cause} does not go with {other}.")
+    if settings.suffix not in (None, ".json", ".jsonl", ".parquet"):
         raise UsageError(
-            f"With {settings.pieces}, {labels['suffix']} can be .jsonl or .parquet, and not {settings.suffix!r}.\n"
+            f"With {cause}, {suffix_label} can be .jsonl or .parquet, and not {settings.suffix!r}.\n"
             "For a CSV file, run `shardrun collect OUT FILE.csv` afterwards."
         )
 

@@ -1,32 +1,49 @@
 """The model that a run's settings name, checked against the other settings before anything is loaded."""
 
-import importlib
+import importlib.util
 
+from shardrun.config.loading import refuse_for_pieces
 from shardrun.config.settings import DEFAULT_MODEL, OPTIONS, Settings
-from shardrun.errors import UsageError
-from shardrun.formats.encode import extension_of
+from shardrun.errors import UsageError, missing_extra
+from shardrun.formats.encode import can_encode, extension_of
 from shardrun.models.llm.engines import EngineCommand
 from shardrun.models.registry import RUNTIMES
-from shardrun.models.spec import ModelSpec, as_users_module, parse_model, refuse_for_inputs
+from shardrun.models.spec import ModelSpec, as_users_module, parse_model, refuse_for_inputs, takes_folders
 
 
 def read_model(settings: Settings) -> ModelSpec:
     spec = parse_model(settings.model or DEFAULT_MODEL, settings.task, settings.option, settings.command)
     if spec.is_served and not (settings.serve or settings.endpoint):
         spec = as_users_module(spec) or spec
-    refuse_for_inputs(spec, reads_tables=bool(settings.split))
+    refuse_for_inputs(spec, has_rows=bool(settings.split), has_files=bool(settings.from_ or not settings.split))
     if spec.is_built_in and (module := RUNTIMES[spec.kind].preparer):
-        spec = importlib.import_module(module).prepare(spec, bool(settings.split))
+        spec = importlib.import_module(module).prepare(spec, bool(settings.split), bool(settings.from_))
+    _check_parts(settings, spec)
     if spec.is_served:
         _check_engine(settings)
     else:
         _refuse(settings, "is for --model llm:NAME", "serve", "endpoint")
         if spec.is_built_in or spec.command:
             _refuse(settings, "is for llm: and `async def`. --workers-per-gpu runs several of this", "concurrency")
-    suffix = None if settings.pieces else settings.suffix
+    suffix = None if settings.pieces or "chunk" in spec.options else settings.suffix
     if spec.outline and suffix is not None and f".{extension_of(suffix)}" not in (legal := spec.outline.suffixes):
         raise UsageError(f"{settings.model} cannot write {suffix!r}. --suffix can be {', '.join(legal)}.")
+    if spec.is_built_in and suffix is not None and not can_encode(suffix):
+        raise UsageError(
+            f"No built-in model writes {suffix!r}. Leave out --suffix: `shardrun collect` makes a table of the results."
+        )
     return spec
+
+
+def _check_parts(settings: Settings, spec: ModelSpec) -> None:
+    if not takes_folders(spec.command):
+        _refuse(settings, "is for a command with {in_dir} and {out_dir}", "produces")
+    if settings.frames and not importlib.util.find_spec("av"):
+        raise missing_extra("--frames", "video")
+    if spec.kind == "hf" and "chunk" in spec.options:
+        refuse_for_pieces(settings, "-o chunk")
+    if spec.outline and settings.frames and "*.txt" in spec.outline.include:
+        raise UsageError("--frames gives the model images, so it needs -o prompt, with no {text} in it.")
 
 
 def _check_engine(settings: Settings) -> None:

@@ -77,6 +77,25 @@ def duration(value: object, least: float = 0.001) -> float:
     return seconds
 
 
+def interval(value: object) -> float | str:
+    if str(value).strip().lower() == "all":
+        return "all"
+    try:
+        milliseconds = re.fullmatch(rf"({_NUMBER})ms", str(value).strip())
+        return duration(f"{float(milliseconds[1]) / 1000:.9f}" if milliseconds else value)
+    except ValueError:
+        raise ValueError("it must be the time between frames, such as 1s, 0.5s, 200ms or 2m, or else all") from None
+
+
+def result_glob(value: object) -> str:
+    glob = text(value).removeprefix("{out_dir}/").removeprefix("./").rstrip("/")
+    if "{stem}" not in glob and "{name}" not in glob:
+        raise ValueError("it must hold {stem} or {name}, as in 'runs/{stem}_seg.*'")
+    if {"", "..", "**"}.intersection(glob.split("/")):
+        raise ValueError("it must be a path below {out_dir}, with * for each folder that varies")
+    return glob
+
+
 def size(value: object) -> int:
     """Return the bytes in `6GiB`, `6G` (the same) or `500MB`."""
     found = re.fullmatch(rf"({_NUMBER}) ?([kmgt])(ib|i|b|)", str(value).strip().lower())

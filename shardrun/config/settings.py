@@ -13,6 +13,7 @@ from shardrun.models.registry import model_forms
 
 DEFAULT_MODEL = "timm:resnet50.a1_in1k"
 DEFAULT_STALE_AFTER = 60.0
+DEFAULT_DPI = 150
 DEFAULT_CONCURRENCY, MOST_CONCURRENCY = 16, 4096
 
 
@@ -35,11 +36,11 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
+        return "--" + self.name.rstrip("_").replace("_", "-")
 
     @property
     def variable(self) -> str:
-        return f"SHARDRUN_{self.name.upper()}"
+        return f"SHARDRUN_{self.name.rstrip('_').upper()}"
 
 
 def _option(group: str, default: Any, read: Callable[[Any], Any], metavar: str, help: str, **more: Any) -> Any:
@@ -80,6 +81,11 @@ class Settings:
         "Model", None, parsers.web_url, "URL",
         "For llm:, an engine that is running already, such as http://host:8000/v1. Its key is in OPENAI_API_KEY.",
         conflicts=("require_gpu", "gpu_memory", "gpus_per_worker"),
+    )  # fmt: skip
+    produces: str | None = _option(
+        "Model", None, parsers.result_glob, "GLOB",
+        "For a command with {in_dir} and {out_dir}, where an item's result is: 'runs/{stem}_seg.*'. "
+        "Default: its name or stem, with any extension.",
     )  # fmt: skip
     accept_change: bool = _switch(
         "Model",
@@ -123,6 +129,20 @@ class Settings:
     pack: int | None = _option(
         "Items", None, parsers.count, "FILES", "One claim and one output for this many files.",
         shapes_job=True, conflicts=("follow", "expect"),
+    )  # fmt: skip
+    frames: float | str | None = _option(
+        "Items", None, parsers.interval, "EVERY", "Run videos frame by frame: one for each TIME, such as 1s, or all.",
+        shapes_job=True, conflicts=("pages", "folders", "expect"),
+    )  # fmt: skip
+    pages: bool = _switch("Items", "Run PDFs and TIFFs page by page.", shapes_job=True, conflicts=("folders", "expect"))
+    dpi: int | None = _option(
+        "Items", None, parsers.count, "N", f"With --pages, the resolution of a drawn page. Default: {DEFAULT_DPI}.",
+        shapes_job=True,
+    )  # fmt: skip
+    from_: str | None = _option(
+        "Items", None, parsers.text, "COLUMN",
+        "With --split, run the file that this column gives, as a path, a URL or bytes. In Python, it is from_.",
+        shapes_job=True, needs_split=True,
     )  # fmt: skip
     keep: tuple[str, ...] = _option(
         "Items", (), parsers.texts, "COLUMN", "With --split, copy this column into the output.",
@@ -213,8 +233,12 @@ class Settings:
 
     @property
     def pieces(self) -> str | None:
-        """The flag that makes this job's items pieces, if there is one."""
-        return "--split" if self.split else "--pack" if self.pack else None
+        """The flag that makes this job's items pieces, if there is one. A model that cuts its inputs does so too."""
+        return next((f"--{name}" for name in ("split", "pack", "frames", "pages") if getattr(self, name)), None)
+
+    @property
+    def has_plans(self) -> bool:
+        return bool(self.split or self.pack)
 
 
 OPTIONS = {each.name: Option(each.name, **each.metadata) for each in fields(Settings) if each.metadata}

@@ -19,6 +19,7 @@ from shardrun.item import Item
 from shardrun.util.logs import log
 
 SCALAR_TYPES = frozenset({str, int, float, bool, type(None)})
+TEXT_EXTENSIONS = ("txt", "md", "srt", "vtt")
 _BYTES = (bytes, bytearray, memoryview)
 _OR_SAVE = "or give the handler a save(result, item, path) method."
 
@@ -32,6 +33,10 @@ def encode(result: Any, suffix: str) -> bytes:
         known = ", ".join(f".{extension}" for extension in _ENCODERS)
         raise _refusal(_describe(result), repr(suffix), f"Return bytes, use one of the suffixes {known}")
     return encoder(result)
+
+
+def can_encode(suffix: str) -> bool:
+    return extension_of(suffix) in _ENCODERS
 
 
 def to_json(value: Any) -> str:
@@ -240,4 +245,4 @@ def _pixels(result: Any) -> Any:
 
 
 _ENCODERS: dict[str, Callable[[Any], bytes]]
-_ENCODERS = {"json": _json, "npy": _npy, "npz": _npz, "txt": _txt, "md": _txt, "png": _png}
+_ENCODERS = {"json": _json, "npy": _npy, "npz": _npz, "png": _png} | dict.fromkeys(TEXT_EXTENSIONS, _txt)

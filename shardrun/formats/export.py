@@ -16,7 +16,7 @@ from typing import IO, Any, BinaryIO
 from shardrun.errors import ItemError, UsageError
 from shardrun.formats import column_types, piece_file
 from shardrun.formats.column_types import ArrowType, arrow
-from shardrun.formats.encode import extension_of, to_json
+from shardrun.formats.encode import TEXT_EXTENSIONS, extension_of, to_json
 from shardrun.formats.piece_file import Line, Shape
 from shardrun.util.atomic_write import writing
 from shardrun.util.logs import log
@@ -144,7 +144,7 @@ def decode_output(data: bytes, suffix: str) -> Any:
     """Return the result that an output file holds, or raise `ItemError`. Nothing is ever unpickled."""
     extension = extension_of(suffix)
     if extension not in _DECODERS:
-        raise ItemError(f"A {suffix} output cannot go into a table. Only .json, .txt, .md, .npy and .npz can.")
+        raise ItemError(f"A {suffix} output cannot go into a table. Only .json, text, .npy and .npz can.")
     try:
         return _DECODERS[extension](data)
     except (ValueError, EOFError, RecursionError, zipfile.BadZipFile, zlib.error) as error:
@@ -166,4 +166,5 @@ def _npz(data: bytes) -> dict[str, Any]:
         return {name.removesuffix(".npy"): _npy(archive.read(name)) for name in archive.namelist()}
 
 
-_DECODERS: dict[str, Callable[[bytes], Any]] = {"json": json.loads, "txt": _text, "md": _text, "npy": _npy, "npz": _npz}
+_DECODERS: dict[str, Callable[[bytes], Any]] = {"json": json.loads, "npy": _npy, "npz": _npz}
+_DECODERS |= dict.fromkeys(TEXT_EXTENSIONS, _text)

@@ -8,9 +8,9 @@ import functools
 import io
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, chain
+from typing import IO, Any, BinaryIO
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.formats.column_types import ArrowType, arrow, from_values, to_values
@@ -44,24 +44,35 @@ def write_piece(lines: Sequence[Line], suffix: str, like: Line | None = None, ty
     """
     if not _is_parquet(suffix):
         return "".join(to_json(line) + "\n" for line in lines).encode()
+    stored, buffer = [storable(line) for line in lines], io.BytesIO()
+    write_parquet(buffer, lambda: [stored], like, types)
+    return buffer.getvalue()
+
+
+def write_parquet(
+    file: IO[bytes], groups: Callable[[], Iterable[list[Line]]], like: Line | None, types: Types | None
+) -> None:
+    """`groups` gives `storable` lines, a row group at a time. It is called for their types, and again to write."""
     pa = arrow()
-    lines = [storable(line) for line in lines]
     shapes: dict[str, Shape] = {}
-    for line in lines:
+    # Parquet's text is UTF-8, so a name with other bytes is shown escaped, and kept exactly on the side.
+    exact, is_first = list[list[Any]](), True
+    for at, line in enumerate(chain.from_iterable(groups())):
         add_shapes(shapes, line)
+        exact += [[at, name, value] for name, value in line.items() if _is_broken(value)]
+        is_first = is_first if at else not line.get("row")
     for name, value in storable(like or {}).items():
         if shapes.get(name) is None:
             shapes[name] = shape_of(value)
     # Readers of a folder take the first file's types, and can turn the null type into any other, but not back.
-    if shapes.get("result") is None and not (lines and lines[0].get("row")):
+    if shapes.get("result") is None and is_first:
         shapes["result"] = ["array", "float32", 1]
     shapes = in_order(shapes | dict.fromkeys(types or (), "typed"))
-    # Parquet's text is UTF-8, so a name with other bytes is shown escaped, and kept exactly on the side.
-    exact = [[at, name, value] for at, line in enumerate(lines) for name, value in line.items() if _is_broken(value)]
     metadata = {_METADATA: json.dumps({"shapes": shapes, "exact": exact})}
-    buffer = io.BytesIO()
-    pa.parquet.write_table(to_table(lines, shapes, types or {}).replace_schema_metadata(metadata), buffer)
-    return buffer.getvalue()
+    tables = (to_table(lines, shapes, types or {}).replace_schema_metadata(metadata) for lines in groups())
+    with pa.parquet.ParquetWriter(file, (first := next(tables)).schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
 
 
 def read_piece_file(file: BinaryIO, suffix: str) -> Iterator[Line]:

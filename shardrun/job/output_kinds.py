@@ -2,6 +2,7 @@
 
 from shardrun.errors import UsageError
 from shardrun.job.pieces.outputs import PieceOutputs
+from shardrun.job.pieces.per_file import PerFileOutputs
 from shardrun.job.protocol.in_place import InPlaceOutputs
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.outputs import Outputs
@@ -9,14 +10,26 @@ from shardrun.storage import RetryingStorage
 
 
 def open_outputs(
-    storage: RetryingStorage, runner: str, placeholder: str, pieces: bool, stale_after: float | None = None
+    storage: RetryingStorage,
+    runner: str,
+    placeholder: str,
+    pieces: bool,
+    stale_after: float | None = None,
+    has_plans: bool = True,
 ) -> Outputs:
     if placeholder == "empty" and not storage.raw.holds_empty_placeholders:
         raise UsageError(f"--placeholder empty needs a filesystem, and {storage.location} is an object store.")
     if pieces:
-        return PieceOutputs(storage, runner)
+        return (PieceOutputs if has_plans else PerFileOutputs)(storage, runner)
     return InPlaceOutputs(storage, runner, stale_after) if placeholder == "empty" else Outputs(storage, runner)
 
 
-def outputs_of(storage: RetryingStorage, manifest: Manifest, runner: str = "") -> Outputs:
-    return open_outputs(storage, runner, manifest.shape["placeholder"], manifest.has_pieces)
+def outputs_of(
+    storage: RetryingStorage, manifest: Manifest, runner: str = "", stale_after: float | None = None
+) -> Outputs:
+    placeholder = manifest.shape["placeholder"]
+    return open_outputs(storage, runner, placeholder, manifest.has_pieces, stale_after, manifest.has_plans)
+
+
+def piece_outputs_of(storage: RetryingStorage, manifest: Manifest) -> PieceOutputs:
+    return (PieceOutputs if manifest.has_plans else PerFileOutputs)(storage, "")

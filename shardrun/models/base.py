@@ -4,12 +4,17 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardrun.errors import UsageError
+from shardrun.formats.encode import extension_of
 from shardrun.handler import Handler
 from shardrun.item import Item
 
+if TYPE_CHECKING:
+    from shardrun.inputs.cut.cutter import PartCutter
+
+_ALIKE = {".npy": (".npy", ".json"), ".npz": (".npz", ".json"), ".png": (".png", ".npy", ".json")}
 FIRST_BATCH_ON_A_GPU = 32
 """Smaller batches only measure how long it takes to launch kernels."""
 
@@ -34,9 +39,7 @@ class Placement:
 
 def require_file(item: object) -> Item:
     if not isinstance(item, Item):
-        raise UsageError(
-            "--split gives a model the rows of tables, and this one reads files. To group them, use --pack."
-        )
+        raise UsageError("This model reads files, and --split gives it rows. Name their files with --from COLUMN.")
     return item
 
 
@@ -65,6 +68,14 @@ class BuiltIn(Handler, RuntimeTraits):
     """A digest of weights that came from a hub, the same on every machine. Local files are hashed by the runner."""
     first_batch = 1
     """Where the search for a batch size starts."""
+    cutter: "PartCutter | None" = None
+    other_suffixes: tuple[str, ...] = ()
+    """What it can write, beyond the formats that hold any result like its own."""
+
+    def refuse_suffix(self, own: str, wanted: str) -> None:
+        legal = (*_ALIKE.get(own, (own,)), *self.other_suffixes)
+        if f".{extension_of(wanted)}" not in legal:
+            raise UsageError(f"This model cannot write {wanted!r} for {self.task}. --suffix can be {', '.join(legal)}.")
 
     @cached_property
     def counts(self) -> Counter[str]:

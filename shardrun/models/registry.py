@@ -22,7 +22,8 @@ class Runtime(NamedTuple):
     """NAME may be a local Transformers folder."""
     downloads: bool = False
     preparer: str | None = None
-    """A module whose `prepare(spec, reads_tables)` the runner calls, to check the options and add an outline."""
+    """A module whose `prepare(spec, has_rows, rows_give_files)` checks the options, and adds an outline."""
+    reads_only_files: bool = False
     is_served: bool = False
     """Its handler is a `ServedModel`, so `--serve` and `--endpoint` apply."""
 
@@ -47,13 +48,19 @@ def _transformers_files(folder: str) -> list[str]:
 
 
 RUNTIMES = {
-    "timm": Runtime("timm:NAME", "shardrun.models.timm.load", downloads=True),
+    "timm": Runtime("timm:NAME", "shardrun.models.timm.load", downloads=True, reads_only_files=True),
     "hf": Runtime("hf:NAME", "shardrun.models.hf.load", files=_transformers_files, folders=True, downloads=True),
     "llm": Runtime(
         "llm:NAME", "shardrun.models.llm.load", downloads=True, preparer="shardrun.models.llm.options", is_served=True
     ),
-    "onnx": Runtime("FILE.onnx", "shardrun.models.onnx.load", (".onnx",), _onnx_files),
-    "torch": Runtime("FILE.pt2, FILE.pt", "shardrun.models.torch.load", (".pt2", ".pt", ".pth", ".ts"), lambda f: [f]),
+    "onnx": Runtime("FILE.onnx", "shardrun.models.onnx.load", (".onnx",), _onnx_files, reads_only_files=True),
+    "torch": Runtime(
+        "FILE.pt2, FILE.pt",
+        "shardrun.models.torch.load",
+        (".pt2", ".pt", ".pth", ".ts"),
+        lambda f: [f],
+        reads_only_files=True,
+    ),
 }
 
 

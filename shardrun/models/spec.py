@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from shardrun.errors import UsageError, suggest
 from shardrun.models.registry import RUNTIMES, model_forms
 
+FOLDER_SLOT = re.compile(r"(?<!\$)\{(in_dir|out_dir)\}")
+
 
 class Outline(NamedTuple):
     """What is known of a handler without loading it. A run then finds its items first, so a typo costs no load."""
@@ -45,6 +47,15 @@ class ModelSpec:
         return self.kind in RUNTIMES
 
     @property
+    def may_cut(self) -> bool:
+        """Whether its handler could turn out to cut its inputs into parts."""
+        return "chunk" in self.options if self.is_built_in else not self.command
+
+    @property
+    def reads_only_files(self) -> bool:
+        return self.is_built_in and RUNTIMES[self.kind].reads_only_files
+
+    @property
     def is_served(self) -> bool:
         return self.is_built_in and RUNTIMES[self.kind].is_served
 
@@ -68,12 +79,23 @@ def as_users_module(spec: ModelSpec) -> ModelSpec | None:
     return None
 
 
-def refuse_for_inputs(spec: ModelSpec, reads_tables: bool) -> None:
+def refuse_for_inputs(spec: ModelSpec, has_rows: bool, has_files: bool) -> None:
     """Refuse the options that a built-in model cannot apply to this kind of input. It never learns the kind."""
-    if spec.is_built_in and "column" in spec.options and not reads_tables:
-        raise UsageError("-o column is for tables, and needs --split ROWS.")
-    if spec.is_built_in and "encoding" in spec.options and reads_tables:
+    if spec.is_built_in and "column" in spec.options and has_files:
+        reason = (
+            "does not go with --from, which gives the model files"
+            if has_rows
+            else "is for tables, and needs --split ROWS"
+        )
+        raise UsageError(f"-o column {reason}.")
+    if spec.is_built_in and "encoding" in spec.options and not has_files:
         raise UsageError("-o encoding is for text files. Give a table's encoding with --encoding.")
+
+
+def takes_folders(command: Sequence[str]) -> bool:
+    """Beside {in} or {out}, such words belong to a script of the user's."""
+    slots = {slot for word in command for slot in FOLDER_SLOT.findall(word)}
+    return len(slots) == 2 and not any("{in}" in word or "{out}" in word for word in command)
 
 
 def _parse_string(model: str) -> dict[str, Any]:
@@ -137,6 +159,8 @@ def _parse_command(words: Sequence[str], options: dict[str, Any]) -> dict[str, A
             raise UsageError(f"Cannot run {words[0]}. Give it as ./{os.path.relpath(words[0])}, after chmod +x.")
         shell = " No shell is involved, so give each word on its own." if " " in words[0] else ""
         raise UsageError(f"The command {words[0]!r} was not found.{shell}")
+    if any(map(FOLDER_SLOT.fullmatch, words)) and not takes_folders(words):
+        raise UsageError("A command takes both {in_dir} and {out_dir}, for a batch; or {in} and {out}, for one item.")
     return {"kind": "command", "command": tuple(words)}
 
 

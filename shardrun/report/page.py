@@ -12,7 +12,7 @@ from shardrun.inputs.split.splitter import describe_part
 from shardrun.job.ops import bottleneck
 from shardrun.job.ops.status import read_runners, read_status
 from shardrun.job.protocol.failures import by_cause
-from shardrun.job.protocol.manifest import Manifest
+from shardrun.job.protocol.manifest import Manifest, as_flag
 from shardrun.report import charts, pictures
 from shardrun.report.samples import take_samples
 from shardrun.report.spread import spread
@@ -29,7 +29,7 @@ def render(storage: RetryingStorage, manifest: Manifest, source: Storage | None)
     return _template().render(
         status=status,
         state=_state(status),
-        noun="piece" if manifest.has_pieces else "item",
+        noun=manifest.claimed_unit,
         out=storage.location,
         source=source.location if source else manifest.input,
         settings=_settings(manifest),
@@ -75,9 +75,8 @@ def _settings(manifest: Manifest) -> list[str]:
     """The settings that affect the results, as command-line flags."""
     typed = [f"--task {fact['text']}" for label, fact in manifest.model.items() if label == "task"]
     typed += [f"{label}={fact['text']}" for label, fact in manifest.model.items() if label.startswith("-o ")]
-    return typed + [
-        f"--{name} {manifest.shape[name]}" for name in ("folders", "split", "pack") if manifest.shape.get(name)
-    ]
+    names = ("folders", "split", "pack", "from_", "frames", "pages", "dpi")
+    return typed + [as_flag(name, manifest.shape[name]) for name in names if manifest.shape.get(name)]
 
 
 def _template() -> jinja2.Template:

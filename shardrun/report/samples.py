@@ -12,12 +12,13 @@ from typing import Any
 from shardrun.errors import ItemError, ShardrunError, UsageError
 from shardrun.formats import piece_file
 from shardrun.inputs.globs import Globs
+from shardrun.inputs.items import BytesItem
 from shardrun.inputs.source import open_source
-from shardrun.inputs.split.packs import MemberItem
+from shardrun.inputs.split.splitter import describe_part, place_in
 from shardrun.inputs.split.stamp import Stamp
 from shardrun.item import Item
 from shardrun.job.output_index import OwnFolders
-from shardrun.job.output_kinds import outputs_of
+from shardrun.job.output_kinds import outputs_of, piece_outputs_of
 from shardrun.job.pieces.contents import Contents
 from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.pieces.plans import Planned, Plans
@@ -52,10 +53,12 @@ def find_input(manifest: Manifest, moved_to: str | None) -> Storage | None:
 
 
 def take_samples(storage: RetryingStorage, manifest: Manifest, source: Storage | None) -> list[ShownResult]:
-    if manifest.has_pieces:
-        return _from_pieces(storage, manifest, source)
+    if manifest.has_plans:  # parts cannot be cut again without the model
+        return _from_pieces(storage, manifest, None if manifest.cut_into else source)
     outputs = _choose_outputs(storage, manifest)
     items = _items_of(outputs, manifest, source)
+    if manifest.has_pieces:
+        return _from_parts(piece_outputs_of(storage, manifest), spread(outputs, _PIECES), items)
     masks = manifest.model.get("task", {}).get("text") == "segment" or None
     samples = []
     for output in outputs:
@@ -113,16 +116,26 @@ def _from_pieces(storage: RetryingStorage, manifest: Manifest, source: Storage |
     ]
     chosen, samples = spread(done, _PIECES), []
     for entry, name in chosen:
-        file = outputs.file_of(name) or name
-        try:
-            with storage.raw.open(file) as opened:
-                lines = list(itertools.islice(piece_file.read_piece_file(opened, file), math.ceil(COUNT / len(chosen))))
-        except (OSError, ItemError, UsageError) as error:
-            samples.append(ShownResult(file, None, View(error=str(error))))
-            continue
+        lines = _first_lines(outputs, name, len(chosen))
         inputs = _inputs_of(entry, name, source, Contents(storage, source)) if source else itertools.repeat(None)
-        samples += [_of_line(entry, line, given) for line, given in zip(lines, inputs, strict=False)]
+        samples += [_of_line(entry.inputs[0], line, given) for line, given in zip(lines, inputs, strict=False)]
     return samples
+
+
+def _from_parts(outputs: PieceOutputs, chosen: list[str], items: dict[str, str]) -> list[ShownResult]:
+    return [
+        _of_line(items.get(name, name), line, None)
+        for name in chosen
+        for line in _first_lines(outputs, name, len(chosen))
+    ]
+
+
+def _first_lines(outputs: PieceOutputs, name: str, pieces: int) -> list[piece_file.Line]:
+    file = outputs.file_of(name) or name
+    try:
+        return list(itertools.islice(outputs.lines(file), math.ceil(COUNT / pieces)))
+    except (OSError, ItemError, UsageError) as error:
+        return [{"item": file, "error": str(error)}]
 
 
 def _inputs_of(entry: Planned, name: str, source: Storage, contents: Contents) -> Iterable[View]:
@@ -135,7 +148,7 @@ def _inputs_of(entry: Planned, name: str, source: Storage, contents: Contents) -
 
 
 def _view_of(part: Any, source: Storage) -> View:
-    if isinstance(part, MemberItem):
+    if isinstance(part, BytesItem):
         data = part.read_bytes()
         return Viewer().file(part.name, io.BytesIO(data), len(data))
     if isinstance(part, Item):
@@ -143,8 +156,11 @@ def _view_of(part: Any, source: Storage) -> View:
     return View(caption="cannot be read") if isinstance(part, ItemError) else of_value(part)
 
 
-def _of_line(entry: Planned, line: piece_file.Line, given: View | None) -> ShownResult:
-    name = f"{entry.inputs[0]}, row {line.get('row')}" if entry.table else str(line.get("item"))
+def _of_line(whole: str, line: piece_file.Line, given: View | None) -> ShownResult:
+    name = describe_part(
+        {"item": line.get("item", whole), "part": place_in(line)} | ({"row": line["row"]} if "row" in line else {})
+    )
+    given = given or (of_value(line["text"]) if {"start", "end", "text"} <= line.keys() else None)
     return ShownResult(
         name, given, View(error=str(line["error"])[:600]) if "error" in line else of_value(line.get("result"))
     )

@@ -55,7 +55,7 @@ class Lane:
     def points(self) -> list[Point]:
         beat = self.runner.beat
         history: list[list[Any]] = [[0, 0, 0, None, 0], *beat.details.get("history", ())]
-        done = [(each[4] if len(each) > 4 else 0) if self.counts_rows else each[1] for each in history]
+        done = [((each[4] or 0) if len(each) > 4 else 0) if self.counts_rows else each[1] for each in history]
         times = (self.start + min(each[0], beat.seconds) for each in history)
         points = [Point(at, count, *each[2:4]) for at, count, each in zip(times, done, history, strict=True)]
         # A long run's history is downsampled, so the heartbeat's own count is later than its last point.

@@ -19,6 +19,7 @@ from shardrun.inputs.source import open_source
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.completion import Completion
 from shardrun.job.protocol.layout import Naming
+from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.peers import Peers
 from shardrun.job.protocol.selection import Filter
 from shardrun.job.protocol.session import Session
@@ -57,11 +58,18 @@ class Discovery:
         self._left_out: Counter[str] = Counter()
         self._stopped = threading.Event()
         self._planning = None
-        if settings.pieces:
+        self._manifest: Manifest | None = None
+        self._files: dict[str, int | None] = {}
+        """In a job whose pieces are files, their outputs."""
+        if settings.has_plans:
             from shardrun.runner.planning import Planning
 
             self._planning = Planning(source, settings, session, model)
-        self._hint = f" {model.outline.hint}" if model.outline and not settings.split else ""
+        self._hint = (
+            f" {model.outline.hint}"
+            if model.outline and not (settings.split or settings.frames or settings.pages)
+            else ""
+        )
         self._session = session
         self.completion = Completion(out, session.peers, session.id, self._filter())
         session.beat.filter = self.completion.filter.digest
@@ -82,8 +90,9 @@ class Discovery:
             raise self.nothing_to_do([])
         return self._early.found_any
 
-    def items(self, handlers: list[str], naming: Naming) -> Iterator[Group | ScanEvent]:
-        """Give the items, for a handler with these file types. It takes as long as the scan does."""
+    def items(self, manifest: Manifest) -> Iterator[Group | ScanEvent]:
+        """Give the items, for a handler with the manifest's file types. It takes as long as the scan does."""
+        self._manifest, self._files, handlers, naming = manifest, {}, manifest.include, manifest.naming
         types = self._scan.file_types(self._planning.file_types(handlers) if self._planning else handlers)
         self._left_out = Counter()
         session = self._session
@@ -92,6 +101,8 @@ class Discovery:
             if naming.loses_endings and isinstance(found, Group):
                 naming.check(*found)
                 sources.take(found.folder, found.names)
+            if manifest.claimed_unit == "file" and isinstance(found, Group):
+                self._files |= dict.fromkeys(join(found.folder, name) for name in naming.outputs(found.names))
             yield found
 
     def _filter(self) -> Filter:
@@ -122,10 +133,19 @@ class Discovery:
         yield ScanEvent.END
 
     def piece_of(self, item: str) -> Any:
-        return self._planning.piece_of(item) if self._planning else None
+        if self._planning:
+            return self._planning.piece_of(item)
+        if not (self._manifest and self._manifest.cut_into):
+            return None
+        from shardrun.inputs.cut.cutter import WholeFile
+        from shardrun.job.pieces.plans import Piece
+
+        return Piece(WholeFile(item), self._manifest.naming.output(item))
 
     def piece_sizes(self) -> dict[str, int | None]:
-        return self._planning.sizes if self._planning else {}
+        if self._planning and not (self._manifest and self._manifest.cut_into):
+            return self._planning.sizes
+        return dict.fromkeys(self._planning.sizes) if self._planning else self._files.copy()
 
     def stop(self, wait: float = 0.0) -> None:
         if self._planning:
@@ -136,9 +156,11 @@ class Discovery:
         settings, where = self._settings, join(self.location, self._source.only) if self._source.only else self.location
         if self._left_out:
             types = "tables" if settings.split else " ".join(handlers[:6]) + (" …" if len(handlers) > 6 else "")
+            taker = "--frames" if settings.frames else "--pages" if settings.pages else "this model"
+            fix = "Name another --model, or take" if taker == "this model" else f"Leave out {taker}, or take"
             return UsageError(
-                f"No file in {where} is of a type that this model takes ({types}); it has {self._kinds()}.\n"
-                f"Name another --model, or take them anyway with --include.{self._hint}"
+                f"No file in {where} is of a type that {taker} takes ({types}); it has {self._kinds()}.\n"
+                f"{fix} them anyway with --include.{self._hint}"
             )
         if self._scan.excluded:
             return UsageError(

@@ -24,7 +24,7 @@ class InlineWorker:
         self._environment_before = {name: os.environ.get(name) for name in environment}
         os.environ.update(environment)
         try:
-            self._context, suffix = set_up(config, post)
+            self._context, suffix = set_up(config, post, self.board)
         except BaseException:
             self._restore_environment()
             raise

@@ -41,9 +41,10 @@ class PieceTracker:
             self._thread.join()
 
     def on_message(self, ticket: Ticket, message: PartsDone | Resumed) -> None:
-        output, plan = ticket.claim.output, ticket.piece.plan
+        output = ticket.claim.output
+        plan = self._writer.plan_of(output) or ticket.piece.plan
         if isinstance(message, Resumed):
-            self._writer.resume(output, plan, message.tally, message.checkpoints)
+            self._writer.resume(output, message.plan or plan, message.tally, message.checkpoints)
             self.news[output] = message.tally
             return
         self.news[output] = self._writer.add(output, plan, message.records, message.done, message.errors)
@@ -52,7 +53,8 @@ class PieceTracker:
             self._log(error)
 
     def with_unsaved_lines(self, ticket: Ticket) -> Ticket:
-        return replace(ticket, unsaved=self._writer.unsaved(ticket.claim.output))
+        piece = ticket.piece._replace(plan=self._writer.plan_of(ticket.claim.output) or ticket.piece.plan)
+        return replace(ticket, piece=piece, unsaved=self._writer.unsaved(ticket.claim.output))
 
     def published(self, output: str) -> None:
         self._writer.published(output)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 
 from shardrun.config.settings import Settings
-from shardrun.errors import ItemError, UsageError
+from shardrun.errors import UsageError
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.scan import Group, Scan
 from shardrun.inputs.source import Source
@@ -20,30 +20,25 @@ from shardrun.job.pieces.plans import Piece, Planned, Plans, pack_name
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.layout import Naming
 from shardrun.job.protocol.session import Session
-from shardrun.models.llm.columns import check_columns
-from shardrun.models.llm.options import LlmOptions
 from shardrun.models.spec import ModelSpec
-from shardrun.runner.input_changes import InputChanges, unreadable
+from shardrun.runner.column_checks import ColumnChecks
+from shardrun.runner.input_changes import InputChanges
 from shardrun.storage import join, split
 from shardrun.util.humanize import counted
 from shardrun.util.logs import log, start_thread
 
 _HASHED_AT_ONCE = 256 << 20
 """Of Parquet, whose planning needs only the footer. The rest is hashed while the job runs."""
-_OWN_KEYS = ("item", "row", "result", "error")
 
 
 class Planning:
     def __init__(self, source: Source, settings: Settings, session: Session, model: ModelSpec) -> None:
         self.sizes: dict[str, int | None] = {}
         """Of the selected pieces, once they are planned."""
-        self._source = source.storage
         self._is_one_file = source.only is not None
         self._settings = settings
         self._session = session
-        column = model.options.get("column") if model.is_built_in else None
-        self._columns = (*settings.keep, *(() if column is None else [str(column)]))
-        self._llm = LlmOptions(model.target, model.options) if model.is_served else None
+        self._columns = ColumnChecks(source.storage, settings, model)
         self._plans = Plans(session.storage, session.id)
         self._claims = session.claims_on(self._plans.outputs)
         self._by_item: dict[str, Planned] = {}
@@ -52,10 +47,6 @@ class Planning:
         self._hashing: threading.Thread | None = None
         self._busy = threading.Lock()
         self._dataset = Dataset(source.storage, Scan(source, session.storage), self._tables)
-        if clash := [name for name in settings.keep if name in _OWN_KEYS]:
-            raise UsageError(
-                f"--keep {clash[0]} would clash with the output's own {clash[0]!r}. Spell it {clash[0].upper()}."
-            )
 
     def file_types(self, handlers: list[str]) -> tuple[str, ...]:
         if self._settings.split:
@@ -91,7 +82,7 @@ class Planning:
             entries = self._cover(selected, handlers, stopped)
         by_folder: dict[str, list[str]] = {}
         for entry in entries:
-            self._check(entry)
+            self._check(entry, handlers)
             by_folder.setdefault(entry.folder, []).extend(split(piece)[1] for piece in entry.pieces)
             self._by_item |= dict.fromkeys(entry.pieces, entry)
         self.sizes = {piece: size for entry in entries for piece, size in entry.sizes.items()}
@@ -205,29 +196,22 @@ class Planning:
         settings, stamp = self._settings, self._changes.stamp(name)
         options = tables.TableOptions(settings.delimiter, settings.encoding, settings.header)
         log.info("Planning the pieces of %s.", name, extra={"once": True})
-        try:
-            with self._source.open(name) as file:
-                content, add_columns = ContentHash(file), partial(self._dataset.added_to, name)
-                table = tables.plan_table(content.file, name, settings.split or 1, options, settings.keep, add_columns)
-                if table.format == "jsonl":
-                    tables.require_keys(file, name, table, settings.keep)
-                self._parquet_bytes += stamp.size * (table.format == "parquet")
-                is_cheap = table.format != "parquet" or self._parquet_bytes <= _HASHED_AT_ONCE
-                sha256 = content.of_first(stamp.size) if is_cheap else None
-        except ItemError as error:
-            raise UsageError(f"{name}: {error}") from None
-        except OSError as error:
-            raise unreadable(name, error) from None
+        with self._columns.reading(name) as file:
+            content, add_columns = ContentHash(file), partial(self._dataset.added_to, name)
+            table = tables.plan_table(content.file, name, settings.split or 1, options, settings.keep, add_columns)
+            holds_urls = self._columns.check_new(file, name, table)
+            self._parquet_bytes += stamp.size * (table.format == "parquet")
+            is_cheap = table.format != "parquet" or self._parquet_bytes <= _HASHED_AT_ONCE
+            sha256 = content.of_first(stamp.size) if is_cheap else None
         self._changes.require_unmoved(stamp)
-        self._check_columns(name, table)
         folder = self._folder_naming().output(name)
         if (other := self._plans.entries.get(folder)) and other.inputs != [name]:
             raise UsageError(f"{other.inputs[0]} and {name} would both become {folder}. Rename the second.")
         columns = f", with the columns {', '.join(table.columns[:12])}" if table.columns else ""
         log.info("%s has %s%s.", name, counted(table.rows, "row"), columns, extra={"once": True})
-        return Planned(folder, stamp, table, sha256)
+        return Planned(folder, stamp, table, sha256, holds_urls=holds_urls)
 
-    def _check(self, entry: Planned) -> None:
+    def _check(self, entry: Planned, handlers: list[str]) -> None:
         if entry.is_lone_parquet and partition_folders(entry.inputs[0]):
             message = (
                 "An earlier shardrun planned %s without the columns that its folders name, and its rows stay so. "
@@ -235,31 +219,7 @@ class Planning:
             )
             log.warning(message, entry.inputs[0], extra={"once": True})
         if entry.stamp and entry.table:
-            self._check_columns(entry.stamp.name, entry.table)
-            self._check_prompt(entry.stamp.name, entry.table)
-
-    def _check_prompt(self, name: str, table: tables.Table) -> None:
-        """At every start, since the prompt may differ from that of the run which made the plan."""
-        try:
-            if self._llm:
-                with self._source.open(name) as file:
-                    check_columns(self._llm, file, name, table)
-        except ItemError as error:
-            raise UsageError(f"{name}: {error}") from None
-        except OSError as error:
-            raise unreadable(name, error) from None
-
-    def _check_columns(self, name: str, table: tables.Table) -> None:
-        if table.format == "lines" and table.rows and self._settings.keep:
-            raise UsageError(
-                f"{name} is read as plain lines, so it has no column for --keep.\n"
-                "If it has columns, pass --delimiter; if it is not a table, leave it out with --exclude."
-            )
-        try:
-            for column in self._columns if table.columns is not None and table.rows else ():
-                tables.find_column(table.columns or (), column)
-        except ItemError as error:
-            raise UsageError(f"{name}: {error}") from None
+            self._columns.check(entry.stamp.name, entry.table, handlers)
 
     def _folder_naming(self) -> Naming:
         return Naming("", self._settings.drop_extension, self._settings.strip)

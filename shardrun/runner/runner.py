@@ -13,14 +13,15 @@ from shardrun.config.model import read_model
 from shardrun.config.settings import DEFAULT_STALE_AFTER, Settings
 from shardrun.devices import Grant
 from shardrun.errors import UnfinishedError
+from shardrun.inputs.decode.images import IMAGE_GLOBS
 from shardrun.inputs.scan import Group
-from shardrun.job.output_kinds import open_outputs
-from shardrun.job.pieces.counting import count_rows
+from shardrun.job.output_kinds import open_outputs, outputs_of
 from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.protocol.claim_order import place_of
 from shardrun.job.protocol.heartbeat import new_runner_id
 from shardrun.job.protocol.in_place import notice_foreign_placeholders
 from shardrun.job.protocol.manifest import Manifest
+from shardrun.job.protocol.outputs import Outputs
 from shardrun.job.protocol.session import Session
 from shardrun.runner import events, run_manifest
 from shardrun.runner.claimer import Claimer
@@ -78,19 +79,16 @@ class Runner:
         )
         self.log_file = self._session.log
         self._discovery = Discovery(source, settings, self._session, self._spec)
-        self._outputs = open_outputs(storage, name, settings.placeholder, bool(settings.pieces), settings.stale_after)
+        open_outputs(storage, name, settings.placeholder, pieces=False)  # to refuse now what this storage cannot do
         self._first_place = place_of(task.get("task") or 0)
         self._claimer: Claimer | None = None
         self._job_state = JobState()
         self._received = 0
-        self._pieces = pieces = PieceTracker(self._outputs.writer) if isinstance(self._outputs, PieceOutputs) else None
-        self._tickets = tickets = TicketQueue(self._discovery.piece_of, pieces)
+        self._tickets = tickets = TicketQueue(self._discovery.piece_of)
         self._policy = FailurePolicy(settings.retries)
         config = WorkerConfig(name, source, out, self._spec, replace(settings, model=None), self._discovery.identity)
         self._supervisor = Supervisor(config, tickets, self._policy, self._launcher(), post, hardware.scale)
-        unit = "row" if settings.split else "file"
-        rows = RowCounter(storage, unit, self._discovery.piece_sizes, pieces) if pieces else None
-        self._reporter = Reporter(self._session.beat, tickets, self._supervisor, hardware, settings, task, show, rows)
+        self._reporter = Reporter(self._session.beat, tickets, self._supervisor, hardware, settings, task, show)
         self._recorded: Manifest | None = None
         self._own: Manifest
         self._busy_at = time.monotonic()
@@ -102,8 +100,6 @@ class Runner:
         with contextlib.nullcontext() if self._settings.debug else self._signals.caught():
             try:
                 self._reporter.start()
-                if self._pieces:
-                    self._pieces.start(lambda error: self._events.put(events.ThreadFailed(error)))
                 reason = self._work()
                 log.debug("Stopping: %s.", reason.name)
                 self._stop_workers(_GRACE if reason.is_urgent else math.inf)
@@ -125,6 +121,8 @@ class Runner:
                 self._start_claiming(recorded)
         if outline := self._spec.outline:
             self._on_model_known(Ready(outline.suffix, outline.include, None, None, "", 1, False))
+        elif self._spec.reads_only_files and self._settings.split and not self._settings.from_:
+            self._on_model_known(Ready(".json", IMAGE_GLOBS, None, None, "", 1, False))  # planning will refuse it
 
     def _on_model_known(self, ready: Ready) -> None:
         assumed, self._own = self._own, run_manifest.after_loading(self._own, self._settings, ready)
@@ -139,7 +137,7 @@ class Runner:
         def items() -> Iterator[Group | ScanEvent]:
             if register_first:  # a job that takes a new manifest drops its failures and plans, so list only after
                 self._session.register()
-            yield from self._discovery.items(manifest.include, manifest.naming)
+            yield from self._discovery.items(manifest)
 
         if self._claimer:
             self._claimer.stop(wait=math.inf)
@@ -147,7 +145,7 @@ class Runner:
         self._claimer = Claimer(
             self._session,
             self._discovery.completion,
-            self._outputs,
+            self._open_outputs(manifest),
             manifest.naming,
             self._first_place,
             self._events.put,
@@ -155,6 +153,18 @@ class Runner:
         )
         self._tickets.claimer = self._claimer
         self._claimer.start(items())
+
+    def _open_outputs(self, manifest: Manifest) -> Outputs:
+        """Whether a job has pieces may be known only from its handler. No ticket is issued before that has loaded."""
+        outputs = outputs_of(self._storage, manifest, self._session.id, self._settings.stale_after)
+        if self._tickets.pieces:
+            self._tickets.pieces.stop()
+        self._tickets.pieces = self._reporter.rows = None
+        if isinstance(outputs, PieceOutputs):
+            self._tickets.pieces = pieces = PieceTracker(outputs.writer)
+            self._reporter.rows = RowCounter(self._storage, manifest, self._discovery.piece_sizes, pieces)
+            pieces.start(lambda error: self._events.put(events.ThreadFailed(error)))
+        return outputs
 
     def _work(self) -> StopReason:
         ticked = balanced = time.monotonic()
@@ -292,8 +302,8 @@ class Runner:
             chosen, left = self._claimer.finalise(settled, self._recorded is None)
             for record in left[:3]:
                 log.warning("The job is not complete yet. %s", record.explain(self._storage.location))
-            if self._settings.pieces:
-                census = count_rows(self._storage, chosen.sizes, fresh=True, sweep=self._session.has_heartbeat)
+            if rows := self._reporter.rows:
+                census = rows.count(chosen.sizes, fresh=True, sweep=self._session.has_heartbeat)
                 self._discovery.stop(wait=_LAST_OF_HASHING)
         match reason:
             case StopReason.FINISHED:
@@ -313,8 +323,8 @@ class Runner:
         self._discovery.stop()
         if self._claimer:
             self._claimer.stop(wait=0.1)
-        if self._pieces:
-            self._pieces.stop()
+        if self._tickets.pieces:
+            self._tickets.pieces.stop()
         self._session.release()
         self._hardware.release()
         self._reporter.stop(self._job_state)

@@ -73,24 +73,26 @@ class Slot:
         self._rate, self._rate_at = self._per_second() + count, time.monotonic()
         self.finished += count
 
-    def room(self, share: int | None, pieces: bool) -> int:
+    def room(self, share: int | None, parts_each: float) -> int:
         held = len(self.in_flight)
         if self.state is not SlotState.READY or (held == 1 and next(iter(self.in_flight.values())).alone):
             return 0
-        window = self.window(share, pieces)
+        window = self.window(share, parts_each)
         room = window - held
         # While it has plenty in hand, wait until a group is worth claiming: each top-up wakes four threads.
-        has_plenty = self.demand is None and 4 * room < window and held >= 2 * self._two_batches(pieces)
+        has_plenty = self.demand is None and 4 * room < window and held >= 2 * self._two_batches(parts_each)
         return 0 if has_plenty else max(0, room)
 
-    def window(self, share: int | None, pieces: bool) -> int:
+    def window(self, share: int | None, parts_each: float) -> int:
         """How many it should hold: one at first, then a second's work or two batches, and at most its share."""
-        work = self.demand or min(max(self._two_batches(pieces), int(self._per_second())), _MOST_HELD)
+        work = self.demand or min(max(self._two_batches(parts_each), int(self._per_second())), _MOST_HELD)
         return max(1, work if share is None else min(work, share))
 
-    def _two_batches(self, pieces: bool) -> int:
+    def _two_batches(self, parts_each: float) -> int:
         assert self.model
-        return (2 if pieces else 2 * self.batch_size) if self.model.prefetch and self.finished else 1
+        if self.model.prefetch and self.finished:
+            return max(2, math.ceil(2 * self.batch_size / parts_each))
+        return self.batch_size if self.model.fills_batches else 1
 
     def time_activities(self, seconds: float) -> dict[Activity, float]:
         """Add `seconds` to the age of each call that its process is still in."""

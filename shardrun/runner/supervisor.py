@@ -97,7 +97,7 @@ class Supervisor:
         wanted, working = 0, self.working
         for slot in sorted(working, key=lambda slot: len(slot.in_flight)):
             if self._policy.health(slot.number) in (Health.TRUSTED, Health.DOUBTED):
-                room = slot.room(share, bool(self._config.settings.pieces))
+                room = slot.room(share, self._tickets.parts_each)
                 self._give(slot, tickets := self._tickets.take(room, slot.is_idle))
                 wanted += 0 if tickets and tickets[0].alone else room - len(tickets)
         for slot in working:
@@ -112,7 +112,7 @@ class Supervisor:
         has_idle = any(slot.is_idle for slot in self.working)
         for slot in self.working:
             if slot.worker and slot.state is SlotState.READY:
-                window = slot.window(share, bool(self._config.settings.pieces))
+                window = slot.window(share, self._tickets.parts_each)
                 slot.overloaded_for = slot.overloaded_for + seconds if len(slot.in_flight) > window else 0.0
                 if slot.overloaded_for > (0.0 if has_idle else _LONGEST_OVERLOAD):
                     slot.worker.send(messages.Recall(window))

@@ -1,6 +1,7 @@
 """The claims that this runner holds, as tickets: those that wait for a worker, and counts of the rest."""
 
 import itertools
+import math
 import socket
 import time
 from collections import deque
@@ -39,6 +40,13 @@ class TicketQueue:
     @property
     def held(self) -> int:
         return self.taken - self.done - self.failed
+
+    @property
+    def parts_each(self) -> float:
+        """How many things to predict a ticket has had so far."""
+        if self.pieces is None:
+            return 1
+        return max(1, self.pieces.done / self.done) if self.done else math.inf
 
     def issue(self, claims: Iterable[Claim]) -> list[Ticket]:
         tickets = [

@@ -4,12 +4,13 @@ The runner reads it to enforce `--timeout` and to name what a dead worker was do
 hung native call can hold the GIL, and a crash sends nothing.
 """
 
+import contextlib
 import itertools
 import mmap
 import struct
 import threading
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from shardrun.config.settings import MOST_CONCURRENCY
@@ -50,6 +51,19 @@ class ActivityBoard:
     def clear(self) -> None:
         if hasattr(self._own, "row"):
             _ROW.pack_into(self._memory, self._own.row, 0, 0, 0, 0)
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Within this, the thread's call does not show. Afterwards it counts as a new one."""
+        serial, ticket, part, stage = (
+            _ROW.unpack_from(self._memory, self._own.row) if hasattr(self._own, "row") else (0,) * 4
+        )
+        self.clear()
+        try:
+            yield
+        finally:
+            if serial:
+                self.show(ticket, part, STAGES[stage])
 
     def show_call(self, ticket: int, part: int) -> int:
         """Show one of a thread's many calls of `predict`. Return its row, for `clear_call`."""

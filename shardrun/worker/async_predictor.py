@@ -16,12 +16,13 @@ from shardrun.errors import AccessError, DroppedError, ItemError, ServerError, U
 from shardrun.job.protocol.failures import Failure
 from shardrun.models.base import ServedModel
 from shardrun.util import event_loop
+from shardrun.util.http import backoff
 from shardrun.util.humanize import duration
 from shardrun.util.logs import log
 from shardrun.util.nbytes import bytes_in
 from shardrun.worker import calls
 from shardrun.worker.activity import ActivityBoard, last_parts
-from shardrun.worker.concurrency_limit import ConcurrencyLimit, backoff
+from shardrun.worker.concurrency_limit import ConcurrencyLimit
 from shardrun.worker.messages import EngineDeath
 from shardrun.worker.queues import Queues
 from shardrun.worker.work.base import Context, Entry
@@ -165,7 +166,7 @@ class AsyncPredictor:
             if self._put_off:
                 self._start(self._put_off.popleft())
             elif entry := self._queues.take(self._wake):
-                self._unfinished.add(call := _Call(entry, bytes_in(entry.value)))
+                self._unfinished.add(call := _Call(entry, bytes_in(entry.value) + entry.nbytes))
                 self._start(call)
             else:
                 return

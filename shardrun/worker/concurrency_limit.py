@@ -2,14 +2,10 @@
 
 import math
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
+from shardrun.util.http import backoff
+
 _SHORTEST_PAUSE = 0.05
 _GROW_EVERY = 5.0
-
-
-def backoff(failures: int) -> float:
-    """The seconds to wait after so many failures in a row."""
-    return min(_LONGEST_PAUSE, _FIRST_PAUSE * 2.0 ** min(failures - 1, 16))
 
 
 class ConcurrencyLimit:

@@ -63,7 +63,7 @@ class WorkerMain(logging.Handler):
         config: WorkerConfig = self._link.recv()
         start_thread("listen", self._listen, self.abort)
         try:
-            context, suffix = set_up(config, self._journal.send)
+            context, suffix = set_up(config, self._journal.send, self._board)
         except BaseException as error:
             self._send(_failed_to_load(error))
             self._exit(1)

@@ -115,6 +115,10 @@ class Ready:
     """What the process takes of the machine's memory, with the model loaded."""
     demand: int | None = None
     """If `predict` is async, the number of tickets that the worker wants to hold."""
+    cut_into: str | None = None
+    """If the handler cuts its inputs, "chunk" or "part"."""
+    fills_batches: bool = False
+    """A call is so dear that even the first should be a full batch."""
 
 
 class Done(NamedTuple):
@@ -151,6 +155,8 @@ class Resumed(NamedTuple):
     ticket: int
     tally: Tally
     checkpoints: int
+    plan: str = ""
+    """For a piece that is one file, what stands for a plan's id."""
 
 
 class PartsDone(NamedTuple):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 from shardrun.errors import StorageError, UsageError
 from shardrun.models import faults
 from shardrun.models.base import BuiltIn
+from shardrun.models.user.folder_command import FolderCommand
 from shardrun.util.humanize import counted
 from shardrun.util.logs import log, start_thread
 from shardrun.worker.activity import ActivityBoard, last_parts
@@ -19,7 +20,7 @@ from shardrun.worker.batch_size import Sizes, shape_of
 from shardrun.worker.demand import Demand
 from shardrun.worker.messages import Cause, DeviceFault, Outcome, Ready, Returned, Share
 from shardrun.worker.predictor import Predictor
-from shardrun.worker.queues import MOST_AT_ONCE, Queues
+from shardrun.worker.queues import LINGER, MOST_AT_ONCE, Queues
 from shardrun.worker.saver import Saver
 from shardrun.worker.thread_limits import ThreadLimits
 from shardrun.worker.tracebacks import failure_of, summary
@@ -32,6 +33,7 @@ MOST_LOADERS = 128
 _MOST_WAITING_LOADERS = 64
 _QUICK = 0.01
 """A thread takes as many entries at once as it gets through in this time, since each hand-over has a cost."""
+_USUAL_PARTS = 32
 _MOMENT = 0.002
 _CPU_COUNT_EVERY = 0.04
 _BRIEF_CALL = 0.0003
@@ -54,17 +56,20 @@ class Pipeline:
     def __init__(self, context: Context, board: ActivityBoard, listener: Listener) -> None:
         config, handler = context.config, context.handler
         fixed = 1 if context.is_async else config.settings.batch_size or handler.batch_size
-        light = not (context.has_own_load and not config.model.command) and not context.source.storage.whole_files
+        is_cut = bool(context.splitters and context.splitters.cutters)
+        reads = (context.has_own_load and not config.model.command) or is_cut or bool(config.settings.from_)
+        light = not reads and not context.source.storage.whole_files
         self.prefetch = not light or fixed != 1
         self._threads = config.placement.threads
         self._has_the_gpu = threading.Event()
         self._has_the_gpu.set()
         first = handler.first_batch if isinstance(handler, BuiltIn) else 1
         self.sizes = Sizes(fixed if isinstance(fixed, int) else None, config.settings.timeout, first=first)
-        self._loads_only_paths = light and not config.settings.pieces
-        self._parts_are_light = bool(config.settings.split) and not context.has_own_load
+        self._loads_only_paths = light and not context.splitters
+        self._parts_are_light = bool(config.settings.split) and not reads
         self._seconds_each = math.inf
-        self.queues = Queues(self.sizes, self._loads_only_paths, context.spend)
+        linger = math.inf if isinstance(handler, FolderCommand) else LINGER
+        self.queues = Queues(self.sizes, self._loads_only_paths, context.spend, linger)
         self._turn = threading.Lock()
         self._context = context
         self._board = board
@@ -75,7 +80,7 @@ class Pipeline:
             from shardrun.worker import async_predictor  # asyncio is slow to import
 
             self.predictor = async_predictor.AsyncPredictor(context, self.queues, board, self._predicted, self._failed)
-            self._demand = Demand(config.settings.split or config.settings.pack or 1)
+            self._demand = Demand(config.settings.split or config.settings.pack or (_USUAL_PARTS if is_cut else 1))
         else:
             self.predictor = Predictor(context, self.sizes, board, self._predicted, self._failed, self._make_room)
         self._saver = Saver(context, board, self._saved, self._failed)
@@ -265,7 +270,7 @@ class Pipeline:
             return False
 
     def _predicted(self, entries: list[Entry]) -> None:
-        if self._context.settings.pieces:
+        if self._context.splitters:
             for work, some in itertools.groupby(entries, lambda entry: entry.work):
                 work.keep(list(some))
         self._to_savers(entries)

@@ -10,6 +10,7 @@ from shardrun.errors import HalfPrecisionError, ItemError
 from shardrun.handler import Handler
 from shardrun.models import faults
 from shardrun.models.base import BuiltIn
+from shardrun.models.user.folder_command import BatchError, FolderCommand
 from shardrun.util.logs import log
 from shardrun.worker import calls
 from shardrun.worker.activity import ActivityBoard, last_parts
@@ -66,13 +67,30 @@ class Predictor:
     def run(self, batch: list[Entry]) -> float:
         """Return the seconds that it took. The batch may be left `in_flight`, until the next `run` or `finish`."""
         search = self._sizes.latest = self._sizes.of(batch[0].shape, batch[0].value)
-        call = self._start(self._context.handler, batch, search)
+        if isinstance(handler := self._context.handler, FolderCommand):
+            began = time.monotonic()
+            for group in handler.separate([entry.value for entry in batch]):
+                self._run_program([batch[at] for at in group], search)
+            search.ran(len(batch), seconds := time.monotonic() - began)
+            return seconds
+        call = self._start(handler, batch, search)
         self.finish()
         if self._overlaps and not call.error:
             self.in_flight = call
         else:
             self._conclude(call)
         return time.monotonic() - call.began
+
+    def _run_program(self, batch: list[Entry], search: Search) -> None:
+        """Each start is dear, so a crash is narrowed down by halves, and not by running every item alone."""
+        if self.interrupted or (error := self._wait(self._start(self._context.handler, batch, search))) is None:
+            return
+        if isinstance(error, BatchError) and len(batch) > 1:
+            log.info("A batch failed, so it is run again in halves: %s", summary(error), extra={"once": True})
+            self._run_program(batch[: len(batch) // 2], search)
+            self._run_program(batch[len(batch) // 2 :], search)
+        elif not self.interrupted:
+            self._failed(batch, "predict", error)
 
     def finish(self) -> None:
         if call := self.in_flight:
@@ -173,8 +191,16 @@ class Predictor:
             if failed_batch := call.batch[0].failed_batch:
                 call.batch[0].failed_batch = None
                 failed_batch.count_a_pass()
-            self._succeeded(call.batch)
+            self._pass_on(call.batch)
         return error
+
+    def _pass_on(self, batch: list[Entry]) -> None:
+        if isinstance(self._context.handler, FolderCommand):
+            skipped, batch = [each for each in batch if each.value], [each for each in batch if not each.value]
+            for entry in skipped:
+                self._failed([entry], "predict", entry.value)
+        if batch:
+            self._succeeded(batch)
 
     def _in_view(self, call: _Call, step: Callable[..., Any], *arguments: object) -> Any:
         """Take one step of a call where the runner can see it, and keep what it raises."""

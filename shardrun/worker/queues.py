@@ -11,12 +11,14 @@ from collections.abc import Callable, Hashable, Iterable
 from shardrun.worker.batch_size import Sizes
 from shardrun.worker.work.base import Entry, Work
 
-_LINGER = 1.0
+LINGER = 1.0
 """The longest that a loaded item waits for its batch to fill."""
 MOST_AT_ONCE = 64
 """For a thread to take. As many results may wait, beside two batches."""
 _OVERDUE = 0.05
 _GROUP = 32
+_MOST_BYTES = 256 << 20
+"""Of subjects that wait, loaded. A batch of large frames is cut short by this."""
 _DEAR = 0.1
 """The result of a longer call is saved at once: the next call may hold the GIL, or crash."""
 
@@ -24,7 +26,7 @@ _DEAR = 0.1
 class Queues:
     """One lock guards it all. Each stage waits on a condition of its own, so that only the one needed is woken."""
 
-    def __init__(self, sizes: Sizes, light: bool, spend: Callable[[str, float], None]) -> None:
+    def __init__(self, sizes: Sizes, light: bool, spend: Callable[[str, float], None], linger: float = LINGER) -> None:
         """`light` says that a loaded item is only a path, so that any number may wait."""
         self.stopping = False
         self.loaders = 0
@@ -35,6 +37,7 @@ class Queues:
         self._on_news: Callable[[], object] | None = None
         self._sizes = sizes
         self._light = light
+        self._linger = linger
         self._spend = spend
         self._lock = threading.Lock()
         self._to_load, self._to_predict, self._to_save, self._saved = (
@@ -43,7 +46,7 @@ class Queues:
         self._inbox: deque[Work | Entry] = deque()
         self._loading = self._predicting = 0
         self._loaded: dict[Hashable, deque[Entry]] = {}
-        self._loaded_count = 0
+        self._loaded_count = self._loaded_bytes = 0
         self._results: deque[Entry] = deque()
         self._saving = 0
         self._idle_savers = 0
@@ -99,6 +102,7 @@ class Queues:
             self._loading -= tasks
             self._loaded_count += len(entries)
             for entry in entries:
+                self._loaded_bytes += entry.nbytes
                 self._loaded.setdefault(entry if entry.single else entry.shape, deque()).append(entry)
             if not self._more_is_coming() or (entries and self._loaded_count >= self._size(entries[-1])):
                 self._wake_predict()
@@ -216,6 +220,8 @@ class Queues:
         """Two batches may wait, beside one item for each loader."""
         if self._light:
             return len(self._inbox)
+        if self._loaded_bytes >= _MOST_BYTES:
+            return 0
         return max(2 * self._sizes.latest.size, self.ahead) + self.loaders - self._loaded_count - self._loading
 
     def _has_room_for_results(self) -> bool:
@@ -227,7 +233,7 @@ class Queues:
         pairs = self._loaded.items()
         key, oldest = min(pairs, key=lambda pair: pair[1][0].queued_at) if len(pairs) > 1 else next(iter(pairs))
         size = self._size(oldest[0])
-        if len(oldest) < size and self._more_is_coming() and now - oldest[0].queued_at < _LINGER:
+        if len(oldest) < size and self._more_is_coming() and now - oldest[0].queued_at < self._linger:
             full = [key for key, group in self._loaded.items() if len(group) >= self._size(group[0])]
             if not full:
                 return []
@@ -237,6 +243,8 @@ class Queues:
         if not group:
             del self._loaded[key]
         self._loaded_count -= len(batch)
+        if self._loaded_bytes:
+            self._loaded_bytes -= sum(entry.nbytes for entry in batch)
         return batch
 
     def _size(self, entry: Entry) -> int:

@@ -5,27 +5,32 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import cast
 
+from shardrun.config.loading import refuse_for_pieces
 from shardrun.config.parsers import suffix as read_suffix
 from shardrun.errors import UsageError
+from shardrun.handler import Handler, PartsHandler
 from shardrun.inputs.source import open_source
 from shardrun.job.output_kinds import open_outputs
-from shardrun.job.protocol.outputs import Outputs
 from shardrun.models.base import BuiltIn
 from shardrun.models.loading import load_handler
+from shardrun.models.spec import takes_folders
+from shardrun.models.user.folder_command import FolderCommand
 from shardrun.storage import open_output
 from shardrun.util import event_loop
+from shardrun.worker.activity import ActivityBoard
 from shardrun.worker.messages import PartsDone, Ready, Resumed, Ticket, WorkerConfig
-from shardrun.worker.work.base import Context, Work
+from shardrun.worker.work.base import Context, Work, spare_folder
 from shardrun.worker.work.file import FileWork
 
 
-def set_up(config: WorkerConfig, journal: Callable[[PartsDone | Resumed], None]) -> tuple[Context, str]:
+def set_up(
+    config: WorkerConfig, journal: Callable[[PartsDone | Resumed], None], board: ActivityBoard
+) -> tuple[Context, str]:
     """Return the worker's context, and the handler's own suffix, which `--suffix` replaces."""
-    storage = open_output(config.out, not config.settings.no_fsync)
+    settings = config.settings
+    storage = open_output(config.out, not settings.no_fsync)
     source = replace(open_source(config.source, may_come_later=True), identity=config.source_identity)
-    outputs: Outputs = open_outputs(storage, config.runner, config.settings.placeholder, bool(config.settings.pieces))
-    placement = replace(config.placement, serve=config.settings.serve, endpoint=config.settings.endpoint)
-    handler = load_handler(config.model, placement)
+    handler = _load(config)
     name = type(handler).__name__
     try:
         own_suffix = read_suffix(handler.suffix)
@@ -33,14 +38,44 @@ def set_up(config: WorkerConfig, journal: Callable[[PartsDone | Resumed], None])
         raise UsageError(f"{name}.suffix cannot be {handler.suffix!r}: {error}.") from None
     if handler.batch_size is not None and not (isinstance(handler.batch_size, int) and handler.batch_size > 0):
         raise UsageError(f"{name}.batch_size cannot be {handler.batch_size!r}: it must be 1 or more, or None.")
-    handler.suffix = own_suffix if config.settings.suffix is None else config.settings.suffix
+    handler.suffix = own_suffix if settings.suffix is None else settings.suffix
+    pieces = settings.pieces or {"chunk": "-o chunk", "part": f"{name}.parts()", None: None}[_cut_into(handler)]
+    outputs = open_outputs(storage, config.runner, settings.placeholder, bool(pieces), has_plans=settings.has_plans)
     context = Context(config, handler, source, storage, outputs, journal)
-    if config.settings.pieces and context.has_own_save:
-        raise UsageError(
-            f"{name} has a save(), and {config.settings.pieces} puts many results in one file. Return them instead."
-        )
+    if isinstance(handler, BuiltIn) and not config.model.outline:
+        _check_built_in(handler, config, None if pieces else own_suffix)
     _check_loop(context)
-    return context, own_suffix
+    if not pieces:
+        return context, own_suffix
+    refuse_for_pieces(settings, pieces)
+    if context.has_own_save:
+        raise UsageError(f"{name} has a save(), and {pieces} puts many results in one file. Return them instead.")
+    from shardrun.worker.splitters import Splitters
+
+    return replace(context, splitters=Splitters(config, handler, board, spare_folder(config.runner))), own_suffix
+
+
+def _load(config: WorkerConfig) -> Handler:
+    settings = config.settings
+    if takes_folders(words := config.model.command):
+        return FolderCommand(words, settings.produces, settings.strip, spare_folder(config.runner))
+    return load_handler(config.model, replace(config.placement, serve=settings.serve, endpoint=settings.endpoint))
+
+
+def _cut_into(handler: Handler) -> str | None:
+    if isinstance(handler, PartsHandler):
+        return "part"
+    return "chunk" if isinstance(handler, BuiltIn) and handler.cutter else None
+
+
+def _check_built_in(handler: BuiltIn, config: WorkerConfig, own_suffix: str | None) -> None:
+    settings, types = config.settings, handler.include or ()
+    if settings.frames and "*.png" not in types:
+        raise UsageError("--frames is for models of images. For the sound of videos, give --include '*.mp4' instead.")
+    if settings.pages and not ("*.png" in types or "*.txt" in types):
+        raise UsageError("--pages is for models of images or text.")
+    if own_suffix:
+        handler.refuse_suffix(own_suffix, handler.suffix)
 
 
 def _check_loop(context: Context) -> None:
@@ -60,23 +95,26 @@ def _check_loop(context: Context) -> None:
 def describe(context: Context, suffix: str, batch_size: int = 1, prefetch: bool = False) -> Ready:
     handler, model = context.handler, context.config.model
     include = (handler.include,) if isinstance(handler.include, str) else tuple(handler.include or ())
+    cut = _cut_into(handler)
     if model.outline:
         return Ready(suffix, model.outline.include, None, None, cast(BuiltIn, handler).runtime, batch_size, prefetch)
     if isinstance(handler, BuiltIn):
         runtime = ", ".join((handler.runtime, *handler.fast_paths))
-        ready = Ready(suffix, include, handler.task, handler.weights, runtime, batch_size, prefetch)
+        ready = Ready(suffix, include, handler.task, handler.weights, runtime, batch_size, prefetch, cut_into=cut)
         if handler.device == "cpu":
             return ready
         import psutil
 
         return replace(ready, offers_fp16=handler.offers_fp16, resident_bytes=psutil.Process().memory_info().rss)
     runtime = os.path.basename(model.command[0]) if model.command else model.attribute
-    return Ready(suffix, include, None, None, runtime, batch_size, prefetch)
+    fills = isinstance(handler, FolderCommand)
+    return Ready(suffix, include, None, None, runtime, batch_size, prefetch, cut_into=cut, fills_batches=fills)
 
 
 def work_for(context: Context, ticket: Ticket) -> Work:
     if ticket.piece is None:
         return FileWork(context, ticket)
+    from shardrun.worker.work.cut_file import CutFileWork
     from shardrun.worker.work.piece import PieceWork
 
-    return PieceWork(context, ticket)
+    return (PieceWork if context.settings.has_plans else CutFileWork)(context, ticket)

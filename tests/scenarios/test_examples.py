@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks.media import pdf, write_video
 from tests.lab import ROOT
 
 
@@ -22,7 +23,11 @@ def example(lab):
 
     def run(name):
         lines = (ROOT / "examples" / name).read_text().splitlines()
-        commands = [shlex.split(line) for line in lines if line.startswith(("shardrun --", "python examples/"))]
+        commands = [
+            shlex.split(line)
+            for line in lines
+            if line.startswith(("shardrun --", "shardrun collect ", "python examples/"))
+        ]
         return [lab.start_program(*words).wait() for words in commands][-1]
 
     return run
@@ -78,3 +83,29 @@ def test_train_sweep(lab, example):
     fast, slow = (json.loads((lab.path / f"runs/{rate}.json.run/metrics.json").read_text()) for rate in (0.1, 0.0001))
     assert fast["loss"] < 0.01 < slow["loss"]
     assert (lab.path / "runs/0.1.json.run/weights.pt").stat().st_size
+
+
+@pytest.mark.slow
+def test_search_pdfs(lab, example):
+    pages = ["Trains run on rails. " * 80, "The honey bee feeds on nectar and pollen.", "Granite is a rock."]
+    put(lab, "papers", {"a.pdf": pdf(pages[:2]), "b.pdf": pdf(pages[2:])})
+    assert example("search_pdfs.py").stdout.startswith(f"a.pdf, page 2: {pages[1]}\n")
+
+
+@pytest.mark.slow
+def test_objects_in_video(lab, example):
+    photos = (Image.open(files("skimage.data") / name).resize((300, 300)) for name in ("chelsea.png", "astronaut.png"))
+    write_video(lab.path / "videos/a.mp4", [np.asarray(photo) for photo in photos for _ in range(5)], 5)
+    assert {"a.mp4: cat at 0 s", "a.mp4: person at 1 s"} <= set(example("objects_in_video.py").stdout.splitlines())
+
+
+@pytest.mark.slow
+def test_folder_script(lab, example):
+    put(
+        lab,
+        "photos",
+        {name: files("skimage.data").joinpath(name).read_bytes() for name in ("coffee.png", "chelsea.png")},
+    )
+    example("folder_script.py")
+    assert (lab.path / "labels/coffee.png.txt").read_text() == "espresso"
+    assert "cat" in (lab.path / "labels/chelsea.png.txt").read_text()

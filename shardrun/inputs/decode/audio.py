@@ -1,7 +1,9 @@
 """Decode audio to mono float32 at a model's rate, through PyAV."""
 
+import importlib.util
 import io
 import itertools
+import math
 import os
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -10,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardrun.errors import ItemError, missing_extra
+from shardrun.inputs.decode.containers import open_media
 from shardrun.item import Item
 from shardrun.util.logs import log
 
@@ -23,23 +26,23 @@ _CANCELLED = 0.1
 
 
 def read_audio(item: Item, rate: int) -> Samples:
-    try:
-        import av
-    except ImportError:
-        raise missing_extra("Reading sound", "hf") from None
+    return np.concatenate(list(stream_audio(item, rate, math.inf)))
+
+
+def stream_audio(item: Item, rate: int, seconds: float) -> Iterator[Samples]:
+    """Yield it in blocks of about so many seconds."""
+    if importlib.util.find_spec("av") is None:
+        raise missing_extra("Reading sound", "hf")
+    has_sound = False
     with item.open() as opened:
         file = opened if opened.seekable() else io.BytesIO(opened.read())
         size, lacks_end = _check_ends(file, item.name)
-        try:
-            # No protocol is allowed, since a playlist may name URLs and other files.
-            with av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="replace") as container:
-                frames = _decode(container, item.name, size, lacks_end)
-                parts = [_to_mono(part, item.name) for part in _resample(frames, rate) if len(part)]
-        except av.FFmpegError as error:
-            raise ItemError(f"Cannot read sound from {item.name}: {error.strerror}.") from None
-    if not parts:
+        with open_media(file, f"Cannot read sound from {item.name}") as container:
+            for block in _resample(_decode(container, item.name, size, lacks_end), rate, seconds * rate):
+                has_sound = True
+                yield _to_mono(block, item.name)
+    if not has_sound:
         raise ItemError(f"{item.name} holds no sound. Leave it out with --exclude.")
-    return np.concatenate(parts)
 
 
 def _check_ends(file: BinaryIO, name: str) -> tuple[int, bool]:
@@ -98,15 +101,21 @@ def _stated_seconds(container: Any, stream: Any, size: int) -> float:
     return 0 if is_a_guess else seconds
 
 
-def _resample(frames: Iterator[Any], rate: int) -> Iterator[Samples]:
-    """Yield samples x channels for each stretch of one format: joined recordings can change it."""
+def _resample(frames: Iterator[Any], rate: int, block: float) -> Iterator[Samples]:
+    """Yield samples x channels in blocks, each of one format: joined recordings can change it."""
     import av
 
     for (_, _, _, channels), alike in itertools.groupby(frames, _format_of):
         resampler = av.AudioResampler("flt", rate=rate)
         resampled = itertools.chain.from_iterable(map(resampler.resample, itertools.chain(alike, [None])))
-        blocks: list[Any] = [frame.to_ndarray() for frame in resampled]
-        yield np.concatenate([np.empty((1, 0), np.float32), *blocks], axis=1).reshape(-1, channels)
+        arrays, count = list[Any](), 0
+        for frame in itertools.chain(resampled, [None]):
+            if frame is not None:
+                arrays.append(frame.to_ndarray())
+                count += frame.samples
+            if count and (frame is None or count >= block):
+                yield np.concatenate(arrays, axis=1).reshape(-1, channels)
+                arrays, count = [], 0
 
 
 def _format_of(frame: Any) -> tuple[str, str, int, int]:
@@ -115,11 +124,15 @@ def _format_of(frame: Any) -> tuple[str, str, int, int]:
 
 def _to_mono(channels: Samples, name: str) -> Samples:
     if not np.isfinite(channels).all():
-        log.warning("%s has samples that are NaN or infinite. They are read as silence.", name)
+        log.warning(
+            "%s has samples that are NaN or infinite. They are read as silence.", name, extra={"once": f"NaN {name}"}
+        )
         np.nan_to_num(channels, copy=False, posinf=0, neginf=0)
     mean: Samples = channels.mean(axis=1)
     energies = np.array([channel.var() for channel in channels.T])  # a constant offset is not sound
     if mean.var() >= _CANCELLED * energies.mean() / len(energies):  # unrelated channels keep 1/n of their energy
         return mean
-    log.warning("The channels of %s cancel each other, so only the loudest is used.", name)
+    log.warning(
+        "The channels of %s cancel each other, so only the loudest is used.", name, extra={"once": f"cancel {name}"}
+    )
     return channels[:, energies.argmax()]

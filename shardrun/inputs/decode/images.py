@@ -16,14 +16,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from shardrun.errors import ItemError, ShardrunError
+from shardrun.inputs.items import MAX_PIXELS as MAX_PIXELS
+from shardrun.inputs.items import DecodedItem
 from shardrun.item import Item
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-
-MAX_PIXELS = 250_000_000
-"""Fits a 200-megapixel phone photo. Pillow holds four bytes a pixel, so this is 1 GB."""
+    from shardrun.inputs.decode.request import ImageRequest
 
 _EXTENSIONS = "jpg jpeg jpe jfif mpo png apng webp tif tiff bmp gif ppm pgm pbm pnm jp2 avif heic heif"
 IMAGE_GLOBS = tuple(f"*.{extension}" for extension in _EXTENSIONS.split())
@@ -48,24 +48,30 @@ def read_image(
 
     Raises `ItemError` for what is wrong with the content, and `OSError` when the file cannot be read at all.
     """
-    from shardrun.inputs.decode.pillow import decode_image
     from shardrun.inputs.decode.request import ImageRequest
 
     if value_range is not None and not (-math.inf < value_range[0] < value_range[1] < math.inf):
         raise ValueError(f"value_range must be (black, white) with black below white, not {value_range!r}")
-    _set_up_pillow(max_pixels)
+    if isinstance(source, DecodedItem):
+        return _to_rgb(source.image(ImageRequest(source.name, max_pixels, at_least, value_range)))
     name, opened = _open_source(source)
     with opened as file:
-        try:
-            seekable = file if file.seekable() else io.BytesIO(file.read())
-            image = decode_image(seekable, ImageRequest(name, max_pixels, at_least, value_range))
-            return turn_upright(_to_rgb(image), orientation_of(image))
-        except (ShardrunError, MemoryError):
-            raise
-        except Exception as error:  # the parsers raise many types on bad data
-            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-                raise  # the storage failed; EINVAL is a seek to an offset that a damaged file gave
-            raise ItemError(f"{name} is cut off or damaged ({error}). Copy or export it again.") from error
+        return decode_file(file, ImageRequest(name, max_pixels, at_least, value_range))
+
+
+def decode_file(file: BinaryIO, request: ImageRequest) -> Image:
+    from shardrun.inputs.decode.pillow import decode_image
+
+    _set_up_pillow(request.max_pixels)
+    try:
+        image = decode_image(file if file.seekable() else io.BytesIO(file.read()), request)
+        return turn_upright(_to_rgb(image), orientation_of(image))
+    except (ShardrunError, MemoryError):
+        raise
+    except Exception as error:  # the parsers raise many types on bad data
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise  # the storage failed; EINVAL is a seek to an offset that a damaged file gave
+        raise ItemError(f"{request.name} is cut off or damaged ({error}). Copy or export it again.") from error
 
 
 def _open_source(source: Item | str | os.PathLike[str] | bytes | BinaryIO) -> tuple[str, AbstractContextManager[Any]]:

@@ -12,6 +12,7 @@ from PIL import Image, JpegImagePlugin
 
 from shardrun.inputs.decode import libjpeg
 from shardrun.inputs.decode.images import orientation_of, turn_upright
+from shardrun.inputs.items import DecodedItem
 from shardrun.item import Item
 
 _USUAL_FILE, _LARGEST_FILE = 2**19, 2**28
@@ -20,7 +21,10 @@ _METADATA, _START_OF_SCAN = 0xE1, 0xDA
 
 def read_jpeg(item: Item, max_pixels: int, at_least: int | None = None) -> NDArray[np.uint8] | None:
     """Return the upright pixels as height x width x 4 bytes, of which the last is padding, or None."""
-    if not libjpeg.IS_INSTALLED or not item.name.lower().endswith((".jpg", ".jpeg")):
+    if isinstance(item, DecodedItem):
+        return item.padded_pixels(max_pixels)
+    # A URL or a cell of bytes often has no name to go by.
+    if not libjpeg.IS_INSTALLED or not (item.name.lower().endswith((".jpg", ".jpeg")) or item.row is not None):
         return None
     with item.open() as file:
         if not file.seekable():

@@ -13,8 +13,8 @@ from shardrun.inputs.decode import libjpeg, png
 from shardrun.inputs.decode.request import ImageRequest
 from shardrun.util.logs import log
 
-_JPEG, _TIFF = b"\xff\xd8\xff", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_KINDS = {b"\xff\xd8": "JPEG", b"\x89PNG": "PNG", b"GIF8": "GIF", **dict.fromkeys(_TIFF, "TIFF")}
+_JPEG, TIFF_SIGNATURES = b"\xff\xd8\xff", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_KINDS = {b"\xff\xd8": "JPEG", b"\x89PNG": "PNG", b"GIF8": "GIF", **dict.fromkeys(TIFF_SIGNATURES, "TIFF")}
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_PLANAR, _TIFF_SAMPLE_FORMAT = 258, 262, 284, 339
 _SWAPPED_TWICE = {"F;32BF": "F;32NF", "I;32BS": "I;32NS", "I;16BS": "I;16NS"}
@@ -26,7 +26,7 @@ def decode_image(file: BinaryIO, request: ImageRequest) -> Image.Image:
     """The image is as it is stored, with its orientation in its EXIF."""
     file.seek(0)
     head = file.read(8)
-    if head.startswith(_TIFF):
+    if head.startswith(TIFF_SIGNATURES):
         from shardrun.inputs.decode.tiff import read_tiff
 
         if (image := read_tiff(file, request)) is not None:
@@ -83,6 +83,8 @@ def _identify(file: BinaryIO, request: ImageRequest) -> ImageFile.ImageFile:
         raise ItemError(
             f"{request.name} is PostScript, not an image. Convert it to PNG, or leave it out with --exclude."
         )
+    if request.page:
+        image.seek(request.page)
     request.check_size(*image.size)
     return image
 

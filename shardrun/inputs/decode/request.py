@@ -18,6 +18,8 @@ class ImageRequest:
     max_pixels: int
     at_least: int | None
     value_range: tuple[float, float] | None
+    page: int | None = None
+    """Of a TIFF, from 0."""
 
     def too_large(self, what: str) -> ItemError:
         return ItemError(
@@ -30,8 +32,9 @@ class ImageRequest:
             raise self.too_large(f"is {width} x {height},")
 
     def note_frames(self) -> None:
-        message = "%s has several frames or pages. Only the first of such files is used."
-        log.warning(message, self.name, extra={"once": True})
+        if self.page is None:
+            message = "%s has several frames or pages. Only the first of such files is used."
+            log.warning(message, self.name, extra={"once": True})
 
     def to_8_bits(self, values: NDArray[Any], bits: int = 16) -> NDArray[np.uint8]:
         """Scale grey or colour samples. `bits` is how many a uint16 has in the file."""

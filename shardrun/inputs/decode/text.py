@@ -1,10 +1,13 @@
 """Decode text files. chardet picks the encoding, decoding is strict, and a guess that is not Unicode gets a notice."""
 
 import codecs
+import os
 import re
 from pathlib import Path
 
 from shardrun.errors import ItemError, UsageError
+from shardrun.inputs.items import DecodedItem
+from shardrun.item import Item
 from shardrun.util.logs import log
 
 WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
@@ -18,6 +21,17 @@ _CANDIDATES = (
 )
 _NON_ASCII = re.compile(rb"[\x80-\xff]")
 _SAVE = "save it as UTF-8 text"
+
+
+def read_text(source: Item | str | os.PathLike[str], *, encoding: str | None = None) -> str:
+    """Return the text of an item or a path: of a file in any common encoding, a PDF's page, or a chunk.
+
+    Line ends become LF. Raises `ItemError` if it is not text, and for a page that has none.
+    """
+    item = source if isinstance(source, Item) else Item(source)
+    if isinstance(item, DecodedItem):
+        return item.text()
+    return decode_text(item.read_bytes(), item.name, encoding, "pass -o encoding=NAME")
 
 
 def decode_text(data: bytes, name: str, encoding: str | None = None, fix: str = _SAVE) -> str:

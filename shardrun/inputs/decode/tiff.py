@@ -2,6 +2,7 @@
 
 import logging
 import math
+import struct
 from contextvars import ContextVar
 from typing import Any, BinaryIO
 
@@ -10,6 +11,7 @@ import tifffile
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
+from shardrun.errors import ItemError
 from shardrun.inputs.decode.png import inflated_size
 from shardrun.inputs.decode.request import ImageRequest, scaled
 from shardrun.util.logs import log
@@ -27,14 +29,13 @@ logging.getLogger("tifffile").addFilter(lambda record: not _is_reading.get())
 
 
 def read_tiff(file: BinaryIO, request: ImageRequest) -> Image.Image | None:
-    """The first page in 8 bits, or None for a file that is left to Pillow."""
+    """One page in 8 bits, or None for a file that is left to Pillow."""
     token = _is_reading.set(True)
     try:
         file.seek(0)
         try:
-            # For some microscopes' files, it would otherwise read every page's header.
-            tiff = tifffile.TiffFile(file, name="image", is_lsm=False, is_ndpi=False, is_scanimage=False)
-            page = tiff.pages.first
+            tiff = _open(file)
+            page: Any = tiff.pages[request.page or 0]
         except (tifffile.TiffFileError, IndexError):
             return None
         if not _is_supported(page):
@@ -50,6 +51,26 @@ def read_tiff(file: BinaryIO, request: ImageRequest) -> Image.Image | None:
         return image
     finally:
         _is_reading.reset(token)
+
+
+def list_pages(file: BinaryIO, name: str) -> list[int]:
+    """The places of its pages among its images, of which some may be thumbnails or masks."""
+    token = _is_reading.set(True)
+    try:
+        pages: list[Any] = list((tiff := _open(file)).pages)
+        file.seek(tiff.pages.next_page_offset or 0)
+        if not pages or file.read(tiff.tiff.offsetsize) != bytes(tiff.tiff.offsetsize):
+            raise ValueError("its list of pages has no end")
+        return [at for at, page in enumerate(pages) if not (page.is_reduced or page.is_mask)] or [0]
+    except (tifffile.TiffFileError, ValueError, IndexError, struct.error) as error:
+        raise ItemError(f"{name} is cut off or damaged ({error}). Copy or export it again.") from None
+    finally:
+        _is_reading.reset(token)
+
+
+def _open(file: BinaryIO) -> tifffile.TiffFile:
+    """For some microscopes' files, it would otherwise read every page's header."""
+    return tifffile.TiffFile(file, name="image", is_lsm=False, is_ndpi=False, is_scanimage=False)
 
 
 def _is_supported(page: Any) -> bool:

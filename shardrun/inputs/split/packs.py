@@ -1,17 +1,12 @@
 """`--pack`: the parts are files in IN, or the members of an archive."""
 
-import io
-import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import BinaryIO
 
 from shardrun.errors import ItemError
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.globs import Globs
+from shardrun.inputs.items import BytesItem
 from shardrun.inputs.split import archives
 from shardrun.inputs.split.splitter import Part, Splitter
 from shardrun.inputs.split.stamp import Stamp
@@ -54,7 +49,7 @@ class Archive(Splitter):
         with self.stamp.open(storage) as file:
             for path, content in archives.read_members(file, self.stamp.name, self.globs.matcher(), start):
                 name = f"{self.stamp.name}/{path}"
-                yield Part({"item": name}, content if isinstance(content, ItemError) else MemberItem(name, content))
+                yield Part({"item": name}, content if isinstance(content, ItemError) else BytesItem(name, content))
         if name is None and not start:
             include, exclude = self.globs.include, self.globs.exclude
             matching = f" that matches {' '.join(include[:6])}{' …' * (len(include) > 6)}" if include else ""
@@ -72,33 +67,3 @@ class Archive(Splitter):
         with self.stamp.open(storage) as file:
             members = archives.read_members(file, self.stamp.name, lambda path: own(path) != theirs(path))
             return next((path for path, _ in members), None)
-
-
-class MemberItem(Item):
-    """A file in an archive. It is written to a local disk only if its path is asked for."""
-
-    spare: Path | None = None
-    """The folder for that, if not the system's."""
-
-    def __init__(self, name: str, content: bytes) -> None:
-        self.name = name
-        self._out = None
-        self._content = content
-        self._copy: Path | None = None
-
-    @property
-    def path(self) -> Path:
-        if self._copy is None:
-            if self.spare:
-                self.spare.mkdir(mode=0o700, exist_ok=True)
-            self._copy = Path(tempfile.mkdtemp(dir=self.spare), os.path.basename(self.name))
-            self._copy.write_bytes(self._content)
-        return self._copy
-
-    def open(self) -> BinaryIO:
-        return io.BytesIO(self._content)
-
-    def forget(self) -> None:
-        if self._copy:
-            shutil.rmtree(self._copy.parent, ignore_errors=True)
-            self._copy = None

@@ -23,6 +23,8 @@ class Rows(Splitter):
     table: tables.Table
     """With only this piece in it."""
     keep: tuple[str, ...]
+    holds_urls: bool = False
+    """Whether the column of `--from` does."""
 
     @property
     def size(self) -> int:

@@ -1,7 +1,7 @@
 """How a piece's input becomes parts. Batching, errors, checkpoints and counts are the same for every kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from shardrun.formats.piece_file import Line
@@ -9,6 +9,7 @@ from shardrun.item import Item
 from shardrun.storage import Storage
 
 _LONGEST_KEPT = 60
+_PLACE = ("time", "frame", "page", "start", "end", "part")
 
 
 class Part(NamedTuple):
@@ -31,6 +32,11 @@ class Splitter(ABC):
         """The types of the lines' columns that the input fixes, as `encode_types` gives them."""
         return ""
 
+    @property
+    def has_fixed_numbers(self) -> bool:
+        """Whether a part has the same number in every run. If not, saved lines are matched up by `key_of`."""
+        return True
+
     @abstractmethod
     def parts(self, storage: Storage, stored: Callable[[str], Item], start: int = 0) -> Iterator[Part]:
         """Yield the parts from number `start` on. Checkpoints go by that number, so the order must never vary.
@@ -45,15 +51,25 @@ class Splitter(ABC):
     def name_of(self, line: Line) -> str:
         return str(line["item"])
 
+    def key_of(self, line: Line) -> Hashable:
+        return self.name_of(line)
+
     def describe_error(self, line: Line) -> Line:
-        """For notes and messages: its "item" and "error", and perhaps its "row" and the values to "keep"."""
-        return {"item": line["item"], "error": line["error"]}
+        """For notes and messages: its "item" and "error", and perhaps its "row", its "part" or the values to "keep"."""
+        part = place_in(line)
+        return {"item": self.name_of(line), "error": line["error"]} | ({"part": part} if part else {})
+
+
+def place_in(line: Line) -> Line:
+    """Where in its file a line's part is."""
+    return {name: line[name] for name in _PLACE if name in line}
 
 
 def describe_part(failure: Mapping[str, Any]) -> str:
     """For people: `reviews.csv, row 7 (id=a31)`."""
     name = str(failure["item"]) + (f", row {failure['row']}" if "row" in failure else "")
-    kept = [f"{column}={_shortened(str(value))}" for column, value in failure.get("keep", {}).items()]
+    values = failure.get("part", {}) | failure.get("keep", {})
+    kept = [f"{column}={_shortened(str(value))}" for column, value in values.items()]
     return f"{name} ({', '.join(kept)})" if kept else name
 
 

@@ -7,6 +7,7 @@ from shardrun.errors import UsageError, printable
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.split.tables import TABLE_GLOBS
 from shardrun.job.output_kinds import outputs_of
+from shardrun.job.pieces.notes import FORMATS
 from shardrun.job.pieces.plans import Plans
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.manifest import Manifest
@@ -15,6 +16,14 @@ from shardrun.storage import RetryingStorage
 
 
 def refuse_if_input(file: Path, storage: RetryingStorage, manifest: Manifest) -> None:
+    if (
+        manifest.claimed_unit == "file"
+        and file.suffix in FORMATS
+        and file.resolve().is_relative_to(Path(storage.location).resolve())
+    ):
+        raise UsageError(
+            f"{printable(str(file))} would be taken for one of the job's outputs. Name a file outside OUT."
+        )
     if not (os.path.isabs(manifest.input) and os.path.isfile(file)):
         return
     inputs, outputs = Path(manifest.input).resolve(), Path(storage.location).resolve()
@@ -39,7 +48,7 @@ def _would_take(name: str, storage: RetryingStorage, manifest: Manifest) -> bool
 
 
 def _has_taken(name: str, storage: RetryingStorage, manifest: Manifest) -> bool:
-    if manifest.has_pieces:
+    if manifest.has_plans:
         return any(name in entry.inputs for entry in Plans(storage).read_new())
     output = manifest.naming.output(name)
     return outputs_of(storage, manifest).exists(output) or storage.exists(layout.failure_record(output))

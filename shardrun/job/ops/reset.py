@@ -7,14 +7,16 @@ from functools import cached_property
 
 from shardrun.config.settings import DEFAULT_STALE_AFTER
 from shardrun.errors import UsageError
+from shardrun.inputs.cut.cutter import WholeFile
 from shardrun.inputs.follow import signature
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.source import Source
-from shardrun.job.ops.retry_rows import RowRetry
+from shardrun.job.ops.retry_rows import Origin, RowRetry
 from shardrun.job.ops.status import read_failures
 from shardrun.job.output_index import OwnFolders, inputs_by_output, lost_names
 from shardrun.job.output_kinds import outputs_of
-from shardrun.job.pieces.outputs import FORMATS, PieceOutputs
+from shardrun.job.pieces.notes import FORMATS
+from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.pieces.plans import Planned, by_piece
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.claims import Claims
@@ -68,13 +70,19 @@ class Reset:
         return Retried(count, rows)
 
     def _retry_rows(self, outputs: PieceOutputs, match: Globs) -> int:
-        rows = RowRetry(self._storage, outputs, self._planned, self._walk(), match)
+        rows = RowRetry(self._storage, outputs, self._origin, self._walk(), match)
         if rows.unfinished:  # a runner that is at work on one would publish its errors all the same
             self.require_no_runner()
         with self._changing([note.output for note in rows.notes]):
             if rows.notes:
                 upgrade_format(self._storage, self._id)
             return rows.forget_errors()
+
+    def _origin(self, output: str) -> Origin | None:
+        if not self.manifest.has_plans:
+            return Origin(names := self._inputs.get(output) or [output], True, None, WholeFile(names[0]))
+        entry = self._planned.get(output)
+        return Origin(entry.inputs, bool(entry.stamp), entry.id, entry.splitter(output)) if entry else None
 
     def outputs(self) -> Iterator[str]:
         """Every output, in order. A piece counts once it is begun."""
@@ -105,7 +113,7 @@ class Reset:
 
     def _made_from(self, source: Source) -> Iterator[tuple[str, list[str]]]:
         """Pair outputs with their inputs. A table or an archive that changed is refused by a run, so is left out."""
-        if self.manifest.has_pieces:
+        if self.manifest.has_plans:
             yield from ((piece, entry.inputs) for piece, entry in self._planned.items() if not entry.stamp)
             return
         for folder, found in inputs_by_output(self.manifest, source, self._storage):
@@ -119,7 +127,7 @@ class Reset:
     @cached_property
     def _inputs(self) -> dict[str, list[str]]:
         """Inputs by output, where the output's name doesn't show them."""
-        if self.manifest.has_pieces:
+        if self.manifest.has_plans:
             return {piece: entry.inputs for piece, entry in self._planned.items()}
         try:
             return lost_names(self.manifest, self._storage)

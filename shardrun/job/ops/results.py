@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from shardrun.errors import ItemError, ShardrunError, UsageError
@@ -12,7 +13,7 @@ from shardrun.inputs.source import open_source
 from shardrun.inputs.split.tables.dataset import is_ignored
 from shardrun.inputs.split.tables.transaction_logs import TransactionLogs
 from shardrun.job.output_index import OwnFolders, lost_names
-from shardrun.job.output_kinds import outputs_of
+from shardrun.job.output_kinds import outputs_of, piece_outputs_of
 from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.pieces.plans import Plans
 from shardrun.job.protocol import layout
@@ -27,12 +28,14 @@ Result = dict[str, Any]
 
 
 def read_results(storage: RetryingStorage, manifest: Manifest) -> Iterator[Result]:
-    if manifest.has_pieces:
+    if manifest.has_plans:
         return _from_pieces(storage, manifest)
+    if manifest.has_pieces:
+        return _PartResults(storage, manifest).read("")
     if not can_decode(suffix := manifest.naming.suffix):
         raise UsageError(
             f"This job's outputs are {suffix or 'arbitrary'} files, which cannot go into a table.\n"
-            "collect reads .json, .txt, .md, .npy and .npz."
+            "collect reads .json, .txt, .md, .srt, .vtt, .npy and .npz."
         )
     return _FileResults(storage, manifest).read("")
 
@@ -66,7 +69,10 @@ class _FileResults:
                 if is_folder:
                     yield from itertools.chain.from_iterable(self.read(path[:-1]) for path, _ in some)
                 else:
-                    yield from self._storage.map(lambda entry: self._result(*entry), some)
+                    yield from self._results(some)
+
+    def _results(self, entries: list[tuple[str, str | Failure]]) -> Iterable[Result]:
+        return self._storage.map(lambda entry: self._result(*entry), entries)
 
     def _entries(self, folder: str, survey: Survey) -> Iterator[tuple[str, str | Failure]]:
         suffix = self._naming.suffix
@@ -96,6 +102,40 @@ class _FileResults:
             ) from None
 
 
+class _PartResults(_FileResults):
+    """A record for each part of each file."""
+
+    def __init__(self, storage: RetryingStorage, manifest: Manifest) -> None:
+        super().__init__(storage, manifest)
+        self._pieces = piece_outputs_of(storage, manifest)
+        self._checkpoints: dict[str, int] = {}
+
+    def _entries(self, folder: str, survey: Survey) -> Iterator[tuple[str, str | Failure]]:
+        begun = survey.checkpoints.keys() - survey.names - survey.failures
+        self._checkpoints |= {join(folder, name): max(survey.checkpoints[name]) for name in begun}
+        return super()._entries(folder, replace(survey, names=survey.names | begun))
+
+    def _results(self, entries: list[tuple[str, str | Failure]]) -> Iterator[Result]:
+        for item, output in entries:
+            if isinstance(output, Failure):
+                yield self._result(item, output)
+            else:
+                latest = self._checkpoints.get(output)
+                plan = self._pieces.checkpoints.plan_of(output, latest) if latest else ""
+                yield from ({"item": item} | line for line in _lines_of(self._pieces, output, plan))
+
+
+def _lines_of(outputs: PieceOutputs, output: str, plan: str) -> Iterator[Result]:
+    """Of the published piece, or else of its checkpoints."""
+    if (file := outputs.file_of(output)) is None:
+        yield from outputs.checkpoints.read(output, plan).lines.values()
+        return
+    try:
+        yield from outputs.lines(file)
+    except ItemError as error:
+        raise UsageError(f"{file}: {error}\nRemove it with `shardrun redo --match`, and run the job again.") from None
+
+
 def _from_pieces(storage: RetryingStorage, manifest: Manifest) -> Iterator[Result]:
     outputs, surveys = PieceOutputs(storage, ""), dict[str, Survey]()
     unchecked: list[str] = []
@@ -104,20 +144,11 @@ def _from_pieces(storage: RetryingStorage, manifest: Manifest) -> Iterator[Resul
         start = {"item": entry.inputs[0]} if entry.table else {}
         unchecked += entry.inputs if entry.is_lone_parquet and survey.names else ()
         for output in entry.pieces:
-            if (name := split(output)[1]) in survey.names and (file := outputs.file_of(output)):
-                try:
-                    yield from (start | line for line in outputs.lines(file))
-                except ItemError as error:
-                    raise UsageError(
-                        f"{file}: {error}\nRemove it with `shardrun redo --match`, and run the job again."
-                    ) from None
-            elif name in survey.failures:
+            if (name := split(output)[1]) in survey.failures and name not in survey.names:
                 error_text = Failure.decode(storage.peek(layout.failure_record(output)), output).error
                 yield from (start | line | {"error": error_text} for line in entry.splitter(output).outline())
-            elif name in survey.checkpoints:
-                yield from (
-                    start | line for _, line in sorted(outputs.checkpoints.read(output, entry.id).lines.items())
-                )
+            elif name in survey.names or name in survey.checkpoints:
+                yield from (start | line for line in _lines_of(outputs, output, entry.id))
     if unchecked:
         _warn_of_stray_rows(unchecked, manifest.input)
 

@@ -1,19 +1,30 @@
 """`retry` for pieces: their errors are forgotten, and their results are kept in checkpoints."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import NamedTuple
 
 from shardrun.errors import ItemError
 from shardrun.formats.checkpoint_file import encode_line, encode_retry
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.globs import Globs
-from shardrun.inputs.split.splitter import describe_part
+from shardrun.inputs.split.splitter import Splitter, describe_part
 from shardrun.job.pieces.checkpoints import Tally
-from shardrun.job.pieces.notes import ErrorNote
-from shardrun.job.pieces.outputs import FORMATS, PieceOutputs
-from shardrun.job.pieces.plans import Planned
+from shardrun.job.pieces.notes import FORMATS, ErrorNote
+from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.protocol.outputs import Survey
 from shardrun.storage import RetryingStorage, join
+
+
+class Origin(NamedTuple):
+    """What a piece is made from."""
+
+    inputs: list[str]
+    is_one_input: bool
+    plan: str | None
+    """None for a piece that is one file: its checkpoints and its note say which version of it they are from."""
+    splitter: Splitter
 
 
 class RowRetry:
@@ -23,13 +34,13 @@ class RowRetry:
         self,
         storage: RetryingStorage,
         outputs: PieceOutputs,
-        planned: Mapping[str, Planned],
+        origin: Callable[[str], Origin | None],
         folders: Iterable[tuple[str, Survey]],
         match: Globs,
     ) -> None:
         self._storage = storage
         self._outputs = outputs
-        self._planned = planned
+        self._origin = cache(origin)
         self._match = match
         self._checkpoints: dict[str, list[int]] = {}
         self.unfinished: list[str] = []
@@ -38,7 +49,7 @@ class RowRetry:
                 self._checkpoints[piece := join(folder, name)] = numbers
                 if (
                     name not in survey.names
-                    and piece in planned
+                    and self._origin(piece)
                     and outputs.checkpoints.tally(piece, max(numbers)).failed
                 ):
                     self.unfinished.append(piece)
@@ -50,24 +61,30 @@ class RowRetry:
 
     def _may_match(self, note: ErrorNote) -> bool:
         """If its note omits some errors, any of a piece's inputs may have failed."""
-        entry = self._planned.get(note.output)
+        entry = self._origin(note.output)
         unlisted = entry.inputs if entry and note.count > len(note.lines) else []
         listed = (name for line in note.lines for name in (line["item"], describe_part(line | {"keep": {}})))
         return self._matches(note.output, *listed, *unlisted)
 
     def _matches(self, piece: str, *parts: str) -> bool:
         """Whether the piece, its table or archive, or one of these parts is chosen."""
-        entry = self._planned.get(piece)
-        names = (*(piece + ending for ending in FORMATS), *(entry.inputs if entry and entry.stamp else ()), *parts)
+        entry = self._origin(piece)
+        names = (
+            *(piece + ending for ending in FORMATS),
+            *(entry.inputs if entry and entry.is_one_input else ()),
+            *parts,
+        )
         return not self._match or any(map(self._match.match_with_folders, names))
 
     def _take_back(self, note: ErrorNote) -> int:
         """Copy a published piece to a checkpoint, and only then remove it."""
-        entry, earlier = self._planned.get(note.output), self._checkpoints.get(note.output, [])
+        entry, earlier = self._origin(note.output), self._checkpoints.get(note.output, [])
         published, forgotten = self._storage.info(note.file), note.count
         if published and entry:
-            seen = None if entry.stamp else (None, published.modified)  # else `redo --changed` would miss a change
-            splitter, records, done, left = entry.splitter(note.output), list[bytes](), 0, list[Line]()
+            seen = (
+                None if entry.is_one_input else (None, published.modified)
+            )  # else `redo --changed` would miss a change
+            splitter, records, done, left = entry.splitter, list[bytes](), 0, list[Line]()
             with contextlib.suppress(ItemError):  # of a damaged piece, what can be read
                 for part, line in enumerate(self._outputs.lines(note.file)):
                     if "error" in line and self._matches(note.output, splitter.name_of(line)):
@@ -81,19 +98,23 @@ class RowRetry:
             self._outputs.checkpoints.remove(note.output, set(earlier) - {1} if done or left else earlier)
             if done or left:
                 tally = Tally().plus(done, tuple(left))
-                self._outputs.checkpoints.start_from(published, note.output, entry.id, tally, b"".join(records))
+                self._outputs.checkpoints.start_from(
+                    published, note.output, entry.plan or note.made_from, tally, b"".join(records)
+                )
         self._storage.remove(note.file)
         self._storage.remove(note.key)
         return forgotten
 
     def _reopen(self, output: str) -> int:
         """Forget the errors in an unfinished piece's checkpoints."""
-        entry = self._planned[output]
-        saved, splitter = self._outputs.checkpoints.read(output, entry.id), entry.splitter(output)
-        errors = {part: line for part, line in sorted(saved.lines.items()) if "error" in line}
+        entry = self._origin(output)
+        assert entry
+        plan = entry.plan or self._outputs.checkpoints.plan_of(output, max(self._checkpoints[output]))
+        saved, splitter = self._outputs.checkpoints.read(output, plan), entry.splitter
+        errors = {part: line for part, line in saved.lines.items() if "error" in line}
         again = {part for part, line in errors.items() if self._matches(output, splitter.name_of(line))}
         if again:
             left = tuple(splitter.describe_error(line) for part, line in errors.items() if part not in again)
             tally, records = Tally().plus(len(saved.lines) - len(errors), left), map(encode_retry, sorted(again))
-            self._outputs.checkpoints.add(output, entry.id, tally, b"".join(records), saved.checkpoints)
+            self._outputs.checkpoints.add(output, plan, tally, b"".join(records), saved.checkpoints)
         return len(again)

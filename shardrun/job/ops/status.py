@@ -8,7 +8,7 @@ from typing import Any
 
 from shardrun.job.ops import bottleneck
 from shardrun.job.output_index import OwnFolders
-from shardrun.job.output_kinds import outputs_of
+from shardrun.job.output_kinds import outputs_of, piece_outputs_of
 from shardrun.job.pieces.counting import Census, count_rows
 from shardrun.job.protocol import layout, local_lock
 from shardrun.job.protocol.completion import unfinished
@@ -73,7 +73,7 @@ def read_status(storage: RetryingStorage) -> dict[str, Any]:
     total = max(sum(counts.values()), *known, *scanning, 0)
     left = total - counts["done"] - counts["failed"]
     rate = sum(beat.items_per_second for beat in alive.values())
-    rows = _count_rows(storage, selections) if manifest.has_pieces else None
+    rows = _count_rows(storage, manifest, selections) if manifest.has_pieces else None
     rows_rate = sum(beat.rows_per_second for beat in alive.values())
     eta = left / rate if rate else None
     if rows and rows.total and rows_rate:
@@ -86,6 +86,7 @@ def read_status(storage: RetryingStorage) -> dict[str, Any]:
         "pending": total - sum(counts.values()),
         "failed_rows": rows.error_lines if rows else 0,
         "unit": manifest.unit,
+        "claimed_unit": manifest.claimed_unit,
         "rows": rows and {"total": rows.total, "done": rows.done, "failed": rows.failed},
         **({"tokens": _count_tokens(runners)} if manifest.is_llm else {}),
         "scanning": bool(scanning),
@@ -103,14 +104,16 @@ def read_status(storage: RetryingStorage) -> dict[str, Any]:
     }
 
 
-def _count_rows(storage: RetryingStorage, selections: list[Selection]) -> Census:
-    if all(each.sizes for each in selections):
-        return count_rows(storage, {piece: size for each in selections for piece, size in each.sizes.items()})
+def _count_rows(storage: RetryingStorage, manifest: Manifest, selections: list[Selection]) -> Census:
+    outputs = piece_outputs_of(storage, manifest)
+    if all(each.sizes for each in selections) or manifest.cut_into:
+        sizes = {piece: size for each in selections for piece, size in each.sizes.items()}
+        return count_rows(storage, outputs, sizes) if sizes else Census(None, {}, 0)
     from shardrun.job.pieces.plans import Plans  # a selection of format 1, or from before the pieces were planned
 
     folders = {folder for each in selections for folder in each.folders}
     entries = (entry for entry in Plans(storage).read_new() if entry.folder in folders or not folders)
-    return count_rows(storage, {piece: size for entry in entries for piece, size in entry.sizes.items()})
+    return count_rows(storage, outputs, {piece: size for entry in entries for piece, size in entry.sizes.items()})
 
 
 def _count_tokens(runners: list[RunnerStatus]) -> dict[str, int]:

@@ -42,7 +42,13 @@ class CheckpointWriter:
     def resume(self, output: str, plan: str, tally: Tally, checkpoints: int) -> None:
         """A worker has begun from earlier lines."""
         piece = self._piece(output, plan)
+        if piece.plan != plan:  # its input has changed, so what waits here is of no use
+            self._open[output] = piece = _OpenPiece(plan, piece.saving, checkpoints=piece.checkpoints)
         piece.tally, piece.checkpoints = tally, max(piece.checkpoints, checkpoints)
+
+    def plan_of(self, output: str) -> str | None:
+        piece = self._open.get(output)
+        return piece.plan if piece else None
 
     def add(self, output: str, plan: str, records: bytes, done: int, errors: tuple[Line, ...] = ()) -> Tally:
         piece = self._piece(output, plan)

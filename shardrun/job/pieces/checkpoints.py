@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardrun.formats.checkpoint_file import Seen, decode_lines
+from shardrun.formats.line_store import LineStore
 from shardrun.formats.piece_file import Line
 from shardrun.job.pieces.notes import ERRORS_NOTED
 from shardrun.job.protocol import layout
@@ -32,7 +33,7 @@ class Tally(NamedTuple):
 
 @dataclass
 class SavedLines:
-    lines: dict[int, Line] = field(default_factory=dict)
+    lines: LineStore = field(default_factory=LineStore)
     seen: dict[int, Seen] = field(default_factory=dict)
     retried: set[int] = field(default_factory=set)
     """Parts that have been errors, and are to be tried again."""
@@ -41,7 +42,7 @@ class SavedLines:
     def add(self, records: bytes) -> None:
         """A later record replaces an earlier, but only a result replaces a result."""
         for part, line, seen in decode_lines(records):
-            if "result" in self.lines.get(part, ()) and "result" not in (line or ()):
+            if "result" not in (line or ()) and "result" in self.lines.get(part, ()):
                 continue
             self.seen.pop(part, None)
             if line is None:
@@ -70,6 +71,9 @@ class Checkpoints:
                 header, _, records = data.partition(b"\n")
                 if (layout.parse(header) or {}).get("plan") == plan:
                     saved.add(records)
+
+    def plan_of(self, output: str, number: int) -> str:
+        return str(self._header(output, number).get("plan", ""))
 
     def tally(self, output: str, number: int) -> Tally:
         header = self._header(output, number)

@@ -8,6 +8,7 @@ from shardrun.errors import ShardrunError
 from shardrun.formats.piece_file import Line, count_lines
 from shardrun.job.pieces.checkpoints import Tally
 from shardrun.job.pieces.outputs import PieceOutputs
+from shardrun.job.protocol import layout
 from shardrun.storage import RetryingStorage
 
 
@@ -34,10 +35,13 @@ class Census:
 
 
 def count_rows(
-    storage: RetryingStorage, sizes: Mapping[str, int | None], fresh: bool = False, sweep: bool = False
+    storage: RetryingStorage,
+    outputs: PieceOutputs,
+    sizes: Mapping[str, int | None],
+    fresh: bool = False,
+    sweep: bool = False,
 ) -> Census:
     """`sizes` has the pieces to count, as `Planned.sizes` gives them. Only with `sweep` is anything written."""
-    outputs = PieceOutputs(storage, "")
     listed = outputs.look_at(sizes, fresh)
     notes = {note.output: note for note in outputs.notes.errors(sizes, fresh, sweep)}
     known = {**sizes, **outputs.notes.sizes((output for output, size in sizes.items() if size is None), fresh)}
@@ -47,10 +51,10 @@ def count_rows(
         if name in survey.names:
             tallies[output] = Tally()
             uncounted += [output] * (size is None)
-        elif name in survey.failures:  # an archive that cannot be read is one failure, as in `collect`
+        elif layout.stem(name) in survey.failures:  # an archive that cannot be read is one failure, as in `collect`
             known[output] = size = size or 1
             tallies[output], in_failed_pieces = Tally(0, size), in_failed_pieces + size
-        elif numbers := survey.checkpoints.get(name):
+        elif numbers := survey.checkpoints.get(layout.checkpoint_stem(name)):
             begun[output] = max(numbers)
     known.update(zip(uncounted, storage.map(lambda each: _lines_in(storage, outputs, each), uncounted), strict=True))
     for output in [output for output, tally in tallies.items() if not tally.failed]:

@@ -1,14 +1,13 @@
 """What is noted about pieces, so that no one has to read them: their errors, and how many files an archive has."""
 
-import re
 from collections.abc import Container, Iterable
 from dataclasses import asdict, dataclass
 
 from shardrun.formats.piece_file import Line
 from shardrun.job.protocol import layout
-from shardrun.storage import RetryingStorage, split
+from shardrun.storage import RetryingStorage
 
-PIECE_FILE = re.compile(r"((?:part|pack)-[0-9]{5,})\.(?:jsonl|parquet)")
+FORMATS = (".jsonl", ".parquet")
 ERRORS_NOTED = 100
 
 
@@ -22,6 +21,8 @@ class ErrorNote:
     count: int
     lines: list[Line]
     """The first of them, as `Splitter.describe_error` gives them."""
+    made_from: str = ""
+    """For a piece that is one file, what its checkpoints had in place of a plan's id."""
 
     @property
     def key(self) -> str:
@@ -35,7 +36,8 @@ class Notes:
 
     def write(self, note: ErrorNote) -> bool:
         """Return whether anything changed. With no errors, remove the note of an earlier piece of the same size."""
-        wanted = layout.dump(asdict(note)) if note.count else None
+        record = {key: value for key, value in asdict(note).items() if value != ""}
+        wanted = layout.dump(record) if note.count else None
         if self._storage.read(note.key) == wanted:
             return False
         if wanted:
@@ -53,7 +55,7 @@ class Notes:
                 note = ErrorNote(**(layout.parse(storage.peek(key := f"{layout.ROW_ERRORS}/{name}")) or {}))
             except TypeError:
                 return None
-            if not PIECE_FILE.fullmatch(split(note.file)[1]) or not layout.is_inside(note.file):
+            if note.file.removeprefix(note.output) not in FORMATS or not layout.is_inside(note.file):
                 return None
             if (among is not None and note.output not in among) or not (info := storage.info(note.file)):
                 return None

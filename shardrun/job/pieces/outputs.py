@@ -1,21 +1,24 @@
 """The outputs of `--split` and `--pack`: pieces, each holding many results."""
 
 import contextlib
-import io
+import os
+import re
+import shutil
 from collections.abc import Callable, Collection, Iterator
+from typing import IO
 
 from shardrun.errors import ShardrunError
 from shardrun.formats import piece_file
 from shardrun.formats.piece_file import Line
 from shardrun.job.pieces.checkpoint_writer import CheckpointWriter
 from shardrun.job.pieces.checkpoints import Checkpoints
-from shardrun.job.pieces.notes import ERRORS_NOTED, PIECE_FILE, ErrorNote, Notes
+from shardrun.job.pieces.notes import ERRORS_NOTED, FORMATS, ErrorNote, Notes
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.outputs import Outputs, Survey
 from shardrun.storage import RetryingStorage, join, split
 
-FORMATS = (".jsonl", ".parquet")
+_PIECE_FILE = re.compile(r"((?:part|pack)-[0-9]{5,})\.(?:jsonl|parquet)")
 
 
 class PieceOutputs(Outputs):
@@ -35,8 +38,11 @@ class PieceOutputs(Outputs):
         survey = super().survey(folder, fresh)
         for each in filter(None, map(layout.CHECKPOINT.fullmatch, survey.names)):
             survey.checkpoints.setdefault(each["stem"], []).append(int(each["number"]))
-        survey.names = {found[1] for name in survey.names if (found := PIECE_FILE.fullmatch(name))}
+        survey.names = self._pieces_in(survey)
         return survey
+
+    def _pieces_in(self, survey: Survey) -> set[str]:
+        return {found[1] for name in survey.names if (found := _PIECE_FILE.fullmatch(name))}
 
     def sweep(self, folder: str, survey: Survey) -> None:
         super().sweep(folder, survey)
@@ -74,24 +80,45 @@ class PieceOutputs(Outputs):
             self._format = agreed if agreed in FORMATS else suits
         return self._format
 
-    def publish_piece(self, claim: Claim, data: bytes, errors: list[Line], describe: Callable[[Line], Line]) -> None:
-        """Note the piece's error lines, as `describe` gives them, and publish it."""
+    def publish_piece(
+        self,
+        claim: Claim,
+        data: bytes | IO[bytes],
+        errors: list[Line],
+        describe: Callable[[Line], Line],
+        made_from: str = "",
+    ) -> int:
+        """Note the piece's error lines, as `describe` gives them, and publish it. Return its size."""
         assert self._format
         storage, file = self._storage, claim.output + self._format
+        size = len(data) if isinstance(data, bytes) else data.seek(0, os.SEEK_END)
 
         def note(errors: list[Line]) -> ErrorNote:
-            return ErrorNote(claim.output, file, len(data), len(errors), list(map(describe, errors[:ERRORS_NOTED])))
+            return ErrorNote(
+                claim.output, file, size, len(errors), list(map(describe, errors[:ERRORS_NOTED])), made_from
+            )
 
         has_noted = self.notes.write(note(errors))
         draft = layout.draft(self._runner, claim.output)
-        storage.retry(storage.raw.write_draft, draft, data)
+        storage.retry(self._write_draft, draft, data)
         if not self.publish(draft, claim.output, claim.number) and has_noted:  # we may have replaced the winner's note
-            theirs = storage.read(file) or b""
-            lines = piece_file.read_piece_file(io.BytesIO(theirs), file) if len(theirs) == len(data) else ()
+            lines = self.lines(file) if (theirs := storage.info(file)) and theirs.size == size else ()
             self.notes.write(note([line for line in lines if "error" in line]))
+        return size
+
+    def _write_draft(self, draft: str, data: bytes | IO[bytes]) -> None:
+        raw = self._storage.raw
+        if isinstance(data, bytes):
+            raw.write_draft(draft, data)
+            return
+        data.seek(0)
+        with raw.draft_path(draft).open("wb") as file:
+            shutil.copyfileobj(data, file)
+        raw.flush_draft(draft)
 
     def remove_checkpoints(self, outputs: list[str]) -> None:
-        found = [(output, survey.checkpoints.get(name, ())) for output, name, survey in self.look_at(outputs)]
+        looks = self.look_at(outputs)
+        found = [(output, survey.checkpoints.get(layout.checkpoint_stem(name), ())) for output, name, survey in looks]
         self._storage.map(lambda pair: self.checkpoints.remove(*pair), found)
 
     def remove_placeholders(self, outputs: list[str]) -> None:

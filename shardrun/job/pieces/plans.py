@@ -43,6 +43,8 @@ class Planned:
     """A pack's files, joined by NUL, which takes a third of the memory of a list."""
     id: str = field(default_factory=lambda: os.urandom(8).hex())
     """A later entry has the same id if every piece that both have is the same."""
+    holds_urls: bool = False
+    """Whether the column of `--from` does."""
 
     @property
     def folder(self) -> str:
@@ -74,11 +76,12 @@ class Planned:
         if self.stamp is None:
             return Pack(self.inputs)
         if self.table:
-            return Rows(now or self.stamp, self.table.only(number_of(piece)), keep)
+            return Rows(now or self.stamp, self.table.only(number_of(piece)), keep, self.holds_urls)
         return Archive(now or self.stamp, self.globs)
 
     def to_record(self) -> dict[str, Any]:
         record: dict[str, Any] = {"id": self.id} | ({"stamp": asdict(self.stamp)} if self.stamp else {})
+        record |= {"urls": True} if self.holds_urls else {}
         if self.table:
             return record | {"folder": self.place, "sha256": self.sha256, "table": self.table.to_record()}
         return record | {"pack": number_of(self.place)} | (asdict(self.globs) if self.stamp else {"names": self.inputs})
@@ -94,6 +97,7 @@ class Planned:
             MemberGlobs(tuple(record.get("include", ())), tuple(record.get("exclude", ()))),
             "\0".join(record.get("names", ())),
             record.get("id") or layout.digest(line.decode()),
+            record.get("urls", False),
         )
         if not all(map(layout.is_inside, (planned.place, *planned.inputs))):
             raise ValueError("it leads out of IN or OUT")
@@ -109,9 +113,9 @@ class Piece(NamedTuple):
 
     splitter: Splitter
     place: str
-    plan: str
-    """The id of its plan's entry."""
-    plans_read: int
+    plan: str = ""
+    """The id of its plan's entry. For a piece that is one file, that of its unsaved lines."""
+    plans_read: int = 0
 
 
 class Plans:

@@ -33,7 +33,7 @@ CONTENTS = f"{HOME}/contents"
 
 MARKER = re.compile(r"\.(?P<stem>.+)\.(?:claim(?P<number>[1-9][0-9]*)?|(?P<failed>failed))", re.DOTALL)
 """A placeholder's or a failure record's name."""
-CHECKPOINT = re.compile(r"\.(?P<stem>(?:part|pack)-[0-9]+)\.checkpoint(?P<number>[1-9][0-9]*)")
+CHECKPOINT = re.compile(r"\.(?P<stem>.+)\.checkpoint(?P<number>[1-9][0-9]*)", re.DOTALL)
 
 _LONGEST_STEM = 243  # with its dot and ".claim99999", the 255 bytes that a name may have
 _chance = random.Random()  # not the shared one, which a handler may seed alike in every worker
@@ -57,7 +57,12 @@ def failure_record(output: str) -> str:
 
 
 def checkpoint(piece: str, number: int) -> str:
-    return _marker(piece, f"checkpoint{number}")
+    folder, name = split(piece)
+    return join(folder, f".{checkpoint_stem(name)}.checkpoint{number}")
+
+
+def checkpoint_stem(name: str) -> str:
+    return name if len(os.fsencode(name)) <= _LONGEST_STEM - len("point") - 1 else digest(name)
 
 
 def _marker(output: str, kind: str) -> str:

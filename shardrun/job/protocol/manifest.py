@@ -13,6 +13,8 @@ from shardrun.job.protocol import layout
 from shardrun.job.protocol.layout import Naming
 from shardrun.storage import RetryingStorage
 
+LATER_KEYS = ("frames", "pages", "dpi", "from_", "cut")
+"""A shape has these only if they are set, so that a job without them has the manifest that format 1 gave it."""
 _SHOWN = 80
 
 
@@ -34,19 +36,36 @@ class Manifest:
     written_by: str = __version__
 
     @property
-    def has_pieces(self) -> bool:
+    def has_plans(self) -> bool:
         return bool(self.shape.get("split") or self.shape.get("pack"))
+
+    @property
+    def cut_into(self) -> str | None:
+        """What files or rows are cut into at last: "frame" or "page", or the model's own "chunk" or "part"."""
+        return self.shape.get("cut") or ("frame" if self.shape.get("frames") else self.shape.get("pages") and "page")
+
+    @property
+    def has_pieces(self) -> bool:
+        return self.has_plans or bool(self.cut_into)
 
     @property
     def unit(self) -> str:
         """What people count in this job."""
-        return "row" if self.shape.get("split") else "file" if self.shape.get("pack") else "item"
+        return self.cut_into or ("row" if self.shape.get("split") else "file" if self.shape.get("pack") else "item")
+
+    @property
+    def claimed_unit(self) -> str:
+        """What has one claim and one output."""
+        if self.has_plans:
+            return "piece" if self.shape.get("split") else "pack"
+        return "file" if self.cut_into else "item"
 
     @property
     def naming(self) -> Naming:
-        if self.has_pieces:
-            return Naming("")  # a piece is claimed without an extension: see PieceOutputs
-        return Naming(self.shape["suffix"], self.shape["drop_extension"], self.shape["strip"])
+        """A piece is claimed without an extension: see `PieceOutputs`."""
+        if self.has_plans:
+            return Naming("")
+        return Naming("" if self.cut_into else self.shape["suffix"], self.shape["drop_extension"], self.shape["strip"])
 
     @property
     def digest(self) -> str:
@@ -100,9 +119,9 @@ class Manifest:
 
     def shape_change(self, new: Self) -> str | None:
         """Say how a run's output names or items differ from this job's, if they do."""
-        for name, value in new.shape.items():
-            if value != self.shape.get(name):
-                return f"{_setting(name, self.shape.get(name))}, and this run has {_setting(name, value)}"
+        for name in new.shape | dict.fromkeys(LATER_KEYS):
+            if (value := new.shape.get(name)) != self.shape.get(name):
+                return f"{as_flag(name, self.shape.get(name))}, and this run has {as_flag(name, value)}"
         return None
 
     def model_change(self, new: Self) -> str | None:
@@ -137,8 +156,10 @@ def upgrade_format(storage: RetryingStorage, runner: str) -> None:
         storage.put(layout.draft(runner, layout.JOB), layout.JOB, manifest.encode(), replace=True)
 
 
-def _setting(name: str, value: Any) -> str:
-    flag = "--" + name.replace("_", "-")
+def as_flag(name: str, value: Any) -> str:
+    if name == "cut":
+        return f"a model that cuts its inputs into {value}s" if value else "a model that takes its inputs whole"
+    flag = "--" + name.rstrip("_").replace("_", "-")
     return flag if value is True else f"{flag} {shlex.quote(str(value))}" if value or name == "suffix" else f"no {flag}"
 
 

@@ -66,6 +66,10 @@ class HfHandler(BuiltIn):
     def set_up(self, options: Options) -> None:
         """Read the task's own options."""
 
+    def as_given(self, text: str) -> str:
+        """What the model is given for a text."""
+        return text
+
     def compile(self) -> None:
         self.model.compile(dynamic=True)  # batch sizes and text lengths vary, and each new one would compile again
 
@@ -208,8 +212,11 @@ class EmbedText(RowPerItem):
 
     def load(self, item: Any) -> Any:
         text, name = self.reader.read(item)
+        return self.reader.defer(self.as_given(text), name)
+
+    def as_given(self, text: str) -> str:
         text = (self.prompt + text).strip()  # to some tokenizers, a file's last line feed is a token
-        return self.reader.defer(text.lower() if self.lower_case else text, name)
+        return text.lower() if self.lower_case else text
 
     def outputs(self, inputs: Inputs) -> Tensor:
         tokens: Tensor = self.network(**inputs).last_hidden_state

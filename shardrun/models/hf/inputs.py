@@ -19,7 +19,7 @@ import transformers
 from shardrun.errors import ItemError, UsageError
 from shardrun.inputs.decode.audio import AUDIO_GLOBS, Samples, read_audio
 from shardrun.inputs.decode.images import IMAGE_GLOBS, MAX_PIXELS, read_image
-from shardrun.inputs.decode.text import decode_text, lookup_encoding
+from shardrun.inputs.decode.text import lookup_encoding, read_text
 from shardrun.inputs.split.tables import find_column
 from shardrun.item import Item
 from shardrun.models.options import Options
@@ -27,7 +27,7 @@ from shardrun.util.logs import log
 from shardrun.util.nbytes import bytes_in
 
 _NO_LIMIT = 10**9
-_MOST_CHARACTERS_PER_TOKEN = 100
+MOST_CHARACTERS_PER_TOKEN = 100
 _TOKENISED_AT_ONCE = 128
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -55,11 +55,13 @@ class Loaded:
     """The worker batches items that agree in this."""
     content: Any = None
     """What the task needs besides: the text, or the image's height and width."""
+    reserved: int = 0
+    """Bytes that it will need, and does not hold yet."""
 
     @property
     def nbytes(self) -> int:
         """What the worker limits its queues by."""
-        return bytes_in([self.tensors, self.content])
+        return bytes_in([self.tensors, self.content]) + self.reserved
 
 
 class Text(NamedTuple):
@@ -101,7 +103,7 @@ class InputReader:
 
 class TextReader(InputReader):
     include = ("*.txt",)
-    options = ("column", "encoding", "max_length")
+    options = ("chunk", "column", "encoding", "max_length", "overlap")
 
     def __init__(self, source: ModelFolder, model: Any, options: Options) -> None:
         self.tokenizer = source.load("AutoTokenizer")
@@ -131,7 +133,7 @@ class TextReader(InputReader):
     def read(self, item: Item | Mapping[str, Any] | str) -> tuple[str, str]:
         """Return the text of a file or of a table's row, and a name for messages."""
         if isinstance(item, Item):
-            return decode_text(item.read_bytes(), item.name, self._encoding, "pass -o encoding=NAME"), item.name
+            return read_text(item, encoding=self._encoding), item.name
         text = _as_text(self._cell(item) if isinstance(item, Mapping) else item)
         if isinstance(item, Mapping) and not text.strip():  # how CSV says that a value is missing
             raise ItemError("This row has no text: its cell is empty.")
@@ -145,7 +147,7 @@ class TextReader(InputReader):
         return deferred
 
     def _start_of(self, text: str, name: str) -> Text:
-        start = text[: self.limit * _MOST_CHARACTERS_PER_TOKEN]  # tokenizing takes far more memory than the text
+        start = text[: self.limit * MOST_CHARACTERS_PER_TOKEN]  # tokenizing takes far more memory than the text
         return Text(start, len(start) == len(text), name)
 
     def encode(self, text: str, name: str, special_tokens: bool = True) -> Loaded:

@@ -56,6 +56,7 @@ def _build(source: "ModelFolder", wanted: str | None, values: dict[str, Any], pl
     import torch
     import transformers
 
+    from shardrun.models.hf.chunks import Chunks
     from shardrun.models.hf.handlers import RowPerItem
     from shardrun.models.hf.inputs import TextReader
     from shardrun.models.hf.tasks import choose
@@ -79,6 +80,10 @@ def _build(source: "ModelFolder", wanted: str | None, values: dict[str, Any], pl
     require_cudnn(model, device)
     model = model.to(device).eval()
     handler = task.handler(source, model, task.reader(source, model, options), options)
+    if "chunk" in options:
+        handler.cutter = Chunks(handler.reader, handler.as_given, options)
+    else:
+        options.refuse(["overlap"], "is for -o chunk")
     options.refuse_unread()
     if compiled:
         handler.compile()

@@ -1,109 +1,31 @@
-"""The tasks with decoding rules of their own: speech, generation, and the library's other pipelines."""
+"""The tasks with decoding rules of their own: generation, and the library's other pipelines."""
 
 import ast
 import copy
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
 
 from shardrun.errors import ItemError, UsageError
-from shardrun.inputs.decode.audio import read_audio
-from shardrun.item import Item
-from shardrun.models.base import require_file
+from shardrun.formats.encode import extension_of
 from shardrun.models.hf.handlers import HfHandler
 from shardrun.models.hf.inputs import Loaded, length_class
 from shardrun.models.llm.template import Template
 from shardrun.models.options import Options
 from shardrun.util.logs import log
 
-_WINDOW_SECONDS = 30
 
-
-def _pipeline(task: str, model: Any, **parts: Any) -> Any:
+def make_pipeline(task: str, model: Any, **parts: Any) -> Any:
     # Without `device`, the library would pick one itself.
     return transformers.pipeline(task, model=model, device=model.device, **parts)
-
-
-class Transcribe(HfHandler):
-    """The library's pipeline, with its first stage moved into the loader threads."""
-
-    options = ("language", "num_beams", "timestamps")
-
-    def set_up(self, options: Options) -> None:
-        parts = {"tokenizer": self.source.load("AutoTokenizer"), "feature_extractor": self.reader.extractor}
-        self.pipe = _pipeline("automatic-speech-recognition", self.model, **parts)
-        self.extract, self.pipe.preprocess = self.pipe.preprocess, _extracted_chunks
-        self.is_whisper = self.model.config.model_type == "whisper"
-        self.is_ctc = self.pipe.type.startswith("ctc")
-        if not (self.is_whisper and getattr(self.model.generation_config, "is_multilingual", False)):
-            options.refuse(["language"], "is for multilingual Whisper models")
-        if self.is_ctc:
-            options.refuse(["num_beams"], "has no effect on a CTC model")
-        elif not self.is_whisper:
-            options.refuse(["timestamps"], "is for Whisper and CTC models")
-        self.timestamps = options.flag("timestamps", False)
-        settings = {"language": _language(options), "num_beams": options.integer("num_beams", None)}
-        self.settings = {key: value for key, value in settings.items() if value is not None}
-
-    def ignores_padding(self) -> bool:
-        """Only Whisper does: the pipeline decodes a CTC model's padded frames as if they were speech."""
-        return bool(self.is_whisper)
-
-    def load(self, item: Item) -> Loaded:
-        samples = read_audio(require_file(item), self.reader.rate)
-        is_long = len(samples) > _WINDOW_SECONDS * self.reader.rate
-        if is_long and not self.is_whisper and not self.is_ctc:
-            message = "%s is longer than %d s, and this model has no long-form mode: its transcript may stop early."
-            log.warning(message, item.name, _WINDOW_SECONDS, extra={"once": True})
-        # Attention over an hour at once fits no GPU. Whisper moves its own window; a CTC model gets overlapping chunks.
-        chunks = list(self.extract(samples, chunk_length_s=_WINDOW_SECONDS if is_long and self.is_ctc else 0))
-        if not self.reader.pads:
-            return Loaded({}, (is_long, len(samples)), chunks)
-        return Loaded({}, (True, *length_class(len(samples))) if is_long else (False,), chunks)
-
-    def run(self, batch: list[Loaded]) -> list[Any]:
-        settings: dict[str, Any] = {"generate_kwargs": dict(self.settings)} if self.settings else {}
-        # Whisper needs timestamps to know where its next window starts.
-        if self.timestamps or (self.is_whisper and batch[0].shape[0]):
-            settings["return_timestamps"] = True if self.is_whisper else "word"
-        size = len(batch) if len(batch[0].content) == 1 else 1  # a recording's last chunk is shorter than the others
-        results = self.pipe(_pad_spectrograms(batch) if self.is_whisper else batch, batch_size=size, **settings)
-        return [
-            {key: result[key] for key in (("text", "chunks") if self.timestamps else ("text",))} for result in results
-        ]
-
-
-def _extracted_chunks(loaded: Loaded, **_: Any) -> Iterator[dict[str, Any]]:
-    return (dict(piece) for piece in loaded.content)  # copies, since the pipeline mutates them
-
-
-def _pad_spectrograms(batch: list[Loaded]) -> list[Loaded]:
-    """Pad Whisper's spectrograms and their masks in time, which is not the axis that the pipeline pads."""
-    frames = max(one.content[0]["input_features"].shape[-1] for one in batch)
-
-    def pad(value: Any) -> Any:
-        is_timed = isinstance(value, torch.Tensor) and value.ndim > 1
-        return torch.nn.functional.pad(value, (0, frames - value.shape[-1])) if is_timed else value
-
-    return [Loaded({}, one.shape, [{key: pad(value) for key, value in one.content[0].items()}]) for one in batch]
-
-
-def _language(options: Options) -> str | None:
-    if "language" not in options:
-        return None
-    codes = transformers.models.whisper.tokenization_whisper.TO_LANGUAGE_CODE
-    language = options.text("language", "").lower()
-    if language not in (*codes, *codes.values()):
-        raise options.invalid("language", "a language that Whisper knows, such as en or german")
-    return language
 
 
 class Generate(HfHandler):
     """Continue, answer, translate or summarise a text, with the model's own generation settings."""
 
     options = ("chat", "do_sample", "max_new_tokens", "num_beams", "prompt")
+    other_suffixes = (".txt", ".md", ".npz")
 
     def set_up(self, options: Options) -> None:
         tokenizer, defaults = self.reader.tokenizer, self.model.generation_config
@@ -134,10 +56,13 @@ class Generate(HfHandler):
         """Padding for generation is on the left, and the library counts positions from the mask."""
         return True
 
+    def as_given(self, text: str) -> str:
+        """A file's last line feed is not part of the text, and would be continued as a new paragraph."""
+        return self.prompt + text.removesuffix("\n")
+
     def load(self, item: Any) -> Loaded:
         text, name = self.reader.read(item)
-        # A file's last line feed is not part of the text, and would be continued as a new paragraph.
-        text = self.prompt + text.removesuffix("\n")
+        text = self.as_given(text)
         loaded: Loaded = self.reader.encode(text, name, special_tokens=not self.chat)
         if not self.chat:
             return loaded
@@ -153,7 +78,10 @@ class Generate(HfHandler):
         tokens = self.model.generate(inputs["input_ids"], attention_mask=inputs["attention_mask"], **self.settings)
         new = tokens[:, inputs["input_ids"].shape[1] :] if self.is_decoder_only else tokens
         self.counts["cut_off"] += self._count_cut_off(new if self.is_decoder_only else new[:, 1:])
-        return [{"generated_text": text} for text in self.reader.tokenizer.batch_decode(new, skip_special_tokens=True)]
+        texts = self.reader.tokenizer.batch_decode(new, skip_special_tokens=True)
+        return (
+            list(texts) if extension_of(self.suffix) in ("txt", "md") else [{"generated_text": text} for text in texts]
+        )
 
     def _count_cut_off(self, answers: torch.Tensor) -> int:
         """An answer of the full length with no end token was stopped. BART is made to end with one, at the limit."""
@@ -179,7 +107,7 @@ class TextPipeline(HfHandler):
         tokenizer.padding_side = "right"  # as `ignores_padding` tests it
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
-        self.pipe = _pipeline(self.pipeline, self.model, tokenizer=tokenizer)
+        self.pipe = make_pipeline(self.pipeline, self.model, tokenizer=tokenizer)
 
     def run(self, batch: list[Loaded]) -> list[Any]:
         size = len(batch) if self.reader.pads else 1  # zero-shot's hypotheses differ in length even if texts do not
@@ -219,6 +147,7 @@ class FillMask(TextPipeline):
 class ZeroShot(TextPipeline):
     pipeline = "zero-shot-classification"
     options = ("candidate_labels", "hypothesis_template", "multi_label")
+    other_suffixes = (".npz",)
 
     def set_up(self, options: Options) -> None:
         super().set_up(options)

@@ -10,8 +10,9 @@ from shardrun.errors import UsageError, suggest
 from shardrun.models.hf.files import read_json
 from shardrun.models.hf.handlers import EmbedImage, EmbedText, HfClassify, HfDetect, HfHandler, HfSegment
 from shardrun.models.hf.inputs import AudioReader, HfImageReader, InputReader, TextReader
-from shardrun.models.hf.pipelines import FillMask, Generate, TagTokens, Transcribe, ZeroShot
+from shardrun.models.hf.pipelines import FillMask, Generate, TagTokens, ZeroShot
 from shardrun.models.hf.pooling import declared_steps
+from shardrun.models.hf.speech import Transcribe
 
 
 @dataclass(frozen=True)

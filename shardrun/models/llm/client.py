@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import urllib.request
 from typing import Any
 
 import aiohttp
@@ -12,6 +11,7 @@ from shardrun._version import __version__
 from shardrun.errors import DroppedError, ServerError, UnavailableError, UsageError
 from shardrun.models.llm.refusals import error_for
 from shardrun.storage import redact, scrub
+from shardrun.util.http import proxy_for
 
 _CONNECT_WITHIN = 30.0
 _IDLE_FOR = 2.0
@@ -30,7 +30,7 @@ class EngineClient:
         self._given, self._key = address, key
         self._base, self._query = url.with_path(path), url.query
         self._urls: dict[str, URL] = {}
-        self._proxy = _proxy_for(url)
+        self._proxy = proxy_for(url.scheme, url.host or "")
         self._has_connected = False
         headers = {"Content-Type": "application/json", "User-Agent": f"shardrun/{__version__}"}
         self._session = aiohttp.ClientSession(
@@ -98,11 +98,3 @@ def _json_object(data: bytes) -> dict[str, Any] | None:
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
-
-
-def _proxy_for(url: URL) -> str | None:
-    """Asked once. aiohttp's `trust_env` would ask in a thread for each request, and send loopback to the proxy too."""
-    if url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host or ""):
-        return None
-    proxy = urllib.request.getproxies().get(url.scheme)
-    return proxy and (proxy if "://" in proxy else f"http://{proxy}")

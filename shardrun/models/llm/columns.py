@@ -8,10 +8,10 @@ from shardrun.inputs.split import tables
 from shardrun.models.llm.options import LlmOptions
 
 
-def check_columns(options: LlmOptions, file: BinaryIO, name: str, table: tables.Table) -> None:
+def check_columns(options: LlmOptions, file: BinaryIO, name: str, table: tables.Table, has_files: bool = False) -> None:
     if not table.rows:
         return
-    for column in options.names:
+    for column in (each for each in options.names if not (has_files and each == "text")):
         try:
             if table.format == "jsonl":
                 tables.require_keys(file, name, table, [column], of_plain_values="text")
@@ -25,7 +25,7 @@ def check_columns(options: LlmOptions, file: BinaryIO, name: str, table: tables.
         is_named: Collection[str] = options.names or options.prompt.also_named(columns)
     else:
         is_named = {"custom_id", "body"}.intersection(columns) if table.format == "jsonl" else ()
-    if len(columns) > 1 and not is_named:
+    if len(columns) > 1 and not (is_named or has_files):
         listed = ", ".join(f"{{{column}}}" for column in columns[:40])
         raise UsageError(f"Say in -o prompt which columns of {name} the model is to see.\nIt has {listed}.")
 

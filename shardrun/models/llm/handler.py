@@ -37,6 +37,7 @@ class LlmHandler(ServedModel):
             self._parser = AnswerParser(options.schema)
         self._route = CHAT
         self._has_answered = self._sees_images = False
+        self._checking_sight = asyncio.Lock()
         self._trials: dict[str, asyncio.Task[dict[str, Any]]] = {}
 
     def identify(self, row: Any) -> dict[str, Any]:
@@ -49,7 +50,7 @@ class LlmHandler(ServedModel):
         try:
             reply = await self._ask(request)
             if request.has_image and not self._sees_images:
-                await self._check_that_it_saw(reply)
+                await self._check_that_it_saw(request, reply)
         except UsageError as error:
             raise self._for_the_job(error) from None
         self._has_answered, self._route = True, request.route
@@ -110,17 +111,15 @@ class LlmHandler(ServedModel):
             return error
         return AccessError(f"{error}\nNothing was blamed. Once that is fixed, the same command continues the job.")
 
-    async def _check_that_it_saw(self, reply: dict[str, Any]) -> None:
+    async def _check_that_it_saw(self, request: EngineRequest, reply: dict[str, Any]) -> None:
         """`transformers serve`, known by its name for the model, drops a text model's images and invents an answer."""
         if str(reply.get("model")).endswith("@main") and (tokens := _usage_of(reply)["prompt_tokens"]):
-            if "image" not in self._trials:
-                self._trials["image"] = asyncio.create_task(self._client.post(*self._requests.without_image()[:2]))
-            try:
-                blind = await asyncio.shield(self._trials["image"])
-            except BaseException:
-                self._trials.pop("image", None)
-                raise
-            if _usage_of(blind)["prompt_tokens"] == tokens:
+            async with self._checking_sight:
+                if self._sees_images:
+                    return
+                blind = await self._client.post(*self._requests.without_image(request)[:2])
+                self._sees_images = _usage_of(blind)["prompt_tokens"] != tokens
+            if not self._sees_images:
                 raise UsageError("This model takes no images: the engine leaves them out. Use a vision-language model.")
         self._sees_images = True
 

@@ -6,6 +6,7 @@ import io
 from PIL import Image
 
 from shardrun.inputs.decode.images import orientation_of, read_image
+from shardrun.inputs.items import DecodedItem
 from shardrun.item import Item
 
 _LOSSY = ("JPEG", "MPO", "HEIF", "AVIF", "WEBP")
@@ -13,11 +14,14 @@ _LOSSY = ("JPEG", "MPO", "HEIF", "AVIF", "WEBP")
 
 def data_url(item: Item, longest_side: int | None, max_pixels: int) -> str:
     """A sound, upright RGB JPEG or PNG goes as it is. Anything else is encoded anew, as JPEG only if it was lossy."""
-    data = item.read_bytes()
-    file = io.BytesIO(data)
-    file.name = item.name
-    image = read_image(file, max_pixels=max_pixels, at_least=longest_side)
-    kind, is_plain = _as_stored(data, image.size)
+    if isinstance(item, DecodedItem):  # a page has fine print, which JPEG would blur
+        data, image, is_plain = b"", read_image(item, max_pixels=max_pixels), False
+        kind = "JPEG" if "frame" in (item.part or ()) else "PNG"
+    else:
+        file = io.BytesIO(data := item.read_bytes())
+        file.name = item.name
+        image = read_image(file, max_pixels=max_pixels, at_least=longest_side)
+        kind, is_plain = _as_stored(data, image.size)
     if longest_side and max(image.size) > longest_side:
         image.thumbnail((longest_side, longest_side), Image.Resampling.LANCZOS)
         is_plain = False

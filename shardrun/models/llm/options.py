@@ -16,7 +16,7 @@ from shardrun.models.spec import ModelSpec, Outline
 
 _TEMPLATES = ("prompt", "system")
 _KNOWN = (*_TEMPLATES, "schema", "max_tokens", "temperature", "seed", "body", "encoding", "size", "max_pixels")
-_TEXT_GLOBS = ("*.txt", "*.md")
+TEXT_FILES = ("*.txt", "*.md")
 _SET_HERE = {
     "messages": "give -o prompt and -o system",
     "model": "give --model llm:NAME",
@@ -54,9 +54,9 @@ class LlmOptions:
         """Of every request, beside its messages."""
 
 
-def prepare(spec: ModelSpec, reads_tables: bool) -> ModelSpec:
+def prepare(spec: ModelSpec, has_rows: bool, rows_give_files: bool) -> ModelSpec:
     """Put the files' contents in place of their names, so that the manifest and every worker have the same."""
-    if not all(map(importlib.util.find_spec, ("aiohttp", "jsonschema"))):
+    if not importlib.util.find_spec("jsonschema"):
         raise missing_extra(f"llm:{spec.target}", "llm")
     if spec.task:
         raise UsageError("--task does not go with llm:. The prompt says what is to be done.")
@@ -75,17 +75,17 @@ def prepare(spec: ModelSpec, reads_tables: bool) -> ModelSpec:
         check_schema(options.schema)
     if options.encoding:
         lookup_encoding(options.encoding, "-o encoding")
-    if reads_tables:
+    if has_rows and not rows_give_files:
         given.refuse(["size", "max_pixels"], "is for images")
-    elif unknown := [name for name in options.names if name != "text"]:
+    if unknown := [name for name in options.names if name != "text" and not has_rows]:
         raise UsageError(
             f"The prompt has {{{unknown[0]}}}, but a file has only {{text}}.\n"
             f"For a table's columns, add --split ROWS. For the braces themselves, write {{{{{unknown[0]}}}}}."
         )
-    takes_images = options.prompt is not None and not options.names
+    takes_images = options.prompt is not None and "text" not in options.names
     hint = "To give it text files, put {text} in the prompt." if takes_images else "For images, leave out {text}."
     hint = hint if options.prompt else "For images, give -o prompt."
-    outline = Outline(".json", (".json", ".txt", ".md"), IMAGE_GLOBS if takes_images else _TEXT_GLOBS, hint)
+    outline = Outline(".json", (".json", ".txt", ".md"), IMAGE_GLOBS if takes_images else TEXT_FILES, hint)
     return replace(spec, options=values, outline=outline)
 
 

@@ -1,15 +1,12 @@
 """Whose fault an engine's error reply is, by its status and its words."""
 
-import contextlib
 import json
-import math
 import re
-import time
 from collections.abc import Mapping
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 from shardrun.errors import DroppedError, ItemError, ServerError, ShardrunError, UnavailableError, UsageError
+from shardrun.util.http import retry_after
 
 _BUSY, _DROPPED = (409, 429, 503, 529), (408, 502, 504)
 _TOO_LONG = re.compile(
@@ -40,9 +37,9 @@ def error_for(status: int, headers: Mapping[str, str], text: str) -> ShardrunErr
     if status == 413 or (status < 500 and _TOO_LONG.search(words)):
         return ItemError(f"The prompt is too long for the engine. {said}")
     if status in _DROPPED:
-        return DroppedError(f"The engine gave no answer ({said[:-1]}).", _retry_after(headers))
+        return DroppedError(f"The engine gave no answer ({said[:-1]}).", retry_after(headers))
     if status in _BUSY:
-        return UnavailableError(f"The engine is busy or away ({said[:-1]}).", _retry_after(headers))
+        return UnavailableError(f"The engine is busy or away ({said[:-1]}).", retry_after(headers))
     if status >= 500 and status != 501:
         return ServerError(f"The engine failed. {said}")
     return RejectedRequestError(f"The engine refuses the request. {said}")
@@ -58,13 +55,3 @@ def _kind_and_words(text: str) -> tuple[Any, str]:
     if not isinstance(error, dict):
         return None, " ".join(str(error).split())
     return error.get("type"), " ".join(str(error.get("message") or error.get("detail") or error).split())
-
-
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    for name, unit in (("Retry-After-Ms", 0.001), ("Retry-After", 1.0)):
-        with contextlib.suppress(KeyError, ValueError):
-            if math.isfinite(seconds := float(headers[name]) * unit):
-                return seconds
-    with contextlib.suppress(KeyError, ValueError):
-        return parsedate_to_datetime(headers["Retry-After"]).timestamp() - time.time()
-    return None

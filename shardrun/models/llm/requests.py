@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from shardrun.errors import ItemError
 from shardrun.inputs.decode.images import IMAGE_GLOBS
-from shardrun.inputs.decode.text import decode_text
+from shardrun.inputs.decode.text import read_text
 from shardrun.inputs.globs import Globs
+from shardrun.inputs.split.tables.columns import normalised
 from shardrun.item import Item
-from shardrun.models.llm.options import LlmOptions
+from shardrun.models.llm.options import TEXT_FILES, LlmOptions
 from shardrun.models.llm.template import cell_text
 from shardrun.util.logs import log
 
@@ -39,6 +40,7 @@ class RequestMaker:
         self._options = options
         self._templates = [each for each in (options.system, options.prompt) if each]
         self._is_image = Globs(IMAGE_GLOBS).match
+        self._is_text = Globs(TEXT_FILES).match
 
     def is_batch_row(self, row: Any) -> bool:
         return not self._options.prompt and isinstance(row, dict) and "custom_id" in row
@@ -46,17 +48,36 @@ class RequestMaker:
     def for_item(self, item: Any) -> EngineRequest:
         if self.is_batch_row(item) and "body" in item:
             return self._from_batch(item)
-        if isinstance(item, Item) and not self._options.names and self._is_image(item.name):
-            return self._about_image(item)
         if isinstance(item, Item):
-            text = decode_text(item.read_bytes(), item.name, self._options.encoding, "pass -o encoding=NAME")
-            item = text.removesuffix("\n")
+            row = item.row if isinstance(item.row, Mapping) else {}
+            if self._is_about_an_image(item, row):
+                return self._about_image(item, self._cells(row))
+            text = read_text(item, encoding=self._options.encoding).removesuffix("\n")
+            if "text" not in self._options.names or self._has_text_column(row):
+                return self._about_text(self._cells(row), {"text": text})
+            item = {**row, "text": text}
         row = item if isinstance(item, Mapping) else {"text": item}
-        cells = {name: text for template in self._templates for name, text in template.cells(row).items()}
+        cells = self._cells(row)
+        return self._about_text(cells, None if cells and self._options.prompt else row)
+
+    def _cells(self, row: Mapping[str, Any]) -> dict[str, str]:
+        return {name: text for template in self._templates for name, text in template.cells(row).items()}
+
+    def _has_text_column(self, row: Mapping[str, Any]) -> bool:
+        return "text" in map(normalised, row)
+
+    def _is_about_an_image(self, item: Item, row: Mapping[str, Any]) -> bool:
+        """{text} asks for the file's text, unless a column has that name. A page or a URL has no type to go by."""
+        if "text" in self._options.names and not self._has_text_column(row):
+            return False
+        has_no_type = item.part is not None or (item.row is not None and not self._is_text(item.name))
+        return bool(self._options.prompt) if has_no_type else self._is_image(item.name)
+
+    def _about_text(self, cells: dict[str, str], unplaced: Mapping[str, Any] | None) -> EngineRequest:
         prompt = [self._options.prompt.fill(cells)] if self._options.prompt else []
-        if not (cells and prompt):  # nothing says where the text goes, so it comes last
-            name, text = self._only_cell(row)
-            cells, prompt = cells | {name: text}, [*prompt, text]
+        if unplaced is not None:  # nothing says where the text goes, so it comes last
+            name, text = self._only_cell(unplaced)
+            cells, prompt = {name: text} | cells, [*prompt, text]
         if empty := [name for name, text in cells.items() if not text.strip()]:
             if len(empty) == len(cells):
                 raise ItemError(f"There is no text to send: {{{empty[0]}}} is empty.")
@@ -70,9 +91,10 @@ class RequestMaker:
             body["messages"] = [{"role": "user", "content": f"{_TRIAL} Use JSON."}]
         return EngineRequest(route, _as_bytes(body))
 
-    def without_image(self) -> EngineRequest:
-        request = self._chat({}, self._options.prompt.fill({}) if self._options.prompt else "")
-        return request._replace(body=_as_bytes(json.loads(request.body) | {"max_tokens": 1}))
+    def without_image(self, request: EngineRequest) -> EngineRequest:
+        body = json.loads(request.body)
+        body["messages"][-1]["content"] = "".join(part.get("text", "") for part in body["messages"][-1]["content"])
+        return EngineRequest(CHAT, _as_bytes(body | {"max_tokens": 1}))
 
     def _only_cell(self, row: Mapping[str, Any]) -> tuple[str, str]:
         if not self._options.prompt and ("custom_id" in row or isinstance(row.get("body"), dict)):
@@ -82,12 +104,12 @@ class RequestMaker:
         ((name, value),) = row.items()
         return name, cell_text(value, name)
 
-    def _about_image(self, item: Item) -> EngineRequest:
+    def _about_image(self, item: Item, cells: Mapping[str, str]) -> EngineRequest:
         from shardrun.models.llm.images import data_url
 
         image = {"url": data_url(item, self._options.size, self._options.max_pixels)}
-        words = [{"type": "text", "text": self._options.prompt.fill({})}] if self._options.prompt else []
-        return self._chat({}, [{"type": "image_url", "image_url": image}, *words])._replace(has_image=True)
+        words = [{"type": "text", "text": self._options.prompt.fill(cells)}] if self._options.prompt else []
+        return self._chat(cells, [{"type": "image_url", "image_url": image}, *words])._replace(has_image=True)
 
     def _chat(self, cells: Mapping[str, str], content: object) -> EngineRequest:
         messages = [*self._system(cells), {"role": "user", "content": content}]

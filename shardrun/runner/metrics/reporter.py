@@ -31,9 +31,9 @@ class Reporter:
         settings: Settings,
         task: dict[str, Any],
         show: Callable[[Progress], None],
-        rows: RowCounter | None,
     ) -> None:
-        self._rows = rows
+        self.rows: RowCounter | None = None
+        """Set once the job is known to have pieces."""
         self._beat = beat
         self._tickets = tickets
         self._supervisor = supervisor
@@ -75,7 +75,7 @@ class Reporter:
         rate = self._beat.items_per_second + job_state.others.items_per_second
         activity = "loading" if loading else self._beat.state
         counts = (job_state.total, *estimate(job_state, self._tickets))
-        rows = self._rows.estimate(job_state) if self._rows else None
+        rows = self.rows.estimate(job_state) if self.rows else None
         rows_rate = self._beat.rows_per_second + job_state.others.rows_per_second
         self._show(Progress(*counts, job_state.scanning, 1 + job_state.others.runners, rate, activity, rows, rows_rate))
 
@@ -85,7 +85,7 @@ class Reporter:
         """A run that ends in a hurry has no `census`."""
         self.count()
         tickets, workers = self._tickets, max(1, len(self._supervisor.slots))
-        rows = (self._rows.of(census) if census else self._rows.estimate(job_state)) if self._rows else None
+        rows = (self.rows.of(census) if census else self.rows.estimate(job_state)) if self.rows else None
         return Summary(
             job_state.total,
             *estimate(job_state, tickets),
@@ -139,7 +139,7 @@ class Reporter:
             self._hardware.cpus,
             max((slot.loaders for slot in slots), default=1),
             not self._settings.no_fsync,
-            can_pack(self._settings),
+            can_pack(self._settings) and not self._tickets.pieces,
             self._meter.utilisation,
             self._meter.throttled,
             bool(model and model.offers_fp16),

@@ -6,8 +6,10 @@ import time
 from collections.abc import Callable, Mapping
 
 from shardrun.errors import ShardrunError
+from shardrun.job.output_kinds import piece_outputs_of
 from shardrun.job.pieces.checkpoints import Tally
 from shardrun.job.pieces.counting import Census, count_rows
+from shardrun.job.protocol.manifest import Manifest
 from shardrun.runner.events import JobState
 from shardrun.runner.metrics.peer_stats import PeerStats
 from shardrun.runner.piece_tracker import PieceTracker
@@ -23,9 +25,13 @@ class RowCounter:
     """For the runner's loop. The counting is done in a thread."""
 
     def __init__(
-        self, storage: RetryingStorage, unit: str, sizes: Callable[[], Mapping[str, int | None]], own: PieceTracker
+        self,
+        storage: RetryingStorage,
+        manifest: Manifest,
+        sizes: Callable[[], Mapping[str, int | None]],
+        own: PieceTracker,
     ) -> None:
-        self._unit = unit
+        self._manifest = manifest
         self._storage = storage
         self._sizes = sizes
         self._own = own
@@ -51,10 +57,13 @@ class RowCounter:
         failed = self._failed + job.others.rows_failed - self._others_then.rows_failed
         if self._total is not None:
             done = min(done, self._total - (failed := min(failed, self._total)))
-        return RowCounts(self._unit, self._total, done, failed)
+        return RowCounts(self._manifest.unit, self._total, done, failed, self._manifest.claimed_unit)
 
     def of(self, census: Census) -> RowCounts:
-        return RowCounts(self._unit, census.total, census.done, census.failed)
+        return RowCounts(self._manifest.unit, census.total, census.done, census.failed, self._manifest.claimed_unit)
+
+    def count(self, sizes: Mapping[str, int | None], fresh: bool = False, sweep: bool = False) -> Census:
+        return count_rows(self._storage, piece_outputs_of(self._storage, self._manifest), sizes, fresh, sweep)
 
     def _is_further(self, piece: str, tally: Tally) -> bool:
         """OUT lags behind what our own workers have told us."""
@@ -69,5 +78,5 @@ class RowCounter:
     def _count(self, crowd: float) -> None:
         started = time.monotonic()
         with contextlib.suppress(ShardrunError):  # the claimer meets the same fault, and says so
-            self._census = count_rows(self._storage, self._sizes())
+            self._census = self.count(self._sizes())
         self._due = time.monotonic() + crowd * max(_SHORTEST_PAUSE, (time.monotonic() - started) / _SHARE_OF_TIME)

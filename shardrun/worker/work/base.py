@@ -26,6 +26,7 @@ from shardrun.worker.messages import Outcome, PartsDone, Resumed, Ticket, Worker
 
 if TYPE_CHECKING:
     from shardrun.job.pieces.plans import Plans
+    from shardrun.worker.splitters import Splitters
 
 MOST_CHANGES = 3
 """How often a ticket is put off because its input changed while it was read."""
@@ -39,6 +40,8 @@ class Context:
     storage: RetryingStorage
     outputs: Outputs
     journal: Callable[[PartsDone | Resumed], None] = lambda _: None
+    splitters: "Splitters | None" = None
+    """Set if the job has pieces."""
     seconds: dict[str, float] = field(default_factory=dict)
     good_line: dict[str, Any] = field(default_factory=dict)
     """Any line of a piece that held a result, to give a piece of nothing but errors the same columns."""
@@ -84,6 +87,8 @@ class Entry:
     """Its place in a piece."""
     value: Any = None
     """What `load` returned, and later what `predict` did."""
+    nbytes: int = 0
+    """What its subject holds in memory, as a video's frame does."""
     shape: Hashable = None
     single: bool = False
     """It was in a batch that failed, so it gets one to itself."""
@@ -173,7 +178,7 @@ class StoredItem(Item):
     @property
     def out(self) -> Path:
         if self._make_out is None:
-            raise ItemError("item.out cannot be used with --pack, where many items share an output. Return the result.")
+            raise ItemError("item.out cannot be used where many results share an output. Return the result.")
         return self._make_out()
 
     def open(self) -> BinaryIO:

@@ -13,6 +13,7 @@ from shardrun.errors import ItemError
 from shardrun.formats.encode import encode
 from shardrun.inputs.globs import Globs
 from shardrun.job.protocol import layout
+from shardrun.models.user.command import CommandError
 from shardrun.storage import FAULTS
 from shardrun.worker.messages import Done, Failed, Outcome, Returned, Ticket
 from shardrun.worker.work.base import MOST_CHANGES, Context, Entry, StoredItem, Work
@@ -71,6 +72,8 @@ class FileWork(Work):
             return 0.0
         context, result, started = self.context, entry.value, time.monotonic()
         written = self._path is not None and os.path.lexists(self._path)
+        if isinstance(result, CommandError):  # under --debug, where no predictor has looked at it
+            raise result
         if written and (result is None or (isinstance(result, Path) and result == self._path)):
             self._size = self._check_written()
         elif context.has_own_save:

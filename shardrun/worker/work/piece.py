@@ -3,17 +3,18 @@
 import contextlib
 import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from shardrun.errors import ItemError, StorageError, UsageError
+from shardrun.errors import ItemError, StorageError, UnprovenError, UsageError
 from shardrun.formats import column_types
-from shardrun.formats.checkpoint_file import Seen
+from shardrun.formats.checkpoint_file import Seen, encode_line
 from shardrun.formats.piece_file import Line
-from shardrun.inputs.split.packs import MemberItem
-from shardrun.inputs.split.splitter import Part, Splitter
+from shardrun.inputs.items import HeldItem
+from shardrun.inputs.split.splitter import Part
 from shardrun.item import Item
 from shardrun.job.pieces.checkpoints import SavedLines, Tally
 from shardrun.job.pieces.outputs import PieceOutputs
@@ -21,10 +22,12 @@ from shardrun.job.protocol.failures import Failure
 from shardrun.models.base import BuiltIn
 from shardrun.worker.messages import Done, Failed, Outcome, PartsDone, Resumed, Returned, Ticket
 from shardrun.worker.tracebacks import failure_of
-from shardrun.worker.work.base import MOST_CHANGES, Context, Entry, StoredItem, Work, spare_folder
+from shardrun.worker.work.base import MOST_CHANGES, Context, Entry, StoredItem, Work
 from shardrun.worker.work.piece_lines import PieceLines
 
 _ARRAY_SUFFIXES = (".npy", ".npz", ".parquet")
+_AS_MANY_AS_TELL = 8
+"""Failed rows that make the failure policy look for a success before it records any."""
 
 
 class PieceWork(Work):
@@ -38,7 +41,11 @@ class PieceWork(Work):
         super().__init__(context, ticket)
         assert isinstance(context.outputs, PieceOutputs)
         self._outputs = context.outputs
-        self._splitter: Splitter = ticket.piece.splitter
+        assert context.splitters
+        self._make_ready = context.splitters.make_ready
+        self._splitter = context.splitters.complete(ticket.piece.splitter)
+        self._output: str = ticket.claim.output if context.settings.has_plans else ticket.piece.place
+        self._plan: str = ticket.piece.plan
         self.size = self._splitter.size
         self._parts: Iterator[tuple[int, Part]] | None = None
         self._upcoming: tuple[int, Part] | None = None
@@ -46,7 +53,9 @@ class PieceWork(Work):
         self._retried: set[int] = set()
         self._starts: dict[int, Line] = {}
         self._signatures: dict[int, tuple[int, float] | None] = {}
-        self._lines = PieceLines()
+        self._cut_files: dict[str, tuple[int, float] | None] = {}
+        self._lines = PieceLines(is_bounded=self.size is not None)
+        self._unproven: dict[int, Failure | None] = {}
         self._unconfirmed: deque[tuple[bytes, Line]] = deque()
         self._lock = threading.Lock()
         self._unfinished = 1
@@ -57,13 +66,17 @@ class PieceWork(Work):
 
     def prepare(self) -> None:
         if self._parts is None:
-            self._parts = self._one_that_passed() if self.ticket.canary else self._parts_left(self._saved())
+            try:
+                self._parts = self._one_that_passed() if self.ticket.canary else self._parts_left(self._saved())
+            except (ItemError, OSError) as error:
+                self._parts = iter(())
+                self._fail(error)
         self.is_prepared = not self._is_resumed
         if self._is_resumed:
             self._upcoming = self._read_part()
 
     def _saved(self) -> SavedLines:
-        saved = self._outputs.checkpoints.read(self.ticket.claim.output, self.ticket.piece.plan)
+        saved = self._outputs.checkpoints.read(self._output, self._plan)
         saved.add(self.ticket.unsaved)
         for part, seen in saved.seen.items():
             if not _has_changed(StoredItem(saved.lines[part]["item"], self.context), seen):
@@ -76,20 +89,39 @@ class PieceWork(Work):
 
     def _parts_left(self, saved: SavedLines) -> Iterator[tuple[int, Part]]:
         lines, self._retried, self._is_resumed = self._lines, saved.retried, bool(saved.lines)
-        if saved.lines or saved.checkpoints:
-            lines.restore(saved.lines)
-            errors = tuple(self._splitter.describe_error(line) for _, line in sorted(lines.errors.items()))
-            tally = Tally().plus(len(lines) - len(errors), errors)
-            self.context.journal(Resumed(self.ticket.id, tally, saved.checkpoints))
+        if saved.lines or saved.checkpoints or self._plan != self.ticket.piece.plan:
+            errors = tuple(self._splitter.describe_error(line) for line in saved.lines.values() if "error" in line)
+            tally = Tally().plus(len(saved.lines) - len(errors), errors)
+            self.context.journal(Resumed(self.ticket.id, tally, saved.checkpoints, self._plan))
+        if not self._splitter.has_fixed_numbers:
+            return self._unsaved_by_key(saved)
+        for part, line in saved.lines.items():
+            lines.restore(part, line)
         start = next(part for part in itertools.count() if part not in lines)
         return ((part, each) for part, each in self._parts_from(start) if part not in lines)
 
+    def _unsaved_by_key(self, saved: SavedLines) -> Iterator[tuple[int, Part]]:
+        """A file that failed before may have many parts now, and then every later part has another number."""
+        numbers = {self._splitter.key_of(line): part for part, line in saved.lines.items()}
+        for part, each in self._parts_from(0):
+            if (number := numbers.get(self._splitter.key_of(each.line))) is None:
+                yield part, each
+                continue
+            self._lines.restore(part, line := saved.lines[number])
+            if number != part:  # its old record is about to be replaced
+                self.context.journal(PartsDone(self.ticket.id, encode_line(part, line, saved.seen.get(number))[0], 0))
+
     def _parts_from(self, start: int) -> Iterator[tuple[int, Part]]:
-        context = self.context
-        return enumerate(self._splitter.parts(context.source.storage, lambda at: StoredItem(at, context), start), start)
+        return enumerate(self._splitter.parts(self.context.source.storage, self._stored, start), start)
+
+    def _stored(self, name: str) -> StoredItem:
+        item = StoredItem(name, self.context)
+        if self.size is None and self.context.settings.pack:  # it is about to be cut
+            self._cut_files[name] = item.signature()
+        return item
 
     def _one_that_passed(self) -> Iterator[tuple[int, Part]]:
-        file = self._outputs.file_of(self.ticket.claim.output)
+        file = self._outputs.file_of(self._output)
         lines = enumerate(self._outputs.lines(file)) if file else self._saved().lines.items()
         if (start := next((part for part, line in lines if "error" not in line), None)) is not None:
             yield from itertools.islice(self._parts_from(start), 1)
@@ -99,11 +131,15 @@ class PieceWork(Work):
         try:
             return next(self._parts, None)
         except Exception as error:
-            self.context.source.require_present()
-            if isinstance(error, UsageError | StorageError):
-                raise
-            self._unreadable = failure_of(error, self.ticket.claim.item, "load")
+            self._fail(error)
             return None
+
+    def _fail(self, error: Exception) -> None:
+        """As a whole, unless the fault is the job's or the storage's."""
+        self.context.source.require_present()
+        if isinstance(error, UsageError | StorageError):
+            raise error
+        self._unreadable = failure_of(error, self.ticket.claim.item, "load")
 
     def next(self) -> Entry:
         if (found := self._upcoming if self._is_resumed else self._read_part()) is None:
@@ -114,6 +150,8 @@ class PieceWork(Work):
         if isinstance(handler := self.context.handler, BuiltIn):
             self._starts[part] |= handler.identify(subject)
         entry = Entry(self, self._splitter.name_of(self._starts[part]), subject, part)
+        if isinstance(subject, UnprovenError):
+            self._unproven[part] = None
         entry.alone = entry.single = part < self.ticket.singly
         with self._lock:
             self._unfinished += 1
@@ -125,8 +163,11 @@ class PieceWork(Work):
         subject = entry.subject
         if isinstance(subject, StoredItem):
             self._signatures[entry.part] = subject.signature()
-        elif isinstance(subject, MemberItem):
-            subject.spare = spare_folder(self.context.config.runner)
+        elif isinstance(subject, HeldItem):
+            self._make_ready(subject)
+            entry.nbytes = subject.nbytes
+            if self._cut_files:
+                self._signatures[entry.part] = self._cut_files.get(self._starts[entry.part]["item"])
         if isinstance(subject, Item):
             return self.context.handler.load(subject)
         row = dict(subject) if isinstance(subject, dict) else subject  # the handler may change it, and then fail
@@ -135,6 +176,8 @@ class PieceWork(Work):
     def undo(self, entry: Entry, error: BaseException) -> bool:
         if isinstance(entry.subject, StoredItem):
             self.context.source.require_present(unless_found=entry.name)
+        elif isinstance(error, UnprovenError):
+            self._unproven[entry.part] = None
         return True
 
     def keep(self, entries: list[Entry]) -> None:
@@ -144,6 +187,9 @@ class PieceWork(Work):
                 records.append(self._add_result(entry))
             except Exception:  # `finish` will meet it again, and then it counts as that part's failure
                 continue
+            if entry.nbytes:  # a frame need not wait for a saver
+                entry.subject.forget()
+                entry.subject = None
         if records and not self.ticket.canary:
             confirmed = [self._unconfirmed.popleft() for _ in range(len(self._unconfirmed))]
             errors = tuple(self._splitter.describe_error(line) for _, line in confirmed)
@@ -153,6 +199,9 @@ class PieceWork(Work):
     def give_up(self, entry: Entry, failure: Failure) -> None:
         super().give_up(entry, failure)
         part, line = entry.part, self._starts[entry.part] | {"error": failure.error}
+        if part in self._unproven and not self.ticket.lenient and part not in self._retried:
+            self._unproven[part] = failure
+            return
         record = self._lines.add_error(part, line, self._signatures.get(part))
         if self.ticket.lenient or part in self._retried:
             self.context.journal(PartsDone(self.ticket.id, record, 0, (self._splitter.describe_error(line),)))
@@ -181,15 +230,18 @@ class PieceWork(Work):
             if part not in self._lines:
                 self._add_result(entry)
             self._began = max(self._began, entry.began)
-        del self._starts[part]
-        subject, entry.subject = entry.subject, None
-        if (before := self._signatures.pop(part, None)) and _has_changed(subject, before):
+        start, subject, entry.subject = self._starts.pop(part), entry.subject, None
+        if (before := self._signatures.pop(part, None)) and _has_changed(
+            StoredItem(start["item"], self.context), before
+        ):
             self._changed = before
-        if isinstance(subject, StoredItem | MemberItem):
+        if isinstance(subject, StoredItem | HeldItem):
             subject.forget()
 
     def _conclude(self) -> Outcome:
         ticket, first = self.ticket, self._first_failed
+        if unproven := next(filter(None, self._unproven.values()), None):
+            return Failed(ticket.id, replace(unproven, item=ticket.claim.item), time.monotonic(), _AS_MANY_AS_TELL)
         if ticket.canary and not self._lines:
             return Returned(ticket.id)
         if self._unreadable:
@@ -203,9 +255,10 @@ class PieceWork(Work):
             return Done(ticket.id, self._began)
         return self._publish()
 
-    def _publish(self) -> Done:
+    def _publish(self) -> Outcome:
         context, claim, lines, splitter = self.context, self.ticket.claim, self._lines, self._splitter
-        context.plans.require_current(self.ticket.piece)
+        if context.settings.has_plans:
+            context.plans.require_current(self.ticket.piece)
         if not context.good_line:
             context.good_line.update(lines.first_result())
         extension = self._outputs.agree_on_format(self._suitable_format())
@@ -213,11 +266,16 @@ class PieceWork(Work):
         if splitter.size is None:
             self._outputs.notes.write_size(claim.output, len(lines))
         errors = [line for _, line in sorted(lines.errors.items())]
-        self._outputs.publish_piece(claim, data, errors, splitter.describe_error)
+        made_from = "" if context.settings.has_plans else self._plan
+        try:
+            size = self._outputs.publish_piece(claim, data, errors, splitter.describe_error, made_from)
+        except OSError:
+            error = "The name of its output is too long for the filesystem. Rename it, or use --drop-extension."
+            return Failed(self.ticket.id, Failure(claim.item, error, "save"), 0.0)
         if self._unconfirmed:
             last = tuple(splitter.describe_error(line) for _, line in self._unconfirmed)
             context.journal(PartsDone(self.ticket.id, b"", 0, last))
-        return Done(self.ticket.id, self._began, len(data), len(errors))
+        return Done(self.ticket.id, self._began, size, len(errors))
 
     def _suitable_format(self) -> str:
         if self.context.settings.suffix in (".json", ".jsonl"):

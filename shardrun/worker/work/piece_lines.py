@@ -1,23 +1,31 @@
 """The finished lines of one piece, from which its file is made. One odd value costs only its own line."""
 
 import contextlib
-import json
+import math
+import tempfile
 from collections.abc import Iterator
+from typing import IO
 
+from shardrun.errors import StorageError
 from shardrun.formats import piece_file
 from shardrun.formats.checkpoint_file import Seen, encode_line
 from shardrun.formats.encode import to_json
-from shardrun.formats.piece_file import Line, Types
+from shardrun.formats.line_store import MOST_HELD, LineStore
+from shardrun.formats.piece_file import Line, Types, storable
+from shardrun.util.nbytes import bytes_in
 from shardrun.worker.tracebacks import summary
+
+_LEAST_LINE = 2000
+"""The bytes that Python needs for a line, beside its arrays and texts."""
 
 
 class PieceLines:
     """Threads may add lines at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_bounded: bool) -> None:
+        """`is_bounded` says that the user has chosen the piece's size, so that it may stay in memory."""
         self.errors: dict[int, Line] = {}
-        self._lines: dict[int, bytes | Line] = {}
-        """As text where that is exact: it is smaller, and JSON Lines need nothing else."""
+        self._lines = LineStore(math.inf) if is_bounded else LineStore()
 
     def __contains__(self, part: int) -> bool:
         return part in self._lines
@@ -25,9 +33,10 @@ class PieceLines:
     def __len__(self) -> int:
         return len(self._lines)
 
-    def restore(self, lines: dict[int, Line]) -> None:
-        self._lines |= lines
-        self.errors |= {part: line for part, line in lines.items() if "error" in line}
+    def restore(self, part: int, line: Line) -> None:
+        self._lines[part] = line
+        if "error" in line:
+            self.errors[part] = line
 
     def add_result(self, part: int, line: Line, seen: Seen | None) -> bytes:
         """Return its record for a checkpoint, or raise if no file can hold it."""
@@ -43,14 +52,13 @@ class PieceLines:
         return record
 
     def first_result(self) -> Line:
-        return next((_as_values(line) for part, line in self._lines.items() if part not in self.errors), {})
+        return next((self._lines[part] for part in self._lines if part not in self.errors), {})
 
-    def encode(self, extension: str, like: Line, types: Types) -> bytes:
+    def encode(self, extension: str, like: Line, types: Types) -> bytes | IO[bytes]:
         """Return the file's content. Lines that its format cannot hold become errors."""
         with contextlib.suppress(Exception):
             return self._encode(extension, like, types)
-        for part, line in self._in_order():
-            line = _as_values(line)
+        for part, line in self._lines.items():
             if (error := _error_of(line, extension, types)) is None:
                 continue
             start = {name: value for name, value in line.items() if name not in ("result", "error")}
@@ -61,18 +69,33 @@ class PieceLines:
             self._lines[part] = self.errors[part] = bad
         return self._encode(extension, {}, types)  # `like` may be such a line
 
-    def _encode(self, extension: str, like: Line, types: Types) -> bytes:
-        if extension == ".jsonl":
-            texts = (line if isinstance(line, bytes) else to_json(line).encode() for _, line in self._in_order())
-            return b"\n".join([*texts, b""])
-        return piece_file.write_piece([_as_values(line) for _, line in self._in_order()], extension, like, types)
+    def _encode(self, extension: str, like: Line, types: Types) -> bytes | IO[bytes]:
+        lines, parts = self._lines, range(len(self._lines))
+        texts = (lines.as_json(part) or to_json(lines[part]).encode() for part in parts)
+        if not lines.is_large:
+            if extension == ".jsonl":
+                return b"\n".join([*texts, b""])
+            return piece_file.write_piece([lines[part] for part in parts], extension, like, types)
+        try:
+            file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller reads it)
+            if extension == ".jsonl":
+                file.writelines(text + b"\n" for text in texts)
+            else:
+                piece_file.write_parquet(file, self._groups, like, types)
+            file.flush()
+        except OSError as error:
+            raise StorageError(f"A large output cannot be put together in {tempfile.gettempdir()}: {error}.") from None
+        return file
 
-    def _in_order(self) -> Iterator[tuple[int, bytes | Line]]:
-        return ((part, self._lines[part]) for part in range(len(self._lines)))
-
-
-def _as_values(line: bytes | Line) -> Line:
-    return json.loads(line) if isinstance(line, bytes) else line
+    def _groups(self) -> Iterator[list[Line]]:
+        group, size = list[Line](), 0
+        for part in range(len(self._lines)):
+            if size > MOST_HELD:
+                yield group
+                group, size = [], 0
+            group.append(line := storable(self._lines[part]))
+            size += _LEAST_LINE + bytes_in(line)
+        yield group
 
 
 def _error_of(line: Line, extension: str, types: Types) -> str | None:

@@ -1,0 +1,1 @@
+"""`--from`: the files that a table's cells give."""

@@ -1,0 +1,104 @@
+"""A command with `{in_dir}` and `{out_dir}`: it starts once for a batch, and each item's result is judged by itself."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from shardrun.item import Item
+from shardrun.models.spec import FOLDER_SLOT
+from shardrun.models.user.command import CommandError, CommandHandler
+from shardrun.models.user.result_names import ResultNames
+from shardrun.util.logs import log
+from shardrun.util.processes import describe_exit
+
+_SHOWN = 5
+
+
+class BatchError(CommandError):
+    """Nothing of this run can be trusted, and any of its items may be the cause."""
+
+
+class FolderCommand(CommandHandler):
+    batch_size = 32
+
+    def __init__(self, words: Sequence[str], produces: str | None, strip: str, spare: Path) -> None:
+        """The links are made in `spare`, since OUT's filesystem may have none."""
+        super().__init__(words)
+        self.suffix, self._spare = "", spare
+        self._name, self._produces, self._strip = os.path.basename(words[0]), produces, strip
+
+    def separate(self, items: list[Item]) -> list[list[int]]:
+        """Group the items' places in the list, so that no result could be taken for another's."""
+        names, groups = [self._names_for(item) for item in items], list[list[int]]()
+        for at, own in enumerate(names):
+            clashes = {other for other in range(at) if own.collides_with(names[other])}
+            if (group := next(filter(clashes.isdisjoint, groups), None)) is None:
+                groups.append(group := [])
+            group.append(at)
+            if clashes:
+                template = "%s and %s cannot be told apart in one folder, so %s starts once for each such item."
+                log.warning(template, items[min(clashes)].name, items[at].name, self._name, extra={"once": True})
+        return groups
+
+    def predict(self, batch: list[Any]) -> list[Any]:
+        """Return None for each result that is now at its `item.out`, and a `CommandError` for each that is not."""
+        self._spare.mkdir(mode=0o700, exist_ok=True)
+        inputs, outputs = Path(tempfile.mkdtemp(dir=self._spare)), Path(f"{batch[0].out}-batch")
+        try:
+            outputs.mkdir()
+            for item in batch:
+                (inputs / os.path.basename(item.name)).symlink_to(item.path)
+            paths = {"in_dir": str(inputs), "out_dir": str(outputs)}
+            status = self._call(
+                [FOLDER_SLOT.sub(lambda slot: paths[slot[1]], w) for w in self._words], os.devnull, None
+            )
+            self._background.wait_for_writers(str(outputs), self._name)
+            tail = self._take_errors()
+            if status:
+                last_line = f": {tail.splitlines()[-1][-300:]}" if tail else ""
+                raise BatchError(f"{self._name} {describe_exit(status)}{last_line}", tail)
+            return self._collect(batch, outputs, tail)
+        finally:
+            for folder in (inputs, outputs):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _names_for(self, item: Item) -> ResultNames:
+        return ResultNames(os.path.basename(item.name), self._produces, self._strip)
+
+    def _collect(self, batch: list[Item], outputs: Path, tail: str) -> list[CommandError | None]:
+        depth = (self._produces or "").count("/") + 1
+        written = sorted(path.relative_to(outputs).as_posix() for path in outputs.glob("/".join("*" * depth)))
+        found = [self._preferred(self._names_for(item).select(written)) for item in batch]
+        if shared := [name for name, count in Counter(name for some in found for name in some).items() if count > 1]:
+            raise BatchError(f"{shared[0]} is named after more than one item.", tail)
+        return [self._take(item, names, outputs, written, tail) for item, names in zip(batch, found, strict=True)]
+
+    def _preferred(self, names: list[str]) -> list[str]:
+        """Of a.txt and a.srt, --suffix .srt means the second."""
+        fitting = [name for name in names if self.suffix and name.endswith(self.suffix)]
+        return fitting if len(fitting) == 1 else names
+
+    def _take(self, item: Item, names: list[str], outputs: Path, written: list[str], tail: str) -> CommandError | None:
+        if len(names) > 1:
+            fix = "Choose one with --suffix or --produces."
+            return CommandError(f"{self._name} wrote several results for it: {', '.join(names[:_SHOWN])}. {fix}", tail)
+        if not names or not (result := outputs / names[0]).exists():
+            others = written or sorted(os.listdir(outputs))
+            hint = f" It wrote {', '.join(others[:_SHOWN])}; --produces says what to take." if others else ""
+            return CommandError(f"{self._name} exited with status 0 but wrote no result for it.{hint}", tail)
+        if result.is_file() and not self.suffix and result.suffix.lower() != item.out.suffix.lower():
+            template = (
+                "%s is saved under its input's name, as %s. To name it otherwise, give --suffix %s and a new OUT."
+            )
+            ending = "".join(re.findall(r"(?:\.\w+(?=\.gz$))?\.\w+$", result.name)) or ".EXT"
+            log.warning(template, names[0], item.name, ending, extra={"once": True})
+        if result.is_symlink():  # perhaps into {in_dir}, which is about to go
+            shutil.copytree(result, item.out) if result.is_dir() else shutil.copyfile(result, item.out)
+        else:
+            result.rename(item.out)
+        return None

@@ -1,0 +1,37 @@
+"""What the clients of engines and of downloads share."""
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Mapping
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
+
+
+def backoff(failures: int) -> float:
+    """The seconds to wait after so many failures in a row."""
+    return min(_LONGEST_PAUSE, _FIRST_PAUSE * 2.0 ** min(failures - 1, 16))
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    from email.utils import parsedate_to_datetime
+
+    for name, unit in (("Retry-After-Ms", 0.001), ("Retry-After", 1.0)):
+        with contextlib.suppress(KeyError, ValueError):
+            if math.isfinite(seconds := float(headers[name]) * unit):
+                return seconds
+    with contextlib.suppress(KeyError, ValueError):
+        return parsedate_to_datetime(headers["Retry-After"]).timestamp() - time.time()
+    return None
+
+
+@functools.lru_cache(1024)
+def proxy_for(scheme: str, host: str) -> str | None:
+    """aiohttp's `trust_env` would read .netrc too, ask in a thread for each request, and proxy even loopback."""
+    import urllib.request
+
+    if host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(host):
+        return None
+    proxy = urllib.request.getproxies().get(scheme)
+    return proxy and (proxy if "://" in proxy else f"http://{proxy}")

@@ -1,0 +1,74 @@
+"""Transformers models through the real command: chunks of files and rows, and subtitles."""
+
+import re
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from shardrun.inputs.decode.audio import read_audio
+from shardrun.models.hf import speech
+from tests.models.hf.support import build, run, save_small_bert, speak, write_wav
+
+WHISPER = "openai/whisper-tiny"
+needs_speech = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
+
+
+def test_chunks_of_files_and_of_rows(lab):
+    model = ("--model", save_small_bert(lab.path / "bert"), "-o", "chunk=8")
+    text = "a good film\n" * 5
+    lab.inputs({"a.txt": text.replace("\n", "\r\n").encode("utf-16"), "empty.txt": ""})
+    assert "3 of 4 chunks done, 1 failed" in lab.run(*model, code=1).stderr
+    *of_file, empty = lab.collected()
+    assert [(each["start"], each["end"]) for each in of_file] == [(0, 24), (24, 48), (48, 60)]
+    assert "".join(each["text"] for each in of_file) == text and "has no text" in empty["error"]
+    lab.inp, lab.out = lab.path / "t.parquet", lab.path / "rows"
+    pq.write_table(pa.table({"id": [7, 8], "body": [None, text]}), lab.inp)
+    lab.run(*model, "--split", 5, "-o", "column=body", "--keep", "id", code=1)
+    bad, *of_row = lab.collected()
+    assert [(each["id"], each["text"]) for each in of_row] == [(8, each["text"]) for each in of_file]
+    assert (bad["id"], lab.status()["rows"]) == (7, {"total": 4, "done": 3, "failed": 1})
+
+
+@pytest.mark.slow
+def test_what_a_model_cannot_take_or_write_is_refused_before_any_item(lab):
+    model = ("--model", save_small_bert(lab.path / "bert"))
+    lab.inputs({"a.txt": "a film", "t.csv": "id,audio\n1,a.wav\n"})
+    assert (
+        "cannot write '.srt' for classify. --suffix can be .json" in lab.run(*model, "--suffix", ".srt", code=2).error
+    )
+    assert "for models of images" in lab.run(*model, "--frames", "1s", code=2).error
+    assert "Add --from audio" in lab.run("--model", f"hf:{WHISPER}", "--split", 5, "--include", "*.csv", code=2).error
+
+
+@pytest.mark.slow
+@needs_speech
+def test_whisper_writes_subtitles(lab):
+    lab.inp.mkdir()
+    speak(lab.inp / "a.wav", "The weather is very nice today.")
+    lab.run("--model", f"hf:{WHISPER}", "--suffix", ".srt", "--drop-extension")
+    assert re.fullmatch(
+        r"1\n00:00:00,000 --> 00:00:0[23],\d{3}\nThe weather is .*\n\n", (lab.out / "a.srt").read_text()
+    )
+
+
+@pytest.mark.slow
+@needs_speech
+def test_a_long_recording_is_heard_a_stretch_at_a_time_with_nothing_lost_or_doubled_between(tmp_path, monkeypatch):
+    monkeypatch.setattr(speech, "STRETCH_SECONDS", 60)
+    colours = ["red", "green", "yellow", "purple", "orange", "black", "white"]
+    said = [f"The next house on the {side} is {colour}." for side in ("left", "right", "hill") for colour in colours]
+    sounds = [
+        np.resize(np.pad(read_audio(speak(tmp_path / "x.wav", each), 16000), (0, 120_000)), 112_000) for each in said
+    ]
+    item = write_wav(tmp_path / "long.wav", 0.9 * np.concatenate(sounds), 16000)
+    handler, held = build(WHISPER, language="en", num_beams=1, timestamps=True), []
+    extract = handler._extract
+    monkeypatch.setattr(handler, "_extract", lambda samples, name: held.append(len(samples)) or extract(samples, name))
+    (result,) = run(handler, [item])
+    assert len(held) > 2 and max(held) < 91 * 16000
+    assert re.findall("|".join(colours), result["text"].lower()) == 3 * colours
+    starts = [chunk["timestamp"][0] for chunk in result["chunks"]]
+    assert starts == sorted(starts) and 130 < starts[-1] < 147
