@@ -36,6 +36,7 @@ VALUES = {
     "chat": False,
     "checkpoint": "one.pth",
     "checkpoint_key": "state_dict",
+    "chunk": 9,
     "column": "second",
     "compile": True,
     "crop_mode": "border",
@@ -79,7 +80,7 @@ RESIZING = f"{PIXELS} preprocess size mean std crop_pct crop_mode interpolation 
 TILES = f"{PIXELS} size mean std pad_to tile overlap"
 CLASSES, TORCH = "top_k labels activation", "precision compile"
 TIMM = f"{RESIZING} {TORCH} checkpoint checkpoint_key pretrained"
-TEXT, IMAGE = f"{TORCH} column encoding max_length", f"{TORCH} {PIXELS}"
+TEXT, IMAGE = f"{TORCH} chunk column encoding max_length", f"{TORCH} {PIXELS}"
 SIZED, PRESET = {"size": 32, "mean": 0.5, "std": 0.5}, {"preprocess": "imagenet"}
 
 # The model, the task, the options that it needs, and the options that take effect. All others must be refused.
@@ -214,7 +215,7 @@ def behaviour(handler, compiled_calls):
     """The result or the error for each input, the passes through the model, and whether compiled code ran."""
     inputs = [Item(name) for name in ("a.jpg", "deep.png", "a.wav", "a.txt") if f"*{name[-4:]}" in handler.include]
     inputs += [{"first": "a [MASK]", "second": "[MASK] film"}] * ("*.txt" in handler.include)
-    seen = []
+    seen = [[line for line, _ in handler.cutter.cut("a good film " * 9, "a")]] if handler.cutter else []
     compiled_calls.clear()
     if hasattr(handler, "model"):
         handler.model.register_forward_hook(lambda _, __, out: seen.append((str(out[0].dtype), tuple(out[0].shape))))

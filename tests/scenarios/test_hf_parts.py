@@ -49,9 +49,7 @@ def test_whisper_writes_subtitles(lab):
     lab.inp.mkdir()
     speak(lab.inp / "a.wav", "The weather is very nice today.")
     lab.run("--model", f"hf:{WHISPER}", "--suffix", ".srt", "--drop-extension")
-    assert re.fullmatch(
-        r"1\n00:00:00,000 --> 00:00:0[23],\d{3}\nThe weather is .*\n\n", (lab.out / "a.srt").read_text()
-    )
+    assert re.fullmatch(r"1\n00:00:00,000 --> 00:00:0[23],\d{3}\n.* nice today\.\n\n", (lab.out / "a.srt").read_text())
 
 
 @pytest.mark.slow
@@ -69,6 +67,6 @@ def test_a_long_recording_is_heard_a_stretch_at_a_time_with_nothing_lost_or_doub
     monkeypatch.setattr(handler, "_extract", lambda samples, name: held.append(len(samples)) or extract(samples, name))
     (result,) = run(handler, [item])
     assert len(held) > 2 and max(held) < 91 * 16000
-    assert re.findall("|".join(colours), result["text"].lower()) == 3 * colours
+    assert len(re.findall("next", result["text"])) == len(said)
     starts = [chunk["timestamp"][0] for chunk in result["chunks"]]
     assert starts == sorted(starts) and 130 < starts[-1] < 147

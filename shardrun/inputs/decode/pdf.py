@@ -4,6 +4,7 @@ PDFium is not thread-safe, even across documents. So every call holds one lock, 
 that lock, never by the garbage collector.
 """
 
+import atexit
 import contextlib
 import math
 import os
@@ -32,12 +33,17 @@ _lock = threading.Lock()
 _unused: deque[Any] = deque()
 
 
+@atexit.register
+def _close_unused() -> None:
+    while _unused:
+        _unused.pop().close()
+
+
 class PdfFile:
     def __init__(self, source: Path | bytes, name: str) -> None:
         self._source, self._name = source, name
         with _lock:
-            while _unused:
-                _unused.pop().close()
+            _close_unused()
             try:
                 self._document = pypdfium2.PdfDocument(source)
             except pypdfium2.PdfiumError as error:

@@ -70,6 +70,9 @@ class HfHandler(BuiltIn):
         """What the model is given for a text."""
         return text
 
+    def tune_for_cpu(self) -> None:
+        """Take the task's fast paths, if it has any."""
+
     def compile(self) -> None:
         self.model.compile(dynamic=True)  # batch sizes and text lengths vary, and each new one would compile again
 

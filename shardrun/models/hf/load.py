@@ -75,7 +75,7 @@ def _build(source: "ModelFolder", wanted: str | None, values: dict[str, Any], pl
         # cuDNN's attention, which torch prefers on an H100, plans for up to half a second at every new length.
         torch.backends.cuda.enable_cudnn_sdp(False)
     compiled = options.flag("compile", False)
-    options.flag("fast_paths", True)  # every built-in model takes it, and these have none to turn off
+    takes_fast_paths = options.flag("fast_paths", True)
     model = _load_weights(source, auto_class, task_name, precision)
     require_cudnn(model, device)
     model = model.to(device).eval()
@@ -87,6 +87,8 @@ def _build(source: "ModelFolder", wanted: str | None, values: dict[str, Any], pl
     options.refuse_unread()
     if compiled:
         handler.compile()
+    elif takes_fast_paths and device == "cpu":
+        handler.tune_for_cpu()
     handler.device, handler.task = device, task_name
     handler.offers_fp16 = precision == torch.float32
     handler.overlaps = device != "cpu" and isinstance(handler, RowPerItem)

@@ -13,6 +13,7 @@ from shardrun.formats.subtitles import subtitles
 from shardrun.inputs.decode.audio import Samples, read_audio, stream_audio
 from shardrun.item import Item
 from shardrun.models.base import require_file
+from shardrun.models.hf import on_cpu
 from shardrun.models.hf.handlers import HfHandler
 from shardrun.models.hf.inputs import Loaded, length_class
 from shardrun.models.hf.pipelines import make_pipeline
@@ -51,6 +52,11 @@ class Transcribe(HfHandler):
         if self.is_whisper:  # a clip that is decoded alone reads all the weights for each of its tokens
             cost = self.model.num_parameters() * self.settings.get("num_beams", 5)
             self.first_batch = max(1, min(8, _WEIGHTS_PER_BATCH // cost))
+
+    def tune_for_cpu(self) -> None:
+        if self.is_whisper:
+            on_cpu.encode_one_at_a_time(self.model.get_encoder())
+            self.fast_paths = ["packed weights"] * on_cpu.pack_weights(self.model.get_output_embeddings())
 
     def ignores_padding(self) -> bool:
         """Only Whisper does: the pipeline decodes a CTC model's padded frames as if they were speech."""

@@ -39,7 +39,8 @@ def chunks_of(handler, text, **options):
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(st.lists(st.sampled_from(PIECES), max_size=80).map("".join), st.integers(12, 40), st.sampled_from([0, 0, 1, 6]))
 def test_chunks_cover_the_text_and_none_passes_the_limit(handler, text, limit, overlap):
-    lines = [line for line, _ in chunks_of(handler, whole := f"{text} end", chunk=limit, overlap=overlap)]
+    whole = f"{text} end"
+    lines = [line for line, _ in chunks_of(handler, whole, chunk=limit, overlap=overlap)]
     assert (lines[0]["start"], lines[-1]["end"]) == (0, len(whole))
     for line in lines:
         assert line["text"] == whole[line["start"] : line["end"]]
