@@ -9,7 +9,7 @@ import click
 def retry(out: str, match: tuple[str, ...]) -> None:
     """Forget failures, so that the next run tries them again.
 
-    With --split or --pack, only the rows or files that failed are tried again.
+    Where an output has many lines, only the rows, files, frames or pages that failed are tried again.
     """
     from shardrun.console import messages
     from shardrun.inputs.globs import Globs

@@ -183,7 +183,7 @@ class FailurePolicy:
         evidence.crashed_piece = ticket.id
         if not is_proof or crashes[part] <= self._retries:
             return self.on_exit([ticket])
-        if part < 0:  # it died reading the input, or writing the output
+        if part == -1:  # it died reading the input, or writing the output
             return self._blame(slot, replace(ticket, attempts=crashes[part] - 1), cause, at)
         evidence.fatal_rows += 1
         doomed = (ticket.doomed or {}) | {part: cause.failure.error}

@@ -50,4 +50,7 @@ class FallbackModels:
         spec = self._config.model
         if spec.is_built_in:  # it is seldom used, so fast paths would not repay their trials and memory
             spec = replace(spec, options=spec.options | options | {"fast_paths": False})
-        return load_handler(spec, replace(self._config.placement, device=device))
+        handler = load_handler(spec, replace(self._config.placement, device=device))
+        if (suffix := self._config.settings.suffix) is not None:  # a transcript's form goes by it
+            handler.suffix = suffix
+        return handler

@@ -57,7 +57,7 @@ class Ticket:
     lenient: bool = False
     """The machine has been shown to be healthy, so this piece's errors count even if none of its rows passes."""
     doomed: dict[int, str] | None = None
-    """The parts of a piece that kill workers, with the error to write for each."""
+    """The parts of a piece that kill workers, with the error to write for each. Below -1: see `Cut.show`."""
     singly: int = 0
     """The parts of a piece before this one run one at a time, so that a crash has one suspect."""
     crashes: dict[int, int] | None = None

@@ -1,6 +1,7 @@
 """What a worker adds to each piece's splitter: `--from`, and the cutting of files into parts."""
 
 import threading
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,7 @@ from shardrun.inputs.split.splitter import Splitter
 from shardrun.models.base import BuiltIn
 from shardrun.models.options import Options
 from shardrun.worker.activity import ActivityBoard
-from shardrun.worker.messages import WorkerConfig
+from shardrun.worker.messages import Ticket, WorkerConfig
 
 if TYPE_CHECKING:
     from shardrun.inputs.fetch.downloads import Downloads
@@ -31,12 +32,14 @@ class Splitters:
         self._downloads: Downloads | None = None
         self._starting = threading.Lock()
 
-    def complete(self, splitter: Splitter) -> Splitter:
+    def complete(self, ticket: Ticket) -> Splitter:
+        splitter: Splitter = ticket.piece.splitter
         if (column := self._settings.from_) and isinstance(splitter, Rows):
             from shardrun.inputs.fetch.referenced import Referenced
 
             splitter = Referenced(splitter, column, self._shared_downloads)
-        return Cut(splitter, self.cutters, self.make_ready) if self.cutters else splitter
+        show = partial(self._board.show, ticket.id, stage="load")
+        return Cut(splitter, self.cutters, self.make_ready, show, ticket.doomed or {}) if self.cutters else splitter
 
     def make_ready(self, subject: Any) -> None:
         """A download has a deadline of its own, and an outage must not count towards `--timeout`."""

@@ -30,6 +30,8 @@ MADE_BY = {
     "vp9.webm": f"{SOURCE} -c:v libvpx-vp9 -g 40 -deadline realtime -cpu-used 8 -pix_fmt yuv420p",
     "stream.mts": f"{SOURCE} {H264} -f mpegts",
     "old.avi": f"{SOURCE} -c:v mpeg4 -q:v 3",
+    "old.wmv": f"{SOURCE} -c:v wmv2 -q:v 3",
+    "old.flv": f"{SOURCE} -q:v 3",
     "rotated.mp4": "-i b-frames.mp4 -c copy -metadata:s:v rotate=90",
     "upside-down.mov": "-i b-frames.mp4 -c copy -metadata:s:v rotate=180",
     "trimmed.mp4": "-ss 1.3 -i b-frames.mp4 -c copy",
@@ -120,13 +122,29 @@ def test_a_video_with_one_keyframe_is_not_held_whole(tmp_path, monkeypatch):
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize("name", ["b-frames.mp4", "variable.mkv", "vp9.webm", "old.avi", "front.mp4"])
+@pytest.mark.parametrize(
+    "name", ["b-frames.mp4", "variable.mkv", "vp9.webm", "old.avi", "old.wmv", "old.flv", "front.mp4"]
+)
 def test_a_cut_off_file_fails_by_name(made, tmp_path, name):
     ffmpeg(tmp_path, ["-i", made("b-frames.mp4"), *["-c", "copy", "-movflags", "faststart", "front.mp4"]])
     data = (made(name) if name in MADE_BY else tmp_path / name).read_bytes()
-    (path := tmp_path / f"cut-{name}").write_bytes(data[: len(data) * 9 // 10])
+    (path := tmp_path / f"cut-{name}").write_bytes(data[: len(data) * 2 // 3])
     with pytest.raises(ItemError, match=f"cut-{name} is cut off"):
         frames_of(path, 1.0)
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("name", ["variable.mkv", "old.avi"])
+def test_an_unfinished_download_of_full_size_fails_but_sound_may_outlast_the_video(made, tmp_path, name):
+    data = made(name).read_bytes()
+    (tmp_path / name).write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    with pytest.raises(ItemError, match="is cut off or damaged: it ends after"):
+        frames_of(tmp_path / name, 1.0)
+    ffmpeg(
+        tmp_path,
+        ["-i", made(name), *["-f", "lavfi", "-i", "sine=d=20", "-c:v", "copy", "-c:a", "mp2"], f"longer-{name}"],
+    )
+    assert len(frames_of(tmp_path / f"longer-{name}", "all")) == len(frames_of(made(name), "all"))
 
 
 @needs_ffmpeg
@@ -142,7 +160,7 @@ def test_what_holds_no_readable_video_fails_by_name(made, tmp_path):
         "sound": "no video",
         "text": "video",
         "empty": "is empty",
-        "list": "",
+        "list": "video",
     }.items():
         with pytest.raises(ItemError, match=words) as raised:
             frames_of(tmp_path / f"{name}.mp4", 1.0)

@@ -80,6 +80,12 @@ def test_a_result_may_be_a_folder_or_a_link_and_suffix_chooses_among_several(lab
     assert lab.outputs() == ["a.wav/best.pdb"]
 
 
+def test_a_log_is_not_taken_for_a_skipped_items_result(lab):
+    lab.inputs({"a.wav": "sound", "b.wav": "noise"})
+    lab.run("--suffix", ".srt", "--", "sh", "-c", "ls {in_dir}; cd {out_dir}; touch a.log a.srt b.log", code=1)
+    assert (lab.outputs(), list(lab.failures())) == (["a.wav.srt"], ["b.wav"])
+
+
 def test_nothing_of_an_interrupted_run_is_published(lab):
     lab.inputs({"a.dat": "fine", "b.dat": "hold"})
     run = lab.start(*command(lab))

@@ -186,6 +186,13 @@ def test_an_outage_that_lasts_stops_the_run_and_blames_no_row(lab, web, after, c
     assert outcomes(lab) == list(map(str, range(120)))
 
 
+def test_one_url_that_is_always_busy_does_not_hold_up_the_job(lab, web):
+    web.script = lambda request: (429, {"Retry-After": 0.1}) if request.path == "/25" else echo(request)
+    table(lab, [f"{web.url}/{at}" for at in range(40)])
+    lab.run(*FROM, env={"_SHARDRUN_PATIENCE": "5"}, code=1)
+    assert [at for at, each in enumerate(outcomes(lab)) if each != str(at)] == [25]
+
+
 def test_a_first_piece_of_dead_hosts_does_not_hold_up_the_job(lab, web, closed):
     table(lab, [f"{closed if at < 10 else web.url}/{at}" for at in range(30)])
     lab.run("--split", 10, "--from", "file", env={"_SHARDRUN_PATIENCE": "5"}, code=1)

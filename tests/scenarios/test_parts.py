@@ -191,6 +191,43 @@ def test_pages_of_files_in_a_table_keep_their_results_when_an_earlier_file_is_me
     assert repeated(lab) == []
 
 
+def test_retry_keeps_the_pages_of_a_file_that_has_gone_since(lab):
+    lab.handler(TEXT)
+    lab.inputs({"t.csv": "id,file\n1,a.pdf\n2,b.pdf\n3,c.pdf\n", "a.pdf": pdf(["a1", "a2"]), "b.pdf": pdf(["b1"])})
+    options = ("--split", 10, "--from", "file", "--pages")
+    lab.run(*options, code=1)
+    (lab.inp / "a.pdf").unlink()
+    lab.inputs({"c.pdf": pdf(["c1"])})
+    lab.command("retry", "out")
+    lab.run(*options)
+    assert [each["result"] for each in lab.collected()] == ["a1", "a2", "b1", "c1"]
+
+
+@pytest.mark.parametrize(
+    ("deed", "options", "error"),
+    [("hold()", ("--timeout", 1), "Timed out"), ("os.kill(os.getpid(), signal.SIGSEGV)", ("--pack", 3), "SIGSEGV")],
+)
+def test_a_file_that_hangs_or_crashes_as_it_is_cut_fails_alone(lab, deed, options, error):
+    lab.handler(f"""
+        class Words(shardrun.PartsHandler):
+            batch_size = 1
+
+            def parts(self, item):
+                for word in shardrun.read_text(item).split():
+                    if word == "fatal":
+                        {deed}
+                    yield {{}}, word
+
+            def predict(self, batch):
+                return [path.read_text() for path in batch]
+    """)
+    lab.inputs({"a.txt": "a1 a2", "b.txt": "b1 b2 fatal b4", "c.txt": "c1"})
+    lab.run(*options, code=1)
+    records = lab.collected()
+    assert [each["result"] for each in records if each["item"] != "b.txt"] == ["a1", "a2", "c1"]
+    assert [(each["item"], error in each["error"]) for each in records if "error" in each] == [("b.txt", True)]
+
+
 def test_pages_of_files_in_an_archive(lab):
     lab.handler(TEXT)
     with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:

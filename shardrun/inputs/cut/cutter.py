@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,10 @@ class Cut(Splitter):
     cutters: Sequence[PartCutter]
     make_ready: Callable[[Any], None]
     """Called with a subject before it is read."""
+    show: Callable[[int], None]
+    """Called before each step, for `--timeout` and crashes: with -2 - n within the nth inner part, or else with -1."""
+    doomed: Mapping[int, str]
+    """By those numbers, the inner parts that kill workers, each with its error."""
 
     @property
     def kept_types(self) -> str:
@@ -61,9 +65,20 @@ class Cut(Splitter):
 
     def parts(self, storage: Storage, stored: Callable[[str], Item], start: int = 0) -> Iterator[Part]:
         skipped = start if self.has_fixed_numbers else 0
-        wholes = self.inner.parts(storage, stored)
-        parts = (part for whole in wholes for part in self._cut(whole, self.cutters, skipped))
-        return itertools.islice(parts, start - skipped, None)
+        return itertools.islice(self._cut_each(self.inner.parts(storage, stored), skipped), start - skipped, None)
+
+    def _cut_each(self, wholes: Iterator[Part], skipped: int) -> Iterator[Part]:
+        for index, whole in enumerate(wholes):
+            number = -1 if isinstance(self.inner, WholeFile) else -2 - index
+            if error := self.doomed.get(number):
+                yield Part(whole.line, ItemError(error))
+                continue
+            if not skipped:  # or the first step may be a long one
+                self.show(number)
+            for part in self._cut(whole, self.cutters, skipped):
+                yield part
+                self.show(number)
+            self.show(-1)
 
     def _cut(self, whole: Part, cutters: Sequence[PartCutter], start: int = 0) -> Iterator[Part]:
         line, subject = whole
@@ -94,8 +109,8 @@ class Cut(Splitter):
     def name_of(self, line: Line) -> str:
         return self.inner.name_of(line)
 
-    def key_of(self, line: Line) -> Hashable:
-        return self.inner.key_of(line), *(line.get(key) for cutter in self.cutters for key in cutter.key)
+    def key_of(self, line: Line) -> tuple[Hashable, ...]:
+        return *self.inner.key_of(line), *(line[key] for cutter in self.cutters for key in cutter.key if key in line)
 
     def describe_error(self, line: Line) -> Line:
         return self.inner.describe_error(line)

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 from shardrun.errors import ItemError
 
 _MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
+_ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
 _SIZE_UNKNOWN = 0xFFFFFFFF
 _MOST_BOXES = 1000
 
@@ -26,7 +27,7 @@ def open_media(file: BinaryIO, cannot: str) -> Iterator[Any]:
 
 
 def refuse_if_cut_off(file: BinaryIO, name: str) -> None:
-    """MP4, Matroska and AVI state their sizes."""
+    """MP4, Matroska, WMV and AVI state their sizes."""
     head, size = file.read(256), file.seek(0, os.SEEK_END)
     if not size:
         raise ItemError(f"{name} is empty. Copy it again, or leave it out with --exclude.")
@@ -34,6 +35,8 @@ def refuse_if_cut_off(file: BinaryIO, name: str) -> None:
         stated = _end_of_boxes(file, size)
     elif head.startswith(_MATROSKA):
         stated = _end_of_segment(head)
+    elif (at := head.find(_ASF_FILE_PROPERTIES)) > 0:
+        stated = int.from_bytes(head[at + 40 : at + 48], "little")
     else:
         stated = int.from_bytes(head[4:8], "little") % _SIZE_UNKNOWN if head.startswith(b"RIFF") else 0
     file.seek(0)

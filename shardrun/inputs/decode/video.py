@@ -19,6 +19,7 @@ from shardrun.item import Item
 _INDEXED_FORMATS = ("mov", "matroska")
 _INDEXED_CODECS = ("h264", "hevc", "vp9", "av1", "libdav1d", "mpeg2video", "mpeg4", "mjpeg", "prores")
 """In these, a packet is one frame and has that frame's time, so frames can be chosen without decoding them."""
+_STATE_A_LENGTH = ("matroska", "avi", "asf", "flv")
 _DECODE_TIMES_ONLY = ("avi", "asf")
 _MOST_REORDERED = 32
 _MOST_UNDECODED = 32 << 20
@@ -62,7 +63,7 @@ def read_frames(item: Item, every: Fraction, start: int, max_pixels: int, thread
             ImageRequest(item.name, max_pixels, None, None).check_size(codec.width, codec.height)
             codec.thread_type, codec.thread_count = "AUTO", min(threads, 8)
             zero = round(Fraction(container.start_time or 0, av.time_base) / _unit(stream))
-            packets = (packet for packet in container.demux(stream) if packet.size)
+            packets = _packets(container, stream, item.name)
             if container.format.name.startswith(_INDEXED_FORMATS) and codec.name in _INDEXED_CODECS:
                 frames = _decode_chosen(codec, _runs(_choose(packets, chooser, zero, _unit(stream))))
             else:
@@ -73,6 +74,19 @@ def read_frames(item: Item, every: Fraction, start: int, max_pixels: int, thread
                 yield each
     if not has_any:
         raise ItemError(f"No frame of {item.name} can be decoded: it is encrypted or damaged.")
+
+
+def _packets(container: Any, stream: Any, name: str) -> Iterator[Any]:
+    """A file may have its full size and still end early, as an unfinished download does. Sound may outlast video."""
+    end = 0.0
+    for packet in container.demux():
+        if (ticks := packet.dts if packet.pts is None else packet.pts) is not None and packet.time_base:
+            end = max(end, (ticks + (packet.duration or 0)) * float(packet.time_base))
+        if packet.size and packet.stream.index == stream.index:
+            yield packet
+    stated = (container.duration or 0) / av.time_base if container.format.name.startswith(_STATE_A_LENGTH) else 0
+    if end < 0.95 * stated - 1:
+        raise ItemError(f"{name} is cut off or damaged: it ends after {end:.0f} s, of {stated:.0f} s. Copy it again.")
 
 
 def _unit(stream: Any) -> Fraction:

@@ -62,13 +62,19 @@ class Reachability:
                 error, tries, now = raised, tries + 1, time.monotonic()
                 first_failed_at = min(first_failed_at, now)
             if error.is_busy:
-                self._slow_down(host, error, backoff(tries), now - first_failed_at)
+                pause = backoff(tries) if error.retry_after is None else max(error.retry_after, 0.05)
+                is_last = now - first_failed_at + pause > self._patience
+                if is_last or now - first_failed_at > self._grace:
+                    proofs = proofs + 1 if await self._answers_at_once(host) else 0
+                if proofs > _PROOFS or (is_last and proofs):
+                    raise ItemError(f"{error}.")
+                self._slow_down(host, error, pause, is_last)
                 continue
             if self._latest is None and now - host.silent_since > self._grace:
-                raise UnprovenError(f"{error}. No other URL has answered either.")
+                raise _unproven(error)
             await asyncio.sleep(min(backoff(tries), self._grace / 2))
             proofs = proofs + 1 if await self._is_to_blame(host, error, now) else 0
-            if proofs == _PROOFS:  # there were answers before this failure, and after it
+            if proofs >= _PROOFS:  # there were answers before this failure, and after it
                 raise ItemError(f"{error}.")
 
     async def _ask(self, host: Host, url: Any, request: Callable[[], Awaitable[T]]) -> T:
@@ -91,13 +97,12 @@ class Reachability:
         host.answers, host.good_url, host.silent_since = host.answers + 1, url, math.inf
         host.answered_since, self._latest = max(host.answered_since, began), host
 
-    def _slow_down(self, host: Host, error: NoAnswerError, usual: float, waited: float) -> None:
-        pause = usual if error.retry_after is None else max(error.retry_after, 0.05)
+    def _slow_down(self, host: Host, error: NoAnswerError, pause: float, is_last: bool) -> None:
         is_minor = host.answers < _MANY and self._latest not in (None, host)
         if is_minor and max(pause, time.monotonic() - host.silent_since) > self._grace:
             raise ItemError(f"{error}.")
-        if waited + pause > self._patience:
-            raise self._outage(error)
+        if is_last:
+            raise self._outage(error) if self._latest else _unproven(error)
         host.paused_until = max(host.paused_until, time.monotonic() + pause)
         log.warning("%s is busy (%s), so downloads wait as it asks.", host.name, error, extra={"once": True})
 
@@ -121,8 +126,20 @@ class Reachability:
                 await self._ask(host, url, lambda: self._probe(url))
         return host.answered_since >= since
 
+    async def _answers_at_once(self, host: Host) -> bool:
+        """Right after a refusal, a host that limits its rate would refuse any URL."""
+        with contextlib.suppress(NoAnswerError):
+            if host.good_url:
+                await self._probe(host.good_url)
+                return True
+        return False
+
     def _outage(self, error: NoAnswerError) -> StorageError:
         return StorageError(
             f"{error}. shardrun waits {duration(self._patience)} for that to end.\n"
             "No row was blamed. Once the host is back, the same command continues the job."
         )
+
+
+def _unproven(error: NoAnswerError) -> UnprovenError:
+    return UnprovenError(f"{error}. No other URL has answered either.")

@@ -51,8 +51,9 @@ class Splitter(ABC):
     def name_of(self, line: Line) -> str:
         return str(line["item"])
 
-    def key_of(self, line: Line) -> Hashable:
-        return self.name_of(line)
+    def key_of(self, line: Line) -> tuple[Hashable, ...]:
+        """The key of a part begins with that of its whole."""
+        return (self.name_of(line),)
 
     def describe_error(self, line: Line) -> Line:
         """For notes and messages: its "item" and "error", and perhaps its "row", its "part" or the values to "keep"."""

@@ -31,6 +31,7 @@ class FolderCommand(CommandHandler):
         super().__init__(words)
         self.suffix, self._spare = "", spare
         self._name, self._produces, self._strip = os.path.basename(words[0]), produces, strip
+        self._writes_the_suffix = False
 
     def separate(self, items: list[Item]) -> list[list[int]]:
         """Group the items' places in the list, so that no result could be taken for another's."""
@@ -73,15 +74,13 @@ class FolderCommand(CommandHandler):
     def _collect(self, batch: list[Item], outputs: Path, tail: str) -> list[CommandError | None]:
         depth = (self._produces or "").count("/") + 1
         written = sorted(path.relative_to(outputs).as_posix() for path in outputs.glob("/".join("*" * depth)))
-        found = [self._preferred(self._names_for(item).select(written)) for item in batch]
+        found = [self._names_for(item).select(written) for item in batch]
+        self._writes_the_suffix |= any(name.endswith(self.suffix) for some in found for name in some)
+        if self._writes_the_suffix:  # so a.log, without an a.srt beside it, is no result for --suffix .srt
+            found = [[name for name in some if name.endswith(self.suffix)] for some in found]
         if shared := [name for name, count in Counter(name for some in found for name in some).items() if count > 1]:
             raise BatchError(f"{shared[0]} is named after more than one item.", tail)
         return [self._take(item, names, outputs, written, tail) for item, names in zip(batch, found, strict=True)]
-
-    def _preferred(self, names: list[str]) -> list[str]:
-        """Of a.txt and a.srt, --suffix .srt means the second."""
-        fitting = [name for name in names if self.suffix and name.endswith(self.suffix)]
-        return fitting if len(fitting) == 1 else names
 
     def _take(self, item: Item, names: list[str], outputs: Path, written: list[str], tail: str) -> CommandError | None:
         if len(names) > 1:
@@ -91,9 +90,9 @@ class FolderCommand(CommandHandler):
             others = written or sorted(os.listdir(outputs))
             hint = f" It wrote {', '.join(others[:_SHOWN])}; --produces says what to take." if others else ""
             return CommandError(f"{self._name} exited with status 0 but wrote no result for it.{hint}", tail)
-        if result.is_file() and not self.suffix and result.suffix.lower() != item.out.suffix.lower():
+        if result.is_file() and result.suffix.lower() != item.out.suffix.lower():
             template = (
-                "%s is saved under its input's name, as %s. To name it otherwise, give --suffix %s and a new OUT."
+                "%s is saved under another extension, for %s. To name it otherwise, give --suffix %s and a new OUT."
             )
             ending = "".join(re.findall(r"(?:\.\w+(?=\.gz$))?\.\w+$", result.name)) or ".EXT"
             log.warning(template, names[0], item.name, ending, extra={"once": True})

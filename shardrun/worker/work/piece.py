@@ -1,4 +1,4 @@
-"""Many parts, one output: gather the results of a piece's rows or files, and publish them together."""
+"""Many parts, one output: gather the results of a piece's rows, files or frames, and publish them together."""
 
 import contextlib
 import itertools
@@ -11,7 +11,7 @@ from typing import Any
 
 from shardrun.errors import ItemError, StorageError, UnprovenError, UsageError
 from shardrun.formats import column_types
-from shardrun.formats.checkpoint_file import Seen, encode_line
+from shardrun.formats.checkpoint_file import Seen
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.items import HeldItem
 from shardrun.inputs.split.splitter import Part
@@ -22,6 +22,7 @@ from shardrun.job.protocol.failures import Failure
 from shardrun.models.base import BuiltIn
 from shardrun.worker.messages import Done, Failed, Outcome, PartsDone, Resumed, Returned, Ticket
 from shardrun.worker.tracebacks import failure_of
+from shardrun.worker.work import resuming
 from shardrun.worker.work.base import MOST_CHANGES, Context, Entry, StoredItem, Work
 from shardrun.worker.work.piece_lines import PieceLines
 
@@ -43,7 +44,7 @@ class PieceWork(Work):
         self._outputs = context.outputs
         assert context.splitters
         self._make_ready = context.splitters.make_ready
-        self._splitter = context.splitters.complete(ticket.piece.splitter)
+        self._splitter = context.splitters.complete(ticket)
         self._output: str = ticket.claim.output if context.settings.has_plans else ticket.piece.place
         self._plan: str = ticket.piece.plan
         self.size = self._splitter.size
@@ -88,28 +89,18 @@ class PieceWork(Work):
         return saved
 
     def _parts_left(self, saved: SavedLines) -> Iterator[tuple[int, Part]]:
-        lines, self._retried, self._is_resumed = self._lines, saved.retried, bool(saved.lines)
+        self._retried, self._is_resumed = saved.retried, bool(saved.lines)
         if saved.lines or saved.checkpoints or self._plan != self.ticket.piece.plan:
             errors = tuple(self._splitter.describe_error(line) for line in saved.lines.values() if "error" in line)
             tally = Tally().plus(len(saved.lines) - len(errors), errors)
             self.context.journal(Resumed(self.ticket.id, tally, saved.checkpoints, self._plan))
-        if not self._splitter.has_fixed_numbers:
-            return self._unsaved_by_key(saved)
-        for part, line in saved.lines.items():
-            lines.restore(part, line)
-        start = next(part for part in itertools.count() if part not in lines)
-        return ((part, each) for part, each in self._parts_from(start) if part not in lines)
+        if self._splitter.has_fixed_numbers:
+            return resuming.by_number(saved, self._lines, self._parts_from)
+        parts = (part for _, part in self._parts_from(0))
+        return resuming.by_key(saved, self._lines, parts, self._splitter, self._save_again)
 
-    def _unsaved_by_key(self, saved: SavedLines) -> Iterator[tuple[int, Part]]:
-        """A file that failed before may have many parts now, and then every later part has another number."""
-        numbers = {self._splitter.key_of(line): part for part, line in saved.lines.items()}
-        for part, each in self._parts_from(0):
-            if (number := numbers.get(self._splitter.key_of(each.line))) is None:
-                yield part, each
-                continue
-            self._lines.restore(part, line := saved.lines[number])
-            if number != part:  # its old record is about to be replaced
-                self.context.journal(PartsDone(self.ticket.id, encode_line(part, line, saved.seen.get(number))[0], 0))
+    def _save_again(self, record: bytes) -> None:
+        self.context.journal(PartsDone(self.ticket.id, record, 0))
 
     def _parts_from(self, start: int) -> Iterator[tuple[int, Part]]:
         return enumerate(self._splitter.parts(self.context.source.storage, self._stored, start), start)
@@ -231,9 +222,8 @@ class PieceWork(Work):
                 self._add_result(entry)
             self._began = max(self._began, entry.began)
         start, subject, entry.subject = self._starts.pop(part), entry.subject, None
-        if (before := self._signatures.pop(part, None)) and _has_changed(
-            StoredItem(start["item"], self.context), before
-        ):
+        before = self._signatures.pop(part, None)
+        if before and _has_changed(StoredItem(start["item"], self.context), before):
             self._changed = before
         if isinstance(subject, StoredItem | HeldItem):
             subject.forget()

@@ -20,7 +20,8 @@ def test_every_sentence_of_an_hour_is_heard_once_and_whole_a_stretch_at_a_time(s
     recording = speech._Recording(None, RATE)
     while len(recording.samples):
         first = round(float(recording.samples[0]))
-        assert (length := len(recording.samples) / RATE) < speech.STRETCH_SECONDS + 31
+        length = len(recording.samples) / RATE
+        assert length < speech.STRETCH_SECONDS + 31
         heard = [(start - first, end - first) for start, end in sentences if first < end and start < first + length]
         recording.advance([{"timestamp": (max(start, 0), end if end <= length else None)} for start, end in heard])
     assert [chunk["timestamp"] for chunk in recording.chunks] == sentences
