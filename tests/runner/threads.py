@@ -15,7 +15,7 @@ from shardrun.worker.setup import describe, set_up, work_for
 class ThreadWorker:
     def __init__(self, config, environment, post):
         self.board, self._post = ActivityBoard(), post
-        self._context, suffix = set_up(config, post)
+        self._context, suffix = set_up(config, post, self.board)
         self._pipeline = Pipeline(self._context, self.board, self)
         post(describe(self._context, suffix, self._pipeline.sizes.latest.size, self._pipeline.prefetch))
         threading.Thread(target=self._run, daemon=True).start()
