@@ -59,13 +59,16 @@ def _answers(out: Path) -> dict[str, Any]:
     import pyarrow.parquet
 
     if manifest := Manifest.read(storage := open_output(str(out))):
-        places = (
-            (each, (each["page"], each["start"]) if "page" in each else each.get("frame"))
-            for each in read_results(storage, manifest)
-        )
-        return {f"{each['row']} {place}": each["result"] for each, place in places}
-    rows = pyarrow.parquet.read_table(out).to_pylist()
-    return {f"{row['id']} {place}": each for row in rows for place, each in pickle.loads(row["answers"]).items()}
+        records = read_results(storage, manifest)
+        found = [(each["row"], each.get("page", each.get("frame")), each["result"]) for each in records]
+    else:
+        rows = pyarrow.parquet.read_table(out).to_pylist()
+        found = [(row["id"], *pair) for row in rows for pair in pickle.loads(row["answers"])]
+    answers: dict[str, Any] = {}
+    for row, place, answer in found:  # a page's vectors are joined
+        key = f"{row} {place}"
+        answers[key] = np.concatenate([answers[key], answer]) if key in answers else answer
+    return answers
 
 
 def image_urls(bench: Bench) -> Contest:
@@ -84,7 +87,7 @@ def pdf_chunks(bench: Bench) -> Contest:
     chance, files = random.Random(0), [bench.fresh(".pdf") for _ in range(bench.count(64))]
     for file in files:
         file.write_bytes(media.pdf(_pages(_PAGES_EACH, chance)))
-    contest = Contest("PDFs to MiniLM, chunks", 2 * _PAGES_EACH * len(files), _TARGET, tuple(_PEERS), tolerance=1e-4)
+    contest = Contest("PDF pages to MiniLM chunks", _PAGES_EACH * len(files), _TARGET, tuple(_PEERS), tolerance=1e-4)
     return _hold(bench, contest, "pdfs", list(map(str, files)), f"hf:{MINILM}", "--pages", "-o", f"chunk={CHUNK}")
 
 

@@ -18,7 +18,7 @@ from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
 _NOT_FOR_USERS = {"bench", "demo", "dev"}
-_TOOLS = ("packaging", "uv", "pytest", "pytest-timeout", "onnx", "scikit-image")
+_TOOLS = ("packaging", "uv", "pytest", "pytest-timeout", "pytest-xdist", "onnx", "scikit-image")
 
 _TESTS_OF_THE_DEPENDENCIES = (
     "tests/scenarios/test_main_job.py",

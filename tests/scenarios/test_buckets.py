@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks.media import pdf
 from tests.lab import ECHO, until
 from tests.scenarios import chaos
 from tests.services.buckets import azure_server, bucket, gcs_server, only, s3_server  # noqa: F401
@@ -265,3 +266,33 @@ def test_every_row_of_a_gzip_encoded_table_is_done(lab, cloud):
     lab.command("collect", lab.out, "all.jsonl")
     records = map(json.loads, (lab.path / "all.jsonl").read_text().splitlines())
     assert [(each["row"], each["result"]["length"]) for each in records] == [(row, 14) for row in range(3000)]
+
+
+@only("s3")
+def test_pages_of_objects_also_through_a_table_and_an_output_too_large_to_hold(lab, cloud):
+    lab.handler("""
+        class Long(shardrun.Handler):
+            def load(self, item):
+                return shardrun.read_text(item)
+
+            def predict(self, batch):
+                return [text * 1_000_000 for text in batch]
+    """)
+    tables = {"in/paths.csv": b"id,file\n1,a.pdf\n", "in/urls.csv": f"id,file\n1,{lab.inp}/a.pdf\n".encode()}
+    cloud.put({"in/a.pdf": pdf(["one", "two"]), **tables})
+    expected = ["one" * 1_000_000, "two" * 1_000_000]
+    lab.run("--pages")
+    assert cloud.files() == ["a.pdf.jsonl"] and [each["result"] for each in lab.collected()] == expected
+    lab.out += "-of-rows"
+    lab.run("--pages", "--split", 5, "--from", "file")
+    assert [each["result"] for each in lab.collected()] == 2 * expected
+    assert [path for path in cloud.temporary.glob("shardrun-*/**/*") if path.is_file()] == []
+
+
+@only("s3")
+def test_a_program_that_takes_a_folder_gets_full_batches_of_objects(lab, cloud):
+    names = cloud.inputs(20)
+    script = "ls {in_dir} | wc -l >>counts; cp {in_dir}/* {out_dir}"
+    lab.run("--batch-size", 10, "--", "sh", "-c", script, env={"SHARDRUN_MODEL": None})
+    assert (lab.path / "counts").read_text().split() == ["10", "10"]
+    assert [cloud.bucket.get(f"out/{name}").decode() for name in cloud.files()] == list(map(ascii, names))
