@@ -3,6 +3,7 @@
 The runner does this, and not the worker, which may crash, be killed, or sit in a call that holds the GIL.
 """
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -33,6 +34,8 @@ class CheckpointWriter:
     """
 
     def __init__(self, storage: RetryingStorage, checkpoints: Checkpoints, is_published: Callable[[str], bool]) -> None:
+        self.most_unsaved = math.inf
+        """A piece's lines are saved early once they have so many bytes."""
         self._storage = storage
         self._checkpoints = checkpoints
         self._is_published = is_published
@@ -69,7 +72,7 @@ class CheckpointWriter:
     def tend(self) -> None:
         """Call this several times a second."""
         due = time.monotonic() - INTERVAL
-        pieces = [pair for pair in list(self._open.items()) if any(at <= due for at, _ in pair[1].unsaved[:1])]
+        pieces = [pair for pair in list(self._open.items()) if self._is_due(pair[1].unsaved[:], due)]
         self._storage.map(lambda pair: self._save(*pair), pieces)
         self.remove_void()
 
@@ -81,6 +84,9 @@ class CheckpointWriter:
     def close(self, output: str) -> None:
         if piece := self._open.pop(output, None):
             self._save(output, piece)
+
+    def _is_due(self, unsaved: list[tuple[float, bytes]], due: float) -> bool:
+        return bool(unsaved) and (unsaved[0][0] <= due or sum(len(each) for _, each in unsaved) > self.most_unsaved)
 
     def _piece(self, output: str, plan: str) -> _OpenPiece:
         return self._open.get(output) or self._open.setdefault(output, _OpenPiece(plan, threading.Lock()))

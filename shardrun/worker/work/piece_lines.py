@@ -10,11 +10,13 @@ from shardrun.errors import StorageError
 from shardrun.formats import piece_file
 from shardrun.formats.checkpoint_file import Seen, encode_line
 from shardrun.formats.encode import to_json
-from shardrun.formats.line_store import MOST_HELD, LineStore
+from shardrun.formats.line_store import LineStore
 from shardrun.formats.piece_file import Line, Types, storable
 from shardrun.util.nbytes import bytes_in
 from shardrun.worker.tracebacks import summary
 
+_ROW_GROUP = 1 << 20
+"""Writing one takes about ten times its size."""
 _LEAST_LINE = 2000
 """The bytes that Python needs for a line, beside its arrays and texts."""
 
@@ -90,7 +92,7 @@ class PieceLines:
     def _groups(self) -> Iterator[list[Line]]:
         group, size = list[Line](), 0
         for part in range(len(self._lines)):
-            if size > MOST_HELD:
+            if size > _ROW_GROUP:
                 yield group
                 group, size = [], 0
             group.append(line := storable(self._lines[part]))
