@@ -31,6 +31,7 @@ MADE_BY = {
     "stream.mts": f"{SOURCE} {H264} -f mpegts",
     "old.avi": f"{SOURCE} -c:v mpeg4 -q:v 3",
     "old.wmv": f"{SOURCE} -c:v wmv2 -q:v 3",
+    "old.mpg": f"{SOURCE} -c:v mpeg2video -q:v 3",
     "old.flv": f"{SOURCE} -q:v 3",
     "rotated.mp4": "-i b-frames.mp4 -c copy -metadata:s:v rotate=90",
     "upside-down.mov": "-i b-frames.mp4 -c copy -metadata:s:v rotate=180",

@@ -18,9 +18,9 @@ def open_media(file: BinaryIO, cannot: str) -> Iterator[Any]:
     """No protocol is allowed, since a playlist may name URLs and other files."""
     import av
 
-    options = {"protocol_whitelist": "none"}
+    own = {"protocol_whitelist": "none"}  # as plain `options`, PyAV 17.0 crashes on files that declare no streams
     try:
-        with av.open(file, "r", options=options, metadata_errors="replace", buffer_size=1 << 18) as container:
+        with av.open(file, "r", container_options=own, metadata_errors="replace", buffer_size=1 << 18) as container:
             yield container
     except av.FFmpegError as error:
         raise ItemError(f"{cannot}: {error.strerror}.") from None
