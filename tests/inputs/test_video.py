@@ -157,7 +157,7 @@ def test_what_holds_no_readable_video_fails_by_name(made, tmp_path):
     (tmp_path / "empty.mp4").touch()
     (tmp_path / "list.mp4").write_text(f"ffconcat version 1.0\nfile '{made('b-frames.mp4')}'\n")
     for name, words in {
-        "locked": "encrypted",
+        "locked": "locked.mp4 is encrypted",
         "sound": "no video",
         "text": "video",
         "empty": "is empty",

@@ -83,6 +83,8 @@ def _packets(container: Any, stream: Any, name: str) -> Iterator[Any]:
         if (ticks := packet.dts if packet.pts is None else packet.pts) is not None and packet.time_base:
             end = max(end, (ticks + (packet.duration or 0)) * float(packet.time_base))
         if packet.size and packet.stream.index == stream.index:
+            if packet.has_sidedata("encryption_info"):  # now and then, the decoder would make a picture of it
+                raise ItemError(f"{name} is encrypted.")
             yield packet
     stated = (container.duration or 0) / av.time_base if container.format.name.startswith(_STATE_A_LENGTH) else 0
     if end < 0.95 * stated - 1:
