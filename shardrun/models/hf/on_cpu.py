@@ -38,5 +38,5 @@ def pack_weights(layer: Any) -> bool:
                 return False
     except (AttributeError, RuntimeError):
         return False
-    layer.forward = forward
+    layer.forward = forward  # type: ignore[method-assign,assignment]
     return True
