@@ -66,10 +66,7 @@ class Videos:
         with av.open(path) as container:
             reformatter, frames = av.video.reformatter.VideoReformatter(), container.decode(video=0)
             while some := list(itertools.islice(frames, _BATCH)):
-                pixels = (
-                    reformatter.reformat(each, format="rgb24", interpolation="BICUBIC", threads=1).to_ndarray()
-                    for each in some
-                )
+                pixels = (reformatter.reformat(each, format="rgb24", threads=1).to_ndarray() for each in some)
                 yield from self._model.predict([self._model.transform(Image.fromarray(each)) for each in pixels])
 
 
