@@ -34,9 +34,6 @@ class HeldItem(Item):
     """Whatever must last as long as this part does."""
     _copy: Path | None = None
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-
     @property
     def path(self) -> Path:
         if self._copy is None:

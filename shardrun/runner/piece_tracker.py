@@ -42,11 +42,11 @@ class PieceTracker:
 
     def on_message(self, ticket: Ticket, message: PartsDone | Resumed) -> None:
         output = ticket.claim.output
-        plan = self._writer.plan_of(output) or ticket.piece.plan
         if isinstance(message, Resumed):
-            self._writer.resume(output, message.plan or plan, message.tally, message.checkpoints)
+            self._writer.resume(output, message.plan, message.tally, message.checkpoints)
             self.news[output] = message.tally
             return
+        plan = self._writer.plan_of(output) or ticket.piece.plan
         self.news[output] = self._writer.add(output, plan, message.records, message.done, message.errors)
         self.done += message.done
         for error in message.errors:

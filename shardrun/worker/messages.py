@@ -155,8 +155,8 @@ class Resumed(NamedTuple):
     ticket: int
     tally: Tally
     checkpoints: int
-    plan: str = ""
-    """For a piece that is one file, what stands for a plan's id."""
+    plan: str
+    """The id of its plan's entry, or for a piece that is one file, what stands for that."""
 
 
 class PartsDone(NamedTuple):

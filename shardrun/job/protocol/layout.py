@@ -62,6 +62,7 @@ def checkpoint(piece: str, number: int) -> str:
 
 
 def checkpoint_stem(name: str) -> str:
+    """As `stem`, with room for the longer ending."""
     return name if len(os.fsencode(name)) <= _LONGEST_STEM - len("point") - 1 else digest(name)
 
 

@@ -7,7 +7,7 @@ import shutil
 import signal
 import tempfile
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from shardrun.errors import ItemError
 from shardrun.handler import Handler
@@ -26,6 +26,11 @@ class CommandError(ItemError):
     def __init__(self, message: str, stderr: str = "") -> None:
         super().__init__(message)
         self.stderr = stderr
+
+    @classmethod
+    def after(cls, ending: str, stderr: str) -> Self:
+        """How it ended, and its last line."""
+        return cls(f"{ending}: {stderr.splitlines()[-1][-300:]}" if stderr else ending, stderr)
 
 
 class CommandHandler(Handler):
@@ -65,8 +70,7 @@ class CommandHandler(Handler):
         tail = self._take_errors()
         if status or (self._names_out and not os.path.lexists(paths["out"])):
             ending = describe_exit(status) if status else "exited with status 0 but wrote nothing at {out}"
-            last_line = f": {tail.splitlines()[-1][-300:]}" if tail else ""
-            raise CommandError(f"{os.path.basename(words[0])} {ending}{last_line}", tail)
+            raise CommandError.after(f"{os.path.basename(words[0])} {ending}", tail)
 
     def _call(self, words: list[str], stdin: str, stdout: str | None) -> int:
         """Without `subprocess`, whose set-up costs as much as a short command does."""

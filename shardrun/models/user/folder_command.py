@@ -61,8 +61,7 @@ class FolderCommand(CommandHandler):
             self._background.wait_for_writers(str(outputs), self._name)
             tail = self._take_errors()
             if status:
-                last_line = f": {tail.splitlines()[-1][-300:]}" if tail else ""
-                raise BatchError(f"{self._name} {describe_exit(status)}{last_line}", tail)
+                raise BatchError.after(f"{self._name} {describe_exit(status)}", tail)
             return self._collect(batch, outputs, tail)
         finally:
             for folder in (inputs, outputs):

@@ -16,7 +16,9 @@ class ResultNames:
     def __init__(self, name: str, produces: str | None, strip: str) -> None:
         stem, extension = os.path.splitext(name)
         stems = [stem, os.path.splitext(stem)[0]] if extension.lower() in _COMPRESSED else [stem]
-        self._name, self._stems = name, [*stems, *filter(None, [name.removesuffix(strip)] * bool(strip))]
+        if strip and name != strip:
+            stems.append(name.removesuffix(strip))
+        self._name, self._stems = name, stems
         self._globs = [produces] if produces else ["{name}", "{name}.*", "{stem}", "{stem}.*"]
         self._shortest = min(self._stems, key=len).casefold()
 
