@@ -205,7 +205,7 @@ def test_retry_keeps_the_pages_of_a_file_that_has_gone_since(lab):
 
 @pytest.mark.parametrize(
     ("deed", "options", "error"),
-    [("hold()", ("--timeout", 1), "Timed out"), ("os.kill(os.getpid(), signal.SIGSEGV)", ("--pack", 3), "SIGSEGV")],
+    [("hold()", ("--timeout", 1), "Timed out"), ("signal.raise_signal(signal.SIGSEGV)", ("--pack", 3), "SIGSEGV")],
 )
 def test_a_file_that_hangs_or_crashes_as_it_is_cut_fails_alone(lab, deed, options, error):
     lab.handler(f"""
