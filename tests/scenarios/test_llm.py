@@ -179,7 +179,7 @@ def test_under_a_schema_a_bad_answer_is_retried_and_then_kept_in_the_error(lab, 
 def test_an_engine_that_is_away_for_five_seconds_fails_no_row(lab, engine):
     lab.inputs({"t.csv": numbered(600)})
     engine.script = lambda _: asyncio.sleep(1000 * (len(engine.asked) > 100))
-    run = lab.start(*ROWS, "--retries", 0)
+    run = lab.start(*ROWS, "--retries", 0, "--concurrency", 256)  # left to itself, the number may grow
     until(lambda: engine.in_flight == 256, "the engine to be full")
     engine.go_away()
     time.sleep(5)
