@@ -1,7 +1,7 @@
 """Run a model over a folder of files on any number of GPUs and machines, with no server."""
 
 from shardrun._version import __version__
-from shardrun.api import run, status
+from shardrun.api import results, run, status
 from shardrun.errors import ItemError, ShardrunError, UnfinishedError, UsageError
 from shardrun.handler import Handler, PartsHandler
 from shardrun.inputs.decode.images import read_image
@@ -21,6 +21,7 @@ __all__ = [
     "__version__",
     "read_image",
     "read_text",
+    "results",
     "run",
     "status",
 ]

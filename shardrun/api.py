@@ -1,10 +1,10 @@
-"""`shardrun.run` and `shardrun.status`. The rest is imported only when they are called."""
+"""`shardrun.run`, `shardrun.status` and `shardrun.results`. The rest is imported only when they are called."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from shardrun.errors import ShardrunError
+from shardrun.errors import ShardrunError, UsageError
 from shardrun.summary import Summary
 from shardrun.util.logs import log
 
@@ -23,7 +23,7 @@ def run(input: Location, output: Location, **options: Any) -> Summary:
     summary, not raised. It raises `UsageError` where the command would exit with 2, and `UnfinishedError` for a full
     disk or a broken device. After a signal it releases its claims, then raises `KeyboardInterrupt` or `SystemExit`.
     """
-    summary = execute(os.fspath(input), os.fspath(output), read_settings(options), owns_process=False)
+    summary = execute(_source(input), os.fspath(output), read_settings(options), owns_process=False)
     if summary.exit_code > 128:
         raise KeyboardInterrupt if summary.exit_code == 130 else SystemExit(summary.exit_code)
     return summary
@@ -35,6 +35,33 @@ def status(output: Location) -> dict[str, Any]:
     from shardrun.storage import open_output
 
     return read_status(open_output(os.fspath(output)))
+
+
+def results(
+    out: Location, flat: bool = False, top: int | None = None, partial: bool = False
+) -> Iterator[dict[str, Any]]:
+    """Yield the records that `shardrun collect` writes, as in `pandas.DataFrame(shardrun.results(out, flat=True))`.
+
+    With `flat`, a result's keys are columns and each dict in its list is a row, of which `top` keeps the first so many.
+    Arrays come as NumPy's. It raises `UsageError` for a job that is not finished, unless `partial`.
+    """
+    from shardrun.console import messages
+    from shardrun.job.ops.collect import Collector
+
+    with messages():
+        return Collector(os.fspath(out)).records(partial, flat, top)
+
+
+def _source(given: object) -> str:
+    """Other machines must find the inputs too, so they cannot be in this program's memory."""
+    if isinstance(given, str | os.PathLike):
+        return os.fsdecode(given)
+    if hasattr(given, "columns") or hasattr(given, "column_names"):
+        fix = "Save it, as with to_parquet('rows.parquet'), and give that file with split=1000"
+    else:
+        fix = "For files, give their folder, and choose among them with include= or files='list.txt'. "
+        fix += "For rows or texts, save them as a .jsonl file, and give that with split=1000"
+    raise UsageError(f"IN is the path or URL of a folder or a file, not a {type(given).__name__}. {fix}.")
 
 
 def read_settings(given: Mapping[str, Any]) -> "Settings":

@@ -49,8 +49,7 @@ class Console(logging.Handler):
     def show_progress(self, progress: Progress) -> None:
         if time.monotonic() >= self._line_at:
             self._line_at = time.monotonic() + LINE_EVERY
-            count = _row_counts(progress.rows) if progress.rows else f"{progress.done:,} of {progress.total:,} done"
-            log.info("%s", ", ".join([count, *_remarks(progress)]), extra={"file_only": self._wants_bar})
+            log.info("%s", progress_line(progress), extra={"file_only": self._wants_bar})
         if not self._wants_bar:
             return
         with contextlib.suppress(OSError):
@@ -104,6 +103,15 @@ def _width() -> int:
         return 100
 
 
+def progress_line(progress: Progress) -> str:
+    """Counts are left out while there is nothing to count."""
+    counts = progress.rows or RowCounts("item", progress.total, progress.done, progress.failed)
+    has_begun = counts.done or counts.failed or (counts.total and progress.activity != "loading")
+    if remarks := ", ".join([_row_counts(counts)] * bool(has_begun) + list(_remarks(progress))):
+        return remarks if has_begun else f"Still {remarks}."
+    return "Nothing is done yet."
+
+
 def _label(progress: Progress) -> str:
     if (rows := progress.rows) is None:
         return "{n_fmt}/{total_fmt}"
@@ -130,14 +138,16 @@ def _remarks(progress: Progress) -> Iterator[str]:
     if rate := progress.rows_per_second if rows else progress.items_per_second:
         yield humanize.rate(rate, rows.unit if rows else "item")
     left = _seconds_left(progress.left, progress.items_per_second, rows, progress.rows_per_second)
-    if left and not progress.scanning:
+    if left >= 1 and not progress.scanning:
         yield f"{humanize.duration(left)} left"
-    if progress.runners > 1:
-        yield f"{progress.runners} runners"
-    if progress.activity != "running":
-        yield "loading the model" if progress.activity == "loading" else "waiting"
+    if progress.activity == "loading":
+        yield "loading the model"
     elif progress.scanning:
-        yield "scanning"
+        yield "looking for inputs"
+    elif progress.activity == "waiting":
+        yield "waiting for other runners" if progress.left else "waiting for new inputs"
+    if progress.runners > 1:
+        yield f"with {progress.runners} runners"
 
 
 def summarise(summary: Summary, out: str) -> None:
@@ -159,7 +169,7 @@ def _closing_lines(summary: Summary, out: str) -> Iterator[tuple[int, str]]:
     level = logging.WARNING if summary.exit_code else logging.INFO
     if summary.stopped_by:
         rest = (
-            "Other runners hold the rest."
+            "Other runners are doing the rest."
             if summary.stopped_by == StopReason.NO_WAIT.value
             else "The same command continues the job."
         )
@@ -192,7 +202,7 @@ def _closing_lines(summary: Summary, out: str) -> Iterator[tuple[int, str]]:
     if rows.failed:
         yield (
             logging.WARNING,
-            f"See why with `shardrun status {out} --failed`. Once that is fixed, `shardrun retry {out}` and run again.",
+            f"See why with `shardrun status {out} --failed`. To try again, `shardrun retry {out}` and repeat this run.",
         )
     if summary.unreadable_folders:
         yield logging.WARNING, f"{humanize.counted(summary.unreadable_folders, 'folder')} in IN could not be read."

@@ -17,6 +17,10 @@ class DeviceError(UsageError):
     """A built-in model cannot run on this worker's GPU. The machine's other GPUs may be fine."""
 
 
+class EverythingFailedError(UsageError):
+    """Items from all over the list have failed, and none has ever passed."""
+
+
 class NoJobError(UsageError):
     """OUT holds no job, or none yet."""
 

@@ -35,7 +35,15 @@ class JobCommand(click.Command):
         ctx.meta[COMMAND] = args[at + 1 :]
         if at == len(args) - 1 and not ctx.resilient_parsing:
             raise click.UsageError("There is no command after --.", ctx)
-        return super().parse_args(ctx, args[:at])
+        ctx.allow_extra_args = True
+        if (extra := super().parse_args(ctx, args[:at])) and not ctx.resilient_parsing:
+            raise click.UsageError(
+                f"There is one IN and one OUT, but {len(extra) + 2:,} paths or words were given: "
+                f"{ctx.params['source']} {ctx.params['out']} {extra[0]}{' …' * (len(extra) > 1)}\n"
+                "Give the files' folder as IN. To choose among them, add a quoted glob: --include '*.jpg'.",
+                ctx,
+            )
+        return extra
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]

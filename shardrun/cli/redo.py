@@ -1,10 +1,13 @@
 """`shardrun redo`."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import click
 
 from shardrun.errors import UsageError, printable
+from shardrun.util.humanize import counted
 
 if TYPE_CHECKING:
     from shardrun.job.ops.reset import Reset
@@ -16,53 +19,76 @@ _SHOWN = 10
 @click.argument("out", type=click.Path(readable=False))
 @click.option("--match", multiple=True, metavar="GLOB", help="The outputs whose own or whose inputs' names match.")
 @click.option("--changed", is_flag=True, help="The outputs that are older than their inputs.")
-@click.option("--in", "source", metavar="IN", type=click.Path(), help="For --changed: where IN is, if it has moved.")
+@click.option("--orphans", is_flag=True, help="The outputs and failures whose inputs are gone. The job stays complete.")
+@click.option("--in", "source", metavar="IN", type=click.Path(), help="Where IN is, if it has moved.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
-def redo(out: str, match: tuple[str, ...], changed: bool, source: str | None, yes: bool) -> None:
+def redo(out: str, match: tuple[str, ...], changed: bool, orphans: bool, source: str | None, yes: bool) -> None:
     """Remove outputs, so that the next run makes them again."""
     from shardrun.console import messages
-    from shardrun.inputs.globs import Globs
     from shardrun.job.ops.reset import Reset
     from shardrun.storage import open_output
-    from shardrun.util.humanize import counted
 
-    if not (match or changed):
-        raise UsageError("Say which outputs to remove: --match GLOB, or --changed.")
+    if not (match or changed or orphans):
+        raise UsageError("Say which outputs to remove: --match GLOB, --changed or --orphans.")
+    if changed and orphans:
+        raise UsageError("--changed does not go with --orphans. Give one, and then the other.")
     with messages():
         job = Reset(open_output(out))
         job.require_no_runner()
-        outputs = job.matching(Globs(match)) if match else None
-        if changed:
-            outputs = sorted(
-                set(_changed(job, source)).intersection(outputs) if outputs is not None else _changed(job, source)
-            )
-        if not outputs:
-            hint = " A GLOB starts below OUT or IN, as in sub/a.jpg." * bool(match)
-            click.echo(f"There is no such output to remove.{hint}", err=True)
-            return
-        for output in outputs[:_SHOWN]:
-            click.echo(f"  {printable(output)}", err=True)
-        if len(outputs) > _SHOWN:
-            click.echo(f"  and {len(outputs) - _SHOWN:,} more", err=True)
-        if not (yes or _confirmed(f"Remove {counted(len(outputs), 'output')}?")):
-            raise UsageError("Nothing was removed. To go ahead without being asked, add --yes.")
-        job.remove(outputs)
-    click.echo(f"Removed {counted(len(outputs), 'output')}. Run the job again to remake them.", err=True)
+        said = _remove_orphans(job, match, source, yes) if orphans else _remove(job, match, changed, source, yes)
+    click.echo(said, err=True)
 
 
-def _confirmed(question: str) -> bool:
-    try:
-        return click.confirm(question, err=True)
-    except click.Abort:
-        click.echo(err=True)
-        return False
-
-
-def _changed(job: "Reset", location: str | None) -> list[str]:
+def _remove(job: "Reset", match: tuple[str, ...], changed: bool, location: str | None, yes: bool) -> str:
+    from shardrun.inputs.globs import Globs
     from shardrun.inputs.source import open_source
 
+    outputs = job.matching(Globs(match)) if match else []
+    if changed:
+        with _finding_in():
+            source = open_source(location or job.manifest.input)
+        older = job.older_than_inputs(source)
+        outputs = sorted(set(older).intersection(outputs)) if match else older
+    if not outputs:
+        return "There is no such output to remove." + " A GLOB starts below OUT or IN, as in sub/a.jpg." * bool(match)
+    _confirm(outputs, yes)
+    job.remove(outputs)
+    return f"Removed {counted(len(outputs), 'output')}. Run the job again to remake them."
+
+
+def _remove_orphans(job: "Reset", match: tuple[str, ...], location: str | None, yes: bool) -> str:
+    from shardrun.inputs.globs import Globs
+
+    with _finding_in():
+        found = job.orphans(location)
+    matches = Globs(match).match_with_folders
+    found = [each for each in found if not match or matches(each.output) or matches(each.item)]
+    orphans = [each for each in found if not each.is_shared]
+    shared = len(found) - len(orphans)
+    left = f" The results of {counted(shared, 'missing file')} stay, in packs with other files." * bool(shared)
+    if not orphans:
+        return f"There is no output whose inputs are gone.{left}"
+    _confirm(outputs := sorted({each.output for each in orphans}), yes)
+    job.remove_orphans(orphans)
+    return f"Removed {counted(len(outputs), 'output')}.{left}"
+
+
+@contextlib.contextmanager
+def _finding_in() -> Iterator[None]:
     try:
-        source = open_source(location or job.manifest.input)
+        yield
     except UsageError as error:
         raise UsageError(f"{error}\nIf it has moved, say where it is now with --in.") from None
-    return job.older_than_inputs(source)
+
+
+def _confirm(outputs: list[str], yes: bool) -> None:
+    for output in outputs[:_SHOWN]:
+        click.echo(f"  {printable(output)}", err=True)
+    if len(outputs) > _SHOWN:
+        click.echo(f"  and {len(outputs) - _SHOWN:,} more", err=True)
+    try:
+        if yes or click.confirm(f"Remove {counted(len(outputs), 'output')}?", err=True):
+            return
+    except click.Abort:
+        click.echo(err=True)
+    raise UsageError("Nothing was removed. To go ahead without being asked, add --yes.")

@@ -7,7 +7,7 @@ import click
 @click.argument("out", type=click.Path(readable=False))
 @click.option("--match", multiple=True, metavar="GLOB", help="Only the items whose names match.")
 def retry(out: str, match: tuple[str, ...]) -> None:
-    """Forget failures, so that the next run tries them again.
+    """Clear failures, so that the next run tries them again.
 
     Where an output has many lines, only the rows, files, frames or pages that failed are tried again.
     """
@@ -23,6 +23,6 @@ def retry(out: str, match: tuple[str, ...]) -> None:
     said = [counted(retried.items, "failure")] * bool(retried.items)
     said += [counted(retried.rows, f"failed {job.manifest.unit}")] * bool(retried.rows)
     if said:
-        click.echo(f"Forgot {' and '.join(said)}. Run the job again to try them.", err=True)
+        click.echo(f"Cleared {' and '.join(said)}. Run the job again to retry.", err=True)
     else:
         click.echo("No failure matches." if match else "There are no failures.", err=True)

@@ -16,6 +16,13 @@ from shardrun.util import humanize
 Status = dict[str, Any]
 
 _CAUSES, _RUNNERS, _PAST_RUNNERS = 5, 30, 3
+_STATES = {
+    "done": "done",
+    "failed": "failed",
+    "running": "running",
+    "stale": "stale (their runner is gone)",
+    "pending": "pending",
+}
 
 
 @click.command()
@@ -65,7 +72,9 @@ def _overview(now: Status) -> Iterator[str]:
         f"[{'#' * filled:.<30}] {100 * settled // max(1, total)} % of {whole}"
         + " so far (still scanning)" * now["scanning"]
     )
-    counts = ", ".join(f"{now[name]:,} {name}" for name in ("done", "failed", "running", "stale", "pending"))
+    counts = ", ".join(
+        f"{now[name]:,} {words}" for name, words in _STATES.items() if now[name] or name in ("done", "failed")
+    )
     if rows:
         yield f"{humanize.counted(rows['done'], unit)} done, {rows['failed']:,} failed"
     yield f"{now['claimed_unit'].capitalize()}s: {counts}" if rows else counts
@@ -73,13 +82,14 @@ def _overview(now: Status) -> Iterator[str]:
         yield f"Used {humanize.tokens(**tokens)}"
     alive = [each for each in now["runners"] if each["state"] in ("running", "waiting")]
     if rate := now["rows_per_second" if rows else "items_per_second"]:
-        left = f", {humanize.duration(now['eta_seconds'])} left" if now["eta_seconds"] else ""
+        left = f", {humanize.duration(now['eta_seconds'])} left" if (now["eta_seconds"] or 0) >= 1 else ""
         yield humanize.rate(rate, unit) + left
     elif not (now["complete"] or alive):
-        yield "No runner is at work. Run the same command again to go on."
+        yield "The job is not finished, and nothing is running it. Run the same command again to go on."
     yield from now["unfinished_runs"][:_CAUSES]
+    yield from now["changed_tables"][:_CAUSES]
     if oldest := now["oldest_claim"]:
-        yield f"Oldest claim: {oldest['output']}, for {humanize.duration(oldest['seconds'])}"
+        yield f"Longest in progress: {oldest['output']}, for {humanize.duration(oldest['seconds'])}"
     if now["advice"]:
         yield f"Bottleneck: {now['advice']}."
     yield from _runners(now["runners"], alive, unit)
@@ -150,6 +160,6 @@ def _failures(now: Status) -> Iterator[str]:
         text = trace if failure["error"] in trace else f"{failure['error']}\n{trace}"
         yield from (f"    {line}" for line in text.strip().split("\n"))
     if (unlisted := now["failed"] + now["failed_rows"] - len(now["failures"])) > 0:
-        yield f"{unlisted:,} more are in the pieces' error lines; `shardrun collect` has them all."
+        yield f"{unlisted:,} more are not listed here. `shardrun collect` has them all."
     if not now["failures"]:
         yield "There are no failures."

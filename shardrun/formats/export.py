@@ -1,49 +1,59 @@
 """All of a job's results as one .jsonl, .csv or .parquet file, written in flat memory."""
 
 import csv
+import errno
 import io
 import json
-import pickle
 import re
-import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from typing import Any, BinaryIO
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.formats import column_types, piece_file
 from shardrun.formats.column_types import ArrowType, arrow
 from shardrun.formats.encode import TEXT_EXTENSIONS, extension_of, to_json
 from shardrun.formats.piece_file import Line, Shape
+from shardrun.formats.spool import Spool, spooling
 from shardrun.util.atomic_write import writing
 from shardrun.util.logs import log
 
 InputTypes = Mapping[str, Sequence[ArrowType | None]]
 """For a kept column, its types in the inputs. None stands for an input that states none, such as CSV."""
 
-_GROUP_BYTES = 16 << 20
-_GROUP_ROWS = 1 << 15
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"\s*[+-](?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 
 
-def write_records(records: Iterable[Line], path: Path, input_types: Callable[[], InputTypes] = dict) -> int:
-    """Write the records in the format that the extension names, and count them. The file is whole or absent."""
-    write = _WRITERS.get(path.suffix.lower())
-    if write is None:
+def write_records(
+    records: Iterable[Line], path: Path, input_types: Callable[[], InputTypes] = dict, flat: bool = False
+) -> int:
+    """Write the records in the format that the extension names, and count them. The file is whole or absent.
+
+    Unless they are `flat`, a table has the column `result` even if every one has failed.
+    """
+    if (suffix := path.suffix.lower()) not in (".jsonl", ".csv", ".parquet"):
         raise UsageError(f"Cannot tell which format {path.name} should have. End its name in .jsonl, .csv or .parquet.")
-    if write is _write_parquet:
+    if suffix == ".parquet":
         arrow()
-        write = partial(_write_parquet, input_types=input_types())
-    # The spool is beside the result, since /tmp is often small or held in memory.
-    with writing(path) as file, tempfile.TemporaryFile(dir=path.parent, prefix=".shardrun-") as spool:
-        return write(records, file, spool)
+    try:
+        with writing(path) as file, spooling(path.parent) as spool:
+            if suffix == ".jsonl":
+                return _write_json_lines(records, file)
+            if suffix == ".csv":
+                _write_csv(records, file, spool, flat)
+            else:
+                _write_parquet(records, file, spool, flat, input_types())
+            return spool.count
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Name a file on another disk.") from None
 
 
-def _write_json_lines(records: Iterable[Line], file: BinaryIO, spool: IO[bytes]) -> int:
+def _write_json_lines(records: Iterable[Line], file: BinaryIO) -> int:
     count = 0
     for record in records:
         file.write(to_json(record).encode() + b"\n")
@@ -51,23 +61,24 @@ def _write_json_lines(records: Iterable[Line], file: BinaryIO, spool: IO[bytes])
     return count
 
 
-def _write_csv(records: Iterable[Line], file: BinaryIO, spool: IO[bytes]) -> int:
+def _in_order(shapes: dict[str, Shape], flat: bool) -> dict[str, Shape]:
+    ordered = piece_file.in_order(shapes or {"item": None})
+    return {name: shape for name, shape in ordered.items() if name != "result" or name in shapes or not flat}
+
+
+def _write_csv(records: Iterable[Line], file: BinaryIO, spool: Spool, flat: bool) -> None:
     """The header needs every key, so the rows wait in the spool until the last has been seen."""
     names: dict[str, Shape] = {}
-    count = 0
     for record in records:
         names.update(dict.fromkeys(record))
-        pickle.dump({name: _cell(value, name) for name, value in record.items()}, spool)
-        count += 1
-    columns = list(piece_file.in_order(names or {"item": None}))
+        spool.add({name: _cell(value, name) for name, value in record.items()})
+    columns = list(_in_order(names, flat))
     # Without the byte-order mark, Excel reads UTF-8 as the local code page.
     text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
     writer = csv.writer(text)
     writer.writerow(_cell(name, name) for name in columns)
-    for group in _groups(spool, count):
-        writer.writerows([cells.get(name, "") for name in columns] for cells in group)
+    writer.writerows([cells.get(name, "") for name in columns] for cells in spool)
     text.detach()
-    return count
 
 
 def _cell(value: Any, column: str) -> str:
@@ -78,32 +89,26 @@ def _cell(value: Any, column: str) -> str:
     return "'" + value if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
 
 
-def _write_parquet(
-    records: Iterable[Line], file: BinaryIO, spool: IO[bytes], input_types: InputTypes | None = None
-) -> int:
+def _write_parquet(records: Iterable[Line], file: BinaryIO, spool: Spool, flat: bool, stated: InputTypes) -> None:
     """The schema comes first in writing, and depends on every record, so they wait in the spool."""
-    stated = input_types or {}
     types = {name: column_types.common_type(kinds) for name, kinds in stated.items() if None not in kinds}
     types = {name: kind for name, kind in types.items() if kind is not None}
     widened = [name for name in types if len(stated[name]) > 1]
     shapes: dict[str, Shape] = {}
-    count = 0
     for record in map(piece_file.storable, records):
         piece_file.add_shapes(shapes, record)
-        pickle.dump(record, spool)
-        count += 1
-    for group in _groups(spool, count if widened else 0):
+        spool.add(record)
+    for group in spool.groups(len(shapes)) if widened else ():
         types = {name: kind for name, kind in types.items() if name not in widened or _fits(group, name, kind)}
-    shapes = piece_file.in_order((shapes or {"item": None}) | dict.fromkeys(types, "typed"))
+    shapes = _in_order((shapes or {"item": None}) | dict.fromkeys(types, "typed"), flat)
     for name, shape in shapes.items():
         if _holds_json(shape):
-            log.warning("Values in the column %r have no one type, so those parts are written as JSON text.", name)
+            log.warning("The column %r holds values of different types, so they are written as JSON text.", name)
         elif name in stated and name not in types:
-            log.warning("The inputs have no one type for the column %r, so it is written as in JSON Lines.", name)
+            log.warning("The column %r has different types in the inputs, so it is written as in JSON Lines.", name)
     with arrow().parquet.ParquetWriter(file, piece_file.to_table([], shapes, types).schema) as writer:
-        for group in _groups(spool, count):
+        for group in spool.groups(len(shapes)):
             writer.write_table(piece_file.to_table(group, shapes, types))
-    return count
 
 
 def _fits(group: list[Line], name: str, kind: ArrowType) -> bool:
@@ -119,21 +124,6 @@ def _holds_json(shape: Shape) -> bool:
     if isinstance(shape, dict):
         return any(map(_holds_json, shape.values()))
     return _holds_json(shape[1]) if isinstance(shape, list) else bool(shape == "json")
-
-
-def _groups(spool: IO[bytes], count: int) -> Iterator[list[Line]]:
-    """Read the spool back. It has no name and only this process wrote it, so unpickling it is safe."""
-    spool.seek(0)
-    group, start = [], 0
-    for left in reversed(range(count)):
-        group.append(pickle.load(spool))
-        if not left or len(group) == _GROUP_ROWS or spool.tell() - start >= _GROUP_BYTES:
-            yield group
-            group, start = [], spool.tell()
-
-
-_WRITERS: dict[str, Callable[[Iterable[Line], BinaryIO, IO[bytes]], int]]
-_WRITERS = {".jsonl": _write_json_lines, ".csv": _write_csv, ".parquet": _write_parquet}
 
 
 def can_decode(suffix: str) -> bool:

@@ -18,4 +18,4 @@ def batch_lines(records: Iterable[Line]) -> Iterator[Line]:
             case {"custom_id": _, "result": {"response": body}}:
                 yield line | {"response": {"status_code": 200, "request_id": f"req_{name}", "body": body}}
             case _:
-                yield line | {"error": {"code": "invalid_request", "message": "This row is no batch request."}}
+                yield line | {"error": {"code": "invalid_request", "message": "This row is not a batch request."}}

@@ -1,14 +1,17 @@
 """Which of OUT's folders are this job's, and which inputs its outputs were made from."""
 
+import contextlib
 from collections.abc import Iterator
 
-from shardrun.inputs.scan import Scan
+from shardrun.errors import ShardrunError
+from shardrun.inputs.globs import Globs
+from shardrun.inputs.scan import Scan, without_litter
 from shardrun.inputs.source import Source, open_source
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.outputs import Outputs, Survey
 from shardrun.job.protocol.selection import Selection
-from shardrun.storage import RetryingStorage, join, split
+from shardrun.storage import RetryingStorage, Storage, join, split
 
 
 class OwnFolders:
@@ -32,18 +35,47 @@ class OwnFolders:
                 survey.folders.clear()
 
 
+def input_locations(storage: RetryingStorage, manifest: Manifest) -> list[str]:
+    """Where the latest run saw IN, and where the first did, if that differs."""
+    latest = selection.filter.source if (selection := Selection.read(storage)) else ""
+    return list(dict.fromkeys([latest or manifest.input, manifest.input]))
+
+
 def inputs_by_output(
     manifest: Manifest, source: Source, out: RetryingStorage
 ) -> Iterator[tuple[str, dict[str, list[str]]]]:
     """For each folder of IN, the outputs' names that its items would have, each with its candidate inputs."""
     scan = Scan(source, out, depth=manifest.shape["folders"])
-    naming, types = manifest.naming, scan.file_types(manifest.include)
-    for folder, names, _ in scan:
-        # Of a.jpg and the a.xml beside it, the handler's file types tell which was the input of a.json.
-        found: dict[str, list[str]] = {}
-        for name in names:
-            found.setdefault(naming.output(name), []).append(name)
-        yield folder, {output: types.select(folder, some) or some for output, some in found.items()}
+    types = scan.file_types(manifest.include)
+    return ((folder, _by_output(manifest, types, folder, names)) for folder, names, _ in scan)
+
+
+def _by_output(manifest: Manifest, types: Globs, folder: str, names: list[str]) -> dict[str, list[str]]:
+    """Of a.jpg and the a.xml beside it, the handler's file types tell which was the input of a.json."""
+    naming, found = manifest.naming, dict[str, list[str]]()
+    for name in names:
+        found.setdefault(naming.output(name), []).append(name)
+    return {output: types.select(folder, some) or some for output, some in found.items()}
+
+
+class LostNames:
+    """As `lost_names`, for one folder at a time, and with none where IN is out of reach."""
+
+    def __init__(self, manifest: Manifest, source: Storage | None = None) -> None:
+        self._manifest, self._source = manifest, source
+        if manifest.naming.loses_endings and source is None:
+            with contextlib.suppress(ShardrunError):
+                self._source = open_source(manifest.input).storage
+
+    def of(self, folder: str) -> dict[str, list[str]]:
+        manifest = self._manifest
+        if self._source and manifest.naming.loses_endings:
+            with contextlib.suppress(ShardrunError, OSError):
+                files, folders = self._source.list(folder)
+                if manifest.shape["folders"]:
+                    return _by_output(manifest, Globs(()), folder, sorted(without_litter(folders)))
+                return _by_output(manifest, Globs(manifest.include), folder, sorted(without_litter(files)))
+        return {}
 
 
 def lost_names(manifest: Manifest, out: RetryingStorage) -> dict[str, list[str]]:

@@ -23,7 +23,7 @@ def write_report(out: str, file: Path, source: str | None = None) -> int:
     if in_out and not manifest.has_pieces and file.name.endswith(manifest.naming.suffix):
         raise UsageError(f"{file} would pass for one of the job's outputs. Name a file outside OUT.")
     refuse_if_input(file, storage, manifest)
-    page = render(storage, manifest, find_input(manifest, source)).encode()
+    page = render(storage, manifest, find_input(storage, manifest, source)).encode()
     try:
         with writing(file) as opened:
             opened.write(page)

@@ -14,7 +14,7 @@ from shardrun.job.ops.status import read_runners, read_status
 from shardrun.job.protocol.failures import by_cause
 from shardrun.job.protocol.manifest import Manifest, as_flag
 from shardrun.report import charts, pictures
-from shardrun.report.samples import take_samples
+from shardrun.report.samples import show_results
 from shardrun.report.spread import spread
 from shardrun.report.timeline import Timeline
 from shardrun.storage import RetryingStorage, Storage
@@ -36,7 +36,7 @@ def render(storage: RetryingStorage, manifest: Manifest, source: Storage | None)
         timeline=timeline,
         causes=by_cause(failures),
         grouped=len(failures),
-        samples=take_samples(storage, manifest, source),
+        results=show_results(storage, manifest, source),
         version=__version__,
         now=time.time(),
         **_figures(timeline),

@@ -3,12 +3,16 @@
 import base64
 import colorsys
 import io
+import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from shardrun.inputs.decode.images import read_image
+from shardrun.item import Item
+from shardrun.report.labels import Prediction
 
 SIDE = 360
 _MAX_PIXELS = 120_000_000
@@ -23,9 +27,16 @@ class Class(NamedTuple):
     share: float
 
 
-def thumbnail(data: bytes) -> Image.Image:
-    image = read_image(data, max_pixels=_MAX_PIXELS, at_least=SIDE)
+def thumbnail(source: bytes | Item, predictions: Sequence[Prediction] = ()) -> Image.Image:
+    """With the predictions' boxes on it. They are in the pixels of the whole image, so it is then decoded whole."""
+    boxes = [(each.label, each.box) for each in predictions if each.box]
+    image = read_image(source, max_pixels=_MAX_PIXELS, at_least=None if boxes else SIDE)
+    width = image.width
     image.thumbnail((SIDE, SIDE))
+    for label, box in boxes:
+        left, top, right, low = (min(max(each * image.width / width, -1), SIDE + 1) for each in box)
+        corners = min(left, right), min(top, low), max(left, right), max(top, low)
+        ImageDraw.Draw(image).rectangle(corners, outline=_colour(1 + zlib.crc32(ascii(label).encode()) % 999), width=3)
     return image
 
 

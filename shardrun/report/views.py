@@ -1,5 +1,6 @@
 """A small preview of any input or result, whatever its type and size."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,13 +15,14 @@ from shardrun.inputs.decode.images import IMAGE_GLOBS
 from shardrun.inputs.decode.text import detect_encoding
 from shardrun.inputs.globs import Globs
 from shardrun.report import pictures
+from shardrun.report.labels import Prediction, is_answer, predictions_in
 from shardrun.storage import Storage, join
 from shardrun.util import humanize
 
 _IMAGES = Globs(IMAGE_GLOBS)
 _MAX_BYTES = {"image": 64 << 20, "npy": 64 << 20, "npz": 16 << 20, "json": 2 << 20}
 _HEAD, _CHARACTERS, _LINES = 4096, 600, 12
-_PREDICTIONS, _NAMES = 5, 6
+_NAMES = 6
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class View:
 
     picture: Image.Image | None = None
     legend: Sequence[pictures.Class] = ()
-    predictions: Sequence[tuple[str, float]] = ()
+    predictions: Sequence[Prediction] = ()
     profile: str = ""
     text: str = ""
     caption: str = ""
@@ -42,6 +44,8 @@ class Viewer:
     """What a mask is laid over."""
     masks: bool | None = False
     """Whether one-channel PNGs hold classes. With None, those that have few values do."""
+    predictions: Sequence[Prediction] = ()
+    """Their boxes are drawn on an image."""
 
     def stored(self, storage: Storage, key: str) -> View:
         try:
@@ -54,8 +58,13 @@ class Viewer:
         except (OSError, ShardrunError) as error:
             return View(caption=f"cannot be read: {getattr(error, 'strerror', None) or error}")
 
-    def file(self, name: str, file: BinaryIO, size: int) -> View:
+    def file(self, name: str, file: BinaryIO, size: int, may_be_image: bool = False) -> View:
+        """`may_be_image` is for a table's file, whose name need not say what it is."""
         kind = "image" if _IMAGES.match(name) else name.rpartition(".")[2].lower()
+        if may_be_image and kind != "image" and size <= _MAX_BYTES["image"]:
+            with contextlib.suppress(ItemError):
+                return self._image(file.read(size))
+            file.seek(0)
         whole = 0 < size <= _MAX_BYTES.get(kind, 0)
         data = file.read(size if whole else _HEAD)
         if whole:
@@ -68,7 +77,7 @@ class Viewer:
     def _image(self, data: bytes) -> View:
         if self.masks is not False and (classes := pictures.read_mask(data, bool(self.masks))) is not None:
             return View(*pictures.overlay(classes, self.photo))
-        return View(pictures.thumbnail(data))
+        return View(pictures.thumbnail(data, self.predictions))
 
     def _folder(self, storage: Storage, key: str) -> View:
         files, folders = storage.list(key)
@@ -83,13 +92,26 @@ def of_value(value: Any) -> View:
     if isinstance(value, np.ndarray):
         return _array(value)
     if isinstance(value, str):
-        return View(text=_truncate(value), caption="" if value else "empty")
-    if predictions := _predictions(value):
-        return View(predictions=predictions)
+        return View(text=truncate(value), caption="" if value else "empty")
+    if is_answer(value):
+        is_cut = value["finish_reason"] == "length"
+        return replace(of_value(value.get("json") or value["text"]), error="cut off at the limit of tokens" * is_cut)
+    is_more_than_a_label = isinstance(value, dict) and "label" in value and len(value) > 2
+    predictions = [] if is_more_than_a_label else predictions_in(value)
+    if predictions and all(each.score is not None for each in predictions):
+        return _scored(predictions)
+    if isinstance(value, list) and not value:
+        return View(caption="nothing found")
     if isinstance(value, dict) and value:
         lines = (f"{key}: {_summary(member)}" for key, member in list(value.items())[: _LINES + 1])
-        return View(text=_truncate("\n".join(lines)))
-    return View(text=_truncate(_summary(value)))
+        return View(text=truncate("\n".join(lines)))
+    return View(text=truncate(_summary(value)))
+
+
+def _scored(predictions: list[Prediction]) -> View:
+    best_first = sorted(predictions, key=lambda each: -(each.score or 0))
+    more = len(predictions) - 5 if predictions[0].is_placed else 0
+    return View(predictions=best_first, caption=f"and {more:,} more, down to {best_first[-1].score:.3f}" * (more > 0))
 
 
 def _summary(value: Any) -> str:
@@ -102,19 +124,6 @@ def _stand_in(value: Any) -> Any:
     if isinstance(value, np.floating):
         return float(value)
     return _shape(value) if hasattr(value, "dtype") else str(value)
-
-
-def _predictions(value: Any) -> list[tuple[str, float]]:
-    """Labels with scores, as `classify` and Transformers' pipelines give them."""
-    match value:
-        case {"predictions": list(rows)} | list(rows):
-            rows = rows[:_PREDICTIONS]
-            if all(
-                isinstance(row, dict) and "label" in row and isinstance(row.get("score"), float | np.floating)
-                for row in rows
-            ):
-                return [(str(row["label"])[:100], float(row["score"])) for row in rows]
-    return []
 
 
 def _array(array: Any) -> View:
@@ -140,9 +149,9 @@ def _head(data: bytes, size: int) -> View:
     except ItemError:
         return View(caption=humanize.size(size))
     text = text.lstrip("\ufeff").replace("\r\n", "\n").rstrip()
-    return View(text=_truncate(text), caption="" if text and _truncate(text) == text else humanize.size(size))
+    return View(text=truncate(text), caption="" if text and truncate(text) == text else humanize.size(size))
 
 
-def _truncate(text: str) -> str:
+def truncate(text: str) -> str:
     kept = "\n".join(text[:_CHARACTERS].split("\n")[:_LINES])
     return kept if kept == text else kept + "…"

@@ -25,6 +25,7 @@ from shardrun.job.protocol.selection import Filter
 from shardrun.job.protocol.session import Session
 from shardrun.job.protocol.sources import Sources
 from shardrun.models.spec import ModelSpec
+from shardrun.runner.missing_flags import MissingFlags
 from shardrun.runner.upstream import Upstream
 from shardrun.storage import is_url, join
 from shardrun.util.humanize import counted
@@ -70,10 +71,13 @@ class Discovery:
             if model.outline and not (settings.split or settings.frames or settings.pages)
             else ""
         )
+        self.flags = MissingFlags(settings, model)
+        if source.only:
+            self.flags.check_one_file(source.only)
         self._session = session
         self.completion = Completion(out, session.peers, session.id, self._filter())
         session.beat.filter = self.completion.filter.digest
-        self._early = None if settings.follow else _Early(self._scan)
+        self._early = None if settings.follow else _Early(self._scan, self.flags.see)
 
     @property
     def left_out_by_type(self) -> int:
@@ -88,7 +92,9 @@ class Discovery:
             raise self._early.error
         if ended and not self._early.found_any:
             raise self.nothing_to_do([])
-        return self._early.found_any
+        if ended:
+            self.flags.require_work(self.location)
+        return ended or self.flags.may_have_work
 
     def items(self, manifest: Manifest) -> Iterator[Group | ScanEvent]:
         """Give the items, for a handler with the manifest's file types. It takes as long as the scan does."""
@@ -128,8 +134,12 @@ class Discovery:
             yield from self._planning.pieces(groups, handlers, self._stopped) if self._planning else groups
             self._source.require_present()  # a folder that has gone lists as empty
             if count := self.left_out_by_type + self._scan.excluded:
-                kinds = f" ({self._kinds()}); --include takes other types" if self._left_out else ""
-                log.info("The filter left out %s%s.", counted(count, "file"), kinds, extra={"once": True})
+                why = (
+                    f" ({self._kinds()}); --include takes other types"
+                    if self._left_out
+                    else " by --include or --exclude"
+                )
+                log.info("This run left out %s%s.", counted(count, "file"), why, extra={"once": True})
         yield ScanEvent.END
 
     def piece_of(self, item: str) -> Any:
@@ -156,11 +166,12 @@ class Discovery:
         settings, where = self._settings, join(self.location, self._source.only) if self._source.only else self.location
         if self._left_out:
             types = "tables" if settings.split else " ".join(handlers[:6]) + (" …" if len(handlers) > 6 else "")
-            taker = "--frames" if settings.frames else "--pages" if settings.pages else "this model"
+            taker = settings.pieces if settings.split or settings.frames or settings.pages else "this model"
             fix = "Name another --model, or take" if taker == "this model" else f"Leave out {taker}, or take"
+            advice = self.flags.hint if taker == "this model" else ""
             return UsageError(
                 f"No file in {where} is of a type that {taker} takes ({types}); it has {self._kinds()}.\n"
-                f"{fix} them anyway with --include.{self._hint}"
+                + (advice or f"{fix} them anyway with --include.{self._hint}")
             )
         if self._scan.excluded:
             return UsageError(
@@ -173,9 +184,7 @@ class Discovery:
             if settings.split and self._early is None
             else "files"
         )
-        return UsageError(
-            f"{settings.files} lists no files." if settings.files else f"IN has no {what}: {where} is empty of them."
-        )
+        return UsageError(f"{settings.files} lists no files." if settings.files else f"There are no {what} in {where}.")
 
     def _narrow(self, types: Globs, group: Group) -> Group:
         names = types.select(group.folder, group.names) if types else group.names
@@ -218,7 +227,8 @@ def _is_within(inner: str, outer: str) -> bool:
 class _Early:
     """A scan that runs ahead in a thread, and can be iterated once."""
 
-    def __init__(self, scan: Scan) -> None:
+    def __init__(self, scan: Scan, see: Callable[[list[str]], None]) -> None:
+        self._see = see
         self.found_any = self.ended = False
         self.error: BaseException | None = None
         self._groups: queue.SimpleQueue[Group | None] = queue.SimpleQueue()
@@ -232,6 +242,7 @@ class _Early:
     def _run(self, scan: Scan) -> None:
         try:
             for group in scan:
+                self._see(group.names)
                 self.found_any |= bool(group.names)
                 self._groups.put(group)
         except BaseException as error:

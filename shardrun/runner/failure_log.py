@@ -13,4 +13,4 @@ def log_failure(number: int, line: str, traceback: str = "") -> None:
     if traceback:
         log.log(logging.WARNING if number == 1 else logging.DEBUG, "  %s", traceback, extra={"plain": True})
     if number == _SHOWN:
-        log.warning("Further failures are recorded but not shown here.")
+        log.warning("Further failures are not shown here. `shardrun status --failed` lists them.")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardrun.errors import UnfinishedError, UsageError
+from shardrun.errors import EverythingFailedError, UnfinishedError, UsageError
 from shardrun.runner import actions
 from shardrun.runner.actions import Action
 from shardrun.runner.evidence import Evidence, Health, Held
@@ -229,7 +229,7 @@ class FailurePolicy:
             return self._record(slot, evidence.take_all())
         self._probes_have_failed, last = True, evidence.last_failure
         reason = f"Every item tried has failed, so none was recorded as failed. The last error: {last.error}"
-        return self._retire(slot, f"{reason}\n{last.traceback}".strip())
+        return self._retire(slot, f"{reason}\n{last.traceback}".strip(), EverythingFailedError)
 
     def _record(self, slot: int, confirmed: Iterable[Held]) -> list[Action]:
         """A piece whose rows are all bad runs once more, to be published as a piece of errors."""
@@ -240,12 +240,12 @@ class FailurePolicy:
             for ticket, failed in confirmed
         ]
 
-    def _retire(self, slot: int, reason: str) -> list[Action]:
+    def _retire(self, slot: int, reason: str, kind: type[UsageError] = UsageError) -> list[Action]:
         release = self.on_retired(slot)
         if self._working():
             return [actions.Retire(slot, reason), *release]
         advice = "No item was blamed. Fix this machine, or run the same command on another."
-        return [actions.Abort(UnfinishedError(f"{reason}\n{advice}") if self._job_has_output else UsageError(reason))]
+        return [actions.Abort(UnfinishedError(f"{reason}\n{advice}") if self._job_has_output else kind(reason))]
 
     def _working(self) -> list[Evidence]:
         return [each for each in self._slots.values() if each.health is not Health.RETIRED]

@@ -21,6 +21,7 @@ _FOR_ENGINES = 0.9
 class Hardware:
     def __init__(self, settings: Settings, grant: Grant, model: ModelSpec) -> None:
         self.cpus = allotted_cpus(grant)
+        self.is_for_built_in = model.is_built_in
         gpus = "none" if settings.endpoint else settings.gpus
         self._request = None if gpus is None else parse_gpus(gpus)
         self._per_worker = settings.gpus_per_worker or 1

@@ -12,7 +12,7 @@ from typing import Any, assert_never
 from shardrun.config.model import read_model
 from shardrun.config.settings import DEFAULT_STALE_AFTER, Settings
 from shardrun.devices import Grant
-from shardrun.errors import UnfinishedError
+from shardrun.errors import EverythingFailedError, UnfinishedError, UsageError
 from shardrun.inputs.decode.images import IMAGE_GLOBS
 from shardrun.inputs.scan import Group
 from shardrun.job.output_kinds import open_outputs, outputs_of
@@ -88,7 +88,10 @@ class Runner:
         self._policy = FailurePolicy(settings.retries)
         config = WorkerConfig(name, source, out, self._spec, replace(settings, model=None), self._discovery.identity)
         self._supervisor = Supervisor(config, tickets, self._policy, self._launcher(), post, hardware.scale)
-        self._reporter = Reporter(self._session.beat, tickets, self._supervisor, hardware, settings, task, show)
+        flushes = not (settings.no_fsync or storage.raw.whole_files)
+        self._reporter = Reporter(
+            self._session.beat, tickets, self._supervisor, hardware, settings, task, show, flushes
+        )
         self._recorded: Manifest | None = None
         self._own: Manifest
         self._busy_at = time.monotonic()
@@ -104,6 +107,8 @@ class Runner:
                 log.debug("Stopping: %s.", reason.name)
                 self._stop_workers(_GRACE if reason.is_urgent else math.inf)
                 return self._conclude(reason)
+            except EverythingFailedError as error:
+                raise UsageError(f"{error}\n{self._hint()}".rstrip()) from None
             finally:
                 self._clean_up()
 
@@ -250,7 +255,7 @@ class Runner:
         elif not supervisor.has_workers:
             self._hardware.release()
         elif now - self._busy_at > _FREE_DEVICES_AFTER and not (self._job_state.more_may_come or supervisor.stopping):
-            log.info("Nothing is left to claim. Freeing the devices, and waiting in case another runner dies.")
+            log.info("Other runners have taken the rest. Freeing the devices, and waiting in case one of them dies.")
             supervisor.stop()
 
     def _dispatch(self) -> None:
@@ -305,6 +310,8 @@ class Runner:
             if rows := self._reporter.rows:
                 census = rows.count(chosen.sizes, fresh=True, sweep=self._session.has_heartbeat)
                 self._discovery.stop(wait=_LAST_OF_HASHING)
+        if tickets.failed and not (job.done or tickets.done) and (hint := self._hint()):
+            log.warning("%s", hint, extra={"plain": True})
         match reason:
             case StopReason.FINISHED:
                 code = int(bool(job.failed or unreadable or (census and census.failed)))
@@ -316,6 +323,11 @@ class Runner:
                 assert self._signals.received
                 code, stopped_by = self._signals.exit_code, self._signals.received.name
         return self._reporter.summary(job, census, code, unreadable, stopped_by)
+
+    def _hint(self) -> str:
+        """For a job in which nothing has worked."""
+        hint = "" if self._settings.pieces else self._discovery.flags.hint
+        return hint and f"The model was given whole files. {hint}"
 
     def _clean_up(self) -> None:
         if self._supervisor.has_workers:

@@ -69,7 +69,7 @@ class TicketQueue:
         return [waiting.popleft() for _ in tickets]
 
     def postpone(self, ticket: Ticket) -> None:
-        log.info("%s is still changing, so it is put off.", ticket.claim.item, extra={"once": True})
+        log.info("%s is still being written, so it is left for later.", ticket.claim.item, extra={"once": True})
         self._postponed.append((time.monotonic() + _POSTPONED_FOR, ticket))
 
     def requeue_postponed(self, now: float) -> None:

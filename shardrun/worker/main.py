@@ -68,7 +68,7 @@ class WorkerMain(logging.Handler):
             self._send(_failed_to_load(error))
             self._exit(1)
         pipeline = Pipeline(context, self._board, self)
-        self._running = context, pipeline
+        self._running, self._reported = (context, pipeline), {"cpu": _cpu_seconds()}
         ready = describe(context, suffix, pipeline.sizes.latest.size, pipeline.prefetch)
         self._send(pipeline.complete(ready))
         start_thread("report", self._keep_reporting, self.abort)
@@ -182,7 +182,7 @@ class WorkerMain(logging.Handler):
         with self._sending:
             outcomes = self._pending[:]
             del self._pending[: len(outcomes)]
-            before, self._reported = self._reported, dict(context.seconds)
+            before, self._reported = self._reported, context.seconds | {"cpu": _cpu_seconds()}
             spent = {name: seconds - before.get(name, 0.0) for name, seconds in self._reported.items()}
             counted, self._counted, self._demand = self._counted, context.counts, pipeline.demand
             counts = {name: count - counted.get(name, 0) for name, count in self._counted.items()}
@@ -213,6 +213,10 @@ class WorkerMain(logging.Handler):
                 stream.flush()
         with self._sending:  # never in the middle of a message
             os._exit(128 + self._signal if self._signal else code)
+
+
+def _cpu_seconds() -> float:
+    return sum(os.times()[:4])
 
 
 def _fatal(error: ShardrunError) -> Fatal:

@@ -58,7 +58,7 @@ def test_it_shows_the_counts_the_death_the_takeover_and_the_causes(job):
     assert (len(page.all("g", "lane")), len(page.all("path", "death"))) == (2, 1)
     assert page.all("path", "takeover") and page.all("path", "area rate") and page.all("path", "stage predict")
     assert len(page.all("div", "cause")) == 1 and "2 failures, by cause" in page.text
-    assert "No runner had a GPU" in page.text
+    assert "GPU use" not in page.text
 
 
 def test_names_and_errors_are_text_whatever_they_hold(job):

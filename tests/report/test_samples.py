@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from shardrun.report.labels import Prediction
 from shardrun.report.views import Viewer
 from tests.report.pages import report
 
@@ -92,7 +93,7 @@ def test_packed_files_and_members_of_archives_are_beside_their_arrays(lab):
 
 def test_predictions_are_labels_with_scores():
     data = b'{"predictions": [{"index": 281, "label": "tabby", "score": 0.93}]}'
-    assert view("a.jpg.json", data).predictions == [("tabby", 0.93)]
+    assert view("a.jpg.json", data).predictions == [Prediction("tabby", 0.93)]
     assert view("a.json", b'{"predictions": [1, 2]}').text == "predictions: [1, 2]"
 
 

@@ -134,7 +134,7 @@ shardrun.cli.main()
 def test_choosing_items_and_naming_outputs(lab, options, outputs):
     lab.inputs(["A.JPG", "old/b.jpg", "raw/c.jpg", "raw/scan_0000.nii.gz"])
     lab.handler("def work(path): return 'x'")
-    assert "The filter left out" in lab.run(*options).stderr
+    assert "This run left out" in lab.run(*options).stderr
     assert lab.outputs() == outputs
 
 

@@ -34,7 +34,7 @@ def test_a_lost_runners_items_turn_stale_and_asking_changes_nothing(lab, number)
     until(lambda: lab.status()["stale"])
     before = snapshot(lab.out)
     now = json.loads(lab.command("status", "out", "--json").stdout)
-    assert "No runner is at work" in lab.command("status", "out").stdout
+    assert "nothing is running it" in lab.command("status", "out").stdout
     assert snapshot(lab.out) == before
     assert (now["running"], now["stale"], now["eta_seconds"]) == (0, len(lab.placeholders()), None)
     assert sum(now[name] for name in COUNTS) == now["total"] == 10
@@ -76,8 +76,8 @@ def test_the_slow_stage_is_named_during_the_run_and_after_it(lab, stage):
                 spend("save")
                 path.write_bytes(result)
     """)
-    assert "Bottleneck: " in lab.run("--limit", 2, "--no-fsync").stderr
-    assert lab.status()["bottleneck"] == stage
+    assert "Bottleneck" not in lab.run("--limit", 2, "--no-fsync").stderr  # too short a run for advice
+    assert (lab.status()["bottleneck"], lab.status()["advice"]) == (stage, None)
     run = lab.start("--loaders", 1, "--no-fsync")
     until(lambda: any(each["state"] == "running" and each["done"] > 3 for each in lab.status()["runners"]))
     assert lab.status()["bottleneck"] == stage

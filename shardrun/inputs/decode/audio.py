@@ -18,7 +18,6 @@ from shardrun.util.logs import log
 
 Samples = NDArray[np.float32]
 
-AUDIO_GLOBS = tuple(f"*.{name}" for name in ("wav", "flac", "mp3", "m4a", "aac", "ogg", "oga", "opus", "aif", "aiff"))
 
 _SIZE_UNKNOWN_FROM = 0x7FFF0000  # what programs that write WAV to a pipe put in its header
 _OGG_PAGE, _LAST_OGG_PAGE = 2**16, 4

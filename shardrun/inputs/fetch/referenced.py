@@ -72,7 +72,7 @@ class Referenced(Splitter):
         key = posixpath.normpath(posixpath.join(split(self.rows.stamp.name)[0], place))
         if key.startswith(("/", "../")):
             raise ItemError(f"{place} lies outside {storage.location}. Give IN as a folder that holds it too.")
-        return _RemoteItem(place, storage, key)
+        return StorageItem(place, storage, key)
 
     def _from_url(self, url: str) -> HeldItem:
         scheme, _, rest = url.partition("://")
@@ -82,7 +82,7 @@ class Referenced(Splitter):
         # With an account's host in the URL, the user's credentials would go wherever the table says.
         if scheme not in STORES or not key or not bucket or set(bucket) & set("@:?"):
             raise ItemError(f"{scrub(url)[:200]} is not fetched. A table's URLs can be http, https, s3, gs or az.")
-        return _RemoteItem(url, _bucket(f"{scheme}://{bucket}"), key)
+        return StorageItem(url, _bucket(f"{scheme}://{bucket}"), key)
 
     def outline(self) -> Iterator[Line]:
         return self.rows.outline()
@@ -118,7 +118,9 @@ class _LocalItem(HeldItem):
             raise ItemError(f"{self._path} is a device or a pipe, not a file.")
 
 
-class _RemoteItem(HeldItem):
+class StorageItem(HeldItem):
+    """A file that is read through a `Storage`, outside a worker's IN."""
+
     def __init__(self, name: str, storage: Storage, key: str) -> None:
         self.name, self._storage, self._key = name, storage, key
 

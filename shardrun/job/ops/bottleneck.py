@@ -3,8 +3,10 @@
 A worker's predicting thread is always in one of: "predict", "wait_load", "wait_save" or "wait_claim". The other
 threads add up their own time: "load" (of which "load_cpu" on a core), "save" (encoding) and "storage" (publishing).
 With many calls in flight, each moment is divided by the share of places that stand empty; "loop_cpu" is on a core.
+"cpu" is what the workers' whole processes, and the commands that they ran, have spent on cores.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -30,6 +32,11 @@ class Setup:
     """If `predict` is async, what it waits for: a "handler" of the user's, the worker's "engine", or an "endpoint"."""
     concurrency: int | None = None
     """As the user gave it."""
+    spare_cpus: float = math.inf
+    """How many of its `cpus` have stood idle."""
+    could_use_gpu: bool = True
+    has_work_for_more: bool = True
+    """Whether the job has more items, or pieces, than this runner has workers."""
 
 
 def shares(seconds: Seconds) -> dict[str, float]:
@@ -57,8 +64,7 @@ def advice(seconds: Seconds, setup: Setup) -> str | None:
         return None
     share = f"{100 * shares(seconds)[stage]:.0f} % of the time"
     device = "the GPU" if setup.gpus else "the model"
-    room = 0 if setup.awaits == "engine" else setup.cpus // max(1, setup.gpus)  # each worker would start another
-    more = f"try --workers-per-gpu {min(room, 4 * setup.workers_per_device)}" if room > setup.workers_per_device else ""
+    more = f"try --workers-per-gpu {count}" if (count := _most_workers(setup)) > setup.workers_per_device else ""
     if stage == "load" and seconds.get("load_cpu", 0.0) < 0.1 * seconds.get("load", 0.0):
         loaders = f"try --loaders {min(128, max(16, 2 * setup.loaders))}, or" if setup.loaders < 128 else "use"
         return f"{device} waited {share} for reading; {loaders} faster storage"
@@ -67,8 +73,8 @@ def advice(seconds: Seconds, setup: Setup) -> str | None:
         return f"{device} waited {share} for {work}; " + (f"{more}, or " if more else "") + "ask for more CPUs"
     if stage == "storage":
         fixes = ["--pack 1000 with a new OUT"] * setup.can_pack + ["--no-fsync"] * setup.fsync
-        return f"{device} waited {share} for claiming and publishing; try {', or '.join(fixes) or 'faster storage'}"
-    busy = f"predict ran {share}"
+        return f"{device} waited {share} for the output folder; try {', or '.join(fixes) or 'faster storage'}"
+    busy = f"the model ran {share}"
     if setup.throttled:
         return f"{busy}, on a GPU slowed by: {', '.join(setup.throttled)}; check its cooling and power"
     if setup.awaits:
@@ -77,9 +83,19 @@ def advice(seconds: Seconds, setup: Setup) -> str | None:
         return f"{busy}, but the GPU was only {setup.utilisation:.0f} % busy; {more or 'ask for more CPUs'}"
     if setup.gpus and setup.offers_fp16:
         return f"{busy}; try -o precision=fp16 with a new OUT, or run the same command on more GPUs"
-    if not setup.gpus and more:
-        return f"{busy}; {more}, or use a GPU"
+    if not setup.gpus and (fixes := [more] * bool(more) + ["use a GPU"] * setup.could_use_gpu):
+        return f"{busy}; {'' if more else 'to go faster, '}{', or '.join(fixes)}"
+    if not setup.has_work_for_more:
+        return None
     return f"{busy}; to go faster, run the same command on more {'GPUs' if setup.gpus else 'machines'}"
+
+
+def _most_workers(setup: Setup) -> int:
+    """For each device. A further worker needs a core that is idle, and one that starts an engine is never advised."""
+    if setup.awaits == "engine" or not setup.has_work_for_more:
+        return 0
+    devices, now = max(1, setup.gpus), setup.workers_per_device
+    return round(min(setup.cpus // devices, 4 * now, now + setup.spare_cpus / devices))
 
 
 def _for_async(seconds: Seconds, setup: Setup, more_workers: str) -> str:

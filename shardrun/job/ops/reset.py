@@ -1,6 +1,7 @@
 """Take things out of a job, so that the next run does them again: `retry` and `redo`."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,23 +12,23 @@ from shardrun.inputs.cut.cutter import WholeFile
 from shardrun.inputs.follow import signature
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.source import Source
+from shardrun.job.ops.orphans import Orphan, find_orphans, open_inputs
+from shardrun.job.ops.own_outputs import OwnOutputs
 from shardrun.job.ops.retry_rows import Origin, RowRetry
 from shardrun.job.ops.status import read_failures
-from shardrun.job.output_index import OwnFolders, inputs_by_output, lost_names
-from shardrun.job.output_kinds import outputs_of
+from shardrun.job.output_index import inputs_by_output, lost_names
 from shardrun.job.pieces.notes import FORMATS
 from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.pieces.plans import Planned, by_piece
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.claims import Claims
-from shardrun.job.protocol.completion import await_outputs, mark_incomplete
+from shardrun.job.protocol.completion import await_outputs, mark_incomplete, stop_awaiting
 from shardrun.job.protocol.heartbeat import new_runner_id
 from shardrun.job.protocol.in_place import forget_empty_result
 from shardrun.job.protocol.manifest import Manifest, upgrade_format
-from shardrun.job.protocol.outputs import Survey
 from shardrun.job.protocol.peers import Peers
 from shardrun.job.protocol.selection import Selection
-from shardrun.storage import RetryingStorage, join, open_input
+from shardrun.storage import RetryingStorage, join
 from shardrun.util.logs import log
 
 
@@ -42,17 +43,15 @@ class Reset:
         self.manifest = Manifest.require(storage)
         self._storage = storage
         self._id = new_runner_id()
-        self._outputs = outputs_of(storage, self.manifest, self._id)
+        self._own = OwnOutputs(storage, self.manifest, self._id)
+        self._outputs = self._own.outputs
         self._peers = Peers(storage, self._id, DEFAULT_STALE_AFTER)
-        selection = Selection.read(storage)
-        self._own = OwnFolders(selection)
-        self._mirrors = set(selection.mirrors) if selection else None
 
     def retry(self, match: Globs) -> Retried:
         """Forget failures, and the errors in pieces."""
         rows = self._retry_rows(self._outputs, match) if isinstance(self._outputs, PieceOutputs) else 0
         claims, count = Claims(self._storage, self._outputs, self._peers, self._id), 0
-        for folder, survey in self._walk():
+        for folder, survey in self._own.walk():
             self._outputs.sweep(folder, survey)
             outputs = sorted(join(folder, stem) for stem in survey.failures)
             for output, failure in zip(outputs, read_failures(self._storage, outputs), strict=True):
@@ -70,7 +69,7 @@ class Reset:
         return Retried(count, rows)
 
     def _retry_rows(self, outputs: PieceOutputs, match: Globs) -> int:
-        rows = RowRetry(self._storage, outputs, self._origin, self._walk(), match)
+        rows = RowRetry(self._storage, outputs, self._origin, self._own.walk(), match)
         if rows.unfinished:  # a runner that is at work on one would publish its errors all the same
             self.require_no_runner()
         with self._changing([note.output for note in rows.notes]):
@@ -85,11 +84,8 @@ class Reset:
         return Origin(entry.inputs, bool(entry.stamp), entry.id, entry.splitter(output)) if entry else None
 
     def outputs(self) -> Iterator[str]:
-        """Every output, in order. A piece counts once it is begun."""
-        for folder, survey in self._walk():
-            begun = (*survey.checkpoints, *survey.claims) if self.manifest.has_pieces else ()
-            names = (name for name in survey.names.union(begun).difference(survey.folders) if name[0] != ".")
-            yield from (join(folder, name) for name in sorted(names) if name.endswith(self.manifest.naming.suffix))
+        """Every output, in order."""
+        return (join(folder, name) for folder, survey in self._own.walk() for name in sorted(self._own.names(survey)))
 
     def matching(self, match: Globs) -> list[str]:
         """The outputs that match by their own names, or by their inputs' as far as those can be told."""
@@ -101,6 +97,9 @@ class Reset:
             return (*own, *self._inputs.get(output, ()))
 
         return [output for output in self.outputs() if any(map(match.match_with_folders, names(output)))]
+
+    def orphans(self, moved_to: str | None) -> list[Orphan]:
+        return list(find_orphans(self._storage, self.manifest, open_inputs(self._storage, self.manifest, moved_to)))
 
     def older_than_inputs(self, source: Source) -> list[str]:
         def is_older(output: str, inputs: list[str]) -> bool:
@@ -149,13 +148,31 @@ class Reset:
 
     def remove(self, outputs: list[str]) -> None:
         with self._changing(outputs):
-            if isinstance(self._outputs, PieceOutputs):
-                # First, or an interruption would leave results that the next run starts from.
-                self._outputs.remove_checkpoints(outputs)
-            self._storage.map(self._remove_output, outputs)
-            if isinstance(self._outputs, PieceOutputs):
-                self._outputs.notes.forget(outputs)
-                self._outputs.remove_placeholders(outputs)
+            self._remove(outputs)
+
+    def remove_orphans(self, orphans: list[Orphan]) -> None:
+        """Nothing will make them again, so they leave the job's counts too, and a complete job stays complete."""
+        storage, outputs = self._storage, sorted({each.output for each in orphans})
+        failed = {each.output for each in orphans if each.is_failure}
+        # A piece that is only begun is no output yet.
+        made = storage.map(self._outputs.exists, outputs) if self.manifest.has_pieces else [True] * len(outputs)
+        self.require_no_runner()
+        with self._changing([]):
+            stop_awaiting(storage, self._id, outputs)
+            self._remove(outputs)
+            storage.map(storage.remove, map(layout.failure_record, failed))
+            if selection := Selection.read(storage):
+                finished = set(itertools.compress(outputs, made)) - failed
+                selection.without(finished, failed, outputs).write(storage, self._id)
+
+    def _remove(self, outputs: list[str]) -> None:
+        if isinstance(self._outputs, PieceOutputs):
+            # First, or an interruption would leave results that the next run starts from.
+            self._outputs.remove_checkpoints(outputs)
+        self._storage.map(self._remove_output, outputs)
+        if isinstance(self._outputs, PieceOutputs):
+            self._outputs.notes.forget(outputs)
+            self._outputs.remove_placeholders(outputs)
 
     @contextlib.contextmanager
     def _changing(self, outputs: list[str]) -> Iterator[None]:
@@ -179,35 +196,3 @@ class Reset:
         self._storage.remove_tree(output)
         if self.manifest.shape["placeholder"] == "empty":
             forget_empty_result(self._storage, output)
-
-    def _walk(self) -> Iterator[tuple[str, Survey]]:
-        """Survey OUT's folders. In each, `folders` is cut down to those that are not outputs."""
-        suffix = self.manifest.naming.suffix
-        for folder, survey in self._own.walk(self._outputs):
-            if not self.manifest.has_pieces:
-                survey.folders[:] = [
-                    name
-                    for name in survey.folders
-                    if not (name.endswith(suffix) and self._is_output(join(folder, name)))
-                ]
-            yield folder, survey
-
-    def _is_output(self, folder: str) -> bool:
-        if self._is_mirror(folder):
-            return False
-        # Another job's OUT, unless this job's command made it from an input of that name.
-        is_a_job = self._storage.exists(join(folder, layout.JOB))
-        return (
-            not is_a_job
-            or open_input(self.manifest.input).info(folder.removesuffix(self.manifest.naming.suffix)) is not None
-        )
-
-    def _is_mirror(self, folder: str) -> bool:
-        if self._mirrors is not None and folder in self._mirrors:
-            return True
-        if self.manifest.naming.suffix:
-            return False
-        # Without a suffix, only IN can tell. Taking an output for a mirror would let half of it be removed.
-        if depth := self.manifest.shape["folders"]:
-            return bool(folder.count("/") + 1 < depth)
-        return bool((info := open_input(self.manifest.input).info(folder)) and info.is_folder)

@@ -12,7 +12,7 @@ from shardrun.formats.export import InputTypes, can_decode, decode_output
 from shardrun.inputs.source import open_source
 from shardrun.inputs.split.tables.dataset import is_ignored
 from shardrun.inputs.split.tables.transaction_logs import TransactionLogs
-from shardrun.job.output_index import OwnFolders, lost_names
+from shardrun.job.output_index import LostNames, OwnFolders
 from shardrun.job.output_kinds import outputs_of, piece_outputs_of
 from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.pieces.plans import Plans
@@ -53,10 +53,7 @@ class _FileResults:
         self._outputs = outputs_of(storage, manifest)
         self._own = OwnFolders(Selection.read(storage))
         self._naming = manifest.naming
-        try:
-            self._inputs = lost_names(manifest, storage)
-        except UsageError:
-            self._inputs = {}
+        self._inputs = LostNames(manifest)
 
     def read(self, folder: str) -> Iterator[Result]:
         """In the order of the items' paths, as `sorted` would put them."""
@@ -81,12 +78,13 @@ class _FileResults:
             for name in survey.folders
             if join(folder, name) not in (layout.HOME, "lost+found")
         )
+        inputs = self._inputs.of(folder)
         for name in survey.names.difference(survey.folders):
             # Other hidden names may be outputs, of inputs that were named. These are macOS metadata files.
             if name.endswith(suffix) and not name.startswith("._"):
                 output = join(folder, name)
-                items = self._inputs.get(output, ())
-                yield items[0] if len(items) == 1 else output.removesuffix(suffix), output
+                items = inputs.get(name, ())
+                yield join(folder, items[0]) if len(items) == 1 else output.removesuffix(suffix), output
         for stem in survey.failures.difference(survey.finished()):
             failure = Failure.decode(self._storage.peek(layout.failure_record(output := join(folder, stem))), output)
             yield failure.item, failure

@@ -1,4 +1,4 @@
-"""How far a job has come, from OUT alone. Nothing here writes, and nothing waits."""
+"""How far a job has come. Nothing here writes, and nothing waits. Of IN, only tables' sizes are looked at."""
 
 import time
 from collections import Counter
@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from shardrun.job.ops import bottleneck
+from shardrun.job.ops.changed_tables import changed_tables
 from shardrun.job.output_index import OwnFolders
 from shardrun.job.output_kinds import outputs_of, piece_outputs_of
 from shardrun.job.pieces.counting import Census, count_rows
@@ -94,6 +95,10 @@ def read_status(storage: RetryingStorage) -> dict[str, Any]:
         "unfinished_runs": [
             each.explain(storage.location) for each in others if each.selection.filter != latest.filter
         ],
+        # A runner that is at work may be planning a table's new rows just now.
+        "changed_tables": changed_tables(storage, manifest, latest)
+        if manifest.shape.get("split") and not alive
+        else [],
         "items_per_second": round(rate, 4),
         "rows_per_second": rows and round(rows_rate, 4),
         "eta_seconds": 0.0 if left == 0 else eta and round(eta, 1),
@@ -190,7 +195,7 @@ def _owner(storage: RetryingStorage, output: str, number: int) -> tuple[str, str
 
 def _diagnose(runners: list[RunnerStatus]) -> dict[str, str | None]:
     """Use the live runners that have worked, or else the last that did and those it overlapped."""
-    worked = [each for each in runners if each.beat.details.get("seconds")]
+    worked = [each for each in runners if bottleneck.shares(each.beat.details.get("seconds", {}))]
     latest = max((each.beat.started for each in worked), default=0.0)
     beats = [each.beat for each in worked if each.is_alive]
     beats = beats or [each.beat for each in worked if each.beat.started + each.beat.seconds >= latest]

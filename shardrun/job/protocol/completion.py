@@ -5,7 +5,7 @@ settled all its items removes the records that it covers. The job is complete if
 """
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.outputs import Outputs
@@ -62,6 +62,17 @@ def await_outputs(storage: RetryingStorage, runner: str, outputs: list[str]) -> 
     key = join(layout.UNFINISHED, layout.digest("\0".join(outputs)))
     Unfinished(key, Selection.read(storage) or Selection(), outputs).write(storage, runner)
     mark_incomplete(storage)
+
+
+def stop_awaiting(storage: RetryingStorage, runner: str, outputs: list[str]) -> None:
+    """Before these are removed for good. A failure's output may be given by its stem."""
+    gone = set(map(layout.failure_record, outputs))
+    for record in _read_all(storage, fresh=True):
+        if (
+            record.awaited
+            and (left := [o for o in record.awaited if layout.failure_record(o) not in gone]) != record.awaited
+        ):
+            replace(record, awaited=left).write(storage, runner)
 
 
 class Completion:

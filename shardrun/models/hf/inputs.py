@@ -17,7 +17,8 @@ import torch
 import transformers
 
 from shardrun.errors import ItemError, UsageError
-from shardrun.inputs.decode.audio import AUDIO_GLOBS, Samples, read_audio
+from shardrun.inputs.decode import AUDIO_GLOBS
+from shardrun.inputs.decode.audio import Samples, read_audio
 from shardrun.inputs.decode.images import IMAGE_GLOBS, MAX_PIXELS, read_image
 from shardrun.inputs.decode.text import lookup_encoding, read_text
 from shardrun.inputs.split.tables import find_column

@@ -59,6 +59,7 @@ _ALIASES = {
     "text2text-generation": "text-generation",
     "translation": "text-generation",
 }
+_ABOUT_IMAGES = ("caption", "image-to-text", "image-text-to-text")
 _INPUTS: dict[type[InputReader], str] = {TextReader: "text", HfImageReader: "images", AudioReader: "sound"}
 
 
@@ -71,6 +72,9 @@ def choose(name: str, folder: Path, config: Any, wanted: str | None) -> tuple[Hf
         wanted = "embed"  # whatever head the network was first trained with
     offer = ", ".join(dict.fromkeys(task.built_in or task.name for task, _ in possible))
     fix = f"Choose with --task: {offer}; or write a handler." if offer else "Run it in a handler."
+    saved_as = set(config.architectures or ())
+    if wanted in _ABOUT_IMAGES or (wanted in (None, "text-generation") and _writes_about_images(config, reader)):
+        raise _for_llm(name, folder)
     if wanted is not None:
         known = {task.name for task in _TASKS} | {task.built_in or task.name for task in _TASKS} | set(_ALIASES)
         if wanted not in known:
@@ -78,12 +82,24 @@ def choose(name: str, folder: Path, config: Any, wanted: str | None) -> tuple[Hf
         possible = [
             (task, auto) for task, auto in possible if _ALIASES.get(wanted, wanted) in (task.name, task.built_in)
         ]
-    saved_as = set(config.architectures or ())
     own = [(task, auto) for task, auto in possible if saved_as & _class_names(config, auto)]
     if own or (wanted and possible):
         return (own or possible)[0]
     what = f"{name} ({', '.join(saved_as) or config.model_type}, for {_INPUTS[reader]})"
     raise UsageError(f"{what} cannot do {wanted}.\n{fix}" if wanted else f"{what} has no task that is built in.\n{fix}")
+
+
+def _writes_about_images(config: Any, reader: type[InputReader]) -> bool:
+    classes = _class_names(config, "AutoModelForImageTextToText")
+    return reader is HfImageReader and bool(classes.intersection(config.architectures or ()))
+
+
+def _for_llm(name: str, folder: Path) -> UsageError:
+    """Engines serve only the models that have a chat template."""
+    chats = any(folder.glob("chat_template.*")) or "chat_template" in read_json(folder / "tokenizer_config.json")
+    model = name.removeprefix("hf:") if chats else "HuggingFaceTB/SmolVLM-256M-Instruct"
+    fix = "Use" if chats else "Call this one from a handler, or use a chat model:"
+    return UsageError(f"hf: does not write text about images. {fix} --model llm:{model} -o prompt='Describe this.'")
 
 
 def _reader(folder: Path) -> type[InputReader]:

@@ -16,6 +16,10 @@ from shardrun.models.user.background import Background
 from shardrun.util.processes import describe_exit
 
 _SLOT = re.compile(r"\{(in|out)\}")
+_MISSING = re.compile(r"(?i)no such|not exist|n't exist|not found|not a (directory|folder)|nonexistent|must exist")
+_NO_FOLDER = (
+    "{out} does not exist beforehand: if it must be a folder, give {in_dir} and {out_dir}, or mkdir it in a script"
+)
 _TAIL_BYTES = 4000
 _PYTHON_IGNORES = (signal.SIGPIPE, signal.SIGXFSZ)
 
@@ -70,7 +74,19 @@ class CommandHandler(Handler):
         tail = self._take_errors()
         if status or (self._names_out and not os.path.lexists(paths["out"])):
             ending = describe_exit(status) if status else "exited with status 0 but wrote nothing at {out}"
-            raise CommandError.after(f"{os.path.basename(words[0])} {ending}", tail)
+            error = CommandError.after(f"{os.path.basename(words[0])} {ending}", tail)
+            if self._wanted_a_folder(paths["out"], tail, status):
+                raise CommandError(f"{str(error).rstrip('.')}. {_NO_FOLDER}", tail)
+            raise error
+
+    def _wanted_a_folder(self, out: str, stderr: str, status: int) -> bool:
+        """Some programs, as with OpenCV's imwrite, say nothing when their folder is missing."""
+        if not self._names_out or os.path.lexists(out):
+            return False
+        lines = [line for line in stderr.splitlines() if os.path.basename(out) in line]
+        return not (status or stderr) or any(
+            f"{os.path.basename(out)}/" in line or _MISSING.search(line) for line in lines
+        )
 
     def _call(self, words: list[str], stdin: str, stdout: str | None) -> int:
         """Without `subprocess`, whose set-up costs as much as a short command does."""

@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import os
 import pickle
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -35,6 +36,25 @@ class AsyncFunctionHandler(FunctionHandler):
 
 
 def build(spec: ModelSpec, device: str) -> Handler:
+    try:
+        return _build(spec, device)
+    except ImportError as error:
+        if spec.kind != "file" or "attempted relative import" not in str(error):
+            raise
+        raise _relative_import(Path(spec.target), spec.attribute) from None
+
+
+def _relative_import(file: Path, name: str) -> UsageError:
+    root = next(folder for folder in file.parent.parents or [file.parent] if not (folder / "__init__.py").exists())
+    module = ".".join(file.relative_to(root).with_suffix("").parts)
+    as_module = f"run --model {module}:{name} in {root}, or " * bool(re.fullmatch(r"[\w.]+", module))
+    return UsageError(
+        f"{file.name} runs as a script, so a relative import cannot work in it: "
+        f"{as_module}leave out the dot, as in `from utils import x`."
+    )
+
+
+def _build(spec: ModelSpec, device: str) -> Handler:
     found = _find(spec)
     if inspect.isclass(found):
         return _instantiate(found, spec.options, device)

@@ -18,7 +18,6 @@ from shardrun.models.vision.preprocess import Preprocess
 from shardrun.models.vision.resampling import resize_part, trimmed
 
 OPTIONS = ("max_pixels", "value_range", "fast_decode")
-ARRAY_GLOBS = ("*.npy", "*.npz")
 _MAX_UNRESIZED_SIDE = 512
 """A batch is uploaded padded to the size of its largest image."""
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from shardrun.errors import HalfPrecisionError, ItemError, UsageError, suggest
+from shardrun.inputs.decode import ARRAY_GLOBS
 from shardrun.inputs.decode.images import IMAGE_GLOBS
 from shardrun.item import Item
 from shardrun.models.base import BuiltIn, require_file
@@ -26,7 +27,7 @@ class NetworkTask(BuiltIn):
     def __init__(self, network: Network, preprocess: Preprocess | None, options: Options) -> None:
         self.network, self.device, self.runtime = network, network.device, network.runtime
         self.images = None if preprocess is None else samples.ImageReader(network, preprocess, options)
-        self.include = (*(IMAGE_GLOBS if samples.takes_images(network) else ()), *samples.ARRAY_GLOBS)
+        self.include = (*(IMAGE_GLOBS if samples.takes_images(network) else ()), *ARRAY_GLOBS)
         self.overlaps, self.offers_fp16, self.fast_paths = network.overlaps, network.offers_fp16, network.fast_paths
         self._output = options.text("output", None)
         if network.outputs:  # so that a wrong name is refused even where no trial image is run

@@ -10,6 +10,7 @@ from shardrun.job.pieces.counting import Census
 from shardrun.job.protocol.heartbeat import Beat
 from shardrun.runner.events import JobState
 from shardrun.runner.hardware import Hardware
+from shardrun.runner.metrics.idle_cores import IdleCores
 from shardrun.runner.metrics.meter import Meter
 from shardrun.runner.metrics.progress import Progress, estimate
 from shardrun.runner.metrics.row_counter import RowCounter
@@ -19,6 +20,8 @@ from shardrun.summary import Summary
 from shardrun.util.logs import log
 
 _ADVISE_AFTER = 60.0
+_SHORT_RUN = 10.0
+"""Seconds of work, below which the figures are mostly those of warming up, and there is no time to be saved."""
 
 
 class Reporter:
@@ -31,7 +34,9 @@ class Reporter:
         settings: Settings,
         task: dict[str, Any],
         show: Callable[[Progress], None],
+        flushes: bool,
     ) -> None:
+        """`flushes` says whether --no-fsync would change anything."""
         self.rows: RowCounter | None = None
         """Set once the job is known to have pieces."""
         self._beat = beat
@@ -41,7 +46,9 @@ class Reporter:
         self._settings = settings
         self._task = task
         self._show = show
+        self._flushes = flushes
         self._meter = Meter()
+        self._idle = IdleCores()
         self._advised = False
         beat.details = dict(task)
 
@@ -65,12 +72,12 @@ class Reporter:
 
     def update(self, job_state: JobState) -> None:
         self._meter.devices = self._hardware.devices
+        self._idle.sample(is_at_work=bool(self._tickets.held))
         self._meter.note(self._tickets.done, self._tickets.takeovers, self._rows_done)
         self._fill_in(job_state)
-        has_run_a_while = self._meter.seconds > _ADVISE_AFTER and self._supervisor.seconds.total() > 20
-        if has_run_a_while and (self._tickets.done or self._rows_done) and not self._advised:
+        if self._meter.seconds > _ADVISE_AFTER and not self._advised and (advice := self._beat.details["advice"]):
             self._advised = True
-            log.info("Bottleneck: %s.", self._advice())
+            log.info("Bottleneck: %s.", advice)
         loading = self._supervisor.has_workers and not any(slot.model for slot in self._supervisor.slots)
         rate = self._beat.items_per_second + job_state.others.items_per_second
         activity = "loading" if loading else self._beat.state
@@ -98,7 +105,7 @@ class Reporter:
             self._meter.items.overall(workers),
             tickets.bytes / tickets.done if tickets.done else 0.0,
             bottleneck.bottleneck(self._supervisor.seconds),
-            self._advice(),
+            self._advice(job_state),
             rows,
             self._rows_done or 0,
             self._meter.rows.overall(workers),
@@ -126,19 +133,22 @@ class Reporter:
             "failed_claims": job_state.failed_claims,
             "seconds": {name: round(seconds, 6) for name, seconds in self._supervisor.seconds.items()},
             "counts": dict(self._supervisor.counts),
-            "advice": self._advice(),
+            "advice": self._advice(job_state),
             "gpus": self._meter.gpus,
             "history": self._meter.history,
         }
 
-    def _advice(self) -> str | None:
+    def _advice(self, job_state: JobState) -> str | None:
         slots, model, settings = self._supervisor.slots, self._supervisor.model, self._settings
+        if self._idle.seconds < _SHORT_RUN or not (self._tickets.done or self._rows_done):
+            return None
+        own_cpus = self._supervisor.seconds["cpu"] / self._idle.seconds
         setup = bottleneck.Setup(
             len({slot.place.device.pin for slot in slots if slot.place.device.is_gpu}),
             self._settings.workers_per_gpu or max(Counter(slot.place.device for slot in slots).values(), default=1),
             self._hardware.cpus,
             max((slot.loaders for slot in slots), default=1),
-            not self._settings.no_fsync,
+            self._flushes,
             can_pack(self._settings) and not self._tickets.pieces,
             self._meter.utilisation,
             self._meter.throttled,
@@ -151,6 +161,9 @@ class Reporter:
             if self._supervisor.is_served
             else "handler",
             settings.concurrency,
+            min(self._idle.cpus, self._hardware.cpus - own_cpus),
+            self._hardware.is_for_built_in,
+            job_state.total > len(slots),
         )
         return bottleneck.advice(self._supervisor.seconds, setup)
 

@@ -1,0 +1,161 @@
+"""`collect --flat`: a result's keys as columns, and its list of dicts as rows.
+
+What a column is called must not vary from one record to the next, and an empty list does not say what it would hold. So
+the records are read twice: once to learn their layout, and once to spread them out.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shardrun.errors import UsageError
+from shardrun.formats.piece_file import Line
+from shardrun.formats.spool import spooling
+from shardrun.util.logs import log
+
+MOST_COLUMNS = 2000
+
+KeyPath = tuple[str, ...]
+"""The keys that lead to a value. The result itself has none."""
+
+
+def flatten(records: Iterable[Line], top: int | None = None, spool_in: Path | None = None) -> Iterator[Line]:
+    """`top` keeps only so many of each list of dicts. A record with an error stays as it is."""
+    layout = _Layout(top)
+    with spooling(spool_in) as spool:
+        for record in records:
+            layout.learn(record)
+            spool.add(record)
+        layout.name_columns()
+        for record in spool:
+            yield from layout.rows(record)
+
+
+def cells_of(value: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
+    """All that is in it, or in the dicts within it, and is no dict."""
+    if not isinstance(value, dict):
+        return {path: value}
+    cells: dict[KeyPath, Any] = {}
+    for key, member in value.items():
+        if isinstance(member, dict):
+            cells |= cells_of(member, (*path, key))
+        else:
+            cells[*path, key] = member
+    return cells
+
+
+def holds_dicts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(member, dict) for member in value)
+
+
+@dataclass
+class _Columns:
+    """Those of the results themselves, or of the dicts in one of their lists."""
+
+    names: dict[KeyPath, str] = field(default_factory=dict)
+    filled: set[KeyPath] = field(default_factory=set)
+    """The paths that have ever held anything but null or an empty list."""
+    beside: set[KeyPath] = field(default_factory=set)
+    """Of a list, the result's other paths."""
+
+    def learn(self, cells: dict[KeyPath, Any]) -> None:
+        for path in [path for path in cells if path not in self.filled]:
+            self.names.setdefault(path, "")
+            if not _is_empty(cells[path]):
+                self.filled.add(path)
+
+    def give_names(self, taken: set[str], own: set[str], list_name: str = "result") -> None:
+        """`own` are the record's names, and `taken` those of the other columns in a row."""
+        parents = {path[:end] for path in self.names for end in range(len(path))}
+        for path in sorted(self.names, key=len):
+            if path in parents and path not in self.filled:  # a null in place of a dict leaves the dict's columns null
+                del self.names[path]
+                continue
+            name = ".".join(path) if path else "result"
+            if name in taken and name not in own:
+                name = f"{list_name}.{name}"
+            while name in taken or name in own:
+                name = f"result.{name}"
+            taken.add(name)
+            self.names[path] = name
+
+    def row(self, cells: dict[KeyPath, Any]) -> Line:
+        names = self.names
+        return {names[path]: value for path, value in cells.items() if path in names}
+
+
+class _Layout:
+    """`learn` every record, then `name_columns`, and then ask for each record's `rows`."""
+
+    def __init__(self, top: int | None) -> None:
+        self._top = top
+        self._own = {"item", "row", "error"}
+        self._result = _Columns()
+        self._lists: dict[KeyPath, _Columns] = {}
+        self._has_empty_lists = False
+        self._rank = "rank"
+
+    def learn(self, record: Line) -> None:
+        self._own.update(record)
+        if "result" not in record:
+            return
+        self._result.learn(cells := cells_of(record["result"]))
+        for path, value in cells.items():
+            if holds_dicts(value):
+                columns = self._lists.get(path) or self._lists.setdefault(path, _Columns())
+                columns.beside.update(cells)
+                for member in value[: self._top]:
+                    columns.learn(cells_of(member))
+            elif isinstance(value, list) and not value:
+                self._has_empty_lists = True
+        if len(self._result.names) + sum(len(each.names) for each in self._lists.values()) > MOST_COLUMNS:
+            raise UsageError(
+                f"The results have over {MOST_COLUMNS:,} different keys, which is too many for columns.\n"
+                "Collect them without --flat, or have the handler return a list of dicts: [{'word': …, 'count': …}]."
+            )
+
+    def name_columns(self) -> None:
+        own = self._own - {"result"}
+        if self._lists or self._has_empty_lists:
+            self._rank = "result.rank" if "rank" in own else "rank"
+            own.add(self._rank)
+        self._result.give_names(set(), own)
+        for path, columns in self._lists.items():
+            beside = {name for other, name in self._result.names.items() if other in columns.beside and other != path}
+            columns.give_names(beside, own, ".".join(path))
+
+    def rows(self, record: Line) -> Iterator[Line]:
+        if "result" not in record:
+            yield record
+            return
+        cells = cells_of(record.pop("result"))
+        paths = self._lists_in(cells)
+        if len(paths) != 1:
+            self._keep_whole(paths, cells)
+            yield record | self._result.row(cells)
+            return
+        members, columns = cells.pop(paths[0]), self._lists.get(paths[0]) or _Columns()
+        record |= self._result.row(cells)
+        if not members:
+            yield dict.fromkeys([*record, self._rank, *columns.names.values()]) | record
+        for rank, member in enumerate((members or [])[: self._top], 1):
+            yield {**record, self._rank: rank, **columns.row(cells_of(member))}
+
+    def _lists_in(self, cells: dict[KeyPath, Any]) -> list[KeyPath]:
+        """An empty list counts if it holds dicts in other results, or if no result says what it holds."""
+        known = [path for path in self._lists if path in cells and (_is_empty(cells[path]) or holds_dicts(cells[path]))]
+        if known or not self._has_empty_lists:
+            return known
+        return [path for path, value in cells.items() if isinstance(value, list) and path not in self._result.filled]
+
+    def _keep_whole(self, paths: list[KeyPath], cells: dict[KeyPath, Any]) -> None:
+        if any(cells[path] for path in paths):
+            names = " and ".join(".".join(path) for path in paths)
+            template = "A result has several lists of dicts (%s). Each stays whole in one cell."
+            log.warning(template, names, extra={"once": True})
+        cells.update({path: cells[path][: self._top] for path in paths if cells[path]})
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, list) and not value)

@@ -1,0 +1,74 @@
+"""What `collect` and `shardrun.results` share: refuse an unfinished job, and say where results and IN have parted."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from shlex import quote
+from typing import Any
+
+from shardrun.errors import UsageError
+from shardrun.formats.flat import flatten
+from shardrun.job.ops.orphans import Orphan, find_orphans, open_inputs
+from shardrun.job.ops.results import Result, read_results
+from shardrun.job.ops.status import read_status
+from shardrun.job.protocol.manifest import Manifest
+from shardrun.storage import RetryingStorage, open_output, scrub
+from shardrun.util.humanize import counted
+from shardrun.util.logs import log
+
+_TABLES_NAMED = 3
+
+
+class Collector:
+    def __init__(self, out: str) -> None:
+        self.storage = open_output(out)
+        self.manifest = Manifest.require(self.storage)
+        self.failed = 0
+        """How many items, rows or parts have an error. It is known once `records` has been called."""
+        self._out = scrub(out)
+
+    def records(self, partial: bool, flat: bool, top: int | None, spool_in: Path | None = None) -> Iterator[Result]:
+        """Check the job now, and read its outputs as the records are asked for."""
+        if top is not None and not (flat and isinstance(top, int) and top > 0):
+            raise UsageError("--top takes a number from 1, and needs --flat (in Python, flat=True).")
+        records = read_results(self.storage, self.manifest)
+        now = read_status(self.storage)
+        if not (partial or now["complete"]):
+            raise _unfinished(now)
+        self.failed = (now["rows"] or now)["failed"]
+        for message in now["changed_tables"][:_TABLES_NAMED]:
+            log.warning("%s", message)
+        for message in _about_orphans(self.storage, self.manifest, self._out):
+            log.warning("%s", message)
+        return flatten(records, top, spool_in) if flat else records
+
+
+def _unfinished(now: dict[str, Any]) -> UsageError:
+    rows = now["rows"] and now["rows"]["total"]
+    measure, unit = (now["rows"], now["unit"]) if rows else (now, now["claimed_unit"])
+    left = measure["total"] - measure["done"] - measure["failed"]
+    counts = f": {left:,} of {counted(measure['total'], unit)} still to do" if left > 0 else ""
+    advice = "Let it finish, or take the results so far with --partial (in Python, partial=True)."
+    return UsageError("\n".join([f"The job is not finished{counts}.", *now["unfinished_runs"][:3], advice]))
+
+
+def _about_orphans(storage: RetryingStorage, manifest: Manifest, out: str) -> Iterator[str]:
+    try:
+        sources = open_inputs(storage, manifest)
+    except UsageError:  # results are often copied to a machine that has no IN
+        return
+    counts, first, latest = Counter[bool](), dict[bool, Orphan](), None
+    for orphan in find_orphans(storage, manifest, sources):
+        first.setdefault(orphan.is_shared, orphan)
+        counts[orphan.is_shared] += orphan.item != latest  # a table's pieces come one after another
+        latest = orphan.item
+    for is_shared, orphan in first.items():
+        count = counts[is_shared]
+        gone = f"{orphan.item} and {counted(count - 1, 'other input')} are" if count > 1 else f"{orphan.item} is"
+        fix = (
+            "They share their packs with other files, so `shardrun redo --orphans` leaves them."
+            if is_shared
+            else f"To remove them, run: shardrun redo --orphans {quote(out)}"
+        )
+        whose = "their" if count > 1 else "its"
+        yield f"{gone} no longer in {sources[0].location}, but {whose} results are included. {fix}"

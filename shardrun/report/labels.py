@@ -1,0 +1,119 @@
+"""How often each label occurs in a job's results, and which results the model was least sure of."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardrun.formats.flat import cells_of, holds_dicts
+from shardrun.report.reading import Found
+
+_LABELS = ("label", "entity_group", "entity", "token_str")
+_SCORES = ("score", "confidence")
+_LONGEST_VALUE, _FEW_VALUES, _MOST_FIELDS = 60, 20, 32
+_CHARTS, _BARS, _LEAST_SURE = 4, 12, 6
+_GIVE_UP_AFTER = 300
+
+
+class Prediction(NamedTuple):
+    label: str
+    score: float | None
+    box: tuple[float, ...] | None = None
+    is_placed: bool = False
+    """Whether it names one thing in the input, and is no rival of the others."""
+
+
+def is_answer(result: Any) -> bool:
+    """Whether it is what `llm:` gives."""
+    return isinstance(result, dict) and "text" in result and "finish_reason" in result
+
+
+def predictions_in(result: Any) -> list[Prediction]:
+    """Labels with scores, as `classify`, Transformers' pipelines and most handlers give them."""
+    match result:
+        case {"labels": list(labels), "scores": list(scores)} if len(labels) == len(scores):
+            rows = [{"label": label, "score": score} for label, score in zip(labels, scores, strict=True)]
+        case dict() if not any(name in result for name in _LABELS):
+            lists = list(filter(holds_dicts, result.values()))
+            rows = lists[0] if len(lists) == 1 else []
+        case _:
+            rows = [result] if isinstance(result, dict) else result if holds_dicts(result) else []
+    found = list(filter(None, map(_prediction, rows)))
+    return found if len(found) == len(rows) else []
+
+
+def _prediction(row: dict[str, Any]) -> Prediction | None:
+    if not isinstance(label := next((row[name] for name in _LABELS if name in row), None), str | int):
+        return None
+    score = next((float(row[name]) for name in _SCORES if _is_number(row.get(name))), None)
+    box = None
+    match row.get("box"):
+        case {"xmin": left, "ymin": top, "xmax": right, "ymax": low} if all(map(_is_number, (left, top, right, low))):
+            box = (left, top, right, low)
+    return Prediction(str(label)[:100], score, box, any(name in row for name in ("box", "bbox", "start")))
+
+
+def _is_number(value: Any) -> bool:
+    return math.isfinite(value) if isinstance(value, float | np.floating) else type(value) is int and abs(value) < 2**63
+
+
+class Chart(NamedTuple):
+    name: str
+    bars: list[tuple[str, int]]
+    total: int
+    other_values: int
+
+
+@dataclass
+class Overview:
+    read: int = 0
+    charts: list[Chart] = field(default_factory=list)
+    least_sure: list[Found] = field(default_factory=list)
+
+
+def summarise(results: Iterable[Found]) -> Overview:
+    """Beside labels, any field is counted that has only a few short values, such as those of an LLM's answers."""
+    labels, fields, unsure, read = Counter[str](), dict[str, Counter[str]](), list[tuple[float, int, Found]](), 0
+    could_have_labels = False
+    for found in results:
+        if "result" not in (line := found.line or {}):
+            continue
+        read += 1
+        result = line["result"]
+        if is_answer(result):
+            result = result["json"] if "json" in result else {"answer": result["text"]}
+        predictions = predictions_in(result)
+        if predictions and not predictions[0].is_placed:
+            predictions = [max(predictions, key=lambda each: each.score or 0)]
+        labels.update(each.label for each in predictions)
+        if scores := [each.score for each in predictions if each.score is not None]:
+            (heapq.heappush if len(unsure) < _LEAST_SURE else heapq.heappushpop)(unsure, (-min(scores), -read, found))
+        _count_fields(fields, result)
+        could_have_labels |= isinstance(result, list) and not result
+        if read == _GIVE_UP_AFTER and not (labels or could_have_labels or any(map(_has_few, fields.values()))):
+            break
+    counted = {"label": labels} if labels else {}
+    counted |= {name: counts for name, counts in fields.items() if _has_few(counts) and name not in counted}
+    charts = [
+        Chart(name, counts.most_common(_BARS), counts.total(), max(0, len(counts) - _BARS))
+        for name, counts in list(counted.items())[:_CHARTS]
+    ]
+    return Overview(read, charts, [found for *_, found in sorted(unsure, reverse=True)])
+
+
+def _count_fields(fields: dict[str, Counter[str]], result: Any) -> None:
+    for path, value in cells_of(result).items():
+        if isinstance(value, str | bool) and (
+            (name := ".".join(path) or "result") in fields or len(fields) < _MOST_FIELDS
+        ):
+            counts = fields.setdefault(name, Counter())
+            if len(counts) <= _FEW_VALUES:
+                counts[str(value).lower() if isinstance(value, bool) else value.strip()[: _LONGEST_VALUE + 1]] += 1
+
+
+def _has_few(counts: Counter[str]) -> bool:
+    return len(counts) <= min(_FEW_VALUES, counts.total() // 2) and max(map(len, counts)) <= _LONGEST_VALUE

@@ -1,0 +1,92 @@
+"""The top of the page: labels, the least sure, and inputs that have to be made again to be shown."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from benchmarks.media import grey_frames, pdf, write_video
+from shardrun.report import reading
+from tests.lab import numbered
+from tests.report.pages import Page, report
+from tests.report.test_samples import GREY
+from tests.services.engine import StandInEngine, answer
+
+SCORED = """
+def work(given):
+    number = int(given["id"] if isinstance(given, dict) else given.stem)
+    best = {"label": "<cat>" if number % 4 else "dog", "score": 0.5 + number * 7 % 40 / 100}
+    return {"predictions": [best, {"label": "second", "score": 0.01}]}
+"""
+
+
+def section(page, name):
+    return Page(re.search(rf'(?s)<section id="{name}">.*?</section>', page.html)[0])
+
+
+@pytest.mark.parametrize("are_rows", [False, True])
+def test_the_page_opens_with_the_labels_and_the_least_sure_and_has_no_empty_section(lab, are_rows, monkeypatch):
+    lab.inputs({"t.csv": numbered(40)} if are_rows else 40)
+    lab.handler(SCORED)
+    lab.run(*("--split", 7) * are_rows)
+    page = report(lab)
+    assert [each["id"] for each in page.all("section")] == [
+        *("summary", "labels", "least-sure", "samples", "throughput", "runners", "stages")
+    ]
+    assert re.search("in all 40 results.* <cat> 30 75 % dog 10 25 %$", section(page, "labels").text)
+    numbers = [0, 23, 6, 29, 12, 35]
+    least_sure = section(page, "least-sure").samples()
+    assert list(least_sure) == [f"t.csv, row {at}" if are_rows else f"{at:05}.txt" for at in numbers]
+    assert ("word 23" if are_rows else "'00023.txt'") in list(least_sure.values())[1].text
+    assert " 0 ms" not in page.text
+    monkeypatch.setattr(reading, "MOST_FILES", 18)
+    monkeypatch.setattr(reading, "MOST_LINES", 18)
+    assert "a sample of 18 of the 40 results" in report(lab).text
+
+
+@pytest.mark.parametrize("options", [(), ("--pack", 5), ("--split", 5, "--from", "file")])
+def test_frames_are_pictures_of_those_very_frames(lab, options):
+    write_video(lab.inp / "a.mp4", grey_frames(24), 2)
+    lab.inputs({"t.csv": "id,file\n1,a.mp4\n"})
+    lab.handler("def work(path):\n    return 1")
+    lab.run("--frames", "2s", *options)
+    samples = report(lab).samples()
+    greys = {int(re.search(r"frame=(\d+)", name)[1]): np.mean(each.pictures()[0]) for name, each in samples.items()}
+    assert greys == pytest.approx({frame: 10 * frame for frame in range(0, 24, 4)}, abs=3)
+
+
+def test_pages_are_pictures_and_a_file_that_has_gone_is_said_to_have(lab):
+    lab.inputs({"a.pdf": pdf(["", "MMMM " * 900]), "b.pdf": pdf(["x"])})
+    lab.handler("def work(path):\n    return 1")
+    lab.run("--pages")
+    (lab.inp / "b.pdf").unlink()
+    samples = report(lab).samples()
+    blank, full = (np.mean(samples[f"a.pdf (page={page})"].pictures()[0]) for page in (1, 2))
+    assert blank > 254 > 230 > full and "b.pdf does not exist" in samples["b.pdf (page=1)"].text
+
+
+def test_every_box_is_counted_and_drawn(lab):
+    lab.inputs({"a.png": GREY, "b.png": GREY})
+    box = {"label": "cat", "score": 0.9, "box": {"xmin": 400, "ymin": 100, "xmax": 700, "ymax": 500}}
+    lab.handler(f"def work(path):\n    return [{box}] * 2 * (path.stem == 'a')")
+    lab.run()
+    page = report(lab)
+    (photo,) = page.samples()["a.png"].pictures()
+    assert np.ptp(photo.getpixel((181, 130))) > 50 > np.ptp(photo.getpixel((90, 130)))
+    assert "cat 2 100 %" in page.text and page.samples()["b.png"].text == "nothing found"
+
+
+def test_prompts_stand_beside_answers_whose_fields_are_counted(lab):
+    lab.inputs({"t.csv": numbered(8), "a.png": GREY})
+    (lab.path / "s.json").write_text('{"type": "object"}')
+    with StandInEngine(lambda asked: answer(json.dumps({"odd": "1" in asked.prompt, "why": asked.prompt}))) as engine:
+        model = ("--model", "llm:m", "--endpoint", engine.url, "-o", "schema=s.json")
+        lab.run(*model, "--split", 4, "-o", "prompt=Judge <{text}>")
+        page = report(lab)
+        lab.out = lab.path / "captions"
+        lab.run(*model, "-o", "prompt=Describe.")
+    assert page.samples()["t.csv, row 1"].text == 'Judge <word 1> the prompt odd: true why: "Judge <word 1>"'
+    assert section(page, "labels").text.endswith("odd false 7 88 % true 1 12 %") and "24 tokens in answers" in page.text
+    caption = report(lab).samples()["a.png"]
+    assert len(caption.pictures()) == 1 and caption.text.startswith("Describe. the prompt")
