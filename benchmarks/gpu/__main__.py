@@ -36,7 +36,35 @@ _REHEARSALS_PATIENCE = 6
 @click.option("--scratch", type=click.Path(exists=True, file_okay=False), help="The disk to work on.")
 @click.option("--json", "file", default="gpu.json", type=click.Path(dir_okay=False, path_type=Path), show_default=True)
 def main(rehearse: bool, only: tuple[str, ...], photos: Path | None, scratch: str | None, file: Path) -> None:
-    """Check shardrun on this machine's idle GPUs, then time it on one. It needs no network and no installing."""
+    """Check shardrun on this machine's idle GPUs, then time it on one. It needs no network and no installing.
+
+    Each stage has a time limit, and one that lacks a package says so and is skipped. The checks pass when:
+
+    \b
+    agreement      in batches of 64, vectors are within 1 % of the CPU's (2 % in fp16, 10 % in bf16), and
+                   each is nearest to its own item's: for ResNet-50, hf:, .pt2, .pt, compile and ONNX.
+                   segment agrees on 99 % of each image. The line says how each fast path fared
+    fp16 overflow  such batches get float32's answers
+    assert         after a device-side assert the worker is replaced, and 1 item of 60 fails
+    pinning        two workers on each GPU see only their own; --gpus N is nvidia-smi's N
+    memory cap     --gpu-memory stops a large item in torch and in ONNX Runtime, and --cpu-fallback
+                   rescues it in torch
+    doctor         it finds no problem
+    out of memory  batches of 64 shrink to what fits, and an item that never fits is the only failure.
+                   This fills the GPU for some seconds
+
+    Then it gives items a second and the GPU's utilisation, over 6 s once every worker has run for 3 s:
+
+    \b
+    images  ResNet-50 on made-up JPEGs of 108 kB, or --photos: shardrun with no flags, and in fp16; a
+            DataLoader with a worker for each core, torchvision's decoder and uint8 resize, pinned memory,
+            channels last and two batches in flight; nvJPEG; the model alone.
+            The target is 1 x the DataLoader, and 1.5 x when both use fp16
+    texts   a model of MiniLM's shape on texts of mixed length: shardrun and sentence-transformers'
+            encode, in both precisions. The target is 1.1 x
+
+    In a rehearsal, the handlers raise CUDA's errors themselves.
+    """
     grant, started = task.grant if (task := current_task()) else Grant(), time.monotonic()
     choice = Choice([CPU]) if rehearse else _idle_gpus(grant)
     folder = Path(tempfile.mkdtemp(prefix="shardrun-gpu-", dir=scratch)).absolute()

@@ -15,7 +15,7 @@ from shardrun.errors import printable
 def report(out: str, file: Path, source: str | None) -> None:
     """Write one web page about a job.
 
-    It shows speed, runners, failures and some results, and needs no network.
+    It shows the labels, some results beside their inputs, the failures and the speed. It needs no network.
     """
     from shardrun.console import messages
     from shardrun.report import write_report

@@ -228,7 +228,7 @@ class FailurePolicy:
                 evidence.fatal_rows = 0
             return self._record(slot, evidence.take_all())
         self._probes_have_failed, last = True, evidence.last_failure
-        reason = f"Every item tried has failed, so none was recorded as failed. The last error: {last.error}"
+        reason = f"Every item tried has failed, so the items are not blamed. The last error: {last.error}"
         return self._retire(slot, f"{reason}\n{last.traceback}".strip(), EverythingFailedError)
 
     def _record(self, slot: int, confirmed: Iterable[Held]) -> list[Action]:

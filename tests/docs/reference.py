@@ -27,11 +27,14 @@ Each option of a run comes from the first of these that gives it; `-o` values ar
 
 An option marked + can be repeated, or be a list in TOML and Python. Paths are relative to the working folder. A TIME is
 `90`, `90s`, `10m`, `3h50m` or `03:50:00`. An unknown key in the file is an error.
+
+For completion with Tab, put `eval "$(_SHARDRUN_COMPLETE=bash_source shardrun)"` in `~/.bashrc` (bash 4.4 or later),
+or the same with `zsh_source` in `~/.zshrc`. In fish, run `_SHARDRUN_COMPLETE=fish_source shardrun | source`.
 """
 
 
-def table(options):
-    yield "\n| Option | |\n| --- | --- |"
+def table(options, title="Option"):
+    yield f"\n| {title} | |\n| --- | --- |"
     for option in options:
         name = ", ".join(option.opts) + ("" if option.is_flag else f" {option.metavar or option.name.upper()}")
         yield f"| `{name}`{' +' * option.multiple} | {option.help.replace('|', ' or ')} |"
@@ -42,15 +45,14 @@ def lines():
     for name in COMMANDS:
         command = shardrun.get_command(None, name)
         usage = " ".join(command.collect_usage_pieces(click.Context(command)))
-        yield f"\n## {name}\n\n`shardrun {name} {usage}`\n\n{click.unstyle(' '.join(command.help.split()))}"
+        yield f"\n## {name}\n\n`shardrun {name} {usage}`: {click.unstyle(' '.join(command.help.split()))}"
         options = [each for each in command.params if isinstance(each, click.Option) and not each.hidden]
         if name != "run":
             if own := [each for each in options if each.name not in (*OPTIONS, "config")]:
                 yield from table(own)
             continue
         for group in dict.fromkeys(each.group for each in OPTIONS.values()):
-            yield f"\n### {group}"
-            yield from table(each for each in options if getattr(each, "group", "Other") == group)
+            yield from table((each for each in options if getattr(each, "group", "Other") == group), group)
 
 
 def text():

@@ -11,6 +11,7 @@ import pytest
 from shardrun.cli import COMMANDS, shardrun
 from shardrun.cli.options import given
 from shardrun.config.loading import gather
+from tests.cluster.standin import Site
 from tests.docs import reference
 from tests.lab import ROOT
 
@@ -27,14 +28,20 @@ def test_marked_examples_run(lab, page):
     coffee = files("skimage.data").joinpath("coffee.png").read_bytes()
     lab.inp = lab.path
     lab.inputs({"texts/a.txt": "a needle here\n", "texts/b.txt": "only hay\n", "photos/coffee.png": coffee})
+    lab.inputs({f"photos/trip/{at}.png": coffee for at in range(2)})
     lab.inputs({"reviews.csv": "id,text\n007,Fine\n008,Poor\n"})
     (lab.path / "examples").symlink_to(ROOT / "examples")
-    lab.env["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+    site = Site(lab)
+    site.install("torque")
+    lab.env["PATH"] = os.pathsep.join((str(site.bin), os.path.dirname(sys.executable), os.environ["PATH"]))
+    lab.env["SHARDRUN_GPUS"] = "none"
     for _, language, code in (block for block in BLOCK.findall(page.read_text()) if block[0]):
         if name := re.match(r"# (\w+\.py)\n", code):
             (lab.path / name[1]).write_text(code)
         else:
             lab.start_program(*([sys.executable] if language == "python" else ["bash", "-e"]), "-c", code).wait()
+        if code.startswith("shardrun submit"):
+            site.start_task().wait()
 
 
 @each_page()

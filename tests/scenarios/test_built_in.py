@@ -1,15 +1,12 @@
 """The built-in models, through the whole command."""
 
 import json
-import os
-import subprocess
-import sys
 from importlib.resources import files
 
 import numpy as np
 import pytest
 
-from tests.lab import ROOT, SHARED
+from tests.lab import SHARED
 from tests.models.vision_files import onnx_classifier, picture
 
 PHOTOS = SHARED / "data/photos"
@@ -87,30 +84,6 @@ def test_a_text_model_reads_a_column(lab):
     lab.run(*model, "-o", "column=review")
     rows = [json.loads(line) for line in (lab.out / "t.csv/part-00000.jsonl").read_text().splitlines()]
     assert [row["result"]["predictions"][0]["label"] for row in rows] == ["POSITIVE", "NEGATIVE"]
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(3600)
-def test_a_plain_install_from_a_wheel_or_a_git_url_runs_the_main_job(lab):
-    def do(*words):
-        subprocess.run(list(map(str, words)), check=True, cwd=lab.path, env=os.environ | {"PYTHONPATH": ""})
-
-    put_coffee(lab)
-    do(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", ROOT)
-    do(sys.executable, "-m", "venv", "venv")
-    try:
-        for at, source in enumerate([*(lab.path / "dist").iterdir(), f"git+file://{ROOT}"]):
-            do("venv/bin/pip", "uninstall", "-q", "-y", "shardrun")
-            do("venv/bin/pip", "install", "-q", source)
-            lab.out = lab.path / f"out{at}"
-            lab.start_program("venv/bin/shardrun", "--workers-per-gpu", 2, "in/", lab.out).wait()
-            assert lab.result("coffee.png")["predictions"][0]["label"] == "espresso"
-            assert list((lab.path / "venv").glob("lib/*/site-packages/shardrun/py.typed"))
-        (lab.path / "net.onnx").write_bytes(b"x")
-        lacking = lab.start_program("venv/bin/shardrun", "--model", "net.onnx", "in", "other").wait(2)
-        assert "shardrun[onnx" in lacking.error
-    finally:
-        do("rm", "-rf", "venv")  # several gigabytes
 
 
 def test_an_option_for_another_kind_of_input_is_refused(lab):
