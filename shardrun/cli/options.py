@@ -1,5 +1,6 @@
 """The options of a run as click sees them, for `run` and `submit`. Their values are read later, in `config`."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,12 +38,10 @@ class JobCommand(click.Command):
             raise click.UsageError("There is no command after --.", ctx)
         ctx.allow_extra_args = True
         if (extra := super().parse_args(ctx, args[:at])) and not ctx.resilient_parsing:
-            raise click.UsageError(
-                f"There is one IN and one OUT, but {len(extra) + 2:,} paths or words were given: "
-                f"{ctx.params['source']} {ctx.params['out']} {extra[0]}{' …' * (len(extra) > 1)}\n"
-                "Give the files' folder as IN. To choose among them, add a quoted glob: --include '*.jpg'.",
-                ctx,
-            )
+            words = f"{ctx.params['source']} {ctx.params['out']} {extra[0]}{' …' * (len(extra) > 1)}"
+            fix = "\nGive the files' folder as IN. To choose among them, add a quoted glob: --include '*.jpg'."
+            fix *= not os.path.isdir(ctx.params["source"])
+            raise click.UsageError(f"There is one IN and one OUT, but {len(extra) + 2:,} were given: {words}{fix}", ctx)
         return extra
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:

@@ -68,6 +68,10 @@ def _remove_orphans(job: "Reset", match: tuple[str, ...], location: str | None, 
     left = f" The results of {counted(shared, 'missing file')} stay, in packs with other files." * bool(shared)
     if not orphans:
         return f"There is no output whose inputs are gone.{left}"
+    if not (job.manifest.naming.suffix or job.manifest.has_pieces):
+        click.echo(
+            "This job's outputs have no suffix, so files and folders of your own in OUT are listed too.", err=True
+        )
     _confirm(outputs := sorted({each.output for each in orphans}), yes)
     job.remove_orphans(orphans)
     return f"Removed {counted(len(outputs), 'output')}.{left}"

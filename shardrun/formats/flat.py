@@ -93,7 +93,6 @@ class _Layout:
         self._own = {"item", "row", "error"}
         self._result = _Columns()
         self._lists: dict[KeyPath, _Columns] = {}
-        self._has_empty_lists = False
         self._rank = "rank"
 
     def learn(self, record: Line) -> None:
@@ -107,8 +106,6 @@ class _Layout:
                 columns.beside.update(cells)
                 for member in value[: self._top]:
                     columns.learn(cells_of(member))
-            elif isinstance(value, list) and not value:
-                self._has_empty_lists = True
         if len(self._result.names) + sum(len(each.names) for each in self._lists.values()) > MOST_COLUMNS:
             raise UsageError(
                 f"The results have over {MOST_COLUMNS:,} different keys, which is too many for columns.\n"
@@ -117,7 +114,7 @@ class _Layout:
 
     def name_columns(self) -> None:
         own = self._own - {"result"}
-        if self._lists or self._has_empty_lists:
+        if self._lists or () in self._result.names:
             self._rank = "result.rank" if "rank" in own else "rank"
             own.add(self._rank)
         self._result.give_names(set(), own)
@@ -143,11 +140,10 @@ class _Layout:
             yield {**record, self._rank: rank, **columns.row(cells_of(member))}
 
     def _lists_in(self, cells: dict[KeyPath, Any]) -> list[KeyPath]:
-        """An empty list counts if it holds dicts in other results, or if no result says what it holds."""
-        known = [path for path in self._lists if path in cells and (_is_empty(cells[path]) or holds_dicts(cells[path]))]
-        if known or not self._has_empty_lists:
-            return known
-        return [path for path, value in cells.items() if isinstance(value, list) and path not in self._result.filled]
+        """An empty list counts if it holds dicts in other results, or if every result is one."""
+        if isinstance(cells.get(()), list) and () not in self._result.filled:
+            return [()]
+        return [path for path in self._lists if path in cells and (_is_empty(cells[path]) or holds_dicts(cells[path]))]
 
     def _keep_whole(self, paths: list[KeyPath], cells: dict[KeyPath, Any]) -> None:
         if any(cells[path] for path in paths):

@@ -1,6 +1,7 @@
 """Which of OUT's folders are this job's, and which inputs its outputs were made from."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from shardrun.errors import ShardrunError
@@ -36,9 +37,11 @@ class OwnFolders:
 
 
 def input_locations(storage: RetryingStorage, manifest: Manifest) -> list[str]:
-    """Where the latest run saw IN, and where the first did, if that differs."""
+    """Every place where a run has seen IN, the latest run's first."""
     latest = selection.filter.source if (selection := Selection.read(storage)) else ""
-    return list(dict.fromkeys([latest or manifest.input, manifest.input]))
+    keys = [join(layout.OTHER_INPUTS, name) for name in sorted(storage.list(layout.OTHER_INPUTS).files)]
+    others = map(os.fsdecode, filter(None, storage.map(storage.peek, keys)))
+    return list(dict.fromkeys([latest or manifest.input, manifest.input, *others]))
 
 
 def inputs_by_output(

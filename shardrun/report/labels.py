@@ -29,7 +29,7 @@ class Prediction(NamedTuple):
 
 def is_answer(result: Any) -> bool:
     """Whether it is what `llm:` gives."""
-    return isinstance(result, dict) and "text" in result and "finish_reason" in result
+    return isinstance(result, dict) and all(isinstance(result.get(key), str) for key in ("text", "finish_reason"))
 
 
 def predictions_in(result: Any) -> list[Prediction]:

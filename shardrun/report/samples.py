@@ -1,6 +1,5 @@
 """What the page shows of a job's results: their labels, the least sure, and a few beside their inputs."""
 
-import contextlib
 from dataclasses import dataclass
 
 from shardrun.errors import ShardrunError
@@ -35,16 +34,14 @@ class ShownResults:
 def find_input(storage: RetryingStorage, manifest: Manifest, moved_to: str | None) -> Storage | None:
     if moved_to is not None:
         return open_source(moved_to).storage
-    *others, first = input_locations(storage, manifest)
-    for location in others:
-        with contextlib.suppress(ShardrunError):
+    cause = ""
+    for location in input_locations(storage, manifest):
+        try:
             return open_source(location).storage
-    try:
-        return open_source(first).storage
-    except ShardrunError as error:
-        cause = str(error).partition("\n")[0]
-        log.warning("%s Results are shown alone; if IN has moved, say where with --in.", cause)
-        return None
+        except ShardrunError as error:
+            cause = cause or str(error).partition("\n")[0]
+    log.warning("%s Results are shown alone; if IN has moved, say where with --in.", cause)
+    return None
 
 
 def show_results(storage: RetryingStorage, manifest: Manifest, source: Storage | None) -> ShownResults:

@@ -95,7 +95,10 @@ def of_value(value: Any) -> View:
         return View(text=truncate(value), caption="" if value else "empty")
     if is_answer(value):
         is_cut = value["finish_reason"] == "length"
-        return replace(of_value(value.get("json") or value["text"]), error="cut off at the limit of tokens" * is_cut)
+        return replace(
+            of_value(value["text" if value.get("json") is None else "json"]),
+            error="cut off at the limit of tokens" * is_cut,
+        )
     is_more_than_a_label = isinstance(value, dict) and "label" in value and len(value) > 2
     predictions = [] if is_more_than_a_label else predictions_in(value)
     if predictions and all(each.score is not None for each in predictions):

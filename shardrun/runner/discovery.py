@@ -72,7 +72,7 @@ class Discovery:
             else ""
         )
         self.flags = MissingFlags(settings, model)
-        if source.only:
+        if source.only and not out.exists(layout.JOB):  # a job that has taken it whole goes on so
             self.flags.check_one_file(source.only)
         self._session = session
         self.completion = Completion(out, session.peers, session.id, self._filter())
@@ -168,7 +168,7 @@ class Discovery:
             types = "tables" if settings.split else " ".join(handlers[:6]) + (" …" if len(handlers) > 6 else "")
             taker = settings.pieces if settings.split or settings.frames or settings.pages else "this model"
             fix = "Name another --model, or take" if taker == "this model" else f"Leave out {taker}, or take"
-            advice = self.flags.hint if taker == "this model" else ""
+            advice = self.flags.hint and f"Leave out {taker}. " * (taker != "this model") + self.flags.hint
             return UsageError(
                 f"No file in {where} is of a type that {taker} takes ({types}); it has {self._kinds()}.\n"
                 + (advice or f"{fix} them anyway with --include.{self._hint}")

@@ -11,7 +11,7 @@ from shardrun.inputs.decode import ARRAY_GLOBS, AUDIO_GLOBS
 from shardrun.inputs.decode.images import IMAGE_GLOBS
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.split.archives import ARCHIVE_GLOBS
-from shardrun.inputs.split.tables import TABLE_GLOBS
+from shardrun.inputs.split.tables import TABLE_GLOBS, TEXT_GLOBS
 from shardrun.models.spec import ModelSpec
 from shardrun.util.humanize import counted
 
@@ -60,7 +60,9 @@ class MissingFlags:
         kind = next((kind for kind in _KINDS if kind.types.match(name)), None)
         if kind and not (kind is _VIDEO and self._may_take_sound):
             article = "an" if kind.noun[0] == "a" else "a"
-            raise UsageError(f"{name} is {article} {kind.noun}. Add {kind.fix}, or --include '*' to take it whole.")
+            is_text = Globs(TEXT_GLOBS).match(name) and not self._model.reads_only_files
+            whole = ", or --include '*' to take it as one text" * is_text
+            raise UsageError(f"{name} is {article} {kind.noun}. Add {kind.fix}{whole}.")
         if self._model.reads_only_files and name.lower().endswith((".txt", ".list")):
             raise UsageError(f"{name} is no image. If it lists images, give it to --files, and their folder as IN.")
 

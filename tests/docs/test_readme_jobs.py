@@ -45,7 +45,7 @@ def videos(lab):
 
 
 def speech(lab):
-    assert re.search(r"(?is) --> .*world", (lab.path / "subtitles/a.wav.srt").read_text())
+    assert re.search(r"(?is) --> .*hello", (lab.path / "subtitles/a.wav.srt").read_text())
 
 
 def own_code(lab):

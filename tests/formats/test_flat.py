@@ -31,7 +31,7 @@ def flat(*results, top=None, **own):
         ([{"x": 1}, 2], [{"result": [{"x": 1}, 2]}]),
         ([{"words": [{"x": 1}]}], [{"rank": 1, "words": [{"x": 1}]}]),
         ([], [{"rank": None}]),
-        ({"n": 0, "boxes": []}, [{"n": 0, "rank": None}]),
+        ({"n": 0, "boxes": []}, [{"n": 0, "boxes": []}]),
         ({"text": "a b", "chunks": [{"text": "a"}]}, [{"text": "a b", "rank": 1, "chunks.text": "a"}]),
         (
             {"item": 1, "row": 2, "error": 3, "rank": 4},

@@ -45,7 +45,8 @@ def test_without_figures_there_is_no_verdict():
 
 
 def test_more_gpus_are_not_advised_for_a_job_of_one_file():
-    assert advice({"predict": 9}, replace(GPU, has_work_for_more=False)) is None
+    for awaits in ("", "engine"):
+        assert advice({"predict": 9}, replace(GPU, has_work_for_more=False, awaits=awaits)) is None
 
 
 def test_idle_cores_are_counted_only_while_there_is_work(monkeypatch):

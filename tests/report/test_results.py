@@ -8,6 +8,8 @@ import pytest
 
 from benchmarks.media import grey_frames, pdf, write_video
 from shardrun.report import reading
+from shardrun.report.labels import summarise
+from shardrun.report.views import of_value
 from tests.lab import numbered
 from tests.report.pages import Page, report
 from tests.report.test_samples import GREY
@@ -75,6 +77,15 @@ def test_every_box_is_counted_and_drawn(lab):
     (photo,) = page.samples()["a.png"].pictures()
     assert np.ptp(photo.getpixel((181, 130))) > 50 > np.ptp(photo.getpixel((90, 130)))
     assert "cat 2 100 %" in page.text and page.samples()["b.png"].text == "nothing found"
+
+
+def test_odd_results_are_shown_as_they_are():
+    array = np.ones(3)
+    odd = [{"text": "a", "finish_reason": "stop", "json": array}, {"text": array, "finish_reason": array}]
+    odd += [{"label": array, "score": 1}, {"label": "a", "score": 10**400}, {"labels": [1], "scores": [array]}]
+    odd += [[{"label": "a", "score": float("nan"), "box": {"xmin": "a"}}], {"labels": [], "scores": []}]
+    assert all(of_value(result).text for result in odd)
+    assert summarise(reading.Found("a", {"result": result}) for result in odd).least_sure == []
 
 
 def test_prompts_stand_beside_answers_whose_fields_are_counted(lab):

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import shardrun
+from tests.services.engine import StandInEngine
 
 TEXT_MODEL = ("--model", "hf:nobody/never-fetched")
 IMAGE_MODEL = ("--model", "timm:never_loaded")
@@ -57,6 +58,14 @@ def test_what_a_model_may_take_whole_still_reaches_it(lab):
     (lab.path / "model/config.json").write_text("{}")
     for words in (("in/a.mp4",), ("in/t.csv", "--include", "*")):
         assert "not a Transformers model" in lab.command("--model", "model", *words, "out", code=2).error
+
+
+def test_a_job_that_has_taken_a_table_whole_goes_on(lab):
+    lab.inputs(["t.csv"])
+    with StandInEngine() as engine:
+        words = ("--model", "llm:m", "--endpoint", engine.url, "-o", "prompt={text}", "in/t.csv", "out")
+        lab.command(*words, "--include", "*")
+        assert "1 of 1 item done" in lab.command(*words).stderr
 
 
 def test_the_flag_is_named_once_the_models_file_types_are_known(lab):

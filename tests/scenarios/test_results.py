@@ -123,6 +123,34 @@ def test_an_input_that_is_excluded_unreachable_or_moved_with_in_is_no_orphan(lab
     assert lab.outputs() == ["a.json", "b.json", "mount/d.json"]
 
 
+def test_no_output_is_an_orphan_while_any_in_of_the_job_has_its_input_or_is_away(lab):
+    lab.inputs(["jan/a", "feb/b", "mar/c", "mar/sub/d"])
+    lab.handler(RANKED)
+    for month in ("jan", "feb", "mar"):
+        lab.command(f"in/{month}", "out")
+    for options in ((), ("--in", "in/mar/sub")):
+        assert "There is no output" in lab.command("redo", "out", "--orphans", "--yes", *options).stderr
+    lab.inp.rename(lab.path / "away")
+    assert "None of this job's inputs" in lab.command("redo", "out", "--orphans", "-y", "--in", "away", code=2).error
+    assert len(lab.outputs()) == 4
+
+
+def test_an_in_that_holds_only_out_is_empty(lab):
+    lab.out = lab.inp / "out"
+    start(lab, "files", ["a"])
+    (lab.inp / "a").unlink()
+    assert "IN is empty" in lab.command("redo", lab.out, "--orphans", "--yes", code=2).error
+
+
+def test_a_job_whose_only_table_was_renamed_has_no_rows_left(lab):
+    start(lab, "rows", ["a"])
+    (lab.inp / "a").rename(lab.inp / "b")
+    lab.command("redo", "out", "--orphans", "--yes")
+    lab.inputs({"a": "other"})
+    now = lab.status()
+    assert (now["total"], now["rows"]["total"], now["changed_tables"], items(lab)) == (0, None, [], [])
+
+
 def test_a_pack_that_also_holds_files_which_are_there_stays(lab):
     lab.inputs(["a", "b", "c", "d"])
     lab.handler(RANKED)

@@ -77,6 +77,8 @@ def advice(seconds: Seconds, setup: Setup) -> str | None:
     busy = f"the model ran {share}"
     if setup.throttled:
         return f"{busy}, on a GPU slowed by: {', '.join(setup.throttled)}; check its cooling and power"
+    if setup.awaits in ("engine", "endpoint") and not (setup.has_work_for_more or setup.concurrency):
+        return None
     if setup.awaits:
         return f"{busy}; {_for_async(seconds, setup, more)}"
     if setup.gpus and setup.utilisation is not None and setup.utilisation < 60:

@@ -64,7 +64,8 @@ def _about_orphans(storage: RetryingStorage, manifest: Manifest, out: str) -> It
         latest = orphan.item
     for is_shared, orphan in first.items():
         count = counts[is_shared]
-        gone = f"{orphan.item} and {counted(count - 1, 'other input')} are" if count > 1 else f"{orphan.item} is"
+        name = f"The input of {orphan.output}" if manifest.naming.loses_endings else orphan.item
+        gone = f"{name} and {counted(count - 1, 'other input')} are" if count > 1 else f"{name} is"
         fix = (
             "They share their packs with other files, so `shardrun redo --orphans` leaves them."
             if is_shared

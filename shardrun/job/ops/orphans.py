@@ -1,5 +1,6 @@
 """Find the outputs and failures whose inputs are no longer in IN. In any doubt, an input counts as being there."""
 
+import itertools
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -25,19 +26,27 @@ class Orphan(NamedTuple):
 
 
 def open_inputs(storage: RetryingStorage, manifest: Manifest, moved_to: str | None = None) -> list[Storage]:
-    """IN as the job's first and latest runs saw it. An empty folder is most likely a share that is not mounted."""
-    found, problems = [], []
-    for location in [moved_to] if moved_to is not None else input_locations(storage, manifest):
+    """Every IN that the job has had. One that is away may hold any input, unless the user says that it has moved."""
+    found = [] if moved_to is None else [_open(moved_to, storage)]
+    for location in input_locations(storage, manifest):
         try:
-            source = open_source(location).storage
-            if not any(source.list("")):
-                raise UsageError(f"IN is empty: {source.location}. Is it not mounted?")
-            found.append(source)
-        except (ShardrunError, OSError) as error:
-            problems.append(str(error))
-    if not found:
-        raise UsageError(problems[0])
+            found.append(_open(location, storage))
+        except UsageError:
+            if moved_to is None:
+                raise
     return found
+
+
+def _open(location: str, out: RetryingStorage) -> Storage:
+    try:
+        source = open_source(location).storage
+        names = itertools.chain(*source.list(""))
+        is_empty = all(join(source.location, name) == out.location for name in names)
+    except (ShardrunError, OSError) as error:
+        raise UsageError(str(error)) from None
+    if is_empty:
+        raise UsageError(f"IN is empty: {source.location}. Is it not mounted?")
+    return source
 
 
 def find_orphans(storage: RetryingStorage, manifest: Manifest, sources: list[Storage]) -> Iterator[Orphan]:

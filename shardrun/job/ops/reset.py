@@ -99,7 +99,10 @@ class Reset:
         return [output for output in self.outputs() if any(map(match.match_with_folders, names(output)))]
 
     def orphans(self, moved_to: str | None) -> list[Orphan]:
-        return list(find_orphans(self._storage, self.manifest, open_inputs(self._storage, self.manifest, moved_to)))
+        found = list(find_orphans(self._storage, self.manifest, open_inputs(self._storage, self.manifest, moved_to)))
+        if moved_to and found and {each.output for each in found if not each.is_shared}.issuperset(self.outputs()):
+            raise UsageError(f"None of this job's inputs is in {moved_to}.")
+        return found
 
     def older_than_inputs(self, source: Source) -> list[str]:
         def is_older(output: str, inputs: list[str]) -> bool:

@@ -111,7 +111,7 @@ def read_status(storage: RetryingStorage) -> dict[str, Any]:
 
 def _count_rows(storage: RetryingStorage, manifest: Manifest, selections: list[Selection]) -> Census:
     outputs = piece_outputs_of(storage, manifest)
-    if all(each.sizes for each in selections) or manifest.cut_into:
+    if all(each.sizes or (each.items and not each.total) for each in selections) or manifest.cut_into:
         sizes = {piece: size for each in selections for piece, size in each.sizes.items()}
         return count_rows(storage, outputs, sizes) if sizes else Census(None, {}, 0)
     from shardrun.job.pieces.plans import Plans  # a selection of format 1, or from before the pieces were planned

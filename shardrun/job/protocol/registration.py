@@ -1,5 +1,6 @@
 """Check this run against the job's manifest, or write the manifest."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from shardrun.job.protocol import layout
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.outputs import Outputs, Survey
 from shardrun.job.protocol.peers import Peers
-from shardrun.job.protocol.selection import Selection
+from shardrun.job.protocol.selection import Selection, update
 from shardrun.storage import RetryingStorage, join
 from shardrun.util.logs import log
 
@@ -41,14 +42,19 @@ class Registration:
         if self._storage.put(draft, layout.JOB, own.encode()):
             return
         recorded = Manifest.read(self._storage) or own
+        locations = {recorded.input, own.input}
         if recorded.shape_change(own) or recorded.model_change(own):
             if objection := self._objection(recorded, own):
                 self._start_afresh(recorded, own, objection)
+                locations = {own.input}
             else:
                 log.warning("Mixing results, as asked: this job was made with %s.", recorded.model_change(own))
             updated = own
         else:
             updated = replace(recorded, source=own.source, suffix=own.suffix, include=own.include)
+        for location in locations - {updated.input}:  # or its outputs would pass for orphans
+            key = join(layout.OTHER_INPUTS, layout.digest(location))
+            update(self._storage, self._runner, key, os.fsencode(location))
         if updated != recorded or recorded.is_outdated:
             self._storage.put(draft, layout.JOB, updated.encode(), replace=True)
 
@@ -74,7 +80,11 @@ class Registration:
                 self._storage.remove(layout.failure_record(join(folder, stem)))
         for key in (layout.COMPLETE, layout.SELECTION, layout.PIECE_FORMAT):
             self._storage.remove(key)
-        for folder in (layout.UNFINISHED, *((layout.ROW_ERRORS, layout.SIZES) if recorded.has_pieces else ())):
+        for folder in (
+            layout.UNFINISHED,
+            layout.OTHER_INPUTS,
+            *((layout.ROW_ERRORS, layout.SIZES) if recorded.has_pieces else ()),
+        ):
             self._storage.remove_tree(folder)
         if recorded.shape_change(own):
             self._storage.remove_tree(layout.PLANS)

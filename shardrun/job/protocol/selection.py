@@ -77,14 +77,17 @@ class Selection:
         """Once these are removed with their items. Which outputs were strangers is not kept, so they count first."""
         folders, sizes = set(self.folders), dict(self.sizes)
         counted = {output for output in outputs if split(output)[0] in folders}
-        strangers = min(self.strangers, len(counted - sizes.keys()))
+        strangers = max(0, min(self.strangers, len(counted - sizes.keys())))
         for piece in pieces:
             sizes.pop(piece, None)
         own_failures = [each for each in failures.difference(self.strange_failures) if split(each)[0] in folders]
         selected = len(self.sizes) - len(sizes) if self.sizes else len(counted) - strangers + len(own_failures)
         strange = [each for each in self.strange_failures if each not in failures]
         total = max(0, self.total - selected)
-        return replace(self, total=total, strangers=self.strangers - strangers, strange_failures=strange, sizes=sizes)
+        left = sorted({split(piece)[0] for piece in sizes}) if self.sizes else self.folders
+        return replace(
+            self, total=total, folders=left, strangers=self.strangers - strangers, strange_failures=strange, sizes=sizes
+        )
 
     def write(self, storage: RetryingStorage, runner: str) -> None:
         update(storage, runner, layout.SELECTION, layout.dump(asdict(self)))
