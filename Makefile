@@ -10,10 +10,10 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py demo
 
 test: $(VENV)/.dev
-	$(PYTEST) -n 3
+	$(PYTEST) -n 3 --dist worksteal
 
 test-slow: $(VENV)/.dev
-	$(PYTEST) -n 2 -m "slow and not service"
+	$(PYTEST) -n 2 --dist worksteal -m "slow and not service"
 
 # Needs root, Debian and npm: the tests install and start real NFS, MooseFS, S3, Slurm and Grid Engine, and Azurite.
 test-services: $(VENV)/.dev

@@ -11,10 +11,10 @@ from benchmarks.bench import ROOT, Bench
 from benchmarks.contests import CONTESTS
 from benchmarks.limits import LIMITS
 from benchmarks.llm import llm_contest, llm_limits
-from benchmarks.rows import free_rows
+from benchmarks.rows import flat_rows, free_rows
 
 ALL_CONTESTS = CONTESTS | {"llm": llm_contest} | published.CONTESTS
-FIGURES = LIMITS | {"rows": free_rows, "engine": llm_limits, "long": published.long_files}
+FIGURES = LIMITS | {"rows": free_rows, "flat": flat_rows, "engine": llm_limits, "long": published.long_files}
 
 
 @click.command()

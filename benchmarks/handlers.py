@@ -36,6 +36,10 @@ class SlowToDecode(shardrun.Handler):
         return batch
 
 
+def two_labels(row: dict[str, str]) -> dict[str, object]:
+    return {"predictions": [{"label": row["text"], "score": 0.75}, {"label": "other", "score": 0.25}]}
+
+
 class RowLengths(shardrun.Handler):
     def predict(self, batch: list[dict[str, str]]) -> list[int]:
         return [len(row["text"]) for row in batch]

@@ -156,9 +156,9 @@ def large_tables(bench: Bench) -> Iterator[Figure]:
 
 
 def following_advice(bench: Bench) -> Iterator[Figure]:
-    source = inputs.tiny_files(bench.fresh(), bench.count(1500))
+    source = inputs.tiny_files(bench.fresh(), 5000)  # at any scale, since a short run gets no advice
     before = bench.time(job(source, out := bench.fresh(), "SlowToDecode"))
-    advice = re.search(r"try (--[a-z-]+ \d+)", shardrun.status(out)["advice"])
+    advice = re.search(r"try (--[a-z-]+ \d+)", shardrun.status(out)["advice"] or "")
     if advice is None:
         raise SystemExit("There was no advice to follow. It takes two cores or more.")
     gain = before / bench.time(job(source, bench.fresh(), "SlowToDecode", *advice[1].split()))

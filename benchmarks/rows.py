@@ -1,4 +1,4 @@
-"""What a row costs when the handler costs nothing, against an earlier revision of shardrun."""
+"""What a row costs when the handler costs nothing, against an earlier revision of shardrun, and to collect."""
 
 import compileall
 import statistics
@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.bench import ROOT, Bench
+from benchmarks.bench import ROOT, SHARDRUN, Bench
 from benchmarks.limits import Figure, job, peak_memory
 
 
@@ -30,6 +30,17 @@ def free_rows(bench: Bench) -> Iterator[Figure]:
     yield Figure(
         "the same: peak memory at a tenth of the rows, and at all", measured, "within 1.25 x", many <= 1.25 * few
     )
+
+
+def flat_rows(bench: Bench) -> Iterator[Figure]:
+    counts = bench.count(100_000), bench.count(1_000_000)
+    outs = [bench.fresh() for _ in counts]
+    for count, out in zip(counts, outs, strict=True):
+        bench.time(job(_table(bench, count), out, "two_labels", "--split", 10_000, "--keep", "id"))
+    for suffix in (".csv", ".parquet"):
+        few, many = (peak_memory(bench, [*SHARDRUN, "collect", "--flat", out, bench.fresh(suffix)]) for out in outs)
+        what = f"`collect --flat` to {suffix}, of {counts[0]:,} and {counts[1]:,} results: peak memory"
+        yield Figure(what, f"{few / 1e6:.0f} MB, {many / 1e6:.0f} MB", "within 1.05 x", many <= 1.05 * few)
 
 
 def _table(bench: Bench, rows: int) -> Path:

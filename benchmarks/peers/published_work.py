@@ -18,28 +18,11 @@ CHUNK = 256
 _BATCH = 16
 
 
-class _ResNet(Timm):
-    """Batch norm folded in, channels last, and batches that stay in the cache: 1.5 times as fast as it comes."""
-
-    def __init__(self) -> None:
-        import torch
-        from torch.fx.experimental.optimization import fuse
-
-        super().__init__(RESNET, "cpu", 1)
-        self._net = fuse(self._net).to(memory_format=torch.channels_last)
-
-    def predict(self, loaded: Any) -> list[Any]:
-        import torch
-
-        batches = torch.stack(loaded).contiguous(memory_format=torch.channels_last).split(4)
-        return [result for batch in batches for result in Timm.predict(self, batch)]
-
-
 class Urls:
     rows = _BATCH
 
     def __init__(self, _: str) -> None:
-        self._model, self._connection = _ResNet(), None
+        self._model, self._connection = Timm(RESNET, "cpu", 1), None
 
     def _download(self, url: str) -> Any:
         self._connection = self._connection or http.client.HTTPConnection(urlsplit(url).netloc)
@@ -54,7 +37,7 @@ class Videos:
     rows = 1
 
     def __init__(self, _: str) -> None:
-        self._model = _ResNet()
+        self._model = Timm(RESNET, "cpu", 1)
 
     def __call__(self, paths: list[str]) -> list[list[Any]]:
         return [list(enumerate(self._labels(path))) for path in paths]

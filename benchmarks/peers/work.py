@@ -63,16 +63,20 @@ def _predictions(indices: list[list[int]], scores: list[list[float]], labels: li
 
 
 class Timm:
+    """Batch norm folded in, channels last, and on a CPU batches that stay in the cache."""
+
     batch = 0
 
     def __init__(self, name: str, device: str, threads: int) -> None:
         import timm
         import torch
+        from torch.fx.experimental.optimization import fuse
 
         torch.set_num_threads(threads)
         self._device = device
         self._net = timm.create_model(name, pretrained=True).eval().to(device)
         self.transform = timm.data.create_transform(**timm.data.resolve_model_data_config(self._net))
+        self._net = fuse(self._net).to(memory_format=torch.channels_last)
         names = timm.data.ImageNetInfo()
         self._labels = [names.index_to_description(index) for index in range(1000)]
 
@@ -86,7 +90,9 @@ class Timm:
 
         with torch.inference_mode():
             batch = loaded if torch.is_tensor(loaded) else torch.stack(loaded)
-            best = self._net(batch.to(self._device, non_blocking=True)).softmax(1).topk(5)
+            batch = batch.to(self._device, non_blocking=True, memory_format=torch.channels_last)
+            parts = batch.split(4) if self._device == "cpu" else [batch]
+            best = torch.cat(list(map(self._net, parts))).softmax(1).topk(5)
         return _predictions(best.indices.tolist(), best.values.tolist(), self._labels)
 
 
