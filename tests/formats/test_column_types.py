@@ -161,4 +161,4 @@ def test_inputs_that_differ_are_collected_in_the_wider_type(one, other, expected
 )
 def test_inputs_with_no_type_in_common_lose_no_value(one, other, expected, tmp_path, caplog):
     assert collect(tmp_path, [one, other]).to_pylist() == expected
-    assert "no one type" in caplog.text
+    assert "different types" in caplog.text

@@ -55,7 +55,7 @@ def test_retry_calls_the_handler_for_the_two_bad_rows_only(lab, table, suffix):
     lab.inputs({"t.csv": numbered(1000)})
     options = ("--split", 1000, "--keep", "id", "--suffix", suffix, "--retries", 0)
     lab.run(*options, env={"BAD": "7 999"}, code=1)
-    assert "Forgot 2 failed rows" in lab.command("retry", "out").stderr
+    assert "Cleared 2 failed rows" in lab.command("retry", "out").stderr
     assert lab.status()["rows"] == {"total": 1000, "done": 998, "failed": 0}
     lab.run(*options, env={"BAD": "7 999"}, code=1)
     lab.command("retry", "out")
@@ -224,7 +224,7 @@ def test_retry_and_redo_reach_the_rows_of_an_unfinished_piece(lab, table):
     stop_at(lab, 60, "--split", 100, "--retries", 0, BAD="5")
     assert [failure["row"] for failure in lab.status()["failures"]] == [5]
     assert [line.get("result") for line in lab.collected("--partial")[4:7]] == ["WORD 4", None, "WORD 6"]
-    assert "Forgot 1 failed row." in lab.command("retry", "out", "--match", "*row 5").stderr
+    assert "Cleared 1 failed row." in lab.command("retry", "out", "--match", "*row 5").stderr
     assert len(lab.collected("--partial")) == 59
     stop_at(lab, 70, "--split", 100)
     assert (lab.notes()[61], lab.status()["rows"]) == ("5", {"total": 100, "done": 70, "failed": 0})

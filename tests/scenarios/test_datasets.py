@@ -104,7 +104,7 @@ def test_a_job_of_the_first_release_goes_on_as_it_was_planned_and_says_so(lab):
     assert "planned k=1/a.parquet without the columns" in lab.run(*options).stderr
     said = lab.command("collect", "out", "all.parquet").stderr
     assert "The rows of _old.parquet are included" in said
-    assert "no one type for the column 'day'" in said
+    assert "The column 'day' has different types" in said
     table = pq.read_table(lab.path / "all.parquet")
     assert table["day"].to_pylist() == ["2020-01-01", "2024-01-01", "2024-01-02", "2024-01-03", "2024-01-04"]
     assert table["result"].to_pylist() == [1, 1, 1, 1, 2]

@@ -54,7 +54,7 @@ def lines(lab, name):
 
 
 def stop_when_held(lab, *options):
-    run = lab.start(*options)
+    run = lab.start("--loaders", 1, *options)  # with more, the held part may overtake the one before it
     until(lambda: "held" in lab.notes())
     run.signal(signal.SIGTERM)
     run.wait(143)
@@ -178,7 +178,7 @@ def test_nor_of_one_that_is_replaced_while_it_runs_or_before_a_retry(lab):
     assert [each["result"] for each in lab.collected()] == ["newest 1", "newest 2"]
 
 
-def test_pages_of_files_in_a_table_keep_their_results_when_an_earlier_file_is_mended(lab):
+def test_pages_of_files_in_a_table_keep_their_results_when_an_earlier_file_is_fixed(lab):
     lab.handler(TEXT)
     lab.inputs({"t.csv": "id,file\n1,a.pdf\n2,b.pdf\n3,c.pdf\n", "a.pdf": pdf(["a1"]), "c.pdf": pdf(["c1", "c2"])})
     options = ("--split", 10, "--from", "file", "--keep", "id", "--pages")

@@ -134,7 +134,7 @@ def test_no_wait_leaves_a_live_runners_items_but_not_a_lost_ones(lab):
     lab.handler(STUCK)
     holder = lab.start("--stale-after", 3, env={"STUCK": "free"})
     until(lab.notes)
-    assert "Other runners hold the rest" in lab.run("--no-wait").stderr
+    assert "Other runners are doing the rest" in lab.run("--no-wait").stderr
     assert len(lab.placeholders()) == 1
     holder.signal(signal.SIGSTOP)
     lab.run("--no-wait")

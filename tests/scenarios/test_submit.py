@@ -167,6 +167,7 @@ def test_a_dry_run_needs_no_scheduler_and_writes_and_downloads_nothing(lab):
     plain = site.submit("--dry-run", "--model", "hf:owner/name", "--split", "1", "--gpus", "none", env=env)
     assert "#SBATCH --array=0-2\n" in plain.stdout
     assert "--gres" not in plain.stdout
+    lab.inputs(["a.jpg"])
     options = ["--scheduler", "torque", "--workers-per-gpu", "2", "--directive", "#PBS -m n", "--directive", "-l x=1"]
     torque = site.submit("--dry-run", *options, env=env)
     assert "#PBS -l nodes=1:gpus=1:shared\n#PBS -m n\n#PBS -l x=1\n" in torque.stdout
