@@ -36,8 +36,9 @@ class SlowToDecode(shardrun.Handler):
         return batch
 
 
-def two_labels(row: dict[str, str]) -> dict[str, object]:
-    return {"predictions": [{"label": row["text"], "score": 0.75}, {"label": "other", "score": 0.25}]}
+def two_labels(given: dict[str, str] | Path) -> dict[str, object]:
+    label = given["text"] if isinstance(given, dict) else given.name
+    return {"predictions": [{"label": label, "score": 0.75}, {"label": "other", "score": 0.25}]}
 
 
 class RowLengths(shardrun.Handler):

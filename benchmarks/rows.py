@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks import inputs
 from benchmarks.bench import ROOT, SHARDRUN, Bench
 from benchmarks.limits import Figure, job, peak_memory
 
@@ -34,12 +35,18 @@ def free_rows(bench: Bench) -> Iterator[Figure]:
 
 def flat_rows(bench: Bench) -> Iterator[Figure]:
     counts = bench.count(100_000), bench.count(1_000_000)
-    outs = [bench.fresh() for _ in counts]
-    for count, out in zip(counts, outs, strict=True):
-        bench.time(job(_table(bench, count), out, "two_labels", "--split", 10_000, "--keep", "id"))
+    of_rows, of_files = ([bench.fresh() for _ in counts] for _ in range(2))
+    for count, rows, files in zip(counts, of_rows, of_files, strict=True):
+        bench.time(job(_table(bench, count), rows, "two_labels", "--split", 10_000, "--keep", "id"))
+        bench.time(job(inputs.tiny_files(bench.fresh(), count), files, "two_labels", "--no-fsync"))
+    yield from _flat_memory(bench, of_rows, f"{counts[0]:,} and {counts[1]:,} rows")
+    yield from _flat_memory(bench, of_files, "as many files in one folder")
+
+
+def _flat_memory(bench: Bench, outs: list[Path], results: str) -> Iterator[Figure]:
     for suffix in (".csv", ".parquet"):
         few, many = (peak_memory(bench, [*SHARDRUN, "collect", "--flat", out, bench.fresh(suffix)]) for out in outs)
-        what = f"`collect --flat` to {suffix}, of {counts[0]:,} and {counts[1]:,} results: peak memory"
+        what = f"`collect --flat` to {suffix}, of {results}: peak memory"
         yield Figure(what, f"{few / 1e6:.0f} MB, {many / 1e6:.0f} MB", "within 1.05 x", many <= 1.05 * few)
 
 

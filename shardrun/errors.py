@@ -35,6 +35,10 @@ class StorageError(UnfinishedError):
     """OUT is full or failing, or IN has gone away."""
 
 
+class TempFolderError(StorageError):
+    """This machine's folder for temporary files is full or failing."""
+
+
 class UnavailableError(UnfinishedError):
     """A server is busy or out of reach. That is no item's fault, and it may pass."""
 

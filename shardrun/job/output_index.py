@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from shardrun.errors import ShardrunError
 from shardrun.inputs.globs import Globs
@@ -10,9 +10,10 @@ from shardrun.inputs.scan import Scan, without_litter
 from shardrun.inputs.source import Source, open_source
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.manifest import Manifest
-from shardrun.job.protocol.outputs import Outputs, Survey
+from shardrun.job.protocol.outputs import Survey, Surveyor
 from shardrun.job.protocol.selection import Selection
-from shardrun.storage import RetryingStorage, Storage, join, split
+from shardrun.job.sorted_listing import sort_inputs
+from shardrun.storage import Listing, RetryingStorage, Storage, join, split
 
 
 class OwnFolders:
@@ -28,12 +29,8 @@ class OwnFolders:
     def has(self, folder: str, survey: Survey) -> bool:
         return folder in self._selected or not (split(folder)[1].startswith(".") or layout.HOME in survey.folders)
 
-    def walk(self, outputs: Outputs) -> Iterator[tuple[str, Survey]]:
-        for folder, survey in outputs.walk():
-            if self.has(folder, survey):
-                yield folder, survey
-            else:
-                survey.folders.clear()
+    def walk(self, outputs: Surveyor) -> Iterator[tuple[str, Survey]]:
+        return outputs.walk(self.has)
 
 
 def input_locations(storage: RetryingStorage, manifest: Manifest) -> list[str]:
@@ -65,20 +62,26 @@ class LostNames:
     """As `lost_names`, for one folder at a time, and with none where IN is out of reach."""
 
     def __init__(self, manifest: Manifest, source: Storage | None = None) -> None:
-        self._manifest, self._source = manifest, source
+        self._manifest, self._source = manifest, source if manifest.naming.loses_endings else None
         if manifest.naming.loses_endings and source is None:
             with contextlib.suppress(ShardrunError):
                 self._source = open_source(manifest.input).storage
 
     def of(self, folder: str) -> dict[str, list[str]]:
-        manifest = self._manifest
-        if self._source and manifest.naming.loses_endings:
-            with contextlib.suppress(ShardrunError, OSError):
-                files, folders = self._source.list(folder)
-                if manifest.shape["folders"]:
-                    return _by_output(manifest, Globs(()), folder, sorted(without_litter(folders)))
-                return _by_output(manifest, Globs(manifest.include), folder, sorted(without_litter(files)))
+        with contextlib.suppress(ShardrunError, OSError):
+            return self._among(folder, self._source.list(folder)) if self._source else {}
         return {}
+
+    def by_survey(self, folder: str) -> Callable[[Survey], dict[str, list[str]]]:
+        """As `of`, for each of the folder's surveys in turn."""
+        inputs = self._source and sort_inputs(self._source.list_pages(folder), self._manifest.naming)
+        return lambda survey: self._among(folder, inputs.take(survey)) if inputs else {}
+
+    def _among(self, folder: str, listing: Listing) -> dict[str, list[str]]:
+        manifest = self._manifest
+        if manifest.shape["folders"]:
+            return _by_output(manifest, Globs(()), folder, sorted(without_litter(listing.folders)))
+        return _by_output(manifest, Globs(manifest.include), folder, sorted(without_litter(listing.files)))
 
 
 def lost_names(manifest: Manifest, out: RetryingStorage) -> dict[str, list[str]]:

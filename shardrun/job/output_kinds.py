@@ -5,7 +5,8 @@ from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.pieces.per_file import PerFileOutputs
 from shardrun.job.protocol.in_place import InPlaceOutputs
 from shardrun.job.protocol.manifest import Manifest
-from shardrun.job.protocol.outputs import Outputs
+from shardrun.job.protocol.outputs import Outputs, Surveyor
+from shardrun.job.sorted_listing import BatchedSurveyor
 from shardrun.storage import RetryingStorage
 
 
@@ -29,6 +30,12 @@ def outputs_of(
 ) -> Outputs:
     placeholder = manifest.shape["placeholder"]
     return open_outputs(storage, runner, placeholder, manifest.has_pieces, stale_after, manifest.has_plans)
+
+
+def surveyor_of(storage: RetryingStorage, manifest: Manifest) -> Surveyor:
+    """For reading a job in flat memory. The names of pieces are all in the job's selection, so are held anyway."""
+    outputs = outputs_of(storage, manifest)
+    return outputs if manifest.has_pieces else BatchedSurveyor(storage, outputs)
 
 
 def piece_outputs_of(storage: RetryingStorage, manifest: Manifest) -> PieceOutputs:

@@ -1,6 +1,7 @@
 """The one interface to storage. A key is a path under the storage's root, with forward slashes; "" is the root."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -52,6 +53,10 @@ class Storage(ABC):
     @abstractmethod
     def list(self, folder: str) -> Listing:
         """List one folder; a missing one is empty. On a network the answer may be old: see `refresh`."""
+
+    def list_pages(self, folder: str) -> Iterator[Listing]:
+        """As `list`, some names at a time. A bucket's marker for a folder may come as a file of the folder's name."""
+        yield self.list(folder)
 
     def refresh(self, folder: str) -> None:  # noqa: B027 (most storage has nothing to do)
         """Make the next listing of this folder a current one."""

@@ -7,8 +7,9 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -22,6 +23,7 @@ _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG}
 _UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
 _EXCLUSIVE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _NUDGE = ".shardrun-refresh"
+_PAGE_LENGTH = 1000
 
 
 class PosixStorage(Storage):
@@ -38,20 +40,19 @@ class PosixStorage(Storage):
         return PosixStorage(folder, self._fsync), name
 
     def list(self, folder: str) -> Listing:
-        listing = Listing([], [])
+        with self._scandir(folder) as entries:
+            return _listing_of(entries)
+
+    def list_pages(self, folder: str) -> Iterator[Listing]:
+        with self._scandir(folder) as entries:
+            while page := list(islice(entries, _PAGE_LENGTH)):
+                yield _listing_of(page)
+
+    def _scandir(self, folder: str) -> contextlib.AbstractContextManager[Iterable[os.DirEntry[str]]]:
         try:
-            entries = os.scandir(self._root + folder)
+            return os.scandir(self._root + folder)
         except (FileNotFoundError, NotADirectoryError):
-            return listing
-        with entries:
-            for entry in entries:
-                if entry.is_file(follow_symlinks=False):
-                    listing.files.append(entry.name)
-                elif os.path.isdir(entry):
-                    listing.folders.append(entry.name)
-                elif entry.is_symlink() and (os.path.isfile(entry) or not os.path.exists(entry)):
-                    listing.files.append(entry.name)
-        return listing
+            return contextlib.nullcontext(())
 
     def refresh(self, folder: str) -> None:
         # An NFS client keeps a listing until it sees the folder's time move. A change of its own makes it look.
@@ -287,3 +288,15 @@ def _fsync(fd: int) -> None:
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
+
+
+def _listing_of(entries: Iterable[os.DirEntry[str]]) -> Listing:
+    listing = Listing([], [])
+    for entry in entries:
+        if entry.is_file(follow_symlinks=False):
+            listing.files.append(entry.name)
+        elif os.path.isdir(entry):
+            listing.folders.append(entry.name)
+        elif entry.is_symlink() and (os.path.isfile(entry) or not os.path.exists(entry)):
+            listing.files.append(entry.name)
+    return listing

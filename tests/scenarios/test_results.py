@@ -197,3 +197,17 @@ def test_flat_takes_no_more_memory_for_ten_times_the_results(lab):
         words = (sys.executable, "-c", PEAK, "collect", "--flat", "out")
         peaks.append([int(lab.start_program(*words, name).wait().stdout) for name in ("a.csv", "a.parquet")])
     assert all(large < 1.1 * small for small, large in zip(*peaks, strict=True)), peaks
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_flat_takes_no_more_memory_for_five_times_the_files_in_one_folder(lab):
+    lab.handler(RANKED)
+    peaks = []
+    for count in (20_000, 100_000):
+        lab.inputs(count)
+        lab.run("--drop-extension", "--no-fsync")
+        words = (sys.executable, "-c", PEAK, "collect", "--flat", "--top", "1", "out", "a.csv")
+        peaks.append(int(lab.start_program(*words).wait().stdout))
+        assert len(load(lab.path / "a.csv")) == count
+    assert peaks[1] < 1.1 * peaks[0], peaks

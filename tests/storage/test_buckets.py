@@ -75,6 +75,8 @@ def test_a_listing_of_several_pages_is_whole_although_one_is_throttled(bucket, s
     files, folders = store.list("")
     assert (sorted(files), sorted(folders)) == (names, ["0020", "last"])
     assert proxy.take_counts() == {"LIST": 3}
+    first, second = store.list_pages("")
+    assert (sorted(first.files + second.files), first.folders + second.folders) == (names, ["0020", "last"])
 
 
 def listing_of(bucket, keys=(), prefixes=()):

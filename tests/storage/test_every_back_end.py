@@ -43,6 +43,8 @@ def test_a_listing_tells_files_from_folders_and_shows_one_level(storage):
     files, folders = storage.list("")
     assert (sorted(files), folders) == ([".a.claim", "a", "abc"], ["ab"])
     assert storage.list("ab") == (["c"], ["d"])
+    assert list(storage.list_pages("ab")) == [(["c"], ["d"])]
+    assert not any(map(any, [*storage.list_pages("missing"), *storage.list_pages("a")]))
 
 
 def test_nothing_is_answered_from_memory(storage):

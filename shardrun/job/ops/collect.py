@@ -11,6 +11,7 @@ from shardrun.formats.flat import flatten
 from shardrun.job.ops.orphans import Orphan, find_orphans, open_inputs
 from shardrun.job.ops.results import Result, read_results
 from shardrun.job.ops.status import read_status
+from shardrun.job.output_kinds import surveyor_of
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.storage import RetryingStorage, open_output, scrub
 from shardrun.util.humanize import counted
@@ -32,7 +33,7 @@ class Collector:
         if top is not None and not (flat and isinstance(top, int) and top > 0):
             raise UsageError("--top takes a number from 1, and needs --flat (in Python, flat=True).")
         records = read_results(self.storage, self.manifest)
-        now = read_status(self.storage)
+        now = read_status(self.storage, surveyor_of(self.storage, self.manifest))
         if not (partial or now["complete"]):
             raise _unfinished(now)
         self.failed = (now["rows"] or now)["failed"]

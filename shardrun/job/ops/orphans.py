@@ -10,10 +10,12 @@ from shardrun.inputs.source import open_source
 from shardrun.job.ops.own_outputs import OwnOutputs
 from shardrun.job.ops.status import read_failures
 from shardrun.job.output_index import input_locations
+from shardrun.job.output_kinds import surveyor_of
 from shardrun.job.pieces.plans import Plans
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.manifest import Manifest
-from shardrun.storage import RetryingStorage, Storage, join, split
+from shardrun.job.sorted_listing import sort_inputs
+from shardrun.storage import Listing, RetryingStorage, Storage, join, split
 
 
 class Orphan(NamedTuple):
@@ -40,7 +42,7 @@ def open_inputs(storage: RetryingStorage, manifest: Manifest, moved_to: str | No
 def _open(location: str, out: RetryingStorage) -> Storage:
     try:
         source = open_source(location).storage
-        names = itertools.chain(*source.list(""))
+        names = (name for page in source.list_pages("") for name in itertools.chain(*page))
         is_empty = all(join(source.location, name) == out.location for name in names)
     except (ShardrunError, OSError) as error:
         raise UsageError(str(error)) from None
@@ -61,16 +63,19 @@ class _Listings:
 
     def _names(self, folder: str) -> set[str] | None:
         """All that is in a folder of IN, whatever a run would select. None if that cannot be known."""
-        names: set[str] = set()
+        try:
+            return {name for page in self.pages(folder) for name in itertools.chain(*page)}
+        except (ShardrunError, OSError):
+            return None
+
+    def pages(self, folder: str) -> Iterator[Listing]:
         for source in self._sources:
-            try:
-                files, folders = source.list(folder)
-                if not (files or folders) and _is_cut_off(source, folder):
-                    return None
-            except (ShardrunError, OSError):
-                return None
-            names.update(files, folders)
-        return names
+            is_empty = True
+            for page in source.list_pages(folder):
+                is_empty = is_empty and not any(page)
+                yield page
+            if is_empty and _is_cut_off(source, folder):
+                raise FileNotFoundError(folder)
 
     def lacks(self, item: str) -> bool:
         folder, name = split(item)
@@ -95,11 +100,12 @@ def _is_cut_off(source: Storage, folder: str) -> bool:
 
 def _of_files(storage: RetryingStorage, manifest: Manifest, inputs: _Listings) -> Iterator[Orphan]:
     own, naming = OwnOutputs(storage, manifest), manifest.naming
-    for folder, survey in own.walk():
+    listing_of = lru_cache(1)(lambda folder: sort_inputs(inputs.pages(folder), naming))
+    for folder, survey in own.walk(surveyor_of(storage, manifest)):
         names = own.names(survey)
-        if not (names or survey.failures) or (present := inputs.names(folder)) is None:
+        if not (names or survey.failures) or (listing := listing_of(folder)) is None:
             continue
-        inputs.names.cache_clear()  # each folder comes once
+        present = list(itertools.chain(*listing.take(survey)))
         names.difference_update(naming.outputs(present))
         failures = survey.failures.difference(survey.finished())
         if failures or (names and manifest.has_pieces):  # in hidden files' names, a digest stands for a long one

@@ -7,7 +7,7 @@ from shardrun.job.output_index import OwnFolders
 from shardrun.job.output_kinds import outputs_of
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.manifest import Manifest
-from shardrun.job.protocol.outputs import Survey
+from shardrun.job.protocol.outputs import Survey, Surveyor
 from shardrun.job.protocol.selection import Selection
 from shardrun.storage import RetryingStorage, join, open_input
 
@@ -22,9 +22,9 @@ class OwnOutputs:
         self._folders = OwnFolders(selection)
         self._mirrors = set(selection.mirrors if selection else ())
 
-    def walk(self) -> Iterator[tuple[str, Survey]]:
+    def walk(self, surveyor: Surveyor | None = None) -> Iterator[tuple[str, Survey]]:
         """Survey OUT's folders. In each, `folders` is cut down to those that are not outputs."""
-        for folder, survey in self._folders.walk(self.outputs):
+        for folder, survey in self._folders.walk(surveyor or self.outputs):
             if not self._manifest.has_pieces:
                 survey.folders[:] = [
                     name

@@ -13,18 +13,21 @@ from shardrun.inputs.source import open_source
 from shardrun.inputs.split.tables.dataset import is_ignored
 from shardrun.inputs.split.tables.transaction_logs import TransactionLogs
 from shardrun.job.output_index import LostNames, OwnFolders
-from shardrun.job.output_kinds import outputs_of, piece_outputs_of
+from shardrun.job.output_kinds import piece_outputs_of, surveyor_of
 from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.pieces.plans import Plans
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.protocol.manifest import Manifest
-from shardrun.job.protocol.outputs import Survey
+from shardrun.job.protocol.outputs import Survey, subfolders
 from shardrun.job.protocol.selection import Selection
 from shardrun.storage import RetryingStorage, join, split
+from shardrun.util.external_sort import external_sort
 from shardrun.util.logs import log
 
 Result = dict[str, Any]
+_Entry = tuple[str, str | Failure]
+"""An item with its output or its failure, or a folder, which ends in a slash."""
 
 
 def read_results(storage: RetryingStorage, manifest: Manifest) -> Iterator[Result]:
@@ -50,17 +53,14 @@ def kept_types(storage: RetryingStorage) -> InputTypes:
 class _FileResults:
     def __init__(self, storage: RetryingStorage, manifest: Manifest) -> None:
         self._storage = storage
-        self._outputs = outputs_of(storage, manifest)
+        self._surveyor = surveyor_of(storage, manifest)
         self._own = OwnFolders(Selection.read(storage))
         self._naming = manifest.naming
         self._inputs = LostNames(manifest)
 
     def read(self, folder: str) -> Iterator[Result]:
         """In the order of the items' paths, as `sorted` would put them."""
-        survey = self._outputs.survey(folder)
-        if not self._own.has(folder, survey):
-            return
-        entries = sorted(self._entries(folder, survey), key=lambda entry: entry[0])
+        entries = external_sort(self._all_entries(folder), key=lambda entry: entry[0])
         for is_folder, run in itertools.groupby(entries, key=lambda entry: entry[0].endswith("/")):
             while some := list(itertools.islice(run, 4 * self._storage.raw.parallel)):
                 if is_folder:
@@ -68,17 +68,17 @@ class _FileResults:
                 else:
                     yield from self._results(some)
 
-    def _results(self, entries: list[tuple[str, str | Failure]]) -> Iterable[Result]:
+    def _results(self, entries: list[_Entry]) -> Iterable[Result]:
         return self._storage.map(lambda entry: self._result(*entry), entries)
 
-    def _entries(self, folder: str, survey: Survey) -> Iterator[tuple[str, str | Failure]]:
+    def _all_entries(self, folder: str) -> Iterator[_Entry]:
+        inputs_of = self._inputs.by_survey(folder)
+        for survey in self._surveyor.surveys_if(folder, self._own.has):
+            yield from ((path + "/", "") for path in subfolders(folder, survey))
+            yield from self._entries(folder, survey, inputs_of(survey))
+
+    def _entries(self, folder: str, survey: Survey, inputs: dict[str, list[str]]) -> Iterator[_Entry]:
         suffix = self._naming.suffix
-        yield from (
-            (join(folder, name) + "/", "")
-            for name in survey.folders
-            if join(folder, name) not in (layout.HOME, "lost+found")
-        )
-        inputs = self._inputs.of(folder)
         for name in survey.names.difference(survey.folders):
             # Other hidden names may be outputs, of inputs that were named. These are macOS metadata files.
             if name.endswith(suffix) and not name.startswith("._"):
@@ -108,12 +108,12 @@ class _PartResults(_FileResults):
         self._pieces = piece_outputs_of(storage, manifest)
         self._checkpoints: dict[str, int] = {}
 
-    def _entries(self, folder: str, survey: Survey) -> Iterator[tuple[str, str | Failure]]:
+    def _entries(self, folder: str, survey: Survey, inputs: dict[str, list[str]]) -> Iterator[_Entry]:
         begun = survey.checkpoints.keys() - survey.names - survey.failures
         self._checkpoints |= {join(folder, name): max(survey.checkpoints[name]) for name in begun}
-        return super()._entries(folder, replace(survey, names=survey.names | begun))
+        return super()._entries(folder, replace(survey, names=survey.names | begun), inputs)
 
-    def _results(self, entries: list[tuple[str, str | Failure]]) -> Iterator[Result]:
+    def _results(self, entries: list[_Entry]) -> Iterator[Result]:
         for item, output in entries:
             if isinstance(output, Failure):
                 yield self._result(item, output)

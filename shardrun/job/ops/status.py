@@ -16,7 +16,7 @@ from shardrun.job.protocol.completion import unfinished
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.protocol.heartbeat import RUNNER_ID, Beat
 from shardrun.job.protocol.manifest import Manifest
-from shardrun.job.protocol.outputs import Outputs, Survey
+from shardrun.job.protocol.outputs import Survey, Surveyor
 from shardrun.job.protocol.selection import Selection, count_outputs
 from shardrun.storage import RetryingStorage, join, split
 
@@ -44,9 +44,9 @@ class ItemCounts:
     """Outputs and failure records, by folder."""
 
 
-def read_status(storage: RetryingStorage) -> dict[str, Any]:
+def read_status(storage: RetryingStorage, surveyor: Surveyor | None = None) -> dict[str, Any]:
     manifest = Manifest.require(storage)
-    outputs, is_marked = outputs_of(storage, manifest), storage.exists(layout.COMPLETE)
+    outputs, is_marked = surveyor or outputs_of(storage, manifest), storage.exists(layout.COMPLETE)
     selection, left_open = Selection.read(storage), unfinished(storage, outputs)
     latest = selection or Selection()
     others = [each for each in left_open if selection and not latest.is_like(each.selection)]
@@ -140,7 +140,7 @@ def _outside(selection: Selection, settled: Counter[str]) -> int:
     return settled.total() - sum(settled[folder] for folder in selection.folders)
 
 
-def selected_folders(outputs: Outputs, selection: Selection | None) -> Iterator[tuple[str, Survey]]:
+def selected_folders(outputs: Surveyor, selection: Selection | None) -> Iterator[tuple[str, Survey]]:
     """Survey the folders of the latest run's items, or all if no run has finished its scan yet."""
     return OwnFolders(None).walk(outputs) if selection is None else outputs.survey_each(selection.folders)
 
@@ -178,7 +178,8 @@ def _count(folders: Iterator[tuple[str, Survey]], manifest: Manifest, selection:
             mirrors[folder] = [name for name in survey.folders if name.endswith(suffix) and name[0] != "."]
         done, finished = count_outputs(survey, suffix, mirrors.get(folder, ())), survey.finished()
         failed = [key for stem in survey.failures.difference(finished) if (key := join(folder, stem)) not in strange]
-        found.done, found.settled[folder] = found.done + done, done + len(failed)
+        found.done += done
+        found.settled[folder] += done + len(failed)
         found.failed += failed
         open_claims = survey.claims.keys() - finished.keys() - survey.failures
         found.claimed += [(join(folder, stem), max(survey.claims[stem])) for stem in open_claims]

@@ -16,7 +16,7 @@ from shardrun.job.pieces.notes import ERRORS_NOTED, FORMATS, ErrorNote, Notes
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.outputs import Outputs, Survey
-from shardrun.storage import RetryingStorage, join, split
+from shardrun.storage import Listing, RetryingStorage, join, split
 
 _PIECE_FILE = re.compile(r"((?:part|pack)-[0-9]{5,})\.(?:jsonl|parquet)")
 
@@ -34,8 +34,8 @@ class PieceOutputs(Outputs):
         self.writer = CheckpointWriter(storage, self.checkpoints, self._exists_by_now)
         self._format: str | None = None
 
-    def survey(self, folder: str, fresh: bool = False) -> Survey:
-        survey = super().survey(folder, fresh)
+    def survey_of(self, folder: str, listing: Listing) -> Survey:
+        survey = super().survey_of(folder, listing)
         for each in filter(None, map(layout.CHECKPOINT.fullmatch, survey.names)):
             survey.checkpoints.setdefault(each["stem"], []).append(int(each["number"]))
         survey.names = self._pieces_in(survey)

@@ -6,9 +6,10 @@ settled all its items removes the records that it covers. The job is complete if
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from itertools import groupby
 
 from shardrun.job.protocol import layout
-from shardrun.job.protocol.outputs import Outputs
+from shardrun.job.protocol.outputs import Outputs, Surveyor
 from shardrun.job.protocol.peers import Peers
 from shardrun.job.protocol.selection import Filter, Selection, update
 from shardrun.storage import RetryingStorage, join, split
@@ -32,20 +33,22 @@ class Unfinished:
             f"To give it up, remove {join(out, self.key)} and repeat a finished run."
         )
 
-    def has_work(self, outputs: Outputs, fresh: bool) -> bool:
+    def has_work(self, outputs: Surveyor, fresh: bool) -> bool:
         if self.awaited is None:
             return True
         by_folder: dict[str, set[str]] = {}
         for folder, name in map(split, self.awaited):
             by_folder.setdefault(folder, set()).add(name)
-        return any(
-            layout.stem(name) not in survey.failures
-            for folder, survey in outputs.survey_each(list(by_folder), fresh)
-            for name in by_folder[folder] - survey.names
-        )
+        for folder, surveys in groupby(outputs.survey_each(list(by_folder), fresh), key=lambda pair: pair[0]):
+            left = by_folder[folder]
+            for _, survey in surveys:
+                left = {name for name in left - survey.names if layout.stem(name) not in survey.failures}
+            if left:
+                return True
+        return False
 
 
-def unfinished(storage: RetryingStorage, outputs: Outputs, fresh: bool = False) -> list[Unfinished]:
+def unfinished(storage: RetryingStorage, outputs: Surveyor, fresh: bool = False) -> list[Unfinished]:
     return [record for record in _read_all(storage, fresh) if record.has_work(outputs, fresh)]
 
 

@@ -6,7 +6,7 @@ import time
 from shardrun.job.output_index import OwnFolders
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.outputs import Outputs, Survey
-from shardrun.storage import Info, RetryingStorage, join
+from shardrun.storage import Info, Listing, RetryingStorage, join
 from shardrun.util.logs import log
 
 _LOOKED_AT = 20_000
@@ -23,8 +23,12 @@ class InPlaceOutputs(Outputs):
         self._filled: dict[str, set[str]] = {}  # a listing has no sizes, so remember what needs no second stat
 
     def survey(self, folder: str, fresh: bool = False) -> Survey:
-        survey = super().survey(folder, fresh)
-        filled = self._filled.setdefault(folder, set())
+        self._filled.setdefault(folder, set())  # only a whole folder is remembered, not its batches
+        return super().survey(folder, fresh)
+
+    def survey_of(self, folder: str, listing: Listing) -> Survey:
+        survey = super().survey_of(folder, listing)
+        filled = self._filled.get(folder, set())
         unknown = list(survey.names.difference(filled, survey.folders))
         infos = self._storage.map(self._storage.info, [join(folder, name) for name in unknown])
         for name, info in zip(unknown, infos, strict=True):

@@ -1,10 +1,12 @@
 """Look at outputs, and publish them. The promises "whole or absent" and "kept" rest on this file alone."""
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from shardrun.job.protocol import layout
-from shardrun.storage import RetryingStorage, join
+from shardrun.storage import Listing, RetryingStorage, join
 
 
 @dataclass
@@ -30,13 +32,55 @@ class Survey:
         return found
 
 
-class Outputs:
-    def __init__(self, storage: RetryingStorage, runner: str) -> None:
+def subfolders(folder: str, survey: Survey) -> list[str]:
+    """The paths of those that may hold outputs."""
+    return [path for name in survey.folders if (path := join(folder, name)) not in (layout.HOME, "lost+found")]
+
+
+class Surveyor(ABC):
+    def __init__(self, storage: RetryingStorage) -> None:
         self._storage = storage
+
+    @abstractmethod
+    def surveys(self, folder: str, fresh: bool = False) -> Iterable[Survey]:
+        """List a folder now, and give one or more surveys that together cover it. The first shows any `HOME`."""
+
+    def surveys_if(self, folder: str, enters: Callable[[str, Survey], bool]) -> Iterable[Survey]:
+        surveys = iter(self.surveys(folder))
+        return chain([first], surveys) if enters(folder, first := next(surveys)) else ()
+
+    def survey_each(self, folders: Sequence[str], fresh: bool = False) -> Iterator[tuple[str, Survey]]:
+        step = self._storage.raw.parallel
+        for at in range(0, len(folders), step):
+            some = folders[at : at + step]
+            found = zip(some, self._storage.map(lambda each: self.surveys(each, fresh), some), strict=True)
+            yield from ((folder, survey) for folder, surveys in found for survey in surveys)
+
+    def walk(self, enters: Callable[[str, Survey], bool] = lambda folder, survey: True) -> Iterator[tuple[str, Survey]]:
+        """Survey every folder that `enters` accepts. A caller that removes a name from `folders` is not led into it."""
+        waiting = [""]
+        while waiting:
+            folder = waiting.pop()
+            inside = []
+            for survey in self.surveys_if(folder, enters):
+                yield folder, survey
+                inside += subfolders(folder, survey)
+            waiting += sorted(inside, reverse=True)
+
+
+class Outputs(Surveyor):
+    def __init__(self, storage: RetryingStorage, runner: str) -> None:
+        super().__init__(storage)
         self._runner = runner
 
+    def surveys(self, folder: str, fresh: bool = False) -> list[Survey]:
+        return [self.survey(folder, fresh)]
+
     def survey(self, folder: str, fresh: bool = False) -> Survey:
-        files, folders = self._storage.list(folder, fresh)
+        return self.survey_of(folder, self._storage.list(folder, fresh))
+
+    def survey_of(self, folder: str, listing: Listing) -> Survey:
+        files, folders = listing
         survey = Survey({*files, *folders}, folders)
         for name in [name for name in files if name[0] == "."]:
             if marker := layout.MARKER.fullmatch(name):
@@ -46,22 +90,6 @@ class Outputs:
                 else:
                     survey.claims.setdefault(marker["stem"], []).append(int(marker["number"] or 1))
         return survey
-
-    def survey_each(self, folders: Sequence[str], fresh: bool = False) -> Iterator[tuple[str, Survey]]:
-        step = self._storage.raw.parallel
-        for at in range(0, len(folders), step):
-            some = folders[at : at + step]
-            yield from zip(some, self._storage.map(lambda each: self.survey(each, fresh), some), strict=True)
-
-    def walk(self, folder: str = "") -> Iterator[tuple[str, Survey]]:
-        """Survey every folder. A caller that removes a name from `folders` is not led into it."""
-        waiting = [folder]
-        while waiting:
-            folder = waiting.pop()
-            survey = self.survey(folder)
-            yield folder, survey
-            inside = (join(folder, name) for name in sorted(survey.folders, reverse=True))
-            waiting += [path for path in inside if path not in (layout.HOME, "lost+found")]
 
     def exists(self, output: str) -> bool:
         return self._storage.exists(output)

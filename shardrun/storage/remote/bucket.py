@@ -73,19 +73,19 @@ class BucketClient(ranged.RangedClient):
         return found
 
     def _folder_info(self, path: str) -> Info:
-        pages = self._pages(path, lambda request: request(), most=1)
+        pages = self.list_pages(path, lambda request: request(), most=1)
         if any(files or folders for files, folders in pages) or not self.split(path)[1]:
             return Info(0, 0.0, is_folder=True)
         raise FileNotFoundError(path)
 
     def list(self, path: str, send: Send) -> Listing:
         listing = Listing([], [])
-        for files, folders in self._pages(path, send):
+        for files, folders in self.list_pages(path, send):
             listing.files.extend(files)
             listing.folders.extend(folders)
         return listing
 
-    def _pages(self, path: str, send: Send, most: int | None = None) -> Iterator[Listing]:
+    def list_pages(self, path: str, send: Send, most: int | None = None) -> Iterator[Listing]:
         """A page may be empty and still not be the last."""
         (bucket, key), token = self.split(path), None
         prefix = f"{key}/" if key else ""

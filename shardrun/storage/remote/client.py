@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from functools import partial
@@ -61,6 +61,9 @@ class Client:
                 is_folder = send(partial(self.filesystem.isdir, entry["name"]))
             (listing.folders if is_folder else listing.files).append(split(entry["name"].rstrip("/"))[1])
         return listing
+
+    def list_pages(self, path: str, send: Send) -> Iterator[Listing]:
+        yield self.list(path, send)
 
     def read(self, path: str) -> bytes:
         try:

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import io
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
@@ -54,9 +54,16 @@ class RemoteStorage(Storage):
 
     def list(self, folder: str) -> Listing:
         try:
-            files, folders = self._client.list(self._path(folder), self._send)
+            return self._tidy(folder, self._client.list(self._path(folder), self._send))
         except FileNotFoundError:
             return Listing([], [])
+
+    def list_pages(self, folder: str) -> Iterator[Listing]:
+        with contextlib.suppress(FileNotFoundError):
+            yield from (self._tidy(folder, page) for page in self._client.list_pages(self._path(folder), self._send))
+
+    def _tidy(self, folder: str, listing: Listing) -> Listing:
+        files, folders = listing
         # Web consoles and Hadoop mark a folder with an empty object, and not every key is a valid path.
         inside = set(filter(_is_name, folders))
         if len(inside) < len(set(folders)):
