@@ -108,8 +108,7 @@ def test_many_downloads_are_in_flight_with_a_limit_for_each_host_and_carry_no_cr
             full.set()
         if int(request.path[1:]) >= 8:
             full.wait(30)
-        request.send_header = lambda *pair, send=request.send_header: (send(*pair), send("Set-Cookie", "a=b"))
-        return echo(request)
+        return 200, {"Set-Cookie": "a=b"}, echo(request)
 
     with Web(when_full) as other:
         web.script = when_full

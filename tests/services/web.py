@@ -12,7 +12,7 @@ class _Server(ThreadingHTTPServer):
 
 
 class Web:
-    """`script` takes a request, and returns a body, or a status with its headers, or None to hang up."""
+    """`script` takes a request, and returns a body, or a status, headers and perhaps a body, or None to hang up."""
 
     def __init__(self, script):
         self.script, self.asked, self.in_flight, self.most_in_flight = script, [], 0, 0
@@ -32,7 +32,7 @@ class Web:
                 if reply is None:
                     self.close_connection = True
                     return
-                status, headers, body = (200, {}, reply) if isinstance(reply, bytes) else (*reply, b"")
+                status, headers, body = (200, {}, reply) if isinstance(reply, bytes) else (*reply, b"")[:3]
                 self.send_response(status)
                 for name, value in ({"Content-Length": len(body)} | headers).items():
                     self.send_header(name, str(value))
