@@ -6,6 +6,7 @@ import http.client
 import json
 import threading
 from collections import Counter
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -149,13 +150,14 @@ class _Handler(BaseHTTPRequestHandler):
             if headers.pop("If-None-Match", None):
                 sign = _sign_for_azure if store_of(self.path) == "azure" else _sign_for_s3
                 headers = sign(self.command, f"http://{headers['Host']}{self.path}", headers, body)
-        connection = http.client.HTTPConnection(self.server.upstream, timeout=60)
-        try:
-            connection.request(self.command, self.path, body, headers)
-            reply = connection.getresponse()
-            content = reply.read()
-        finally:
-            connection.close()
+        # Under load SeaweedFS may fail a request by itself, and the client is to see only a test's own faults.
+        for _ in range(5):
+            with closing(http.client.HTTPConnection(self.server.upstream, timeout=60)) as connection:
+                connection.request(self.command, self.path, body, headers)
+                reply = connection.getresponse()
+                content = reply.read()
+            if reply.status != 500:
+                break
         kept = [(name, value) for name, value in reply.getheaders() if name.lower() != "transfer-encoding"]
         if reply.getheader("Content-Length") is None:
             kept.append(("Content-Length", str(len(content))))
