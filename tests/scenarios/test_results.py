@@ -179,6 +179,7 @@ def test_status_and_collect_say_that_a_table_has_grown_until_its_new_rows_are_do
     assert lab.status()["changed_tables"] == []
 
 
+reads_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 PEAK = """
 import sys, shardrun.cli
 shardrun.cli.shardrun(sys.argv[1:], standalone_mode=False)
@@ -186,28 +187,30 @@ print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split(
 """
 
 
+def peak_of_collect(lab, *words):
+    return int(lab.start_program(sys.executable, "-c", PEAK, "collect", "--flat", *words).wait().stdout)
+
+
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@reads_proc
 def test_flat_takes_no_more_memory_for_ten_times_the_results(lab):
     lab.handler(RANKED)
     peaks = []
     for rows in (20_000, 200_000):
         lab.inputs({"t.csv": numbered(rows)})
         lab.run("--split", 10_000, "--no-fsync")
-        words = (sys.executable, "-c", PEAK, "collect", "--flat", "out")
-        peaks.append([int(lab.start_program(*words, name).wait().stdout) for name in ("a.csv", "a.parquet")])
+        peaks.append([peak_of_collect(lab, "out", name) for name in ("a.csv", "a.parquet")])
     assert all(large < 1.1 * small for small, large in zip(*peaks, strict=True)), peaks
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@reads_proc
 def test_flat_takes_no_more_memory_for_five_times_the_files_in_one_folder(lab):
     lab.handler(RANKED)
     peaks = []
     for count in (20_000, 100_000):
         lab.inputs(count)
         lab.run("--drop-extension", "--no-fsync")
-        words = (sys.executable, "-c", PEAK, "collect", "--flat", "--top", "1", "out", "a.csv")
-        peaks.append(int(lab.start_program(*words).wait().stdout))
+        peaks.append(peak_of_collect(lab, "--top", "1", "out", "a.csv"))
         assert len(load(lab.path / "a.csv")) == count
     assert peaks[1] < 1.1 * peaks[0], peaks
