@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 import threading
 import time
 
@@ -10,7 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks import inputs
+from shardrun.errors import ItemError
 from shardrun.inputs.fetch.hosts import AT_ONCE_PER_HOST
+from shardrun.inputs.fetch.referenced import StorageItem
+from shardrun.storage import open_input
 from tests.services.engine import StandInEngine
 from tests.services.web import Web
 
@@ -98,6 +102,20 @@ def test_a_handler_has_the_row_and_a_path_and_bad_cells_cost_their_rows(lab):
     assert all(map(str.__contains__, outcomes(lab), words)), outcomes(lab)
     lab.out = lab.path / "other"
     assert "Did you mean 'file'" in lab.run("--split", 5, "--from", "files", code=2).error
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="its filesystem takes either spelling")
+def test_a_path_whose_accents_are_encoded_otherwise_than_on_disk_says_so(lab):
+    lab.handler("def read(path):\n    return path.read_text()\n")
+    lab.inputs({"caf\u00e9.dat": "a", "nai\u0308ve.dat": "b"})
+    table(lab, ["cafe\u0301.dat", "na\u00efve.dat", "th\u00e9.dat"])
+    lab.run(*FROM, code=1)
+    first, second, absent = outcomes(lab)
+    assert "Unicode's NFC" in first
+    assert "Unicode's NFD" in second
+    assert absent.endswith("does not exist. A path counts from the table's own folder.")
+    with pytest.raises(ItemError, match="Unicode's NFC"):  # as for a table in a bucket
+        StorageItem("x", open_input(str(lab.path / "in")), "cafe\u0301.dat").open()
 
 
 def test_many_downloads_are_in_flight_with_a_limit_for_each_host_and_carry_no_credentials(lab, web):

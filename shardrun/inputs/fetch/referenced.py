@@ -3,6 +3,7 @@
 import os
 import posixpath
 import stat
+import unicodedata
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -97,6 +98,14 @@ class Referenced(Splitter):
 _bucket = lru_cache(64)(open_input)
 
 
+def _other_spelling(path: str, exists: Callable[[str], object]) -> str:
+    """A hint, if the file is there under a name that looks the same. It may be another file, so it is not taken."""
+    for form in ("NFC", "NFD"):
+        if (other := unicodedata.normalize(form, path)) != path and exists(other):
+            return f" A name that looks the same does, with accents in Unicode's {form}. Convert the column to that."
+    return ""
+
+
 class _LocalItem(HeldItem):
     def __init__(self, name: str, path: Path) -> None:
         self.name, self._path = name, path
@@ -113,7 +122,8 @@ class _LocalItem(HeldItem):
             mode = self._path.stat().st_mode
         except (FileNotFoundError, NotADirectoryError, ValueError):
             where = "" if os.path.isabs(self.name) else " A path counts from the table's own folder."
-            raise ItemError(f"{self._path} does not exist.{where}") from None
+            hint = _other_spelling(str(self._path), os.path.exists) or where
+            raise ItemError(f"{self._path} does not exist.{hint}") from None
         if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
             raise ItemError(f"{self._path} is a device or a pipe, not a file.")
 
@@ -128,4 +138,5 @@ class StorageItem(HeldItem):
         try:
             return self._storage.open(self._key)
         except FileNotFoundError:
-            raise ItemError(f"{self.name} does not exist in {self._storage.location}.") from None
+            hint = _other_spelling(self._key, self._storage.info)
+            raise ItemError(f"{self.name} does not exist in {self._storage.location}.{hint}") from None
