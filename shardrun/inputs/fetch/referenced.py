@@ -98,7 +98,7 @@ class Referenced(Splitter):
 _bucket = lru_cache(64)(open_input)
 
 
-def _other_spelling(path: str, exists: Callable[[str], object]) -> str:
+def _other_spelling(path: str, exists: Callable[[str], bool]) -> str:
     """A hint, if the file is there under a name that looks the same. It may be another file, so it is not taken."""
     for form in ("NFC", "NFD"):
         if (other := unicodedata.normalize(form, path)) != path and exists(other):
@@ -138,5 +138,5 @@ class StorageItem(HeldItem):
         try:
             return self._storage.open(self._key)
         except FileNotFoundError:
-            hint = _other_spelling(self._key, self._storage.info)
+            hint = _other_spelling(self._key, self._storage.exists)
             raise ItemError(f"{self.name} does not exist in {self._storage.location}.{hint}") from None
