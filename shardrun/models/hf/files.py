@@ -1,11 +1,12 @@
 """A Transformers model as a folder on this machine, whether it was named as one or on the hub."""
 
 import contextlib
-import glob
 import hashlib
 import json
 import logging
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from shardrun.models import hub
 _COMPLETE = ".shardrun-complete"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # best first; the library reads a .bin without running its code
 _SMALL_FILE = re.compile(r"[^/]+\.(json|txt|model|spm|codes|tiktoken|jinja|py)|\d+_\w+/[^/]+")
+_DOWNLOADS_AT_ONCE = 8
 
 
 def locate(name: str) -> Path:
@@ -77,7 +79,7 @@ def _from_cache(repo: str, revision: str | None) -> Path:
 
 
 def _from_hub(repo: str, revision: str | None) -> Path:
-    from huggingface_hub import list_repo_files, snapshot_download
+    from huggingface_hub import hf_hub_download, list_repo_files
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
@@ -89,8 +91,13 @@ def _from_hub(repo: str, revision: str | None) -> Path:
         with contextlib.suppress(FileNotFoundError):
             return _snapshot(repo, revision)
         raise
-    wanted = [glob.escape(file) for file in _wanted(repo, files)]
-    folder = Path(snapshot_download(repo, revision=revision, allow_patterns=wanted))
+    # Each file by its branch, as Transformers does: a mirror may serve a branch and not the commit that it names.
+    wanted = _wanted(repo, files)
+    with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
+        paths = list(threads.map(partial(hf_hub_download, repo, revision=revision), wanted))
+    folder, *others = {Path(path.removesuffix(file)) for path, file in zip(paths, wanted, strict=True)}
+    if others:
+        raise UsageError(f"{repo} changed on the Hugging Face Hub while it was downloaded. Run the command again.")
     with contextlib.suppress(OSError):  # a site's shared cache may be read-only
         (folder / _COMPLETE).touch()
     return folder
