@@ -1,6 +1,7 @@
 """shardrun and its peers on the same work: whole commands, in turns, with their answers compared."""
 
 import json
+import math
 import shutil
 import statistics
 import sys
@@ -24,6 +25,8 @@ Reader = Callable[[Path], dict[str, Any]]
 
 PEERS = {"script": "script", "DataLoader": "dataloader", "Ray Data": "ray_data", "Daft": "daft_frame"}
 BORROWED = "script with shardrun's model"
+_FOR_A_COSINE, _FOR_THE_MEAN_SCORE = 0.001, 0.01
+_MOST_FOR_ONE_SCORE = 25
 
 
 @dataclass
@@ -33,10 +36,9 @@ class Contest:
     target: float
     rivals: tuple[str, ...]
     """The entrants that the target is set against. Any others are there to explain the result."""
-    tolerance: float = 0.02
     times: dict[str, list[float]] = field(default_factory=dict)
     difference: float = 0.0
-    """The largest difference in a best score, or a vector's value, between any entrant and the first rival."""
+    """The most by which any entrant's answers differ from the first rival's, as a share of what is allowed."""
 
     @property
     def medians(self) -> dict[str, float]:
@@ -62,30 +64,47 @@ class Contest:
     def _compare(self, name: str, given: dict[str, Any], expected: dict[str, Any]) -> None:
         if given.keys() != expected.keys() or len(given) != self.items:
             raise SystemExit(f"{self.title}: {name} wrote {len(given)} outputs, not the {self.items} expected.")
-        for item, answer in expected.items():
-            if isinstance(answer, np.ndarray):
-                difference = float(abs(given[item] - answer).max())
-            elif not (answer and "predictions" in answer):
-                difference = float(given[item] != answer)
-            else:
-                scores = {each["index"]: each["score"] for each in given[item]["predictions"]}
-                best = answer["predictions"][0]
-                # A class that is not among the five has at most the score of the fifth.
-                difference = abs(scores.get(best["index"], min(scores.values())) - best["score"])
-                difference = max(difference, abs(max(scores.values()) - best["score"]))
-            self.difference = max(self.difference, difference)
-            if difference > self.tolerance:
-                raise SystemExit(f"{self.title}: {name} gave {given[item]} for {item}, and {self.rivals[0]} {answer}.")
+        shares = [_difference(given[item], answer) for item, answer in expected.items()]
+        is_scored = any(isinstance(answer, dict) and "predictions" in answer for answer in expected.values())
+        difference = max(statistics.fmean(shares), max(shares) / _MOST_FOR_ONE_SCORE) if is_scored else max(shares)
+        self.difference = max(self.difference, difference)
+        if difference > 1:
+            item = list(expected)[shares.index(max(shares))]
+            raise SystemExit(
+                f"{self.title}: {name} gave {given[item]} for {item}, and {self.rivals[0]} {expected[item]}."
+            )
+
+
+def _difference(given: Any, expected: Any) -> float:
+    """As a share of what is allowed between two entrants, either of which may run in half precision."""
+    if isinstance(expected, np.ndarray):
+        return float(((given - expected) ** 2).sum() / (2 * (expected**2).sum())) / _FOR_A_COSINE
+    if not (expected and "predictions" in expected):
+        return math.inf if given != expected else 0.0
+    scores, best = {each["index"]: each["score"] for each in given["predictions"]}, expected["predictions"][0]
+    # A class that is not among the five has at most the score of the fifth.
+    found = scores.get(best["index"], min(scores.values())), max(scores.values())
+    return float(max(abs(score - best["score"]) for score in found)) / _FOR_THE_MEAN_SCORE
 
 
 def _answers(out: Path) -> dict[str, Any]:
     return {path.name: json.loads(path.read_bytes() or b"null") for path in out.iterdir() if path.name[0] != "."}
 
 
-def _shardrun(bench: Bench, source: Path, *options: Any, gpus: bool = False) -> Entrant:
-    per_device = max(1, bench.cores // max(1, len(bench.gpus))) if gpus else bench.cores
-    words: Words = ["--workers-per-gpu", per_device, *([] if gpus else ["--gpus", "none"]), *options]
-    return lambda out: bench.time([*SHARDRUN, source, out, *words])
+def _shardrun(bench: Bench, source: Path, *options: Any) -> Entrant:
+    return lambda out: bench.time([*SHARDRUN, source, out, *options])
+
+
+def _on_each_core(bench: Bench, source: Path, *options: Any) -> Entrant:
+    """For a user's function or command, which gets one worker unless told otherwise."""
+    return _shardrun(bench, source, "--workers-per-gpu", bench.cores, "--gpus", "none", *options)
+
+
+def _openvino(bench: Bench, kind: str, model: str | Path, *words: Path) -> Entrant:
+    """Its model is converted beforehand. It runs with no network, since it has telemetry."""
+    start, file = ("unshare", "-rn", sys.executable, "-m", "benchmarks.peers.openvino_engine"), bench.fresh(".xml")
+    bench.time([*start, f"convert-{kind}", model, file])
+    return lambda out: bench.time([*start, kind, file, *words, out])
 
 
 def _peer(bench: Bench, module: str, work: str, source: Path, gpus: bool = False) -> Entrant:
@@ -100,10 +119,20 @@ def _classify(bench: Bench, contest: Contest, photos: list[Path], model: str, op
     source = inputs.repeat(bench.fresh(), photos, contest.items)
     flags = [word for key, value in options.items() for word in ("-o", f"{key}={value}")]
     work = model if model.startswith("timm:") else f"onnx:{model}"
-    entrants = {"shardrun": _shardrun(bench, source, "--model", model, *flags, gpus=True)}
+    entrants = {"shardrun": _shardrun(bench, source, "--model", model, *flags)}
     entrants |= {name: _peer(bench, module, work, source, gpus=True) for name, module in PEERS.items()}
     entrants[BORROWED] = _peer(bench, "script", f"shardrun:{json.dumps([model, options])}", source, gpus=True)
     return contest.hold(bench, entrants)
+
+
+def against_openvino(bench: Bench) -> Contest:
+    name, contest = "resnet50.a1_in1k", Contest("ResNet-50", bench.count(3000), 1.0, ("OpenVINO",))
+    download(parse_model(f"timm:{name}", None, {}))
+    source = inputs.repeat(bench.fresh(), bench.photos, contest.items)
+    _shardrun(bench, source, "--limit", 400)(bench.fresh())  # converts the model, as is done for the peer
+    return contest.hold(
+        bench, {"shardrun": _shardrun(bench, source), "OpenVINO": _openvino(bench, "photos", name, source)}
+    )
 
 
 def model_bound(bench: Bench) -> Contest:
@@ -137,7 +166,7 @@ def text_embeddings(bench: Bench) -> Contest:
     name, rivals = "sentence-transformers/all-MiniLM-L6-v2", {"sentence-transformers": 1}
     if bench.cores > 1 and not bench.gpus:
         rivals["the same, a process a core"] = bench.cores
-    contest = Contest("MiniLM, rows of mixed length", bench.count(5000), 1.1, tuple(rivals), tolerance=1e-4)
+    contest = Contest("MiniLM, rows of mixed length", bench.count(12_000), 1.0, ("OpenVINO", *rivals))
     download(parse_model(f"hf:{name}", None, {}))
     (table := bench.fresh(".csv")).write_text("\n".join(["text", *inputs.texts(contest.items, inputs.english_words())]))
 
@@ -145,16 +174,21 @@ def text_embeddings(bench: Bench) -> Contest:
         start = [sys.executable, "-m", "benchmarks.peers.sentence_encoder", hf_files.locate(name), table]
         return lambda out: bench.time([*start, out, processes, bench.cores // processes])
 
-    ours = _shardrun(bench, table, "--model", f"hf:{name}", "--split", 250, "--header", 1, gpus=True)
-    return contest.hold(bench, {"shardrun": ours} | {title: peer(count) for title, count in rivals.items()}, _vectors)
+    options, folder = ("--model", f"hf:{name}", "--split", 250, "--header", 1), hf_files.locate(name)
+    _shardrun(bench, table, *options, "--limit", 8)(bench.fresh())  # converts the model, as is done for OpenVINO
+    entrants = {
+        "shardrun": _shardrun(bench, table, *options),
+        "OpenVINO": _openvino(bench, "texts", folder, folder, table),
+    }
+    return contest.hold(bench, entrants | {title: peer(count) for title, count in rivals.items()}, _vectors)
 
 
 def runner_bound(bench: Bench) -> Contest:
     contest = Contest("An empty function", bench.count(20_000), 1.0, ("Ray Data", "Daft"))
     source, model = inputs.tiny_files(bench.fresh(), contest.items), ("--model", "benchmarks.handlers:nothing")
-    entrants = {"shardrun": _shardrun(bench, source, *model, "--no-fsync")}
+    entrants = {"shardrun": _on_each_core(bench, source, *model, "--no-fsync")}
     entrants |= {name: _peer(bench, module, "nothing", source) for name, module in PEERS.items()}
-    entrants["shardrun, flushing"] = _shardrun(bench, source, *model)
+    entrants["shardrun, flushing"] = _on_each_core(bench, source, *model)
     return contest.hold(bench, entrants)
 
 
@@ -180,10 +214,13 @@ def commands(bench: Bench) -> Contest:
         ]
         return bench.time(words, PARALLEL_SHELL="/bin/sh")
 
-    return contest.hold(bench, {"shardrun": _shardrun(bench, source, "--", program, "{in}"), "GNU parallel": parallel})
+    return contest.hold(
+        bench, {"shardrun": _on_each_core(bench, source, "--", program, "{in}"), "GNU parallel": parallel}
+    )
 
 
 CONTESTS = {
+    "photos": against_openvino,
     "model": model_bound,
     "decode": decode_bound,
     "large": large_photos,

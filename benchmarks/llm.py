@@ -60,7 +60,7 @@ def _answers(out: Path) -> dict[str, Any]:
 
 
 def llm_contest(bench: Bench) -> Contest:
-    contest = Contest("Rows through an engine of 128 slots", bench.count(_ROWS), 1.0, tuple(_PEERS), tolerance=0)
+    contest = Contest("Rows through an engine of 128 slots", bench.count(_ROWS), 1.0, tuple(_PEERS))
     table = _table(bench, contest.items)
     with _engine(*_BUSY) as url:
 

@@ -87,7 +87,7 @@ def pdf_chunks(bench: Bench) -> Contest:
     chance, files = random.Random(0), [bench.fresh(".pdf") for _ in range(bench.count(64))]
     for file in files:
         file.write_bytes(media.pdf(_pages(_PAGES_EACH, chance)))
-    contest = Contest("PDF pages to MiniLM chunks", _PAGES_EACH * len(files), _TARGET, tuple(_PEERS), tolerance=1e-4)
+    contest = Contest("PDF pages to MiniLM chunks", _PAGES_EACH * len(files), _TARGET, tuple(_PEERS))
     return _hold(bench, contest, "pdfs", list(map(str, files)), f"hf:{MINILM}", "--pages", "-o", f"chunk={CHUNK}")
 
 
@@ -116,7 +116,7 @@ def _spoken(bench: Bench, text: str) -> bytes:
 def speech_clips(bench: Bench) -> Contest:
     if not shutil.which("espeak-ng"):
         raise SystemExit("espeak-ng is not installed. Install it, or leave out the contest of clips with --only.")
-    contest = Contest("Whisper-tiny on clips", bench.count(64), _TARGET, tuple(_PEERS), tolerance=0)
+    contest = Contest("Whisper-tiny on clips", bench.count(64), _TARGET, tuple(_PEERS))
     texts = [" ".join(page.split()[:20]) for page in _pages(contest.items, random.Random(0))]
     options = ("-o", "language=en", "-o", "num_beams=1")
     return _hold(bench, contest, "clips", [_spoken(bench, text) for text in texts], f"hf:{WHISPER}", *options)

@@ -18,7 +18,7 @@ def contest_table(contests: list[Contest]) -> Iterator[str]:
         target = f"{contest.target:g} x" + ("" if contest.ratio >= contest.target else ", missed")
         yield f"| {contest.title}, {contest.items:,} | {' | '.join(cells)} | **{contest.ratio:.2f} x** | {target} |"
     difference = max(contest.difference for contest in contests)
-    yield f"\nAll gave the same answers, with scores and vectors within {difference:.2g}."
+    yield f"\nAll gave the same answers, within {100 * difference:.2g} % of the difference that is allowed."
 
 
 def limit_table(figures: list[Figure]) -> Iterator[str]:

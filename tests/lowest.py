@@ -30,7 +30,7 @@ _TESTS_OF_THE_DEPENDENCIES = (
     "tests/models/test_hub.py",
     "tests/models/timm",
     "tests/models/torch/test_runtime.py",
-    "tests/models/torch/test_winograd.py",
+    "tests/models/torch/test_layers.py",
     "tests/report/test_page.py",
 )
 _TESTS_OF_THE_EXTRAS = (

@@ -44,6 +44,8 @@ def main(rehearse: bool, only: tuple[str, ...], photos: Path | None, scratch: st
     agreement      in batches of 64, vectors are within 1 % of the CPU's (2 % in fp16, 10 % in bf16), and
                    each is nearest to its own item's: for ResNet-50, hf:, .pt2, .pt, compile and ONNX.
                    segment agrees on 99 % of each image. The line says how each fast path fared
+    auto           with no flags, ResNet-50's labels and MiniLM's vectors keep the promise against
+                   float32's, over a job long enough for half precision to be tried
     fp16 overflow  such batches get float32's answers
     assert         after a device-side assert the worker is replaced, and 1 item of 60 fails
     pinning        two workers on each GPU see only their own; --gpus N is nvidia-smi's N
@@ -53,15 +55,16 @@ def main(rehearse: bool, only: tuple[str, ...], photos: Path | None, scratch: st
     out of memory  batches of 64 shrink to what fits, and an item that never fits is the only failure.
                    This fills the GPU for some seconds
 
-    Then it gives items a second and the GPU's utilisation, over 6 s once every worker has run for 3 s:
+    Then it gives items a second and the GPU's utilisation, over 6 s once every worker has chosen its
+    precision and run for 3 s:
 
     \b
-    images  ResNet-50 on made-up JPEGs of 108 kB, or --photos: shardrun with no flags, and in fp16; a
-            DataLoader with a worker for each core, torchvision's decoder and uint8 resize, pinned memory,
+    images  ResNet-50 on made-up JPEGs of 108 kB, or --photos: shardrun with no flags, and in fp32; an
+            fp16 DataLoader with a worker for each core, torchvision's decoder and uint8 resize, pinned memory,
             channels last and two batches in flight; nvJPEG; the model alone.
-            The target is 1 x the DataLoader, and 1.5 x when both use fp16
-    texts   a model of MiniLM's shape on texts of mixed length: shardrun and sentence-transformers'
-            encode, in both precisions. The target is 1.1 x
+            The target is 1.5 x the DataLoader
+    texts   a model of MiniLM's shape on texts of mixed length: shardrun with no flags, and in fp32;
+            sentence-transformers' encode in fp16. The target is 1.1 x
 
     In a rehearsal, the handlers raise CUDA's errors themselves.
     """
@@ -73,7 +76,7 @@ def main(rehearse: bool, only: tuple[str, ...], photos: Path | None, scratch: st
     _introduce(rig, stages)
     stages.run("photos and models", lambda rig: _prepare(rig, photos), 60)
     if "checks" in (only or _PARTS):
-        stages.run_together(AGREEMENT | checks.CHECKS, each=90, in_all=130, at_once=max(2, min(6, rig.cores // 3)))
+        stages.run_together(AGREEMENT | checks.CHECKS, each=110, in_all=170, at_once=max(2, min(6, rig.cores // 3)))
         stages.run("out of memory", checks.out_of_memory, 30)  # by itself, since it fills the GPU
     for part, title, entrants in (("images", rig.architecture, speed.IMAGES), ("texts", "MiniLM", speed.TEXTS)):
         if part in (only or _PARTS):

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+import shardrun
 from benchmarks import inputs
 from benchmarks.gpu.rig import Rig, SkippedError, TimedLab, require
 from benchmarks.gpu.stages import Stage
@@ -115,7 +116,34 @@ def segment_agrees(rig: Rig) -> str:
     return f"in each of {len(got)} images, at least {same:.2%} of the pixels have the CPU's class"
 
 
+def auto_keeps_its_promise(rig: Rig, kind: str) -> str:
+    model, add = (rig.resnet, add_photos) if kind == "timm" else (("--model", f"hf:{rig.made('minilm')}"), _add_texts)
+
+    def run(count: int, *options: str) -> tuple[list[Any], list[dict[str, str]]]:
+        with rig.lab() as lab:
+            add(rig, lab, count)
+            lab.run(*model, *options, "--workers-per-gpu", 1)
+            records = sorted(shardrun.results(lab.out), key=lambda each: each["item"])
+            return [each["result"] for each in records], shardrun.status(lab.out)["runners"][0]["precision"]
+
+    (got, (chosen,)), (exact, _) = run(200 if rig.is_rehearsal else 40_000), run(_DISTINCT, "-o", "precision=fp32")
+    verdict, pairs = f"{chosen['precision']}, since {chosen['evidence']}", list(zip(got, itertools.cycle(exact)))
+    assert rig.is_rehearsal or not re.search("failed|tried yet", verdict), verdict
+    if kind == "hf":
+        cosine = min(np.dot(one, other) / np.linalg.norm(one) / np.linalg.norm(other) for one, other in pairs)
+        assert cosine >= 0.9995, f"a vector's cosine to float32's is {cosine}; {verdict}"
+        return f"{len(got):,} vectors at a cosine of {cosine:.6f} or more; {verdict}"
+    best = [(one["predictions"][0], other["predictions"][0]) for one, other in pairs]
+    same = np.mean([one["index"] == other["index"] for one, other in best])
+    error = np.mean([abs(one["score"] - other["score"]) for one, other in best])
+    found = f"{same:.2%} of {len(got):,} labels are float32's, with scores within {error:.1e} on average; {verdict}"
+    assert same >= 0.999 and error <= 0.01, found
+    return found
+
+
 AGREEMENT: dict[str, Stage] = {
+    "timm auto agrees": partial(auto_keeps_its_promise, kind="timm"),
+    "hf: auto agrees": partial(auto_keeps_its_promise, kind="hf"),
     "timm fp32 agrees": partial(timm_agrees, precision="fp32"),
     "timm fp16 agrees": partial(timm_agrees, precision="fp16"),
     "hf: fp32 agrees": partial(hf_agrees, precision="fp32"),

@@ -20,8 +20,8 @@ from shardrun.storage import open_output
 from tests.lab import Run
 
 _WARM_UP, _WINDOW = 3.0, 6.0
-_ITEMS_PER_CORE = 20_000
-"""More than a core gets through while workers join, warm up and are measured."""
+_ITEMS_PER_CORE = 30_000
+"""More than a core gets through while workers join, try half precision, warm up and are measured."""
 _FOLDER, _PIECE = 1000, 2000
 
 Progress = Callable[[], tuple[float, int] | None]
@@ -69,18 +69,20 @@ def _shardrun(rig: Rig, lab: TimedLab, source: Path, options: tuple[Any, ...], e
 
     def progress() -> tuple[float, int] | None:
         planned = re.search(r" gets (\d+) worker", said := run.stderr)
-        history = details().get("history")
+        history = (now := details()).get("history")
+        is_settled = not any(re.search("tried yet|on trial", each["evidence"]) for each in now.get("precision", ()))
         joined = said.count(" is ready: ") + said.count(" is dropped") >= (int(planned[1]) if planned else 1)
         # When the count last moved, since pieces finish in steps.
         return (
             (next(at for at, done, *_ in history if done == history[-1][1]), each * history[-1][1])
-            if history and joined
+            if history and joined and is_settled
             else None
         )
 
     rate, busy = _steady(rig, run, progress)
     runtimes = re.findall(r" is ready: ([^;]*)", run.stderr)
-    return Speed(rate, busy, f"{len(runtimes)} x ({runtimes[0]}); {details().get('advice')}")
+    chosen = "".join(f"{each['precision']}, since {each['evidence']}; " for each in details()["precision"])
+    return Speed(rate, busy, f"{len(runtimes)} x ({runtimes[0]}); {chosen}{details().get('advice')}")
 
 
 def _peer(rig: Rig, kind: str, precision: str, *words: Any) -> Speed:
@@ -122,8 +124,8 @@ def _texts(rig: Rig) -> list[str]:
     return inputs.texts(100 if rig.is_rehearsal else 5000, inputs.MADE_UP_WORDS)
 
 
-def our_texts(rig: Rig, precision: str) -> Speed:
-    options = ("--model", f"hf:{rig.made('minilm')}", "-o", f"precision={precision}")
+def our_texts(rig: Rig, *options: str) -> Speed:
+    options = ("--model", f"hf:{rig.made('minilm')}", *options)
     with rig.lab() as lab:
         if importlib.util.find_spec("pyarrow") is None:
             print(
@@ -148,27 +150,19 @@ def peers_texts(rig: Rig, precision: str) -> Speed:
 
 
 IMAGES: dict[str, tuple[Stage, float]] = {
-    "shardrun": (our_images, 50),
-    "shardrun fp16": (lambda rig: our_images(rig, "-o", "precision=fp16"), 45),
-    "DataLoader": (partial(peers_images, kind="DataLoader", precision="fp32"), 30),
+    "shardrun": (our_images, 60),
+    "shardrun fp32": (lambda rig: our_images(rig, "-o", "precision=fp32"), 45),
     "DataLoader fp16": (partial(peers_images, kind="DataLoader", precision="fp16"), 30),
     "nvJPEG fp16": (partial(peers_images, kind="nvJPEG", precision="fp16"), 25),
-    "model alone": (partial(peers_images, kind="model alone", precision="fp32"), 25),
     "model alone fp16": (partial(peers_images, kind="model alone", precision="fp16"), 25),
 }
 TEXTS: dict[str, tuple[Stage, float]] = {
-    "shardrun, texts": (partial(our_texts, precision="fp32"), 50),
-    "sentence-transformers": (partial(peers_texts, precision="fp32"), 30),
-    "shardrun, texts fp16": (partial(our_texts, precision="fp16"), 45),
+    "shardrun, texts": (our_texts, 60),
+    "shardrun, texts fp32": (lambda rig: our_texts(rig, "-o", "precision=fp32"), 45),
     "sentence-transformers fp16": (partial(peers_texts, precision="fp16"), 30),
 }
 """Each with its limit in seconds."""
-_TARGETS = (
-    ("shardrun", "DataLoader", 1.0),
-    ("shardrun fp16", "DataLoader fp16", 1.5),
-    ("shardrun, texts", "sentence-transformers", 1.1),
-    ("shardrun, texts fp16", "sentence-transformers fp16", 1.1),
-)
+_TARGETS = (("shardrun", "DataLoader fp16", 1.5), ("shardrun, texts", "sentence-transformers fp16", 1.1))
 
 
 def ratios(results: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""sentence-transformers' `encode` over a column of texts: MODEL TABLE OUT PROCESSES THREADS."""
+"""sentence-transformers' `encode` over a column of texts, in its best precision: MODEL TABLE OUT PROCESSES THREADS."""
 
 import multiprocessing
 import os
@@ -16,7 +16,11 @@ def encode(model: str, table: str, out: str, processes: int, threads: int, numbe
     texts = Path(table).read_text().splitlines()[1:]
     rows = range(number, len(texts), processes)
     encoder = SentenceTransformer(model)
-    vectors = encoder.encode([texts[row] for row in rows], batch_size=16 if encoder.device.type == "cpu" else 256)
+    on_cpu = encoder.device.type == "cpu"
+    encoder.to(
+        torch.float16 if not on_cpu else torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    )
+    vectors = encoder.encode([texts[row] for row in rows], batch_size=16 if on_cpu else 256).astype("float32")
     column = pyarrow.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
     pyarrow.parquet.write_table(pyarrow.table({"row": rows, "result": column}), f"{out}/{number}.parquet")
 

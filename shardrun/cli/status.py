@@ -90,6 +90,8 @@ def _overview(now: Status) -> Iterator[str]:
     yield from now["changed_tables"][:_CAUSES]
     if oldest := now["oldest_claim"]:
         yield f"Longest in progress: {oldest['output']}, for {humanize.duration(oldest['seconds'])}"
+    chosen = {each["precision"]: each["evidence"] for runner in now["runners"] for each in runner["precision"]}
+    yield from (f"Precision: {precision}, since {evidence}." for precision, evidence in sorted(chosen.items()))
     if now["advice"]:
         yield f"Bottleneck: {now['advice']}."
     yield from _runners(now["runners"], alive, unit)

@@ -13,6 +13,7 @@ from shardrun.item import Item
 
 if TYPE_CHECKING:
     from shardrun.inputs.cut.cutter import PartCutter
+    from shardrun.models.agreement import Measure
 
 _ALIKE = {".npy": (".npy", ".json"), ".npz": (".npz", ".json"), ".png": (".png", ".npy", ".json")}
 FIRST_BATCH_ON_A_GPU = 32
@@ -50,13 +51,16 @@ class RuntimeTraits:
     """For the log: "torch 2.6.0, float32", or "onnxruntime 1.21.0, CUDAExecutionProvider"."""
     fast_paths: Sequence[str] = ()
     """For the log: those that passed their check at load time."""
-    offers_fp16 = False
-    """It runs in float32, and takes `-o precision=fp16`."""
+    half_precision: str | None = None
+    """Under `-o precision=auto`, the one to try: "fp16", "bf16", or "" on a device that has neither."""
     overlaps = False
     """`start` returns while the device still computes, so the next batch is worth starting before this one ends."""
 
     def free_memory(self) -> None:
         """A batch ran out of memory: free what is cached only for speed."""
+
+    def set_threads(self, count: int) -> None:
+        """The worker's share of the cores has changed. It is called in the predicting thread, between batches."""
 
 
 class BuiltIn(Handler, RuntimeTraits):
@@ -68,6 +72,8 @@ class BuiltIn(Handler, RuntimeTraits):
     """A digest of weights that came from a hub, the same on every machine. Local files are hashed by the runner."""
     first_batch = 1
     """Where the search for a batch size starts."""
+    measure: "Measure | None" = None
+    """How results in half precision are compared with its own. Without one, `auto` stays in float32."""
     cutter: "PartCutter | None" = None
     other_suffixes: tuple[str, ...] = ()
     """What it can write, beyond the formats that hold any result like its own."""

@@ -30,13 +30,18 @@ def fingerprint(spec: ModelSpec, given: Any = None) -> tuple[Facts, str]:
             return _command(spec.command)
         facts = {"model": _model_fact(spec)}
         for key, value in (_bound_values(given) | spec.options).items():
-            if spec.is_built_in and key == "fast_paths":  # same results, so machines may differ
+            if spec.is_built_in and is_fast_path(key, value):
                 continue
             text = os.fsdecode(value) if isinstance(value, str | os.PathLike) else _as_text(value)
             facts[f"-o {key}"] = _argument_fact(text, key)
         return facts, _source_digest(spec, given)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+def is_fast_path(key: str, value: Any) -> bool:
+    """Whether a built-in model's option leaves its results the same, so that a job's runs may differ in it."""
+    return key == "fast_paths" or (key == "precision" and str(value).lower() in ("auto", "fp32"))
 
 
 def _bound_values(given: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from shardrun.devices import Busy, Choice, Device, Grant, choose_devices, parse_
 from shardrun.devices.limits import allotted_cpus, allotted_memory
 from shardrun.models.spec import ModelSpec
 from shardrun.runner.placement import Place, plan_places
-from shardrun.runner.worker_count import Footprint, count_workers, workers_for_cores
+from shardrun.runner.worker_count import Footprint, count_cpu_workers, count_workers, workers_for_cores
 from shardrun.util.humanize import counted
 from shardrun.util.logs import log
 
@@ -38,7 +38,7 @@ class Hardware:
         if model.is_built_in and not model.is_served and self._per_worker > 1:
             log.warning("This model uses only the first of a worker's GPUs. Leave out --gpus-per-worker to use all.")
         self._used_before: dict[Device, int | None] = {}
-        """For each GPU whose first worker is still loading, the bytes that were in use before it started."""
+        """For each device whose number of workers is not settled yet, the bytes that were in use before the first."""
         self._host_memory = 0
 
     @property
@@ -63,29 +63,32 @@ class Hardware:
         groups = [Device.group(answer.devices[at : at + size]) for at in range(0, len(answer.devices), size)]
         groups, each = (groups[:1], 1) if settings.debug else (groups, settings.workers_per_gpu or 1)
         places = [replace(one, by_number=self._by_number) for one in plan_places(groups, each, self.cpus, self._memory)]
-        shareable = [device for device in answer.devices if self._scales and device.is_gpu and not device.exclusive]
-        self._used_before = {device: sample(device).get("memory_used") for device in shareable}
+        shareable = [device for device in answer.devices if self._scales and not device.exclusive]
+        self._used_before = {each: sample(each).get("memory_used") if each.is_gpu else None for each in shareable}
         self._host_memory = allotted_memory() if shareable else 0
         return [
-            place.sharing_with(workers_for_cores(place.placement.threads)) if place.device in shareable else place
+            place.sharing_with(workers_for_cores(place.placement.threads))
+            if place.device in shareable and place.device.is_gpu
+            else place
             for place in places
         ]
 
-    def scale(self, first: Place, resident_bytes: int) -> list[Place]:
-        """Once a GPU's `first` worker has loaded the model, return the places for all its workers, starting with that.
+    def scale(self, first: Place, resident_bytes: int, unclaimed: int | None = None) -> list[Place]:
+        """Once a device's `first` worker has loaded the model, return the places for all its workers, that one first.
 
         Return none where their number is settled already.
         """
         if (device := first.device) not in self._used_before:
             return []
-        before, after, gpus = self._used_before.pop(device), sample(device).get("memory_used"), len(self.devices)
-        gpu = None
-        if before is not None and after is not None and device.memory:
-            gpu = Footprint(after - before, device.memory - before)
-        alone = plan_places(self.devices, 1, self.cpus, None)[first.number]
-        count, reason = count_workers(
-            alone.placement.threads, gpu, Footprint(resident_bytes, self._host_memory // gpus)
-        )
+        before, gpus = self._used_before.pop(device), len(self.devices)
+        alone, host = plan_places(self.devices, 1, self.cpus, None)[first.number], self._host_memory // gpus
+        if device.is_gpu:
+            after, gpu = sample(device).get("memory_used"), None
+            if before is not None and after is not None and device.memory:
+                gpu = Footprint(after - before, device.memory - before)
+            count, reason = count_workers(alone.placement.threads, gpu, Footprint(resident_bytes, host))
+        else:
+            count, reason = count_cpu_workers(self.cpus, Footprint(resident_bytes, host), unclaimed or 0)
         log.info("%s gets %s, since %s. --workers-per-gpu sets that.", device.label, counted(count, "worker"), reason)
         return [replace(alone.sharing_with(count), number=first.number + turn * gpus) for turn in range(count)]
 

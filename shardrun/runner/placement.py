@@ -26,7 +26,10 @@ class Place:
 
     def sharing_with(self, workers: int) -> "Place":
         """The same place, with its cores divided among so many workers."""
-        return replace(self, placement=replace(self.placement, threads=-(-self.placement.threads // workers)))
+        return self.with_threads(-(-self.placement.threads // workers))
+
+    def with_threads(self, threads: int) -> "Place":
+        return replace(self, placement=replace(self.placement, threads=threads))
 
     def environment(self) -> dict[str, str]:
         """Set before the process starts, and so before any runtime is imported. The user's own values win."""

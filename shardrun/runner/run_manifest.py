@@ -5,7 +5,7 @@ from dataclasses import replace
 from shardrun.config.settings import DEFAULT_DPI, OPTIONS, Settings
 from shardrun.inputs.cut import PAGED_GLOBS, VIDEO_GLOBS
 from shardrun.job.protocol.manifest import LATER_KEYS, Manifest
-from shardrun.models.fingerprint import fingerprint
+from shardrun.models.fingerprint import fingerprint, is_fast_path
 from shardrun.models.spec import ModelSpec
 from shardrun.worker.messages import Ready
 
@@ -21,6 +21,9 @@ def before_loading(settings: Settings, spec: ModelSpec, source: str, recorded: M
     shape = {name: value for name, value in shape.items() if value or name not in LATER_KEYS}
     if settings.produces:
         facts["--produces"] = {"text": settings.produces}
+    stated = recorded.model.get("-o precision") if recorded and spec.is_built_in else None
+    if stated and is_fast_path("precision", stated["text"]):  # a job that began before fp32 was left out of the facts
+        facts.setdefault("-o precision", stated)
     own = Manifest(shape, facts, source_digest, spec.task, input=source)
     if recorded is None:
         return own

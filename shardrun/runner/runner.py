@@ -188,6 +188,8 @@ class Runner:
             self._dispatch()
             if now - balanced >= _REBALANCE_EVERY:
                 self._supervisor.rebalance(self._share(), _REBALANCE_EVERY)
+                allowed = self._settings.limit - self._tickets.taken if self._settings.limit else math.inf
+                self._supervisor.share_cores(int(min(self._unclaimed(), allowed)))
                 balanced = now
 
     def _handle_events(self) -> None:
@@ -269,12 +271,15 @@ class Runner:
 
     def _share(self) -> int | None:
         """When few items are left, one worker's even part of them."""
-        job, held = self._job_state, self._tickets.held
+        job = self._job_state
         if job.few_left is None:
             return None
-        unclaimed = job.total - sum(estimate(job, self._tickets)) - held - job.others.held
-        left = max(0, min(unclaimed, job.few_left)) + held
+        left = min(self._unclaimed(), job.few_left) + self._tickets.held
         return math.ceil(left / max(1, len(self._supervisor.working) + job.others.workers))
+
+    def _unclaimed(self) -> int:
+        job = self._job_state
+        return max(0, job.total - sum(estimate(job, self._tickets)) - self._tickets.held - job.others.held)
 
     def _begin_stopping(self) -> None:
         self._finishing = True

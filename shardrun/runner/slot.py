@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from shardrun.runner.placement import Place
 from shardrun.runner.worker_process import Worker
 from shardrun.worker.activity import Activity
-from shardrun.worker.messages import Cause, Ready, Ticket
+from shardrun.worker.messages import Arithmetic, Cause, Ready, Ticket
 
 _MOST_HELD = 2048
 _SLOW_FLOOR, _SLOW_FACTOR, _SLOW_FIRST = 5.0, 20, 600.0
@@ -41,7 +41,12 @@ class Slot:
     loaders: int = 1
     demand: int | None = None
     """If its `predict` is async, the number of tickets that its worker wants to hold."""
+    threads: int | None = None
+    """How many its worker last said that it computes with."""
+    arithmetic: Arithmetic | None = None
     finished: int = 0
+    load_seconds: float = 0.0
+    idle_for: float = 0.0
     overloaded_for: float = 0.0
     """Seconds for which it has held more than its window."""
     _rate: float = 0.0
@@ -70,7 +75,7 @@ class Slot:
         self.state, self.exit_cause, self.seconds_in_state, self._ages = state, exit_cause, 0.0, {}
 
     def count_finished(self, count: int) -> None:
-        self._rate, self._rate_at = self._per_second() + count, time.monotonic()
+        self._rate, self._rate_at = self.per_second() + count, time.monotonic()
         self.finished += count
 
     def room(self, share: int | None, parts_each: float) -> int:
@@ -85,7 +90,7 @@ class Slot:
 
     def window(self, share: int | None, parts_each: float) -> int:
         """How many it should hold: one at first, then a second's work or two batches, and at most its share."""
-        work = self.demand or min(max(self._two_batches(parts_each), int(self._per_second())), _MOST_HELD)
+        work = self.demand or min(max(self._two_batches(parts_each), int(self.per_second())), _MOST_HELD)
         return max(1, work if share is None else min(work, share))
 
     def _two_batches(self, parts_each: float) -> int:
@@ -102,6 +107,6 @@ class Slot:
         self._ages = ages
         return ages
 
-    def _per_second(self) -> float:
+    def per_second(self) -> float:
         """An exponential moving average with a time constant of one second. It starts low, never high."""
         return self._rate * math.exp(self._rate_at - time.monotonic())

@@ -1,6 +1,7 @@
 """Supervise the workers: start and stop them, hand out tickets, and carry out what the failure policy decides."""
 
 import logging
+import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -11,10 +12,10 @@ from shardrun.errors import UnfinishedError
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.failures import Failure
 from shardrun.runner import actions
+from shardrun.runner.device_sharing import DeviceSharing, Scale
 from shardrun.runner.events import WorkerMessage
 from shardrun.runner.evidence import Health
 from shardrun.runner.failure_policy import FailurePolicy, PoolView
-from shardrun.runner.gpu_sharing import GpuSharing, Scale
 from shardrun.runner.placement import Place
 from shardrun.runner.slot import Slot, SlotState
 from shardrun.runner.ticket_queue import TicketQueue
@@ -56,7 +57,8 @@ class Supervisor:
         self._policy = policy
         self._launch = launch
         self._post = post
-        self._sharing = GpuSharing(scale)
+        self._scale = scale
+        self._sharing = DeviceSharing(scale)
         self._broken: set[tuple[int, str]] = set()
         self._warned_slow: set[int] = set()
 
@@ -75,7 +77,7 @@ class Supervisor:
     def start(self, places: list[Place]) -> None:
         healthy = {slot.place.device.pin for slot in self.working}  # such a GPU may only have been full
         self.slots, self._broken = [], {each for each in self._broken if each[1] not in healthy}
-        self.stopping = False
+        self.stopping, self._sharing = False, DeviceSharing(self._scale)
         self._policy.on_new_pool()
         self._add_slots(places)
         if not self.slots:
@@ -117,10 +119,18 @@ class Supervisor:
                 if slot.overloaded_for > (0.0 if has_idle else _LONGEST_OVERLOAD):
                     slot.worker.send(messages.Recall(window))
 
+    def share_cores(self, unclaimed: int) -> None:
+        """On a CPU, add workers while that is worth it, and give the cores to those that have work."""
+        if not self.stopping and (places := self._sharing.share_cores(self.working, unclaimed)):
+            first = self.working[0]
+            self._add_slots(places)
+            self._sharing.send_share(first, self._beside(first))
+
     def tick(self, seconds: float, starved: bool) -> None:
         """Time what the workers do. `starved` says that there is work to claim, so an idle worker awaits storage."""
         for slot in self.slots:
             slot.seconds_in_state += seconds
+            slot.idle_for = slot.idle_for + seconds if slot.is_idle else 0.0
             if starved and slot.is_idle and slot.finished:
                 self.seconds.update(wait_claim=seconds)  # type: ignore[call-overload]
             limit = max(self._config.settings.timeout or _LONGEST_STOP, 5)
@@ -140,6 +150,7 @@ class Supervisor:
         match message:
             case messages.Report():
                 slot.batch_size, slot.loaders, slot.demand = message.batch_size, message.loaders, message.demand
+                slot.arithmetic, slot.threads = message.arithmetic, message.threads
                 self.seconds.update(message.seconds)
                 if message.counts and not any(ticket.canary for ticket in slot.in_flight.values()):
                     self.counts.update(message.counts)
@@ -151,9 +162,7 @@ class Supervisor:
             case messages.Ready() if slot.state is SlotState.LOADING:
                 self._on_ready(slot, message)
             case messages.Crowded() if slot.state is SlotState.READY:
-                for other in self._sharing.make_room(slot, self._beside(slot)):
-                    self._stop_worker(other, retire=True)
-                    self._carry_out(self._policy.on_retired(other.number))
+                self._make_room(slot)
             case messages.Cause() if slot.state is SlotState.READY:
                 slot.enter(SlotState.FAULTED, message)
             case messages.Fatal() if not self.stopping:
@@ -168,11 +177,18 @@ class Supervisor:
         device = slot.place.device
         where = f"{device.name}, {device.pin}" if device.is_gpu else counted(slot.place.placement.threads, "thread")
         log.log(logging.DEBUG if slot.model else logging.INFO, "%s is ready: %s; %s.", slot.place, ready.runtime, where)
+        slot.load_seconds = slot.seconds_in_state
         slot.enter(SlotState.READY)
         slot.model, slot.batch_size, self.model = ready, ready.batch_size, self.model or ready
         slot.demand = ready.demand
-        self._add_slots(self._sharing.further_places(slot, ready))
+        if device.is_gpu:  # a CPU's first worker has all its cores, so there is no hurry
+            self._add_slots(self._sharing.further_places(slot))
         self._sharing.send_share(slot, self._beside(slot))
+
+    def _make_room(self, slot: Slot) -> None:
+        for other in self._sharing.make_room(slot, self._beside(slot)):
+            self._stop_worker(other, retire=True)
+            self._carry_out(self._policy.on_retired(other.number))
 
     def _on_outcomes(self, slot: Slot, outcomes: list[Outcome]) -> None:
         pairs = [(slot.in_flight.pop(outcome.ticket), outcome) for outcome in outcomes]
@@ -213,7 +229,12 @@ class Supervisor:
             log.warning("%s is being replaced. It held %s. %s.", slot.place, held, cause.headline)
             if isinstance(cause, messages.EngineDeath) and cause.failure.traceback:
                 log.warning("The engine's last lines:\n%s", cause.failure.traceback, extra={"plain": True})
-            self._carry_out(self._policy.on_crash(slot.number, in_flight, cause, time.monotonic()))
+            # A machine that is out of memory raises no error: the kernel kills a process.
+            if state is SlotState.READY and status == -signal.SIGKILL and self._is_crowded(slot):
+                self._make_room(slot)
+                self._carry_out(self._policy.on_exit(in_flight))
+            else:
+                self._carry_out(self._policy.on_crash(slot.number, in_flight, cause, time.monotonic()))
         if slot.is_retired:
             for each in self._beside(slot):
                 self._sharing.send_share(each, self._beside(each))
@@ -301,6 +322,9 @@ class Supervisor:
 
     def _slot(self, number: int) -> Slot:
         return next(slot for slot in self.slots if slot.number == number)
+
+    def _is_crowded(self, slot: Slot) -> bool:
+        return self._sharing.shares_cores(slot) and any(not each.is_retired for each in self._beside(slot))
 
     def _beside(self, slot: Slot) -> list[Slot]:
         return [each for each in self.slots if each is not slot and each.place.device == slot.place.device]

@@ -1,7 +1,8 @@
-"""How many workers a built-in model gets on a GPU when the user has not said.
+"""How many workers a built-in model gets on a device when the user has not said.
 
-One process cannot feed a fast GPU, since its threads share the GIL. What a worker takes of the GPU's memory and the
-machine's is known only once it has loaded the model, so each GPU starts with one, and gets the others then.
+One process cannot feed a fast GPU, since its threads share the GIL. On a CPU, a process for each core is quicker than
+threads that wait for each other at every layer. What a worker takes of memory is known only once it has loaded the
+model, so each device starts with one.
 """
 
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from shardrun.util.humanize import counted
 
 _CORES_PER_WORKER = 4
-_MOST_WORKERS = 8
+_MOST_WORKERS, _MOST_ON_A_CPU = 8, 32
 _LEAST_FOOTPRINT = 2**30
 _ROOM_FOR_BATCHES = 2**30
 
@@ -34,5 +35,20 @@ def count_workers(cores: int, gpu: Footprint | None, host: Footprint) -> tuple[i
         "its memory holds no more": gpu.free // (2 * max(gpu.taken, _LEAST_FOOTPRINT)) if gpu else _MOST_WORKERS,
         "the machine's memory holds no more": host.free // (host.taken + _ROOM_FOR_BATCHES),
     }
+    return _tightest(limits)
+
+
+def count_cpu_workers(cores: int, host: Footprint, unclaimed: int) -> tuple[int, str]:
+    return _tightest(
+        {
+            f"it has {counted(cores, 'core')}": -(-cores // -(-cores // _MOST_ON_A_CPU)),
+            "there is no work for more": 1 + unclaimed,
+            # Beside the batches, there may be a copy in half precision, and weights laid out for oneDNN.
+            "the machine's memory holds no more": host.free // (2 * host.taken + _ROOM_FOR_BATCHES // 2),
+        }
+    )
+
+
+def _tightest(limits: dict[str, int]) -> tuple[int, str]:
     reason = min(limits, key=lambda each: max(1, limits[each]))
     return max(1, limits[reason]), reason

@@ -187,7 +187,11 @@ class WorkerMain(logging.Handler):
             counted, self._counted, self._demand = self._counted, context.counts, pipeline.demand
             counts = {name: count - counted.get(name, 0) for name, count in self._counted.items()}
             size, loaders = pipeline.sizes.latest.size, pipeline.queues.loaders
-            self._send(messages.Report(outcomes, size, loaders, spent, counts, self._demand))
+            self._send(
+                messages.Report(
+                    outcomes, size, loaders, spent, counts, self._demand, pipeline.arithmetic, pipeline.threads
+                )
+            )
 
     def _send(self, message: Any) -> None:
         if os.getpid() == self._pid:  # not from a process that the handler forked

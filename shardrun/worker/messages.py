@@ -82,7 +82,7 @@ def unpack_tickets(packed: list[tuple[Any, ...]]) -> list[Ticket]:
 
 @dataclass(frozen=True)
 class Share:
-    """What a worker has of its GPU, where the runner chooses how many workers that gets."""
+    """What a worker has of its device, where the runner chooses how many workers that gets."""
 
     threads: int
     is_shared: bool
@@ -97,7 +97,7 @@ class Recall:
 
 @dataclass(frozen=True)
 class Crowded:
-    """One item does not fit beside the GPU's other workers. The answer is a `Share` that has the GPU to itself."""
+    """One item does not fit beside the device's other workers. The answer is a `Share` that is not shared."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,6 @@ class Ready:
     batch_size: int
     prefetch: bool
     """Whether holding the next batch lets loading overlap with the device's work."""
-    offers_fp16: bool = False
     resident_bytes: int = 0
     """What the process takes of the machine's memory, with the model loaded."""
     demand: int | None = None
@@ -168,6 +167,13 @@ class PartsDone(NamedTuple):
     """As `Splitter.describe_error` gives them."""
 
 
+class Arithmetic(NamedTuple):
+    """What `-o precision=auto` has chosen in a worker, and why."""
+
+    precision: str
+    evidence: str
+
+
 @dataclass(frozen=True)
 class Report:
     outcomes: list[Outcome]
@@ -178,6 +184,9 @@ class Report:
     counts: dict[str, int] = field(default_factory=dict)
     """What `BuiltIn.counts` has gained since the last report."""
     demand: int | None = None
+    arithmetic: Arithmetic | None = None
+    threads: int | None = None
+    """A new `Share` takes effect between batches."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from shardrun.util.logs import log, start_thread
 from shardrun.worker.activity import ActivityBoard, last_parts
 from shardrun.worker.batch_size import Sizes, shape_of
 from shardrun.worker.demand import Demand
-from shardrun.worker.messages import Cause, DeviceFault, Outcome, Ready, Returned, Share
+from shardrun.worker.messages import Arithmetic, Cause, DeviceFault, Outcome, Ready, Returned, Share
 from shardrun.worker.predictor import Predictor
 from shardrun.worker.queues import LINGER, MOST_AT_ONCE, Queues
 from shardrun.worker.saver import Saver
@@ -60,9 +60,10 @@ class Pipeline:
         reads = (context.has_own_load and not config.model.command) or is_cut or bool(config.settings.from_)
         light = not reads and not context.source.storage.whole_files
         self.prefetch = not light or fixed != 1
-        self._threads = config.placement.threads
-        self._has_the_gpu = threading.Event()
-        self._has_the_gpu.set()
+        self.threads = self._threads = config.placement.threads
+        """Those that `predict` uses. `_threads` is the latest share."""
+        self._has_the_device = threading.Event()
+        self._has_the_device.set()
         first = handler.first_batch if isinstance(handler, BuiltIn) else 1
         self.sizes = Sizes(fixed if isinstance(fixed, int) else None, config.settings.timeout, first=first)
         self._loads_only_paths = light and not context.splitters
@@ -101,6 +102,10 @@ class Pipeline:
             return None
         return self._demand.tickets(self.predictor.wanted - self.queues.loaded_count)
 
+    @property
+    def arithmetic(self) -> Arithmetic | None:
+        return self.predictor.arithmetic if isinstance(self.predictor, Predictor) else None
+
     def complete(self, ready: Ready) -> Ready:
         if isinstance(self.predictor, Predictor):
             return ready
@@ -123,6 +128,9 @@ class Pipeline:
         while batch := self.queues.next_batch():
             with self._take_turn(seconds):
                 while batch:
+                    if self.threads != self._threads:
+                        self.threads = self._threads
+                        predictor.use_threads(self.threads)
                     seconds = predictor.run(batch)
                     self._seconds_each = seconds / len(batch)
                     goes_on = seconds < _BRIEF_CALL or predictor.in_flight
@@ -134,14 +142,14 @@ class Pipeline:
 
     def set_share(self, share: Share) -> None:
         self._threads = share.threads
-        (self._has_the_gpu.clear if share.is_shared else self._has_the_gpu.set)()
+        (self._has_the_device.clear if share.is_shared else self._has_the_device.set)()
 
     def _make_room(self) -> bool:
-        """If the runner has put other workers on this GPU unasked, wait for them to leave, and return True."""
-        if self._has_the_gpu.is_set():
+        """If the runner has put other workers on this device unasked, wait for them to leave, and return True."""
+        if self._has_the_device.is_set():
             return False
         self._listener.crowded()
-        while not (self.queues.stopping or self._has_the_gpu.wait(0.1)):
+        while not (self.queues.stopping or self._has_the_device.wait(0.1)):
             pass
         return not self.queues.stopping
 

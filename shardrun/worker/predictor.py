@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardrun.errors import HalfPrecisionError, ItemError
 from shardrun.handler import Handler
@@ -16,8 +16,12 @@ from shardrun.worker import calls
 from shardrun.worker.activity import ActivityBoard, last_parts
 from shardrun.worker.batch_size import FailedBatch, Search, Sizes
 from shardrun.worker.fallback_models import FallbackModels
+from shardrun.worker.messages import Arithmetic
 from shardrun.worker.tracebacks import summary
 from shardrun.worker.work.base import Context, Entry
+
+if TYPE_CHECKING:
+    from shardrun.worker.auto_precision import AutoPrecision
 
 _ROOM_PAUSE = 0.5
 """Before an item that did not fit alone is tried again: a neighbour on the GPU may be about to finish a batch."""
@@ -59,20 +63,34 @@ class Predictor:
         self._failed = failed
         self._make_room = make_room
         self._fallbacks = FallbackModels(context.config)
+        self._auto = _auto_precision(context.handler, self._fallbacks)
+        self._handler = self._auto or context.handler
         self._overlaps = isinstance(context.handler, BuiltIn) and context.handler.overlaps
         self._unfinished: list[_Call] = []
         self._has_worked = self._is_broken = False
         self._concluded_at = 0.0
 
+    @property
+    def arithmetic(self) -> Arithmetic | None:
+        return self._auto.arithmetic if self._auto else None
+
+    def use_threads(self, count: int) -> None:
+        if isinstance(self._context.handler, BuiltIn):
+            self._fallbacks.placement = replace(self._fallbacks.placement, threads=count)
+            self._context.handler.set_threads(count)
+
     def run(self, batch: list[Entry]) -> float:
         """Return the seconds that it took. The batch may be left `in_flight`, until the next `run` or `finish`."""
         search = self._sizes.latest = self._sizes.of(batch[0].shape, batch[0].value)
-        if isinstance(handler := self._context.handler, FolderCommand):
+        if isinstance(handler := self._handler, FolderCommand):
             began = time.monotonic()
             for group in handler.separate([entry.value for entry in batch]):
                 self._run_program([batch[at] for at in group], search)
             search.ran(len(batch), seconds := time.monotonic() - began)
             return seconds
+        if self._auto and self._auto.wants_trial:  # not within a call, since it does not count towards --timeout
+            self.finish()
+            self._auto.run_trial()
         call = self._start(handler, batch, search)
         self.finish()
         if self._overlaps and not call.error:
@@ -113,7 +131,7 @@ class Predictor:
         """Return None if all went well; else the smallest batch that ran out of memory, or 0 after another error."""
         if (error := self._wait(call)) is None:
             return None
-        handler, batch, search = self._context.handler, call.batch, call.search
+        handler, batch, search = self._handler, call.batch, call.search
         if isinstance(error, HalfPrecisionError) and may_widen:
             del error
             return self._wait_or_recover(self._start_on(self._fallbacks.in_float32, batch, search), False) or 0
@@ -125,7 +143,7 @@ class Predictor:
         if isinstance(handler, BuiltIn):
             handler.free_memory()
         faults.free_memory()
-        if len(batch) == 1 and self._make_room():
+        if len(batch) == 1 and (self._make_room() or (self._auto and self._auto.make_room())):
             return self._wait_or_recover(self._start(handler, batch, search)) or 1
         if len(batch) == 1:
             self._too_large_alone(call, message)
@@ -217,3 +235,11 @@ class Predictor:
 
     def _show_unfinished(self) -> None:
         self._board.show_batch(last_parts((e.work.ticket.id, e.part) for call in self._unfinished for e in call.batch))
+
+
+def _auto_precision(handler: Handler, copies: FallbackModels) -> "AutoPrecision | None":
+    if not (isinstance(handler, BuiltIn) and handler.measure and handler.half_precision is not None):
+        return None
+    from shardrun.worker.auto_precision import AutoPrecision  # it imports NumPy
+
+    return AutoPrecision(handler, copies.in_half)

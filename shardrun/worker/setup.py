@@ -101,11 +101,9 @@ def describe(context: Context, suffix: str, batch_size: int = 1, prefetch: bool 
     if isinstance(handler, BuiltIn):
         runtime = ", ".join((handler.runtime, *handler.fast_paths))
         ready = Ready(suffix, include, handler.task, handler.weights, runtime, batch_size, prefetch, cut_into=cut)
-        if handler.device == "cpu":
-            return ready
         import psutil
 
-        return replace(ready, offers_fp16=handler.offers_fp16, resident_bytes=psutil.Process().memory_info().rss)
+        return replace(ready, resident_bytes=psutil.Process().memory_info().rss)
     runtime = os.path.basename(model.command[0]) if model.command else model.attribute
     fills = isinstance(handler, FolderCommand)
     return Ready(suffix, include, None, None, runtime, batch_size, prefetch, cut_into=cut, fills_batches=fills)

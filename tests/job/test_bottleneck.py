@@ -24,7 +24,6 @@ DECODING = {"predict": 22, "wait_load": 78, "load": 400, "load_cpu": 380}
         ({"wait_claim": 9}, replace(GPU, can_pack=False, fsync=False), "storage", "output folder; try faster storage"),
         ({"predict": 1, "wait_claim": 9}, GPU, "storage", "90 %"),
         ({"predict": 9}, GPU, "predict", "more GPUs"),
-        ({"predict": 9}, replace(GPU, offers_fp16=True), "predict", "try -o precision=fp16"),
         ({"predict": 9}, replace(GPU, utilisation=20), "predict", "only 20 % busy; try --workers-per-gpu 4"),
         ({"predict": 9}, replace(GPU, throttled=("temperature",)), "predict", "cooling"),
         (DECODING, replace(GPU, spare_cpus=0.3), "load", "for decoding; ask for more CPUs"),

@@ -1,6 +1,7 @@
 """Every kind of built-in torch model on fake CUDA tensors, against its own answers on the CPU."""
 
 import logging
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from shardrun.models.torch.transfer import Transfers
 from shardrun.models.vision import fast_paths, samples
 from shardrun.models.vision.preprocess import Preprocess
 from shardrun.models.vision.resampling import trimmed
-from tests.models.hf.support import run, save_small, save_small_bert, write_json
+from tests.models.hf.support import SMALL, run, save_small, save_small_bert, write_json
 from tests.models.timm.test_load import trained
 from tests.models.torch.test_load import SAVERS, STATED, Net, export
 from tests.models.vision_files import PLAIN, picture
@@ -28,7 +29,7 @@ from tests.services.fake_cuda import cuda  # noqa: F401
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore::torch.jit.TracerWarning")
 
 GPU, CPU = Placement("cuda:0"), Placement()
-BOTH = ["CUDA graphs", "resizing on the GPU"]
+BOTH, EXPORTED = ["CUDA graphs", "resizing on the GPU"], "exported graph"
 TEXTS = ["a good film", "bad", "a bad film a good film a good film", "good good", "film " * 40]
 
 
@@ -68,7 +69,7 @@ def assert_alike(on_gpu, on_cpu, items, tolerance=2e-3):
 def test_timm_gives_the_cpus_answers_on_its_fast_paths(cuda, resnet, photos, task):
     options = {"top_k": 9} if task == "classify" else {}
     handler = resnet(GPU, task, **options)
-    assert (handler.fast_paths, handler.overlaps, handler.first_batch) == (BOTH, True, 32)
+    assert (handler.fast_paths, handler.overlaps, handler.first_batch) == ([EXPORTED, *BOTH], True, 32)
     assert [bool(handler.load(item).resizing) for item in photos] == [True] * 5 + [False] * 2
     cuda.forget()
     assert_alike(handler, resnet(CPU, task, **options), photos)
@@ -105,7 +106,7 @@ def test_a_graph_that_gives_old_answers_is_not_used(cuda, resnet, photos, monkey
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: None)
     with caplog.at_level(logging.DEBUG, "shardrun"):
         handler = resnet(GPU, "embed")
-    assert handler.fast_paths == ["resizing on the GPU"]
+    assert handler.fast_paths == [EXPORTED, "resizing on the GPU"]
     assert "Not using CUDA graphs: its answers differ" in caplog.text
     assert_alike(handler, resnet(CPU, "embed"), photos)
 
@@ -113,14 +114,14 @@ def test_a_graph_that_gives_old_answers_is_not_used(cuda, resnet, photos, monkey
 def test_resizing_that_gives_other_pixels_is_not_used(cuda, resnet, photos, monkeypatch):
     monkeypatch.setitem(FILTERS, "bicubic", FILTERS["bilinear"])
     handler = resnet(GPU, "embed", interpolation="bicubic")
-    assert handler.fast_paths == ["CUDA graphs"]
+    assert handler.fast_paths == [EXPORTED, "CUDA graphs"]
     assert handler.load(photos[0]).resizing is None
 
 
 def test_fast_paths_that_are_no_faster_are_not_used(cuda, resnet, monkeypatch):
     monkeypatch.setattr(fast_paths, "_timed_gain", lambda *_: 1.01)
     handler = resnet(GPU)
-    assert (handler.fast_paths, handler.network.graphs) == ([], {})
+    assert (handler.fast_paths, handler.network.graphs) == ([EXPORTED], {})
 
 
 def test_graphs_stop_at_the_size_that_runs_out_of_memory_and_are_given_up_when_a_batch_does(cuda, resnet, photos):
@@ -267,7 +268,7 @@ def test_a_capture_that_fails_is_ended_in_torchs_allocator(cuda, resnet):
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
     cuda.fault = fault
-    assert (resnet(GPU).fast_paths, cuda.calls["end"]) == (["resizing on the GPU"], 1)
+    assert (resnet(GPU).fast_paths, cuda.calls["end"]) == ([EXPORTED, "resizing on the GPU"], 1)
 
 
 class Positions(nn.Module):
@@ -335,7 +336,7 @@ def from_hub(folder, placement, task=None, **options):
 def test_hf_text_gives_the_cpus_answers(cuda, tmp_path, task):
     folder = save_small_bert(tmp_path)
     handler = from_hub(folder, GPU, task)
-    assert (handler.overlaps, handler.offers_fp16) == (True, True)
+    assert (handler.overlaps, handler.half_precision, handler.fast_paths) == (True, "fp16", [EXPORTED])
     assert_alike(handler, from_hub(folder, CPU, task), TEXTS)
     assert_alike(from_hub(folder, GPU, task, precision="fp16"), from_hub(folder, CPU, task), TEXTS, 0.05)
 
@@ -380,3 +381,44 @@ def test_hf_generation_gives_the_cpus_text(cuda, tmp_path):
     folder = save_small_bert(tmp_path, "BertLMHeadModel", is_decoder=True)
     on_gpu, on_cpu = (from_hub(folder, each, max_new_tokens=4) for each in (GPU, CPU))
     assert run(on_gpu, TEXTS[:3]) == run(on_cpu, TEXTS[:3])
+
+
+def save_detector(folder):
+    save_small(folder, "YolosForObjectDetection", **SMALL, image_size=[32, 32], num_detection_tokens=4)
+    settings = {"image_processor_type": "YolosImageProcessor", "size": {"height": 32, "width": 32}}
+    write_json(folder / "preprocessor_config.json", settings)
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["timm", "timm embed", "pt2", "segment", "text", "text embed", "detect", "hf segment"])
+def test_each_tasks_measure_sees_the_slight_difference_of_float16(cuda, resnet, tmp_path, photos, kind):
+    task, items = "embed" if "embed" in kind else None, TEXTS if "text" in kind else photos[:5]
+    if kind == "pt2":
+        SAVERS["free.pt2"](path := tmp_path / "m.pt2", Net().eval())
+    build = {
+        "timm": lambda: partial(resnet, GPU, task, top_k=None if task else 1),
+        "pt2": lambda: partial(from_file, path, GPU),
+        "segment": lambda: partial(from_file, save_segmenter(tmp_path / "m.pt"), GPU, "segment"),
+        "text": lambda: partial(from_hub, save_small_bert(tmp_path), GPU, task),
+        "detect": lambda: partial(from_hub, save_detector(tmp_path), GPU, threshold=0.1),
+        "hf segment": lambda: partial(from_hub, save_segformer(tmp_path, "SegformerForSemanticSegmentation"), GPU),
+    }[kind.removesuffix(" embed")]()
+    exact = build()
+    half = build(precision=exact.half_precision)
+    pairs = zip(run(exact, items), run(half, items), strict=True)
+    errors = [exact.measure.compare(*pair).error for pair in pairs]
+    assert (exact.half_precision, half.half_precision) == ("fp16", None)
+    assert max(errors) < 0.02 and (max(errors) > 0 or "segment" in kind)
+
+
+def test_auto_tries_nothing_for_raw_outputs_or_without_tensor_cores_or_when_told_not_to(cuda, resnet):
+    assert resnet(GPU, "raw").measure is None
+    assert [resnet(GPU, **each).half_precision for each in ({"precision": "fp32"}, {"fast_paths": False})] == [None] * 2
+    cuda.capability = (6, 1)
+    assert resnet(GPU).half_precision == ""
+
+
+def test_one_label_still_comes_with_its_lead_over_the_next(resnet, photos):
+    (one,), (two,) = (run(resnet(CPU, top_k=count, activation="none"), photos[:1]) for count in (1, 2))
+    best, second = (each["score"] for each in two["predictions"])
+    assert (one["predictions"], one.lead) == (two["predictions"][:1], pytest.approx(best - second, abs=1e-5))

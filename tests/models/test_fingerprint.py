@@ -4,8 +4,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from shardrun.config.settings import Settings
 from shardrun.models.fingerprint import fingerprint
 from shardrun.models.spec import parse_model
+from shardrun.runner.run_manifest import before_loading
 
 
 def closure(value):
@@ -41,7 +43,23 @@ def test_a_secret_among_them_is_not_shown():
     assert "hunter2" not in str(facts(closure({"api_key": "hunter2"})))
 
 
-def test_fast_paths_may_differ_between_machines_but_a_handlers_option_of_that_name_may_not():
+@pytest.mark.parametrize("option", [{"fast_paths": False}, {"precision": "auto"}, {"precision": "FP32"}])
+def test_fast_paths_may_differ_between_machines_but_a_handlers_option_of_that_name_may_not(option):
     for model, is_free in (("timm:resnet18", True), ("json:dumps", False)):
-        plain, off = (fingerprint(parse_model(model, None, options))[0] for options in ({}, {"fast_paths": False}))
+        plain, off = (fingerprint(parse_model(model, None, options))[0] for options in ({}, option))
         assert (plain == off) == is_free
+
+
+@pytest.mark.parametrize(("recorded", "stated", "goes_on"), [
+    (None, "fp32", True), ("fp32", None, True), ("fp32", "fp32", True), ("fp32", "auto", True), ("fp16", "fp16", True),
+    ("fp32", "fp16", False), ("fp16", None, False), (None, "bf16", False),
+])  # fmt: skip
+def test_a_job_that_recorded_float32_goes_on_under_auto(recorded, stated, goes_on):
+    def manifest(precision, before=None):
+        spec = parse_model("timm:resnet18", None, {"precision": precision} if precision else {})
+        return before_loading(Settings(), spec, "in", before)
+
+    before = manifest(None)
+    before.model.update({"-o precision": {"text": recorded}} if recorded else {})
+    now = manifest(stated, before)
+    assert (before.model_change(now) is None, before.model == now.model) == (goes_on, goes_on)

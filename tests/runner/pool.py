@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from shardrun.config.settings import Settings
-from shardrun.devices import Device
+from shardrun.devices import CPU, Device
 from shardrun.errors import ShardrunError, UsageError
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.failures import Failure
@@ -31,6 +31,7 @@ from shardrun.worker.messages import (
     Recall,
     Report,
     Returned,
+    Share,
     WorkerConfig,
 )
 
@@ -60,7 +61,7 @@ class ScriptedWorker:
     def __init__(self, pool, environment, post):
         self.pool, self.post, self.board = pool, post, self
         self.number, self.pin = int(environment["SHARDRUN_WORKER"]), environment["CUDA_VISIBLE_DEVICES"]
-        self.queued, self.in_call = [], []
+        self.queued, self.in_call, self.share = [], [], None
         self.loaded = self.stopping = self.poisoned = self.gone = False
         pool.workers.append(self)
 
@@ -77,6 +78,8 @@ class ScriptedWorker:
             self.queued.append(ticket)
 
     def send(self, message):
+        if isinstance(message, Share):
+            self.share = message
         if isinstance(message, Recall) and not self.gone:
             spare = [ticket for ticket in self.queued[max(0, message.keep - len(self.in_call)) :] if not ticket.alone]
             self.queued = [ticket for ticket in self.queued if ticket not in spare]
@@ -122,7 +125,8 @@ class ScriptedWorker:
             self.post(DeviceFault(Failure(self.in_call[0].claim.item, "CUDA error: device-side assert", "predict")))
             self.exit(1)
         elif "hang" not in natures:
-            self.post(Report([self._outcome(ticket, machine) for ticket in self.in_call], BATCH))
+            threads = self.share and self.share.threads
+            self.post(Report([self._outcome(ticket, machine) for ticket in self.in_call], BATCH, threads=threads))
             self.in_call = []
 
     def _outcome(self, ticket, machine):
@@ -143,7 +147,8 @@ class ScriptedWorker:
 class Pool(contextlib.ExitStack):
     """It stands in for the runner's loop and for the claimer. A device's entry in `machines` says how it is broken."""
 
-    def __init__(self, items, gpus=1, per_gpu=1, done_before=(), policy=FailurePolicy, **settings):
+    def __init__(self, items, gpus=1, per_gpu=1, done_before=(), policy=FailurePolicy, scale=None, **settings):
+        """With a `scale`, it runs on a CPU of 8 cores."""
         super().__init__()
         self.free, self.held, self.done, self.failures = deque(items), set(), [], {}
         self.outputs, self.deleted, self.died_alone, self.runs = list(done_before), set(), set(), Counter()
@@ -156,10 +161,15 @@ class Pool(contextlib.ExitStack):
         self.tickets.claimer, self.policy = self, policy(config.settings.retries)
         self.policy.on_outputs_listed(done_before)
         self.supervisor = supervisor.Supervisor(
-            config, self.tickets, self.policy, lambda _, *rest: ScriptedWorker(self, *rest), self.events.append, no_more
+            config,
+            self.tickets,
+            self.policy,
+            lambda _, *rest: ScriptedWorker(self, *rest),
+            self.events.append,
+            scale or no_more,
         )
         devices = [Device(f"gpu {number}", f"gpu{number}", "Scripted") for number in range(gpus)]
-        self.supervisor.start(plan_places(devices, per_gpu, 8, None))
+        self.supervisor.start(plan_places([CPU] if scale else devices, per_gpu, 8, None))
 
     def clock(self):
         return next(self._ticks) / 1000 + self._skipped
@@ -196,6 +206,7 @@ class Pool(contextlib.ExitStack):
         self.tickets.requeue_postponed(self.clock())
         self._dispatch()
         self.supervisor.rebalance(share, seconds)
+        self.supervisor.share_cores(len(self.free))
 
     def round(self):
         self.claim()
@@ -256,5 +267,5 @@ class Pool(contextlib.ExitStack):
             self.error = error
 
 
-def no_more(place, resident_bytes):
+def no_more(place, resident_bytes, unclaimed):
     return []

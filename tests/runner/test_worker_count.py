@@ -4,7 +4,7 @@ from shardrun.config.settings import Settings
 from shardrun.devices import Choice, Device, Grant
 from shardrun.models.spec import ModelSpec
 from shardrun.runner import hardware
-from shardrun.runner.worker_count import Footprint, count_workers
+from shardrun.runner.worker_count import Footprint, count_cpu_workers, count_workers
 
 GIB = 2**30
 ROOMY = Footprint(2 * GIB, 128 * GIB)
@@ -61,3 +61,18 @@ def test_otherwise_a_gpu_keeps_one_worker_with_all_its_cores(machine, how):
     devices, _ = machine(**how)
     first, _ = devices.acquire()
     assert (first.placement.threads, devices.scale(first, GIB)) == (16, [])
+
+
+@pytest.mark.parametrize(
+    ("cores", "host", "unclaimed", "count", "reason"),
+    [
+        (16, ROOMY, 1000, 16, "16 cores"),
+        (48, Footprint(GIB, 512 * GIB), 1000, 24, "48 cores"),
+        (16, ROOMY, 2, 3, "no work"),
+        (16, Footprint(12 * GIB, 64 * GIB), 1000, 2, "machine's memory"),
+        (16, Footprint(12 * GIB, 16 * GIB), 1000, 1, "machine's memory"),
+    ],
+)
+def test_a_cpu_gets_a_worker_for_each_core_if_there_is_work_and_memory(cores, host, unclaimed, count, reason):
+    found, why = count_cpu_workers(cores, host, unclaimed)
+    assert (found, reason in why) == (count, True)

@@ -1,6 +1,9 @@
 """The whole command on simulated GPUs whose workers compute on fake CUDA tensors."""
 
+import itertools
+import json
 import re
+import shutil
 import signal
 
 import numpy as np
@@ -9,8 +12,9 @@ import torch
 from PIL import Image
 from torch import nn
 
+import shardrun
 from tests.lab import until
-from tests.models.vision_files import picture
+from tests.models.vision_files import PHOTOS, picture
 from tests.services import fake_cuda
 from tests.services.nvml import gpu_uuid
 
@@ -157,3 +161,39 @@ def test_an_item_that_does_not_fit_beside_workers_that_no_one_asked_for_gets_the
     said = lab.run(*MODEL, "-o", "fast_paths=false").stderr
     assert "gpu 0 gets 2 workers" in said and "so it keeps one" in said
     assert len(lab.files()) == len(lab.outputs()) == 40
+
+
+AT_ONCE = "from shardrun.worker import auto_precision; auto_precision._WORK_BEFORE_TRIAL = 0"
+SMALL_GRAPHS = "from shardrun.models.torch import tuning; tuning._GRAPH_SIZES = (2,)"
+"""A fake graph keeps every layer's output, which for a real model is gigabytes."""
+
+
+def precisions(lab):
+    return [each["precision"] for each in shardrun.status(lab.out)["runners"][0]["precision"]]
+
+
+@pytest.mark.parametrize(("scale", "precision"), [(1.0, "float16"), (1e7, "float32")])
+def test_with_no_flags_half_precision_is_used_once_it_has_agreed(lab, gpus, scale, precision):
+    gpus("gpu", prepare=AT_ONCE)
+    job(lab, 400, scale)
+    log = lab.run(*MODEL, "--batch-size", 16, "--workers-per-gpu", 1).stderr
+    assert f" {precision}, since " in log and precisions(lab) == [precision]
+    assert f"Precision: {precision}, since " in lab.command("status", "out").stdout
+    assert_as_on_the_cpu(lab, 5e-3)
+    in_half = (vectors(lab) == vectors(lab).clip(-6e4, 6e4).astype(np.float16)).all(axis=1).sum()
+    assert 200 < in_half <= 400 - 64 if precision == "float16" else in_half == 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not PHOTOS.is_dir(), reason="needs the reference photos")
+def test_the_default_model_keeps_the_promise_on_real_photos(lab, gpus):
+    gpus("gpu", prepare=SMALL_GRAPHS)
+    reference = json.loads((PHOTOS / "resnet50.a1_in1k.json").read_text())
+    lab.inp.mkdir()
+    for turn, name in itertools.product(range(2), reference):
+        shutil.copyfile(PHOTOS / name, lab.inp / f"{turn}{name}")
+    lab.run("--workers-per-gpu", 2, "--batch-size", 8)
+    assert precisions(lab) == ["float16"]
+    pairs = [(each["result"]["predictions"][0], reference[each["item"][1:]]) for each in shardrun.results(lab.out)]
+    assert [ours["index"] for ours, _ in pairs] == [expected["top5"][0] for _, expected in pairs]
+    assert len(pairs) == 400 and np.mean([abs(ours["score"] - each["scores"][0]) for ours, each in pairs]) < 0.01

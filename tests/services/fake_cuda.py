@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
 _TAKE_BOTH_DEVICES = {aten.copy_, aten.index, aten.index_put_}
+_ON_TENSOR_CORES = {aten.conv2d, aten.linear}
 _MAY_COPY = {aten.to, aten.type_as}
 _WAIT = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero, aten.equal, aten.masked_select}
 
@@ -75,7 +76,7 @@ class FakeCuda(TorchDispatchMode):
         """Called before each operator with its name and its arguments. It may raise."""
         self.sticky = None
         """An error that every call raises from now on."""
-        self.free_bytes, self.has_bfloat16 = 8 * 2**30, True
+        self.free_bytes, self.has_bfloat16, self.capability = 8 * 2**30, True, (8, 0)
         self._arriving, self._recording, self._refuses_to_wait = [], None, False
 
     def forget(self):
@@ -94,6 +95,7 @@ class FakeCuda(TorchDispatchMode):
                 return operator.decompose(*args, **kwargs)
         self._check(operator, args, leaves, ours)
         host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
+        operator = _summing_in_float32(operator) if packet in _ON_TENSOR_CORES else operator
         result = operator(*host_args, **host_kwargs)
         if packet is aten._to_copy and (asked == "cpu" or not ours):
             return self._transfer(result, asked, kwargs.get("non_blocking", False))
@@ -102,7 +104,7 @@ class FakeCuda(TorchDispatchMode):
         if self._recording is not None:
             self._recording.append((operator, host_args, host_kwargs, result))
         given = {id(_on_host(each)): each for each in leaves if isinstance(each, torch.Tensor)}
-        if torch.Tag.inplace_view in operator.tags:
+        if torch.Tag.inplace_view in getattr(operator, "tags", ()):
             args[0].data = CudaTensor(result)
         return tree_map(lambda each: _on_device(each, given), result)
 
@@ -195,6 +197,7 @@ class FakeCuda(TorchDispatchMode):
             "set_sync_debug_mode": lambda mode: setattr(self, "_refuses_to_wait", mode == "error"),
             "mem_get_info": lambda *_: (self.free_bytes, 16 * 2**30),
             "is_bf16_supported": lambda including_emulation=True: including_emulation or self.has_bfloat16,
+            "get_device_capability": lambda *_: self.capability,
             "get_device_name": lambda *_: "Fake GPU",
             "is_current_stream_capturing": lambda: self._recording is not None,
             "current_device": lambda: 0,
@@ -203,6 +206,15 @@ class FakeCuda(TorchDispatchMode):
             "_lazy_init": lambda: None,
             "is_initialized": lambda: True,
         }
+
+
+def _summing_in_float32(operator):
+    """As tensor cores do. It is also a hundred times quicker than half precision on a CPU that lacks it."""
+
+    def run(*args):
+        return operator(*(each.float() if torch.is_tensor(each) else each for each in args)).to(args[0].dtype)
+
+    return run
 
 
 def _on_host(value):

@@ -27,7 +27,6 @@ class Setup:
     can_pack: bool
     utilisation: float | None = None
     throttled: tuple[str, ...] = ()
-    offers_fp16: bool = False
     awaits: str = ""
     """If `predict` is async, what it waits for: a "handler" of the user's, the worker's "engine", or an "endpoint"."""
     concurrency: int | None = None
@@ -83,8 +82,6 @@ def advice(seconds: Seconds, setup: Setup) -> str | None:
         return f"{busy}; {_for_async(seconds, setup, more)}"
     if setup.gpus and setup.utilisation is not None and setup.utilisation < 60:
         return f"{busy}, but the GPU was only {setup.utilisation:.0f} % busy; {more or 'ask for more CPUs'}"
-    if setup.gpus and setup.offers_fp16:
-        return f"{busy}; try -o precision=fp16 with a new OUT, or run the same command on more GPUs"
     if not setup.gpus and (fixes := [more] * bool(more) + ["use a GPU"] * setup.could_use_gpu):
         return f"{busy}; {'' if more else 'to go faster, '}{', or '.join(fixes)}"
     if not setup.has_work_for_more:

@@ -225,4 +225,5 @@ def _describe(sighting: RunnerStatus) -> dict[str, Any]:
         "silent_seconds": round(sighting.silent_for, 1),
         **{name: beat.details.get(name) for name in ("scheduler", "job", "task")},
         "gpus": beat.details.get("gpus", {}),
+        "precision": beat.details.get("precision", []),
     }

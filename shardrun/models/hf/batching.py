@@ -13,7 +13,7 @@ class Budget(NamedTuple):
     """The cost of one more forward pass. Where padding would cost more, a new part starts."""
 
 
-ON_A_CPU = Budget(total=2048, padding=16)
+ON_A_CPU = Budget(total=2048, padding=32)
 """A larger part falls out of the cache."""
 ON_A_GPU = Budget(total=32768, padding=2048)
 

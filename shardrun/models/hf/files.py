@@ -42,6 +42,19 @@ def digest(folder: Path) -> str:
     return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
+def weight_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in _weight_files(folder))
+
+
+def settings_digests(folder: Path) -> list[tuple[str, str]]:
+    """Of each file beside the weights that the library may read."""
+    return [
+        (each.name, hub.digest(each))
+        for each in sorted(folder.iterdir())
+        if _SMALL_FILE.fullmatch(each.name) and each.is_file()
+    ]
+
+
 def read_json(path: Path) -> Any:
     """Return a settings file's content, or an empty dict if there is none."""
     try:

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from shardrun.errors import HalfPrecisionError, ItemError
 from shardrun.models import faults
+from shardrun.models.agreement import LABELS, MASKS, OBJECTS, VECTORS, Objects, Predictions
 from shardrun.models.base import BuiltIn, require_file
 from shardrun.models.hf.batching import ON_A_CPU, ON_A_GPU, Budget, parts_by_length
 from shardrun.models.hf.files import read_json
@@ -18,6 +19,7 @@ from shardrun.models.hf.inputs import Loaded, ModelFolder, TextReader, Tokens
 from shardrun.models.hf.pooling import Pooling
 from shardrun.models.network import Array
 from shardrun.models.options import Options
+from shardrun.models.torch.runtime import set_threads
 from shardrun.models.torch.transfer import Transfers
 
 Inputs = dict[str, Tensor]
@@ -72,6 +74,9 @@ class HfHandler(BuiltIn):
 
     def tune_for_cpu(self) -> None:
         """Take the task's fast paths, if it has any."""
+
+    def set_threads(self, count: int) -> None:
+        set_threads(count)
 
     def compile(self) -> None:
         self.model.compile(dynamic=True)  # batch sizes and text lengths vary, and each new one would compile again
@@ -169,18 +174,17 @@ class RowPerItem(HfHandler):
 
 
 class HfClassify(RowPerItem):
+    measure = LABELS
     options = ("top_k",)
 
     def set_up(self, options: Options) -> None:
         self.top_k = min(options.integer("top_k", 5), self.model.config.num_labels)
 
     def results(self, rows: Tensor) -> list[Any]:
-        best = self._scores(rows).topk(self.top_k)
-        labels = self.model.config.id2label
-        return [
-            {"predictions": [{"index": i, "label": labels[i], "score": s} for i, s in zip(*row, strict=True)]}
-            for row in zip(best.indices.tolist(), best.values.tolist(), strict=True)
-        ]
+        best, labels = self._scores(rows).topk(self.top_k), self.model.config.id2label
+        outputs = rows.topk(min(2, rows.shape[1])).values.tolist()
+        found = zip(best.indices.tolist(), best.values.tolist(), outputs, strict=True)
+        return [Predictions(classes, scores, labels, two) for classes, scores, two in found]
 
     def _scores(self, logits: Tensor) -> Tensor:
         problem = self.model.config.problem_type
@@ -192,7 +196,7 @@ class HfClassify(RowPerItem):
 
 
 class EmbedText(RowPerItem):
-    suffix = ".npy"
+    suffix, measure = ".npy", VECTORS
     options = ("pooling", "normalize", "prompt")
 
     def set_up(self, options: Options) -> None:
@@ -234,7 +238,7 @@ class EmbedText(RowPerItem):
 
 
 class EmbedImage(RowPerItem):
-    suffix = ".npy"
+    suffix, measure = ".npy", VECTORS
     options = ("normalize",)
 
     def set_up(self, options: Options) -> None:
@@ -259,6 +263,7 @@ def _image_vectors(output: Any) -> Tensor:
 
 
 class HfDetect(HfHandler):
+    measure = OBJECTS
     options = ("threshold",)
 
     def set_up(self, options: Options) -> None:
@@ -270,8 +275,14 @@ class HfDetect(HfHandler):
         output = self.model(**self.collate(batch))
         output.logits, output.pred_boxes = output.logits.float().cpu(), output.pred_boxes.float().cpu()
         sizes = [one.content for one in batch]
-        found = self.reader.processor.post_process_object_detection(output, self.threshold, sizes)
-        return [list(map(self._describe, one["scores"], one["labels"], one["boxes"])) for one in found]
+        found = self.reader.processor.post_process_object_detection(output, 0.0, sizes)
+        return [self._objects(one["scores"], one["labels"], one["boxes"]) for one in found]
+
+    def _objects(self, scores: Tensor, labels: Tensor, boxes: Tensor) -> Objects:
+        kept = scores > self.threshold
+        objects = Objects(map(self._describe, scores[kept], labels[kept], boxes[kept]))
+        objects.lead = min((scores - self.threshold).abs().tolist(), default=objects.lead)
+        return objects
 
     def _describe(self, score: Tensor, label: Tensor, box: Tensor) -> dict[str, Any]:
         corners = dict(zip(("xmin", "ymin", "xmax", "ymax"), box.int().tolist(), strict=True))
@@ -279,7 +290,7 @@ class HfDetect(HfHandler):
 
 
 class HfSegment(HfHandler):
-    suffix = ".png"
+    suffix, measure = ".png", MASKS
 
     def run(self, batch: list[Loaded]) -> list[Any]:
         output = self.model(**self.collate(batch))

@@ -6,7 +6,9 @@ A reader's `load` runs in many threads at once. What it returns is never changed
 import itertools
 import json
 import math
+import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +16,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-import transformers
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.inputs.decode import AUDIO_GLOBS
@@ -27,7 +28,7 @@ from shardrun.models.options import Options
 from shardrun.util.logs import log
 from shardrun.util.nbytes import bytes_in
 
-_NO_LIMIT = 10**9
+NO_LIMIT = 10**9
 MOST_CHARACTERS_PER_TOKEN = 100
 _TOKENISED_AT_ONCE = 128
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -40,8 +41,17 @@ class ModelFolder:
     name: str
     folder: Path
     trusted: bool
+    tokenizer: Any = None
+    """What stands in for the library's tokenizer, if anything."""
 
     def load(self, auto_class: str, **keywords: Any) -> Any:
+        import transformers  # only now, since a model that was exported before may never need it
+
+        # Every worker would print the same progress bars and warnings. Those that matter are checked here instead.
+        if "TRANSFORMERS_VERBOSITY" not in os.environ:
+            transformers.logging.set_verbosity_error()
+            transformers.logging.disable_progress_bar()
+            warnings.filterwarnings("ignore", module=r"(transformers|huggingface_hub)\.")
         loader = getattr(transformers, auto_class)
         return loader.from_pretrained(str(self.folder), trust_remote_code=self.trusted, **keywords)
 
@@ -107,7 +117,7 @@ class TextReader(InputReader):
     options = ("chunk", "column", "encoding", "max_length", "overlap")
 
     def __init__(self, source: ModelFolder, model: Any, options: Options) -> None:
-        self.tokenizer = source.load("AutoTokenizer")
+        self.tokenizer = source.tokenizer or source.load("AutoTokenizer")
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # the library's stand-in for missing files
             raise UsageError(f"{source.name} has no tokenizer. Add it with tokenizer.save_pretrained().")
         self._column = options.text("column", None)
@@ -210,7 +220,7 @@ def _positions(model: Any) -> int:
     if isinstance(table, torch.nn.Embedding) and table.padding_idx is not None:  # RoBERTa counts on from there
         return table.num_embeddings - table.padding_idx - 1
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    return positions if positions > 0 else _NO_LIMIT
+    return positions if positions > 0 else NO_LIMIT
 
 
 class HfImageReader(InputReader):

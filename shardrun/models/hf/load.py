@@ -1,20 +1,26 @@
 """`hf:NAME`: a Transformers model from the hub or from a folder."""
 
+import importlib.metadata
 import importlib.util
 import os
 import re
-import threading
-import warnings
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
+
+import torch
 
 from shardrun.errors import ShardrunError, UsageError, missing_extra
 from shardrun.models import faults
 from shardrun.models.base import FIRST_BATCH_ON_A_GPU, BuiltIn, Placement
-from shardrun.models.hf import files
+from shardrun.models.hf import exported, files
+from shardrun.models.hf.chunks import Chunks
+from shardrun.models.hf.handlers import RowPerItem
+from shardrun.models.hf.inputs import ModelFolder, TextReader
+from shardrun.models.hf.tasks import TASKS, choose
 from shardrun.models.options import Options
-
-if TYPE_CHECKING:
-    from shardrun.models.hf.inputs import ModelFolder
+from shardrun.models.torch import cache, programs
+from shardrun.models.torch.precision import dtype_name, half_precision, read_precision
+from shardrun.models.torch.runtime import prepare_torch, require_cudnn
 
 _OPTIONS = ("compile", "fast_paths", "precision", "trust_remote_code")
 _WEIGHTS_PER_CALL = 3 * 10**9
@@ -31,41 +37,32 @@ def download(name: str) -> None:
 
 def build(name: str, task: str | None, options: dict[str, Any], placement: Placement) -> BuiltIn:
     _require_transformers(name)
-    from shardrun.models.torch.runtime import prepare_torch
-
     prepare_torch(placement)
     folder = files.locate(name)
-    _silence_transformers()
-    _set_thread_counts(placement.threads)
-    from shardrun.models.hf.inputs import ModelFolder
-
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", str(placement.threads > 1).lower())
+    os.environ.setdefault("RAYON_NUM_THREADS", str(placement.threads))
     # The other options depend on the task, which cannot be known before this one is.
     trusted = Options(options, options, name).flag("trust_remote_code", False)
     try:
-        handler = _build(ModelFolder(f"hf:{name}", folder, trusted), task, options, placement)
+        return _build(ModelFolder(f"hf:{name}", folder, trusted), task, options, placement)
     except Exception as error:
         # Device faults, such as out of memory, are for the worker to handle.
         if isinstance(error, ShardrunError) or faults.is_device_fault(error) or "CUDA" in str(error):
             raise
         raise _explain(name, error) from error
-    handler.weights = files.digest(folder)
-    return handler
 
 
-def _build(source: "ModelFolder", wanted: str | None, values: dict[str, Any], placement: Placement) -> BuiltIn:
-    import torch
-    import transformers
-
-    from shardrun.models.hf.chunks import Chunks
-    from shardrun.models.hf.handlers import RowPerItem
-    from shardrun.models.hf.inputs import TextReader
-    from shardrun.models.hf.tasks import choose
-    from shardrun.models.torch.precision import dtype_name, read_precision
-    from shardrun.models.torch.runtime import require_cudnn
-
+def _build(source: ModelFolder, wanted: str | None, values: dict[str, Any], placement: Placement) -> BuiltIn:
     if wanted is None and "candidate_labels" in values:
         wanted = "zero-shot-classification"
-    task, auto_class = choose(source.name, source.folder, source.load("AutoConfig"), wanted)
+    weights, settings = files.digest(source.folder), files.settings_digests(source.folder)
+
+    def find_task() -> tuple[str, str]:
+        return choose(source.name, source.folder, source.load("AutoConfig"), wanted)
+
+    # A model's own code may lie anywhere, so nothing that comes of it is cached.
+    found = find_task() if source.trusted else cache.kept(("hf task", settings, wanted), find_task, exported.LIBRARIES)
+    task, auto_class = TASKS[found[0]], found[1]
     task_name = task.built_in or task.name
     options = Options(values, _OPTIONS + task.reader.options + task.handler.options, f"{source.name} ({task_name})")
     options.flag("trust_remote_code", False)  # `source` has applied it
@@ -76,7 +73,15 @@ def _build(source: "ModelFolder", wanted: str | None, values: dict[str, Any], pl
         torch.backends.cuda.enable_cudnn_sdp(False)
     compiled = options.flag("compile", False)
     takes_fast_paths = options.flag("fast_paths", True)
-    model = _load_weights(source, auto_class, task_name, precision)
+    load_model = partial(_load_weights, source, auto_class, task_name, precision)
+    is_text_to_rows = issubclass(task.handler, RowPerItem) and task.reader is TextReader
+    stand_ins = None
+    is_small = files.weight_bytes(source.folder) <= programs.LARGEST
+    if is_text_to_rows and is_small and takes_fast_paths and not (compiled or source.trusted):
+        stand_ins = exported.load(
+            source, (weights, settings, found, precision), task_name == "embed", device, load_model
+        )
+    source, model = stand_ins or (source, load_model())
     require_cudnn(model, device)
     model = model.to(device).eval()
     handler = task.handler(source, model, task.reader(source, model, options), options)
@@ -89,21 +94,22 @@ def _build(source: "ModelFolder", wanted: str | None, values: dict[str, Any], pl
         handler.compile()
     elif takes_fast_paths and device == "cpu":
         handler.tune_for_cpu()
-    handler.device, handler.task = device, task_name
-    handler.offers_fp16 = precision == torch.float32
+    handler.fast_paths = ["exported graph"] if stand_ins else handler.fast_paths
+    handler.device, handler.task, handler.weights = device, task_name, weights
+    handler.half_precision = half_precision(options, device)
     handler.overlaps = device != "cpu" and isinstance(handler, RowPerItem)
-    if isinstance(handler, RowPerItem) and task.reader is TextReader:
+    if is_text_to_rows:
         # The more texts are sorted together, the less padding they need.
         cores = placement.threads if device == "cpu" else _CORES_IN_A_GPU
         handler.first_batch = max(1, cores * _WEIGHTS_PER_CALL // model.num_parameters())
     elif device != "cpu":
         handler.first_batch = FIRST_BATCH_ON_A_GPU
-    versions = f"transformers {transformers.__version__}, torch {torch.__version__}"
+    versions = f"transformers {importlib.metadata.version('transformers')}, torch {torch.__version__}"
     handler.runtime = f"{versions}, {dtype_name(precision)}{', compiled' if compiled else ''}"
     return handler
 
 
-def _load_weights(source: "ModelFolder", auto_class: str, task: str, dtype: Any) -> Any:
+def _load_weights(source: ModelFolder, auto_class: str, task: str, dtype: Any) -> Any:
     """Refuse missing weights: Transformers initialises them at random, and the results would look real."""
     model, report = source.load(auto_class, dtype=dtype, output_loading_info=True)
     missing = sorted(key for key in report["missing_keys"] if not _ONLY_FOR_TRAINING.search(key))
@@ -121,29 +127,6 @@ def _load_weights(source: "ModelFolder", auto_class: str, task: str, dtype: Any)
 def _require_transformers(name: str) -> None:
     if importlib.util.find_spec("transformers") is None:
         raise missing_extra(f"hf:{name}", "hf")
-
-
-def _set_thread_counts(threads: int) -> None:
-    """The predicting thread and the tokenizer may use the worker's cores. A loader is one of many, and gets one."""
-    import torch
-
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", str(threads > 1).lower())
-    os.environ.setdefault("RAYON_NUM_THREADS", str(threads))
-    # torch fixes a thread's intra-op thread count when first asked there, and gives new threads the count last set.
-    torch.get_num_threads()
-    other = threading.Thread(target=torch.set_num_threads, args=(1,))
-    other.start()
-    other.join()
-
-
-def _silence_transformers() -> None:
-    """Every worker would print the same progress bars and warnings. Those that matter are checked here instead."""
-    if "TRANSFORMERS_VERBOSITY" not in os.environ:
-        from transformers.utils import logging
-
-        logging.set_verbosity_error()
-        logging.disable_progress_bar()
-        warnings.filterwarnings("ignore", module=r"(transformers|huggingface_hub)\.")
 
 
 def _explain(name: str, error: Exception) -> UsageError:

@@ -5,7 +5,6 @@ import copy
 from typing import Any
 
 import torch
-import transformers
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.formats.encode import extension_of
@@ -17,6 +16,8 @@ from shardrun.util.logs import log
 
 
 def make_pipeline(task: str, model: Any, **parts: Any) -> Any:
+    import transformers
+
     # Without `device`, the library would pick one itself.
     return transformers.pipeline(task, model=model, device=model.device, **parts)
 

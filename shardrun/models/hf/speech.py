@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 
 from shardrun.formats.encode import extension_of
 from shardrun.formats.subtitles import subtitles
@@ -180,7 +179,8 @@ def _pad_spectrograms(batch: list[Loaded]) -> list[Loaded]:
 def _language(options: Options) -> str | None:
     if "language" not in options:
         return None
-    codes = transformers.models.whisper.tokenization_whisper.TO_LANGUAGE_CODE
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE as codes
+
     language = options.text("language", "").lower()
     if language not in (*codes, *codes.values()):
         raise options.invalid("language", "a language that Whisper knows, such as en or german")

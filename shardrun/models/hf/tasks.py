@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers.models.auto import modeling_auto
-
 from shardrun.errors import UsageError, suggest
 from shardrun.models.hf.files import read_json
 from shardrun.models.hf.handlers import EmbedImage, EmbedText, HfClassify, HfDetect, HfHandler, HfSegment
@@ -61,10 +59,11 @@ _ALIASES = {
 }
 _ABOUT_IMAGES = ("caption", "image-to-text", "image-text-to-text")
 _INPUTS: dict[type[InputReader], str] = {TextReader: "text", HfImageReader: "images", AudioReader: "sound"}
+TASKS = {task.name: task for task in _TASKS}
 
 
-def choose(name: str, folder: Path, config: Any, wanted: str | None) -> tuple[HfTask, str]:
-    """Return the task, and the name of the library's class that loads the model for it."""
+def choose(name: str, folder: Path, config: Any, wanted: str | None) -> tuple[str, str]:
+    """Return the task's name, and the name of the library's class that loads the model for it."""
     reader = _reader(folder)
     possible = [(task, auto) for task in _TASKS if task.reader is reader for auto in task.auto_classes]
     possible = [(task, auto) for task, auto in possible if _class_names(config, auto)]
@@ -84,7 +83,8 @@ def choose(name: str, folder: Path, config: Any, wanted: str | None) -> tuple[Hf
         ]
     own = [(task, auto) for task, auto in possible if saved_as & _class_names(config, auto)]
     if own or (wanted and possible):
-        return (own or possible)[0]
+        task, auto = (own or possible)[0]
+        return task.name, auto
     what = f"{name} ({', '.join(saved_as) or config.model_type}, for {_INPUTS[reader]})"
     raise UsageError(f"{what} cannot do {wanted}.\n{fix}" if wanted else f"{what} has no task that is built in.\n{fix}")
 
@@ -112,6 +112,8 @@ def _reader(folder: Path) -> type[InputReader]:
 
 def _class_names(config: Any, auto_class: str) -> set[str]:
     """The classes that `auto_class` would make for this kind of model, from the library or the model's own code."""
+    from transformers.models.auto import modeling_auto
+
     own_code = getattr(config, "auto_map", {}).get(auto_class)
     if own_code:
         return {own_code.rpartition(".")[2]}

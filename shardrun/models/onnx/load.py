@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -31,6 +32,7 @@ def build(path: str, task: str | None, options: dict[str, Any], placement: Place
 class OnnxNetwork(Network):
     def __init__(self, path: str, placement: Placement) -> None:
         self._session, description = runtime.open_session(path, placement)
+        self._placement = placement
         inputs = [_port(node) for node in self._session.get_inputs()]
         outputs = [_port(node) for node in self._session.get_outputs()]
         arrays = [port for port in outputs if port.dtype is not None]
@@ -70,6 +72,11 @@ class OnnxNetwork(Network):
         again, self._last_count = count == self._last_count, count
         planned = (size for size in self._planned.get(sample.shape, ()) if size >= count)
         return count if again else min(planned, default=count)
+
+    def set_threads(self, count: int) -> None:
+        """A session keeps the threads that it was opened with."""
+        if self.device == "cpu":
+            self._session, _ = runtime.open_session(self.name, replace(self._placement, threads=count))
 
     def free_memory(self) -> None:
         self._shrink, self._planned, self._encoder = True, {}, None

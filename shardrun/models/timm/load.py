@@ -1,11 +1,11 @@
 """`timm:NAME`: an image model from timm, with its own preprocessing and label names."""
 
-from dataclasses import replace
-from functools import cache, partial
+import functools
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 
 from shardrun.errors import UsageError
@@ -16,10 +16,10 @@ from shardrun.models.network import Port
 from shardrun.models.options import Options
 from shardrun.models.timm.checkpoint import choose_weights, find_weights, read_states
 from shardrun.models.timm.weights import WeightSource, find_model, weights_file
-from shardrun.models.torch.folding import folded
+from shardrun.models.torch import cache, programs
 from shardrun.models.torch.network import TORCH_OPTIONS, TorchNetwork
 from shardrun.models.torch.runtime import prepare_torch, require_cudnn
-from shardrun.models.torch.tuning import use_gpu_fast_paths, use_winograd
+from shardrun.models.torch.tuning import use_gpu_fast_paths
 from shardrun.models.vision import assemble, labels, preprocess
 from shardrun.models.vision.fast_paths import Trial
 
@@ -37,46 +37,100 @@ def build(name: str, task: str | None, options: dict[str, Any], placement: Place
     prepare_torch(placement)
     source = find_model(name)
     own = preprocess.from_timm(source.config)
-    size = (preprocess.read(checked, own) or own).size
-    model, weights = _create(source, checked, size)
+    recipe = _read_recipe(source, checked, (preprocess.read(checked, own) or own).size or (224, 224), task)
+    model, classes = _load(recipe, checked, placement.device)
 
-    task = task or ("classify" if model.num_classes else "embed")
-    if task == "classify" and not model.num_classes:
+    task = task or ("classify" if classes else "embed")
+    if task == "classify" and not classes:
         raise UsageError(f"{title} has no classifier. Use --task embed.")
-    names = labels.from_timm(source.config) if model.num_classes == source.config.get("num_classes") else None
-    if task == "embed":
-        model.reset_classifier(0)
+    names = labels.from_timm(source.config) if classes == source.config.get("num_classes") else None
 
-    channels = (source.config.get("input_size") or (3,))[0]
-    network = _network(title, model, channels, size or (224, 224), checked, placement)
+    require_cudnn(model, placement.device)
+    network = TorchNetwork(title, model, placement.device, checked, [Port("x", (None, recipe.channels, None, None))])
+    network.channels_last = True  # every timm model works in it, and both oneDNN and cuDNN compute in it
+    network.fast_paths += ["exported graph"] * isinstance(model, programs.Program)
     tune = partial(_tune, network)
     handler = assemble.assemble(network, task, checked, placement, tune, replace(own, imagenet=names is None), names)
     handler.include = IMAGE_GLOBS
-    handler.weights = None if weights is None else hub.digest(weights)
+    handler.weights = hub.digest(recipe.weights) if recipe.weights and not recipe.is_fine_tuned else None
     return handler
 
 
-def _create(source: WeightSource, options: Options, size: tuple[int, int] | None) -> tuple[Any, Path | None]:
-    """Return the model, and the file of its weights if they are pretrained ones."""
-    config = source.config
-    arguments: dict[str, Any] = {}
-    if config.get("fixed_input_size") and size != tuple(config["input_size"][1:]):
-        arguments["img_size"] = size
+@dataclass(frozen=True)
+class _Recipe:
+    """All that decides which network is built."""
+
+    source: WeightSource
+    size: tuple[int, int]
+    task: str | None
+    weights: Path | None
+    """None for random ones."""
+    is_fine_tuned: bool = False
+    checkpoint_key: str | None = None
+
+    @property
+    def channels(self) -> int:
+        return int((self.source.config.get("input_size") or (3,))[0])
+
+
+def _read_recipe(source: WeightSource, options: Options, size: tuple[int, int], task: str | None) -> _Recipe:
     if checkpoint := options.file("checkpoint"):
         if options.flag("pretrained", False):
             raise options.invalid("pretrained", "false or left out, since the checkpoint has the weights")
-        return _fine_tuned(source, checkpoint, options.text("checkpoint_key", None), arguments), None
+        return _Recipe(source, size, task, checkpoint, True, options.text("checkpoint_key", None))
     options.refuse(["checkpoint_key"], "has no effect without -o checkpoint")
-    if not options.flag("pretrained", True):
+    return _Recipe(source, size, task, weights_file(source) if options.flag("pretrained", True) else None)
+
+
+def _load(recipe: _Recipe, options: Options, device: str) -> tuple[torch.nn.Module, int]:
+    """Return the model on its device, and its number of classes."""
+
+    def export() -> tuple[programs.Exported | None, int]:
+        model, noise = _create(recipe), torch.Generator().manual_seed(0)
+        images = (torch.randn(count, recipe.channels, *recipe.size, generator=noise) for count in (2, 1))
+        examples = [(each.contiguous(memory_format=torch.channels_last),) for each in images]
+        return programs.export(model, examples, [(1, None)]), model.num_classes
+
+    def original() -> Any:
+        return _create(recipe).to(device, memory_format=torch.channels_last)
+
+    if options.flag("fast_paths", True) and not (recipe.weights and recipe.weights.stat().st_size > programs.LARGEST):
+        exported, classes = cache.kept((recipe, recipe.weights and hub.digest(recipe.weights)), export, ["timm"])
+        if program := programs.load(exported, device, original, tuned=not options.flag("compile", False)):
+            return program, classes
+    return (model := original()), model.num_classes
+
+
+def _create(recipe: _Recipe) -> Any:
+    source, arguments = recipe.source, dict[str, Any]()
+    if source.config.get("fixed_input_size") and recipe.size != tuple(source.config["input_size"][1:]):
+        arguments["img_size"] = recipe.size
+    if recipe.weights is None:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # Every worker must draw the same weights.
-            return timm.create_model(source.name, **arguments), None
-    weights = weights_file(source)
+            model = _create_model(source, **arguments)
+    elif recipe.is_fine_tuned:
+        model = _fine_tuned(source, recipe.weights, recipe.checkpoint_key, arguments)
+    else:
+        model = _pretrained(source, recipe.weights, arguments)
+    if recipe.task == "embed" or not (recipe.task or model.num_classes):
+        model.reset_classifier(0)
+    return model.eval().requires_grad_(False).to(memory_format=torch.channels_last)
+
+
+def _create_model(source: WeightSource, **arguments: Any) -> Any:
+    import timm
+
+    return timm.create_model(source.name, **arguments)
+
+
+def _pretrained(source: WeightSource, weights: Path, arguments: dict[str, Any]) -> Any:
+    config = source.config
     # `custom_load` describes the file at the model's URL. Only "hf" says that the hub's copy is of that kind too.
     custom = config.get("custom_load") == "hf" if config.get("hf_hub_id") else config.get("custom_load", False)
     overlay = {"source": "", "file": str(weights), "custom_load": custom}
     try:
-        return timm.create_model(source.name, pretrained=True, pretrained_cfg_overlay=overlay, **arguments), weights
+        return _create_model(source, pretrained=True, pretrained_cfg_overlay=overlay, **arguments)
     except Exception as error:
         raise UsageError(
             f"timm could not load {weights}: {_first_cause(error)}\nIf that file is damaged, remove it and run again."
@@ -88,7 +142,7 @@ def _fine_tuned(source: WeightSource, checkpoint: Path, key: str | None, argumen
     classifier = source.config.get("classifier") or ()
     heads = tuple(f"{name}." for name in ([classifier] if isinstance(classifier, str) else classifier))
     head = f"{next(iter(heads), '')}weight"
-    create = cache(lambda classes: timm.create_model(source.name, num_classes=classes, **arguments))
+    create = functools.cache(lambda classes: _create_model(source, num_classes=classes, **arguments))
     # Any number of classes gives the names of the other layers. With the right one, the model is made only once.
     likely = (len(each[name]) for each in states.values() for name in each if f".{name}".endswith(f".{head}"))
     names = {name for name in create(next(likely, 0)).state_dict() if not name.startswith(heads)}
@@ -105,24 +159,10 @@ def _fine_tuned(source: WeightSource, checkpoint: Path, key: str | None, argumen
     return model
 
 
-def _network(
-    title: str, model: Any, channels: int, size: tuple[int, int], options: Options, placement: Placement
-) -> TorchNetwork:
-    # Every timm model works in channels_last, the memory format that both oneDNN and cuDNN compute in.
-    model = model.eval().requires_grad_(False).to(memory_format=torch.channels_last)
-    if options.flag("fast_paths", True):
-        model = folded(model, torch.randn(1, channels, *size, generator=torch.Generator().manual_seed(0)))
-    require_cudnn(model, placement.device)
-    model = model.to(placement.device, memory_format=torch.channels_last)
-    network = TorchNetwork(title, model, placement.device, options, [Port("x", (None, channels, None, None))])
-    network.channels_last = True
-    return network
-
-
 def _tune(network: TorchNetwork, trial: Trial | None) -> None:
     network.finalise()
-    if trial is not None:
-        (use_winograd if network.device == "cpu" else use_gpu_fast_paths)(network, trial)
+    if trial is not None and network.device != "cpu":
+        use_gpu_fast_paths(network, trial)
 
 
 def _first_cause(error: Exception) -> str:

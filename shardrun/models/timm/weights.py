@@ -4,13 +4,13 @@ timm asks the hub about its files on every load, which stalls or fails on a mach
 """
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import timm
-
 from shardrun.errors import UsageError, suggest
 from shardrun.models import hub
+from shardrun.models.torch import cache
 
 _SAFETENSORS_NAMES = {
     "pytorch_model.bin": "model.safetensors",
@@ -38,6 +38,12 @@ def find_model(name: str) -> WeightSource:
 
 
 def registered(name: str) -> dict[str, Any]:
+    return cache.kept(("timm config", name), partial(_look_up, name), ["timm"])
+
+
+def _look_up(name: str) -> dict[str, Any]:
+    import timm
+
     try:
         config = timm.get_pretrained_cfg(name, allow_unregistered=False) if timm.is_model(name) else None
     except RuntimeError:  # A known architecture, with an unknown tag.
@@ -78,10 +84,14 @@ def _from_url(url: str, cached: bool) -> Path:
 
 
 def _config_in(folder: Path) -> dict[str, Any]:
-    from timm.models._hub import load_model_config_from_path
+    def read() -> dict[str, Any]:
+        from timm.models._hub import load_model_config_from_path
+
+        return dict(load_model_config_from_path(folder)[0])
 
     try:
-        return dict(load_model_config_from_path(folder)[0])
+        digest = hub.digest(folder / "config.json")  # the file also holds the arguments that the model is made with
+        return cache.kept(("timm config", str(folder), digest), read, ["timm"]) | {"digest": digest}
     except (OSError, ValueError, KeyError) as error:
         raise UsageError(
             f"{folder} has no config.json of a timm model.\nFor a Transformers model, write hf:NAME."

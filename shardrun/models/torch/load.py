@@ -18,8 +18,8 @@ from shardrun.models import faults
 from shardrun.models.base import BuiltIn, Placement
 from shardrun.models.network import Port
 from shardrun.models.options import Options
-from shardrun.models.torch.folding import agree, fold_graph
-from shardrun.models.torch.network import TORCH_OPTIONS, TorchNetwork, named_tensors
+from shardrun.models.torch import rewrites
+from shardrun.models.torch.network import TORCH_OPTIONS, TorchNetwork, agree, named_tensors
 from shardrun.models.torch.precision import allow_other_dtypes, read_precision
 from shardrun.models.torch.runtime import prepare_torch, require_cudnn
 from shardrun.models.torch.tuning import use_gpu_fast_paths
@@ -75,7 +75,7 @@ def _try_channels_last(network: TorchNetwork, trial: Trial) -> None:
     try:
         with torch.no_grad():
             pixels = network.encode(network.upload_images(network.pad_batch(trial.examples(1))), trial.images.encoding)
-            faster = _faster(network.module, freeze=not network.is_mixed)  # frozen weights could not be cast
+            faster = _faster(network)
             tolerance = 1e-3 if network.device == "cpu" else 1e-2  # recent GPUs convolve in TF32
             if agree(faster(pixels.clone(memory_format=torch.channels_last)), network.module(pixels), tolerance):
                 network.module, network.channels_last = faster, True
@@ -83,13 +83,16 @@ def _try_channels_last(network: TorchNetwork, trial: Trial) -> None:
         log.debug("%s runs as it was saved: %s", network.name, error)
 
 
-def _faster(module: torch.nn.Module, freeze: bool) -> torch.nn.Module:
+def _faster(network: TorchNetwork) -> torch.nn.Module:
     with warnings.catch_warnings(action="ignore"):
-        faster = copy.deepcopy(module)
+        faster = copy.deepcopy(network.module)
         if isinstance(faster, torch.fx.GraphModule):
-            fold_graph(faster)
+            rewrites.fold_batch_norms(faster)
+            if network.device == "cpu" and not network.is_compiled:
+                rewrites.use_tuned_layers(faster)
         faster.to(memory_format=torch.channels_last)
-        return torch.jit.freeze(faster) if freeze and isinstance(faster, torch.jit.ScriptModule) else faster
+        freezes = isinstance(faster, torch.jit.ScriptModule) and not network.is_mixed  # frozen weights cannot be cast
+        return torch.jit.freeze(faster) if freezes else faster
 
 
 def _scripted(path: str, device: str, options: Options) -> TorchNetwork:

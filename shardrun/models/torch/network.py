@@ -9,15 +9,16 @@ from shardrun.errors import UsageError
 from shardrun.models.network import Array, Encoding, Network, Port, Reduce, Sample, Tensors
 from shardrun.models.options import Options
 from shardrun.models.torch.graphs import Graph
-from shardrun.models.torch.precision import cast_weights, dtype_name, read_precision
+from shardrun.models.torch.precision import cast_weights, dtype_name, half_precision, is_auto, read_precision
 from shardrun.models.torch.resize import resize_images
+from shardrun.models.torch.runtime import set_threads
 from shardrun.models.torch.transfer import Transfers, torch_dtype
+from shardrun.models.vision.fast_paths import close
 
 TORCH_OPTIONS = ("precision", "compile")
 
 
 class TorchNetwork(Network):
-    cpu_batch = 4
     xp = torch
 
     def __init__(
@@ -33,7 +34,7 @@ class TorchNetwork(Network):
         self._precision = read_precision(options, device)
         weights = (parameter.dtype for parameter in module.parameters() if parameter.is_floating_point())
         self._dtype = next(weights, torch.float32)
-        if "precision" in options and self._dtype not in (torch.float32, self._precision):
+        if not is_auto(options) and self._dtype not in (torch.float32, self._precision):
             raise options.invalid("precision", f"left out, since {name} was saved in {dtype_name(self._dtype)}")
         self.is_mixed = self._precision not in (torch.float32, self._dtype)
         self.is_compiled = options.flag("compile", False)
@@ -47,13 +48,9 @@ class TorchNetwork(Network):
         self.graphs: dict[tuple[Reduce, tuple[int, int], int], Graph] = {}
         """CUDA graphs, by reduce function, image size and batch size."""
         self.overlaps = device != "cpu"
-        self.offers_fp16 = not self.is_mixed and self._dtype == torch.float32
+        self.half_precision = half_precision(options, device) if self._dtype == torch.float32 else None
         self._compiled: Any = None
         self._constants: dict[Encoding, tuple[torch.Tensor, torch.Tensor]] = {}
-
-    @property
-    def is_plain_float32(self) -> bool:
-        return self.offers_fp16 and not self.is_compiled
 
     def finalise(self) -> None:
         """Cast the weights, and compile if that is asked for. Call it once the module has its final form."""
@@ -79,6 +76,9 @@ class TorchNetwork(Network):
 
     def free_memory(self) -> None:
         self.graphs.clear()  # emptying torch's cache does not free what a graph holds
+
+    def set_threads(self, count: int) -> None:
+        set_threads(count)
 
     def top_k(self, scores: Any, count: int) -> tuple[Any, Any]:
         best = scores.topk(count)
@@ -127,6 +127,15 @@ class TorchNetwork(Network):
 
     def _float(self, port: Port) -> torch.dtype:
         return self._dtype if port.dtype is None else torch_dtype(port.dtype)
+
+
+def agree(actual: Any, expected: Any, tolerance: float) -> bool:
+    """Whether two results of a module differ by no more than this fraction of each tensor's largest value."""
+    ours, theirs = (
+        {name: tensor.detach().cpu().double().numpy() for name, tensor in named_tensors(result)}
+        for result in (actual, expected)
+    )
+    return close(ours, theirs, tolerance)
 
 
 def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:

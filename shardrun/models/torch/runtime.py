@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 import warnings
 
 import torch
@@ -17,7 +18,17 @@ def prepare_torch(placement: Placement) -> None:
     """Check the device, cap its memory and take this worker's share of the cores."""
     require_device(placement)
     cap_memory(placement)
-    torch.set_num_threads(placement.threads)
+    set_threads(placement.threads)
+
+
+def set_threads(count: int) -> None:
+    """For the calling thread, which predicts. A loader is one of many, and gets one."""
+    torch.set_num_threads(count)
+    # torch fixes a thread's intra-op thread count when first asked there, and gives new threads the count last set.
+    torch.get_num_threads()
+    other = threading.Thread(target=torch.set_num_threads, args=(1,))
+    other.start()
+    other.join()
 
 
 def require_device(placement: Placement) -> None:

@@ -1,6 +1,5 @@
-"""The fast paths of a torch network, each checked and timed against the plain path as the model loads."""
+"""The fast paths of a torch network on a GPU, each checked and timed against the plain path as the model loads."""
 
-import contextlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -9,7 +8,6 @@ import torch
 
 from shardrun.models.base import FIRST_BATCH_ON_A_GPU
 from shardrun.models.network import Reduce
-from shardrun.models.torch import winograd
 from shardrun.models.torch.graphs import Graph
 from shardrun.models.torch.network import TorchNetwork
 from shardrun.models.torch.resize import FILTERS
@@ -17,8 +15,6 @@ from shardrun.models.vision.fast_paths import Answer, RejectedError, Trial, clos
 
 _GRAPH_SIZES = (8, 32, 64, 128)
 _PHOTO_SHAPES = ((375, 500), (500, 333), (480, 480), (160, 213))
-_WINOGRAD_TRIAL_BATCH = 4
-"""The fewest images for which it is used in a last layer of 7 x 7."""
 
 
 @torch.inference_mode()
@@ -74,33 +70,3 @@ def _resize(network: TorchNetwork, trial: Trial) -> float:
             return network.transfers.download({"pixels": network.upload_images(list(batch))})()
 
         return speedup(partial(load, True), partial(load, False), agree)
-
-
-@torch.inference_mode()
-def use_winograd(network: TorchNetwork, trial: Trial) -> None:
-    """It is tried on one layer of each shape, with that layer's own input, which takes a quarter of the time."""
-    if not (network.is_plain_float32 and (layers := winograd.suited(network.module))):
-        return
-    shapes: dict[str, tuple[torch.nn.Module, torch.Tensor]] = {}
-
-    def record_input(layer: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        if (shape := f"{inputs[0].shape} {layer.weight.shape}") not in shapes:
-            images = torch.cat([inputs[0].roll(by, -1) for by in range(_WINOGRAD_TRIAL_BATCH)])
-            shapes[shape] = layer, images.contiguous(memory_format=torch.channels_last)
-
-    with contextlib.ExitStack() as hooks:
-        for layer in layers:
-            hooks.callback(layer.register_forward_pre_hook(record_input).remove)
-        network.launch(trial.examples(1), dict)()
-
-    def run(with_winograd: bool) -> Answer:
-        winograd.switch(layers, with_winograd)
-        return {shape: layer(images).numpy() for shape, (layer, images) in shapes.items()}
-
-    attempt = partial(speedup, partial(run, True), partial(run, False), close)
-    used = try_fast_path(network, "Winograd's convolution", attempt)
-    winograd.switch(layers, used)
-    if used:
-        network.cpu_batch = 8  # the last layers have few tiles in each image, and large weights to share among them
-    else:
-        winograd.free_weights(layers)

@@ -37,60 +37,37 @@ _TILES_AT_ONCE = 256
 """For each thread. The sums and products of this many stay in the cache."""
 
 
-def suited(model: nn.Module) -> list[nn.Conv2d]:
-    """The convolutions that may gain by it, in a model that evaluates on a CPU in float32."""
-    if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):  # `embedding_bag` has its fast kernel there
-        return []
-    return [module for module in model.modules() if type(module) is nn.Conv2d and _suits(module)]
+def suits(weight: torch.Tensor, images: torch.Tensor) -> bool:
+    """Whether it may gain, for a convolution with a stride, a padding and a dilation of one, in one group."""
+    if images.ndim != 4 or weight.shape[2:] != (3, 3) or not weight.dtype == images.dtype == torch.float32:
+        return False
+    count, _, height, width = images.shape
+    has_tiles = height in _SIDES and width in _SIDES and count * _tiles(height) * _tiles(width) >= _MIN_TILES
+    return has_tiles and min(weight.shape[:2]) >= _MIN_CHANNELS
 
 
-def switch(convolutions: list[nn.Conv2d], on: bool) -> None:
-    for convolution in convolutions:
-        convolution.__class__ = WinogradConv2d if on else nn.Conv2d  # it keeps every attribute that its parent may read
+def factors(weight: torch.Tensor) -> torch.Tensor:
+    """The transformed weights: 36 x input channels x output channels."""
+    along = torch.tensor(_KERNEL_TO_FACTORS) / 24
+    return (torch.kron(along, along) @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(36, weight.shape[1], -1)
 
 
-def free_weights(convolutions: list[nn.Conv2d]) -> None:
-    """Free the transformed weights of convolutions that are switched off for good."""
-    for convolution in convolutions:
-        vars(convolution).pop("_factors", None)
+def convolve(images: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Give what a direct convolution gives, to within about 1e-5 of the largest value. `weights` are `factors`."""
+    count, _, height, width = images.shape
+    step = max(1, _TILES_AT_ONCE * torch.get_num_threads() // (_tiles(height) * _tiles(width)))
+    parts = [_convolve(part, weights, bias) for part in images.permute(0, 2, 3, 1).tensor_split(-(-count // step))]
+    return (torch.cat(parts) if len(parts) > 1 else parts[0]).permute(0, 3, 1, 2)
 
 
-def _suits(convolution: nn.Conv2d) -> bool:
-    shape = (convolution.kernel_size, convolution.stride, convolution.padding, convolution.dilation)
-    return (
-        shape == ((3, 3), (1, 1), (1, 1), (1, 1))
-        and (convolution.groups, convolution.padding_mode) == (1, "zeros")
-        and min(convolution.in_channels, convolution.out_channels) >= _MIN_CHANNELS
-    )
-
-
-class WinogradConv2d(nn.Conv2d):
-    """Gives what its base class gives, to within about 1e-5 of the largest value."""
-
-    @functools.cached_property
-    def _factors(self) -> torch.Tensor:
-        """36 x input channels x output channels."""
-        along = torch.tensor(_KERNEL_TO_FACTORS) / 24
-        weight = self.weight.detach()
-        return (torch.kron(along, along) @ weight.permute(2, 3, 1, 0).reshape(9, -1)).view(36, weight.shape[1], -1)
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        count, (height, width) = len(images), images.shape[-2:]
-        tiles = _tiles(height) * _tiles(width)
-        if images.ndim != 4 or height not in _SIDES or width not in _SIDES or count * tiles < _MIN_TILES:
-            return super().forward(images)
-        step = max(1, _TILES_AT_ONCE * torch.get_num_threads() // tiles)
-        parts = [self._convolve(part) for part in images.permute(0, 2, 3, 1).tensor_split(-(-count // step))]
-        return (torch.cat(parts) if len(parts) > 1 else parts[0]).permute(0, 3, 1, 2)
-
-    def _convolve(self, images: torch.Tensor) -> torch.Tensor:
-        count, height, width, channels = images.shape
-        to_sums, to_pixels = _plan(count, height, width)
-        sums = to_sums.of(images.reshape(-1, channels).contiguous())
-        products = torch.bmm(sums.view(-1, 36, channels).transpose(0, 1), self._factors)
-        if self.bias is not None:
-            products[_IN_EVERY_PIXEL] += self.bias
-        return to_pixels.of(products.flatten(0, 1)).view(count, height, width, -1)
+def _convolve(images: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    count, height, width, channels = images.shape
+    to_sums, to_pixels = _plan(count, height, width)
+    sums = to_sums.of(images.reshape(-1, channels).contiguous())
+    products = torch.bmm(sums.view(-1, 36, channels).transpose(0, 1), weights)
+    if bias is not None:
+        products[_IN_EVERY_PIXEL] += bias
+    return to_pixels.of(products.flatten(0, 1)).view(count, height, width, -1)
 
 
 class _Sums(NamedTuple):

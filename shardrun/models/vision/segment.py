@@ -10,6 +10,7 @@ import numpy as np
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.item import Item
+from shardrun.models.agreement import MASKS
 from shardrun.models.base import require_file
 from shardrun.models.network import Array, Columns, Network, Sample, Tensors, describe
 from shardrun.models.options import Options
@@ -19,7 +20,7 @@ from shardrun.models.vision.tasks import NetworkTask
 
 
 class Segment(NetworkTask):
-    task, suffix = "segment", ".png"
+    task, suffix, measure = "segment", ".png", MASKS
     options = ("pad_to", "tile", "overlap", "threshold")
 
     def __init__(self, network: Network, preprocess: Preprocess | None, options: Options) -> None:

@@ -9,6 +9,7 @@ from shardrun.errors import HalfPrecisionError, ItemError, UsageError, suggest
 from shardrun.inputs.decode import ARRAY_GLOBS
 from shardrun.inputs.decode.images import IMAGE_GLOBS
 from shardrun.item import Item
+from shardrun.models.agreement import LABELS, VECTORS, Predictions
 from shardrun.models.base import BuiltIn, require_file
 from shardrun.models.network import Array, Columns, Network, Reduce, Sample, Tensors, describe, top_k
 from shardrun.models.options import Options
@@ -28,7 +29,8 @@ class NetworkTask(BuiltIn):
         self.network, self.device, self.runtime = network, network.device, network.runtime
         self.images = None if preprocess is None else samples.ImageReader(network, preprocess, options)
         self.include = (*(IMAGE_GLOBS if samples.takes_images(network) else ()), *ARRAY_GLOBS)
-        self.overlaps, self.offers_fp16, self.fast_paths = network.overlaps, network.offers_fp16, network.fast_paths
+        self.overlaps, self.fast_paths = network.overlaps, network.fast_paths
+        self.half_precision = network.half_precision
         self._output = options.text("output", None)
         if network.outputs:  # so that a wrong name is refused even where no trial image is run
             self._pick({port.name: None for port in network.outputs})
@@ -58,6 +60,9 @@ class NetworkTask(BuiltIn):
 
     def free_memory(self) -> None:
         self.network.free_memory()
+
+    def set_threads(self, count: int) -> None:
+        self.network.set_threads(count)
 
     def _results(self, columns: Columns) -> list[Any]:
         raise NotImplementedError
@@ -96,7 +101,7 @@ def _squeezed(columns: Columns) -> list[Array]:
 
 
 class Classify(NetworkTask):
-    task, suffix = "classify", ".json"
+    task, suffix, measure = "classify", ".json", LABELS
     options = ("top_k", "labels", "activation")
 
     def __init__(self, network: Network, preprocess: Preprocess | None, options: Options) -> None:
@@ -117,14 +122,14 @@ class Classify(NetworkTask):
         return self._summary(scores, self.network.xp, self.network.top_k)
 
     def _summary(self, scores: Any, xp: Any, best: Callable[[Any, int], tuple[Any, Any]]) -> Tensors:
-        """Each row's top k, and the softmax denominator, minimum and sum that `_scores` needs."""
+        """Each row's top k, at least two, and the softmax denominator, minimum and sum that `_scores` needs."""
         scores = xp.asarray(scores, dtype=xp.float32)
-        values, classes = best(scores, min(self._top_k, len(self._names(scores.shape[1]))))
+        values, classes = best(scores, min(max(2, self._top_k), len(self._names(scores.shape[1]))))
         with np.errstate(invalid="ignore"):
             exponents = xp.exp(scores - xp.amax(values, 1)[:, None]).sum(1)
             return dict(zip(_SUMMARY, (values, classes, exponents, xp.amin(scores, 1), scores.sum(1)), strict=True))
 
-    def _results(self, columns: Columns) -> list[dict[str, Any]]:
+    def _results(self, columns: Columns) -> list[Predictions]:
         if len(columns) == 1:
             outputs = np.stack(_squeezed(columns))
             if outputs.ndim != 2 or outputs.dtype.kind != "f":
@@ -135,11 +140,9 @@ class Classify(NetworkTask):
         if (rows := others[0].shape[1]) != 1:
             raise self._wrong_output(f"values shaped {describe((rows, len(self.labels)))}")
         order = np.arange(len(values))[:, None], np.lexsort((classes, -values))
-        scores, names = self._scores(values[order], *others).astype(float).round(8), self.labels
-        return [
-            {"predictions": [{"index": i, "label": names[i], "score": s} for i, s in zip(*row, strict=True)]}
-            for row in zip(classes[order].tolist(), scores.tolist(), strict=True)
-        ]
+        scores = self._scores(values[order], *others).astype(float).round(8)[:, : self._top_k]
+        found = zip(classes[order].tolist(), scores.tolist(), values[order][:, :2].tolist(), strict=True)
+        return [Predictions(best, row, self.labels, outputs) for best, row, outputs in found]
 
     def _names(self, count: int) -> list[str]:
         if self.labels is None:
@@ -173,7 +176,7 @@ class Classify(NetworkTask):
 
 
 class Embed(NetworkTask):
-    task, suffix = "embed", ".npy"
+    task, suffix, measure = "embed", ".npy", VECTORS
 
     def _results(self, columns: Columns) -> list[Array]:
         vectors = [array.astype(np.float32) for array in _squeezed(columns)]

@@ -18,6 +18,7 @@ from shardrun.runner.supervisor import Supervisor
 from shardrun.runner.ticket_queue import TicketQueue
 from shardrun.summary import Summary
 from shardrun.util.logs import log
+from shardrun.worker.messages import Arithmetic
 
 _ADVISE_AFTER = 60.0
 _SHORT_RUN = 10.0
@@ -134,9 +135,15 @@ class Reporter:
             "seconds": {name: round(seconds, 6) for name, seconds in self._supervisor.seconds.items()},
             "counts": dict(self._supervisor.counts),
             "advice": self._advice(job_state),
+            "precision": [each._asdict() for each in self._arithmetic()],
             "gpus": self._meter.gpus,
             "history": self._meter.history,
         }
+
+    def _arithmetic(self) -> list[Arithmetic]:
+        """Of the first worker that has chosen each precision."""
+        chosen = {each.precision: each for slot in reversed(self._supervisor.slots) if (each := slot.arithmetic)}
+        return sorted(chosen.values())
 
     def _advice(self, job_state: JobState) -> str | None:
         slots, model, settings = self._supervisor.slots, self._supervisor.model, self._settings
@@ -152,7 +159,6 @@ class Reporter:
             can_pack(self._settings) and not self._tickets.pieces,
             self._meter.utilisation,
             self._meter.throttled,
-            bool(model and model.offers_fp16),
             ""
             if not (model and model.demand)
             else "endpoint"

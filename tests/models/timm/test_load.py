@@ -15,7 +15,6 @@ from shardrun.models.base import Placement
 from shardrun.models.onnx import load as onnx_model
 from shardrun.models.timm import load as timm_model
 from shardrun.models.timm.weights import find_model, weights_file
-from shardrun.models.torch.folding import folded
 from tests.models.vision_files import PHOTOS, assert_classified_as, picture, results
 
 RESNET18 = "resnet18.a1_in1k"
@@ -119,7 +118,7 @@ def test_fine_tuned_checkpoint_gives_what_timm_gives(tmp_path, photo, name, no_n
     (result,) = results(handler, photo)
     assert_classified_as(result, through_timm(model, photo).softmax(0).numpy(), 1e-3)
     assert all(each["label"] == ["cat", "dog", "fox"][each["index"]] for each in result["predictions"])
-    assert not any(isinstance(module, nn.BatchNorm2d) for module in handler.network.module.modules())
+    assert handler.fast_paths == ["exported graph"]
 
     (vector,) = results(build(name, "embed", checkpoint=checkpoint), photo)
     model.reset_classifier(0)
@@ -169,21 +168,3 @@ def test_wrong_name_or_task_is_explained(name, task, message, no_network):
     no_network()
     with pytest.raises(UsageError, match=message):
         build(name, task)
-
-
-class Shortcut(nn.Module):
-    """Uses its convolution's output twice, so the batch norm cannot be folded."""
-
-    def __init__(self):
-        super().__init__()
-        self.convolution, self.norm = nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)
-        self.norm.running_var.fill_(4)
-
-    def forward(self, x):
-        x = self.convolution(x)
-        return x + self.norm(x)
-
-
-def test_fold_that_changes_the_answer_is_dropped():
-    model = Shortcut().eval()
-    assert folded(model, torch.randn(1, 3, 4, 4)) is model
