@@ -170,7 +170,7 @@ class Settings:
     workers_per_gpu: int | None = _option(
         "Devices", None, parsers.count_or_auto, "N",
         "Processes per GPU. Without GPUs the CPU counts as one device. "
-        "Default: for a built-in model on a GPU, as many as the cores and memory warrant; otherwise 1.",
+        "Default: for a built-in model, as many as the cores and memory warrant; otherwise 1.",
     )  # fmt: skip
     gpus_per_worker: int | None = _option(
         "Devices", None, parsers.count, "N",

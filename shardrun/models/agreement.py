@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-
-from shardrun.models.network import Array
+from numpy.typing import NDArray
 
 TRIAL_ITEMS = 64
 _WINDOW = 256
@@ -60,14 +59,14 @@ def _of_objects(exact: Objects, half: Objects) -> Difference:
     return Difference(statistics.fmean(errors or [0.0]))
 
 
-def _of_vectors(exact: Array, half: Array) -> Difference:
+def _of_vectors(exact: NDArray[Any], half: NDArray[Any]) -> Difference:
     """At least one minus the cosine, and it sees a change of length too."""
     one, other = (each.astype(np.float64).ravel() for each in (exact, half))
     lengths = float(np.linalg.norm(one) * np.linalg.norm(other))
     return Difference(float(((one - other) ** 2).sum()) / max(2 * lengths, 1e-300))
 
 
-def _of_masks(exact: Array, half: Array) -> Difference:
+def _of_masks(exact: NDArray[Any], half: NDArray[Any]) -> Difference:
     return Difference(float((exact != half).mean()))
 
 

@@ -63,7 +63,11 @@ class Hardware:
         groups = [Device.group(answer.devices[at : at + size]) for at in range(0, len(answer.devices), size)]
         groups, each = (groups[:1], 1) if settings.debug else (groups, settings.workers_per_gpu or 1)
         places = [replace(one, by_number=self._by_number) for one in plan_places(groups, each, self.cpus, self._memory)]
-        shareable = [device for device in answer.devices if self._scales and not device.exclusive]
+        # On a CPU each further worker slows the others' calls, and --timeout would blame the items for that.
+        may_slow = not settings.timeout
+        shareable = [
+            each for each in answer.devices if self._scales and not each.exclusive and (each.is_gpu or may_slow)
+        ]
         self._used_before = {each: sample(each).get("memory_used") if each.is_gpu else None for each in shareable}
         self._host_memory = allotted_memory() if shareable else 0
         return [

@@ -1,7 +1,7 @@
 import pytest
 
 from shardrun.config.settings import Settings
-from shardrun.devices import Choice, Device, Grant
+from shardrun.devices import CPU, Choice, Device, Grant
 from shardrun.models.spec import ModelSpec
 from shardrun.runner import hardware
 from shardrun.runner.worker_count import Footprint, count_cpu_workers, count_workers
@@ -76,3 +76,11 @@ def test_otherwise_a_gpu_keeps_one_worker_with_all_its_cores(machine, how):
 def test_a_cpu_gets_a_worker_for_each_core_if_there_is_work_and_memory(cores, host, unclaimed, count, reason):
     found, why = count_cpu_workers(cores, host, unclaimed)
     assert (found, reason in why) == (count, True)
+
+
+@pytest.mark.parametrize(("how", "count"), [({}, 32), ({"timeout": 60.0}, 0), ({"workers_per_gpu": 1}, 0)])
+def test_a_cpus_first_worker_has_all_its_cores_and_keeps_them_under_a_timeout(machine, monkeypatch, how, count):
+    devices, _ = machine(**how)
+    monkeypatch.setattr(hardware, "choose_devices", lambda *_, **__: Choice([CPU]))
+    (first,) = devices.acquire()
+    assert (first.placement.threads, len(devices.scale(first, GIB, 1000))) == (32, count)

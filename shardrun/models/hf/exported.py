@@ -137,12 +137,12 @@ def _describe(tokenizer: Any, keys: list[str]) -> dict[str, Any] | None:
     methods = ("__call__", "_encode_plus", "_convert_encoding")
     if any(getattr(type(tokenizer), name, None) is not getattr(Plain, name, object()) for name in methods):
         return None
-    facts: dict[str, Any] = {
-        name: getattr(tokenizer, name) for name in ("all_special_ids", "pad_token_id", "eos_token_id")
-    } | {
-        "definition": tokenizer.backend_tokenizer.to_str(),
-        "splits_special_tokens": bool(tokenizer.split_special_tokens),
-        "model_max_length": min(int(tokenizer.model_max_length), NO_LIMIT),
-    }
+    try:
+        definition = tokenizer.backend_tokenizer.to_str()
+    except Exception:  # a step of it is written in Python, as RoFormer's is
+        return None
+    facts = {name: getattr(tokenizer, name) for name in ("all_special_ids", "pad_token_id", "eos_token_id")}
+    facts["definition"], facts["splits_special_tokens"] = definition, bool(tokenizer.split_special_tokens)
+    facts["model_max_length"] = min(int(tokenizer.model_max_length), NO_LIMIT)
     is_alike = set(keys) <= _FIELDS.keys() and _Tokenizer(keys, **facts)(_TRIAL_TEXTS) == dict(tokenizer(_TRIAL_TEXTS))
     return facts if is_alike else None

@@ -69,8 +69,8 @@ def _fastest(methods: dict[str, Method], inputs: tuple[Any, ...], key: Hashable)
             result = methods[name](*inputs)
             if (result.shape, result.dtype) == (expected.shape, expected.dtype):
                 seconds |= {name: math.inf} if (result - expected).abs().max() <= margin else {}
-    for name in list(seconds) * _ROUNDS:
-        seconds[name] = min(seconds[name], _seconds(functools.partial(methods[name], *inputs)))
+    for name in seconds:  # not in turns, since a method's first call after another's lays out the weights again
+        seconds[name] = min(_seconds(functools.partial(methods[name], *inputs)) for _ in range(_ROUNDS))
     log.debug("%s takes %s.", key, ", ".join(f"{1000 * each:.2f} ms ({name})" for name, each in seconds.items()))
     return min(seconds, key=seconds.__getitem__)
 

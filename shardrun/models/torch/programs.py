@@ -46,6 +46,7 @@ def export(model: nn.Module, examples: Sequence[tuple[Tensor, ...]], bounds: Bou
             shapes = ((free,) * len(examples[0]),)
             module: Any = torch.export.export(_Flat(model), examples[0], dynamic_shapes=shapes, strict=False).module()
             rewrites.fold_batch_norms(module)
+            rewrites.allow_any_layout(module)
             exported = _encode(module) | {"bounds": list(bounds), "example": examples[-1]}
             exported["answer"] = model(*examples[-1]).clone()
             graph = _decode(exported, "cpu")
@@ -72,7 +73,7 @@ def load(exported: Exported | None, device: str, original: Callable[[], nn.Modul
             return Program(graph, exported, original)
         cause = "its answers differ"
     except Exception as error:
-        if faults.is_device_fault(fault := faults.true_cause(error)):
+        if faults.is_sticky_cuda_error(fault := faults.true_cause(error)):
             raise fault from None
         cause = faults.first_line(error)
     log.debug("Not using the exported graph: %s", cause)
@@ -129,8 +130,6 @@ def _encode(module: GraphModule) -> Exported:
     for node in reversed(module.graph.nodes):
         if node.target == aten.dropout.default and not node.args[2]:
             node.replace_all_uses_with(node.args[0])
-        elif node.target == aten.view.default:  # whether a view is possible depends on the device's own layouts
-            node.target = aten.reshape.default
         is_a_check = node.op == "call_module" or node.target == aten._assert_tensor_metadata.default
         if not node.users and (is_a_check or not node.is_impure()):  # `Program` checks the shapes itself
             module.graph.erase_node(node)

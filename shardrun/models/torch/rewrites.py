@@ -34,8 +34,17 @@ def fold_batch_norms(module: GraphModule) -> None:
     module.recompile()
 
 
+def allow_any_layout(module: GraphModule) -> None:
+    """Exporting drops a `.contiguous()` that its example did not need, but another device or method may need it."""
+    for node in module.graph.nodes:
+        if node.target == aten.view.default:
+            node.target = aten.reshape.default
+    module.recompile()
+
+
 def use_tuned_layers(module: GraphModule) -> None:
     """For a CPU: make a `Layer` of each attention, convolution or linear operator, with the steps that follow it."""
+    allow_any_layout(module)
     for node in list(module.graph.nodes):
         if node.target not in (aten.conv2d.default, aten.linear.default, aten.scaled_dot_product_attention.default):
             continue

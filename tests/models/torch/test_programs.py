@@ -5,16 +5,22 @@ import logging
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from tokenizers.pre_tokenizers import PreTokenizer
 from torch import nn
 
+from shardrun.models.base import Placement
+from shardrun.models.hf import exported as exported_hf
 from shardrun.models.torch import cache, layers, programs
+from shardrun.models.torch import load as torch_file
 from shardrun.util.logs import log
 from tests.models.hf import support as hf
 from tests.models.timm import test_load as timm_tests
+from tests.models.torch.test_load import STATED, export
 from tests.models.vision_files import picture, results
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -147,6 +153,40 @@ def test_what_was_chosen_in_float32_is_not_used_in_bfloat16(tmp_path, never_plai
     handlers = (timm_tests.build(name, "embed", pretrained=False, size=64, precision=each) for each in ("fp32", "bf16"))
     exact, half = (np.array(results(each, *photos)) for each in handlers)
     assert 0 < abs(half - exact).max() < 0.05 * abs(exact).max()
+
+
+class Attends(nn.Module):
+    def forward(self, x):
+        heads = x.reshape(x.shape[0], 24, 4, 8).contiguous().transpose(1, 2)
+        mixed = nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        return mixed.transpose(1, 2).contiguous().view(x.shape[0], 24, 32).mean(1)
+
+
+def test_a_pt2_takes_the_layout_of_any_method(tmp_path, never_plain):
+    export(path := tmp_path / "m.pt2", Attends(), axis=torch.export.Dim("n"))
+    fast, plain = (
+        torch_file.build(str(path), "embed", STATED | {"fast_paths": on}, Placement()) for on in (True, False)
+    )
+    photo = picture(tmp_path / "a.png")
+    np.testing.assert_allclose(results(fast, photo), results(plain, photo), atol=1e-4)
+    assert "Attention" in str(fast.network.module) and "products" in layers._chosen.values()
+
+
+def test_an_example_that_does_not_fit_is_left_to_the_worker(monkeypatch):
+    exported = programs.export(nn.Linear(3, 3), [(torch.ones(2, 3),)], [(1, None)])
+    monkeypatch.setattr(layers.Layer, "forward", Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory.")))
+    assert exported and programs.load(exported, "cpu", nn.Identity, tuned=True) is None
+
+
+def test_a_tokenizer_with_a_step_in_python_stays_the_librarys(tmp_path):
+    class Step:
+        def pre_tokenize(self, text):
+            pass
+
+    tokenizer = hf.build(hf.save_small_bert(tmp_path / "m"), fast_paths=False).reader.tokenizer
+    assert exported_hf._describe(tokenizer, list(tokenizer("a")))
+    tokenizer.backend_tokenizer.pre_tokenizer = PreTokenizer.custom(Step())
+    assert exported_hf._describe(tokenizer, list(tokenizer("a"))) is None
 
 
 def test_other_weights_in_the_same_file_are_not_taken_for_the_cached_ones(tmp_path):
