@@ -163,16 +163,15 @@ def _vectors(out: Path) -> dict[str, Any]:
 
 
 def text_embeddings(bench: Bench) -> Contest:
-    name, rivals = "sentence-transformers/all-MiniLM-L6-v2", {"sentence-transformers": 1}
-    if bench.cores > 1 and not bench.gpus:
-        rivals["the same, a process a core"] = bench.cores
-    contest = Contest("MiniLM, rows of mixed length", bench.count(12_000), 1.0, ("OpenVINO", *rivals))
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    contest = Contest("MiniLM, rows of mixed length", bench.count(12_000), 1.0, ("OpenVINO", "sentence-transformers"))
     download(parse_model(f"hf:{name}", None, {}))
     (table := bench.fresh(".csv")).write_text("\n".join(["text", *inputs.texts(contest.items, inputs.english_words())]))
 
-    def peer(processes: int) -> Entrant:
-        start = [sys.executable, "-m", "benchmarks.peers.sentence_encoder", hf_files.locate(name), table]
-        return lambda out: bench.time([*start, out, processes, bench.cores // processes])
+    def library(out: Path) -> float:
+        processes = 1 if bench.gpus else bench.cores  # on a CPU, that is quicker than threads
+        start = [sys.executable, "-m", "benchmarks.peers.sentence_encoder", folder, table]
+        return bench.time([*start, out, processes, bench.cores // processes])
 
     options, folder = ("--model", f"hf:{name}", "--split", 250, "--header", 1), hf_files.locate(name)
     _shardrun(bench, table, *options, "--limit", 8)(bench.fresh())  # converts the model, as is done for OpenVINO
@@ -180,7 +179,7 @@ def text_embeddings(bench: Bench) -> Contest:
         "shardrun": _shardrun(bench, table, *options),
         "OpenVINO": _openvino(bench, "texts", folder, folder, table),
     }
-    return contest.hold(bench, entrants | {title: peer(count) for title, count in rivals.items()}, _vectors)
+    return contest.hold(bench, entrants | {"sentence-transformers": library}, _vectors)
 
 
 def runner_bound(bench: Bench) -> Contest:

@@ -60,7 +60,7 @@ class RuntimeTraits:
         """A batch ran out of memory: free what is cached only for speed."""
 
     def set_threads(self, count: int) -> None:
-        """The worker's share of the cores has changed. It is called in the predicting thread, between batches."""
+        """The worker's share of the cores has changed. It is called in the predicting thread."""
 
 
 class BuiltIn(Handler, RuntimeTraits):
@@ -72,6 +72,10 @@ class BuiltIn(Handler, RuntimeTraits):
     """A digest of weights that came from a hub, the same on every machine. Local files are hashed by the runner."""
     first_batch = 1
     """Where the search for a batch size starts."""
+    sure_batch = 1
+    """Up to this size a larger batch is known to be quicker, though its items may vary too much for timing to tell."""
+    between_steps: Callable[[], None] | None = None
+    """For the worker to set. A handler may call it within a long batch, and `set_threads` may then be called."""
     measure: "Measure | None" = None
     """How results in half precision are compared with its own. Without one, `auto` stays in float32."""
     cutter: "PartCutter | None" = None

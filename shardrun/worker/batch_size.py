@@ -36,9 +36,11 @@ class Search:
     each time, and then tries again: a neighbour on the GPU may have left.
     """
 
-    def __init__(self, most: int, measure: bool, longest: float, clock: Callable[[], float], first: int = 1) -> None:
+    def __init__(
+        self, most: int, measure: bool, longest: float, clock: Callable[[], float], first: int = 1, sure: int = 1
+    ) -> None:
         self.size = self._best = min(first, most) if measure else most
-        self._most = most
+        self._most, self._sure = most, sure
         self._measure = measure
         self._longest = longest
         self._clock = clock
@@ -62,7 +64,7 @@ class Search:
             return
         seconds, self._times = max(min(self._times), 1e-9), []
         needed = self._rate * (1 + _GAIN_PER_DOUBLING * math.log2(self.size / self._best))
-        if self.size > self._best and self._measure and self.size / seconds < needed:
+        if self.size > max(self._best, self._sure) and self._measure and self.size / seconds < needed:
             self._settle()
             return
         self._best, self._rate = self.size, self.size / seconds
@@ -128,12 +130,17 @@ class Sizes:
     """A search for each shape. With a fixed batch size it starts there, and only a batch that is too large moves it."""
 
     def __init__(
-        self, fixed: int | None, timeout: float | None, clock: Callable[[], float] = time.monotonic, first: int = 1
+        self,
+        fixed: int | None,
+        timeout: float | None,
+        clock: Callable[[], float] = time.monotonic,
+        first: int = 1,
+        sure: int = 1,
     ) -> None:
         """`first` is where a search starts, unless there is a timeout that a batch of that size might pass."""
         self._first = 1 if timeout else min(first, LARGEST)
         self.latest = Search(fixed or self._first, False, math.inf, clock)
-        self._fixed = fixed
+        self._fixed, self._sure = fixed, sure
         self._longest = timeout / 4 if timeout else math.inf
         self._clock = clock
         self._searches: dict[Hashable, Search] = {}
@@ -143,5 +150,7 @@ class Sizes:
             if len(self._searches) >= _SHAPES_KEPT:
                 del self._searches[next(iter(self._searches))]
             most = self._fixed or max(1, min(LARGEST, _HOST_BYTES // max(1, bytes_in(example))))
-            search = self._searches[shape] = Search(most, self._fixed is None, self._longest, self._clock, self._first)
+            search = self._searches[shape] = Search(
+                most, self._fixed is None, self._longest, self._clock, self._first, self._sure
+            )
         return search

@@ -186,7 +186,7 @@ class Report:
     demand: int | None = None
     arithmetic: Arithmetic | None = None
     threads: int | None = None
-    """A new `Share` takes effect between batches."""
+    """A new `Share` takes effect only between the steps of `predict`."""
 
 
 @dataclass(frozen=True)

@@ -64,8 +64,10 @@ class Pipeline:
         """Those that `predict` uses. `_threads` is the latest share."""
         self._has_the_device = threading.Event()
         self._has_the_device.set()
-        first = handler.first_batch if isinstance(handler, BuiltIn) else 1
-        self.sizes = Sizes(fixed if isinstance(fixed, int) else None, config.settings.timeout, first=first)
+        first = sure = 1
+        if isinstance(handler, BuiltIn):
+            first, sure, handler.between_steps = handler.first_batch, handler.sure_batch, self._follow_share
+        self.sizes = Sizes(fixed if isinstance(fixed, int) else None, config.settings.timeout, first=first, sure=sure)
         self._loads_only_paths = light and not context.splitters
         self._parts_are_light = bool(config.settings.split) and not reads
         self._seconds_each = math.inf
@@ -128,9 +130,7 @@ class Pipeline:
         while batch := self.queues.next_batch():
             with self._take_turn(seconds):
                 while batch:
-                    if self.threads != self._threads:
-                        self.threads = self._threads
-                        predictor.use_threads(self.threads)
+                    self._follow_share()
                     seconds = predictor.run(batch)
                     self._seconds_each = seconds / len(batch)
                     goes_on = seconds < _BRIEF_CALL or predictor.in_flight
@@ -143,6 +143,11 @@ class Pipeline:
     def set_share(self, share: Share) -> None:
         self._threads = share.threads
         (self._has_the_device.clear if share.is_shared else self._has_the_device.set)()
+
+    def _follow_share(self) -> None:
+        if self.threads != self._threads and isinstance(self.predictor, Predictor):
+            self.threads = self._threads
+            self.predictor.use_threads(self.threads)
 
     def _make_room(self) -> bool:
         """If the runner has put other workers on this device unasked, wait for them to leave, and return True."""

@@ -9,9 +9,9 @@ from shardrun.worker.batch_size import LARGEST, FailedBatch, Sizes, shape_of
 class Device:
     """Runs batches on a made-up clock."""
 
-    def __init__(self, cost, fits=10**9, fixed=None, timeout=None):
+    def __init__(self, cost, fits=10**9, fixed=None, timeout=None, sure=1):
         self.now, self.cost, self.fits = 0.0, cost, fits
-        self.sizes = Sizes(fixed, timeout, lambda: self.now)
+        self.sizes = Sizes(fixed, timeout, lambda: self.now, sure=sure)
 
     def run(self, batches, shape="any", example=None):
         search, ran = self.sizes.of(shape, example), []
@@ -30,6 +30,11 @@ def gpu(size):
 def test_it_grows_only_while_that_pays():
     assert max(Device(gpu).run(100)) == LARGEST
     assert max(Device(lambda size: 0.01 * size).run(1000)) == 2
+
+
+@pytest.mark.parametrize(("timeout", "size"), [(None, 64), (0.7, 16)])
+def test_it_grows_untimed_to_a_size_that_is_known_to_pay_but_not_past_a_timeout(timeout, size):
+    assert Device(lambda size: 0.01 * size, timeout=timeout, sure=64).run(40)[-1] == size
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -147,7 +147,7 @@ class RowPerItem(HfHandler):
             if isinstance(self.reader, TextReader):
                 tokens = self.reader.tokenise(batch)
                 parts = parts_by_length([len(each["input_ids"]) for each in tokens], self._budget())
-                rows = torch.cat([self.rows(self._padded([tokens[index] for index in part])) for part in parts])
+                rows = torch.cat([self._rows_of([tokens[index] for index in part]) for part in parts])
             else:
                 parts, rows = [list(range(len(batch)))], self.rows(self.collate(batch))
             wait = self.transfers.download({"rows": rows.float()})
@@ -157,6 +157,11 @@ class RowPerItem(HfHandler):
             return self.results(torch.from_numpy(found[np.argsort(list(itertools.chain(*parts)))]))
 
         return finish
+
+    def _rows_of(self, part: list[Tokens]) -> Tensor:
+        if self.between_steps:
+            self.between_steps()
+        return self.rows(self._padded(part))
 
     def _budget(self) -> Budget:
         budget = ON_A_CPU if self.device == "cpu" else ON_A_GPU

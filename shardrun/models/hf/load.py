@@ -102,6 +102,7 @@ def _build(source: ModelFolder, wanted: str | None, values: dict[str, Any], plac
         # The more texts are sorted together, the less padding they need.
         cores = placement.threads if device == "cpu" else _CORES_IN_A_GPU
         handler.first_batch = max(1, cores * _WEIGHTS_PER_CALL // model.num_parameters())
+        handler.sure_batch = 4 * handler.first_batch
     elif device != "cpu":
         handler.first_batch = FIRST_BATCH_ON_A_GPU
     versions = f"transformers {importlib.metadata.version('transformers')}, torch {torch.__version__}"
