@@ -24,6 +24,9 @@ ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "silu": "swish", "hardswish": "ha
 _CALLS_BEFORE_TUNING = 4
 """A shape that seldom comes is not worth timing."""
 _ROUNDS = 3
+_USUAL_BATCH = 8
+_PLAIN_HANDICAP = 1.1
+"""Timing has a layer's weights in the cache, which flatters the method that lays them out anew in every call."""
 _MOST_SCORES = 2**23
 
 Method = Callable[..., Tensor]
@@ -72,6 +75,7 @@ def _fastest(methods: dict[str, Method], inputs: tuple[Any, ...], key: Hashable)
     for name in seconds:  # not in turns, since a method's first call after another's lays out the weights again
         seconds[name] = min(_seconds(functools.partial(methods[name], *inputs)) for _ in range(_ROUNDS))
     log.debug("%s takes %s.", key, ", ".join(f"{1000 * each:.2f} ms ({name})" for name, each in seconds.items()))
+    seconds["plain"] *= _PLAIN_HANDICAP
     return min(seconds, key=seconds.__getitem__)
 
 
@@ -127,13 +131,12 @@ class Convolution(_Weighted):
         self.geometry: tuple[Any, ...] = (*pairs, geometry["groups"])
 
     def methods(self, *inputs: Any) -> dict[str, Method]:
-        methods: dict[str, Method] = {"plain": self._plain, "oneDNN": self._by_onednn}
-        is_usual = self.geometry == ((1, 1), (1, 1), (1, 1), 1)
-        return (
-            methods | {"Winograd": self._by_winograd}
-            if is_usual and winograd.suits(self.weight, inputs[0])
-            else methods
-        )
+        methods: dict[str, Method] = {"plain": self._plain}
+        if len(inputs) == 1 or self.geometry[-1] == 1:  # torch fuses an addition only into a single group
+            methods["oneDNN"] = self._by_onednn
+        if self.geometry == ((1, 1), (1, 1), (1, 1), 1) and winograd.suits(self.weight, inputs[0]):
+            methods["Winograd"] = self._by_winograd
+        return methods
 
     def shape(self, *inputs: Any) -> Hashable:
         batch, *image = inputs[0].shape
@@ -159,7 +162,8 @@ class Convolution(_Weighted):
         return self.activate(values if residual is None else values.add_(residual))
 
     def _by_onednn(self, images: Tensor, residual: Tensor | None = None) -> Any:
-        weight = self.packed(torch.ops.mkldnn._reorder_convolution_weight, *self.geometry, images.shape)
+        usual_shape = _USUAL_BATCH, *images.shape[1:]  # or each short batch would lay out all the weights again
+        weight = self.packed(torch.ops.mkldnn._reorder_convolution_weight, *self.geometry, usual_shape)
         convolve, images = torch.ops.mkldnn._convolution_pointwise, images.to(weight.dtype)
         if residual is None:
             return convolve.default(images, weight, self.bias, *self.geometry, *self.post_op)
@@ -196,10 +200,12 @@ class Attention(Layer):
             return self._plain(*widened).to(inputs[0].dtype)
 
     def _by_products(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        scores = (query @ key.mT).mul_(query.shape[-1] ** -0.5 if self.scale is None else self.scale)
+        scores = query @ key.contiguous().mT
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.where(mask, 0.0, -torch.inf).to(scores.dtype)
-        weights = (scores if mask is None else scores.add_(mask)).softmax(-1)
+        scale = query.shape[-1] ** -0.5 if self.scale is None else self.scale
+        torch.add(scores.new_zeros(()) if mask is None else mask, scores, alpha=scale, out=scores)
+        weights = scores.to_mkldnn().softmax(-1).to_dense()  # several times as fast as torch's own
         if mask is not None and (is_closed := mask.amax(-1, keepdim=True).isneginf()).any():
             weights.masked_fill_(is_closed, 0)  # as torch does for a row that may attend to nothing
         return weights @ value

@@ -83,7 +83,8 @@ def test_each_method_of_a_linear_layer_gives_torchs_values(activation, dtype):
         assert_every_method_gives(expected, Linear(weight, bias, activation), values)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@needs_onednn
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("scale", [None, 0.3])
 def test_each_method_of_attention_gives_torchs_values(scale, dtype):
     query, key, value = (torch.randn(3, 7, 2, 8, dtype=dtype).transpose(1, 2) for _ in range(3))
