@@ -65,13 +65,16 @@ class Pdfs:
         self._model = transformers.AutoModel.from_pretrained(folder).eval()
 
     def _chunks(self, text: str) -> Iterator[tuple[int, str]]:
-        offsets = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
-        first = begin = 0
-        while (first := first + CHUNK - 2) < len(offsets):
-            while not text[offsets[first][0] - 1].isspace():
-                first -= 1
-            yield begin, text[begin : (begin := offsets[first][0])]
-        yield begin, text[begin:]
+        """Cut where shardrun does, so that the answers can be compared. It first tokenises six characters a token."""
+        begin, room = 0, CHUNK - 2
+        while begin < len(text):
+            for window in (text[begin : begin + 6 * room], text[begin:]):
+                offsets = self._tokenizer(window, add_special_tokens=False, return_offsets_mapping=True)
+                if len(starts := [start for start, _ in offsets["offset_mapping"]]) > room:
+                    window = window[: max(at for at in starts[: room + 1] if window[at - 1].isspace())]
+                    break
+            yield begin, window
+            begin += len(window)
 
     def __call__(self, paths: list[str]) -> list[list[Any]]:
         import pypdfium2
