@@ -55,8 +55,8 @@ def _keep_freed_memory() -> None:
 def download(spec: ModelSpec) -> None:
     """Fetch a hub model's weights into this machine's cache."""
     from_hub = spec.options.get("pretrained", True) and "checkpoint" not in spec.options
-    if spec.is_built_in and RUNTIMES[spec.kind].downloads and not spec.target.startswith("/") and from_hub:
-        importlib.import_module(RUNTIMES[spec.kind].loader).download(spec.target)
+    if spec.is_built_in and (module := RUNTIMES[spec.kind].downloader) and not spec.target.startswith("/") and from_hub:
+        importlib.import_module(module).download(spec.target)
 
 
 class _TorchMemoryCap(importlib.abc.MetaPathFinder):

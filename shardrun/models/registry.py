@@ -13,14 +13,15 @@ class Runtime(NamedTuple):
     form: str
     """As shown in --help and in errors."""
     loader: str
-    """The module with `build(target, task, options, placement)`, and with `download(target)` if `downloads`."""
+    """The module with `build(target, task, options, placement)`."""
     suffixes: tuple[str, ...] = ()
     """The file types that select it. Without any, its key in `RUNTIMES` is a prefix: KEY:NAME."""
     files: Callable[[str], list[str]] | None = None
     """Lists the files to hash for a local model's fingerprint. Any other model is fingerprinted by KEY:NAME."""
     folders: bool = False
     """NAME may be a local Transformers folder."""
-    downloads: bool = False
+    downloader: str | None = None
+    """The module with `download(target)`. `submit` imports it on a login node, which may have little memory."""
     preparer: str | None = None
     """A module whose `prepare(spec, has_rows, rows_give_files)` checks the options, and adds an outline."""
     reads_only_files: bool = False
@@ -48,10 +49,22 @@ def _transformers_files(folder: str) -> list[str]:
 
 
 RUNTIMES = {
-    "timm": Runtime("timm:NAME", "shardrun.models.timm.load", downloads=True, reads_only_files=True),
-    "hf": Runtime("hf:NAME", "shardrun.models.hf.load", files=_transformers_files, folders=True, downloads=True),
+    "timm": Runtime(
+        "timm:NAME", "shardrun.models.timm.load", downloader="shardrun.models.timm.load", reads_only_files=True
+    ),
+    "hf": Runtime(
+        "hf:NAME",
+        "shardrun.models.hf.load",
+        files=_transformers_files,
+        folders=True,
+        downloader="shardrun.models.hf.files",
+    ),
     "llm": Runtime(
-        "llm:NAME", "shardrun.models.llm.load", downloads=True, preparer="shardrun.models.llm.options", is_served=True
+        "llm:NAME",
+        "shardrun.models.llm.load",
+        downloader="shardrun.models.llm.load",
+        preparer="shardrun.models.llm.options",
+        is_served=True,
     ),
     "onnx": Runtime("FILE.onnx", "shardrun.models.onnx.load", (".onnx",), _onnx_files, reads_only_files=True),
     "torch": Runtime(

@@ -23,7 +23,7 @@ def downloaded(monkeypatch):
 
 
 def test_one_line_adds_a_runtime_with_a_prefix(monkeypatch, downloaded):
-    monkeypatch.setitem(RUNTIMES, "toy", Runtime("toy:NAME", "toy_loader", downloads=True))
+    monkeypatch.setitem(RUNTIMES, "toy", Runtime("toy:NAME", "toy_loader", downloader="toy_loader"))
 
     spec = parse_model("toy:small", "embed", {"size": 3})
     assert (spec.kind, spec.target, spec.is_built_in) == ("toy", "small", True)

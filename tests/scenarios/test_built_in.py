@@ -13,12 +13,15 @@ PHOTOS = SHARED / "data/photos"
 needs_photos = pytest.mark.skipif(not PHOTOS.is_dir(), reason="the shared photos are not here")
 
 
-def assert_timms_answers(lab, model):
-    answers = json.loads((PHOTOS / f"{model}.json").read_text())
+def assert_timms_answers(lab, model, most=0.02):
+    """The same label for every photo, and scores within `most` of timm's, and 0.01 on average."""
+    answers, errors = json.loads((PHOTOS / f"{model}.json").read_text()), []
     assert lab.files() == sorted(f"{name}.json" for name in answers)
     for name, answer in answers.items():
         best = lab.result(name)["predictions"][0]
-        assert (best["index"], best["score"]) == (answer["top5"][0], pytest.approx(answer["scores"][0], abs=0.02)), name
+        assert (best["index"], best["score"]) == (answer["top5"][0], pytest.approx(answer["scores"][0], abs=most)), name
+        errors.append(abs(best["score"] - answer["scores"][0]))
+    assert np.mean(errors) <= 0.01
 
 
 def put_coffee(lab):
@@ -31,7 +34,8 @@ def test_the_main_job_as_typed_gives_timms_answers(lab):
     lab.inp.symlink_to(PHOTOS)
     run = lab.command("--workers-per-gpu", 2, "in/", "out/", env={"SHARDRUN_GPUS": None})
     assert "timm:resnet50.a1_in1k" in run.stderr
-    assert_timms_answers(lab, "resnet50.a1_in1k")
+    # Half precision promises only the mean.
+    assert_timms_answers(lab, "resnet50.a1_in1k", most=0.25 if "Switching to" in run.stderr else 0.02)
 
 
 @pytest.mark.slow

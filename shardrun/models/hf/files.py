@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib.util
 import json
 import logging
 import re
@@ -10,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardrun.errors import UsageError
+from shardrun.errors import UsageError, missing_extra
 from shardrun.models import hub
 
 # The hub's cache cannot say whether a file is absent or not fetched yet, and a model without its pooling settings
@@ -19,6 +20,17 @@ _COMPLETE = ".shardrun-complete"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # best first; the library reads a .bin without running its code
 _SMALL_FILE = re.compile(r"[^/]+\.(json|txt|model|spm|codes|tiktoken|jinja|py)|\d+_\w+/[^/]+")
 _DOWNLOADS_AT_ONCE = 8
+
+
+def require_transformers(name: str) -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise missing_extra(f"hf:{name}", "hf")
+
+
+def download(name: str) -> None:
+    """Fill the cache without loading anything, so that machines with no network can run the model."""
+    require_transformers(name)
+    locate(name)
 
 
 def locate(name: str) -> Path:

@@ -1,7 +1,6 @@
 """`hf:NAME`: a Transformers model from the hub or from a folder."""
 
 import importlib.metadata
-import importlib.util
 import os
 import re
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardrun.errors import ShardrunError, UsageError, missing_extra
+from shardrun.errors import ShardrunError, UsageError
 from shardrun.models import faults
 from shardrun.models.base import FIRST_BATCH_ON_A_GPU, BuiltIn, Placement
 from shardrun.models.hf import exported, files
@@ -29,14 +28,8 @@ _CORES_IN_A_GPU = 64
 _ONLY_FOR_TRAINING = re.compile(r"masked_spec_embed|mask_token|num_batches_tracked")
 
 
-def download(name: str) -> None:
-    """Fill the cache without loading anything, so that machines with no network can run the model."""
-    _require_transformers(name)
-    files.locate(name)
-
-
 def build(name: str, task: str | None, options: dict[str, Any], placement: Placement) -> BuiltIn:
-    _require_transformers(name)
+    files.require_transformers(name)
     prepare_torch(placement)
     folder = files.locate(name)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", str(placement.threads > 1).lower())
@@ -123,11 +116,6 @@ def _load_weights(source: ModelFolder, auto_class: str, task: str, dtype: Any) -
             "Use a model that was fine-tuned for it, or another --task."
         )
     return model
-
-
-def _require_transformers(name: str) -> None:
-    if importlib.util.find_spec("transformers") is None:
-        raise missing_extra(f"hf:{name}", "hf")
 
 
 def _explain(name: str, error: Exception) -> UsageError:

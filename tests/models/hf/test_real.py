@@ -74,13 +74,15 @@ def test_a_cached_model_is_found_without_asking_the_hub(sst2, monkeypatch):
 def test_a_download_is_quiet_and_is_all_that_an_offline_run_needs(tmp_path):
     def python(code, **variables):
         environment = {**os.environ, "HF_HUB_CACHE": str(tmp_path), **variables}
-        start = "import sys; from shardrun.models import base; from shardrun.models.hf import load; "
+        start = "import sys; from shardrun.models import base, loading, spec; "
         done = subprocess.run([sys.executable, "-c", start + code], env=environment, capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, "")
         return done.stdout
 
-    assert python(f"load.download({MINILM!r}); print('torch' in sys.modules)") == "False\n"
-    embed = f"h = load.build({MINILM!r}, None, {{}}, base.Placement()); print(h.predict([h.load('a')])[0].shape)"
+    download = f"loading.download(spec.parse_model('hf:{MINILM}', None, {{}})); print('torch' in sys.modules)"
+    assert python(download) == "False\n"
+    embed = "from shardrun.models.hf import load; "
+    embed += f"h = load.build({MINILM!r}, None, {{}}, base.Placement()); print(h.predict([h.load('a')])[0].shape)"
     assert python(embed, HF_HUB_OFFLINE="1") == "(384,)\n"
 
 
