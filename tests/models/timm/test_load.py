@@ -118,7 +118,8 @@ def test_fine_tuned_checkpoint_gives_what_timm_gives(tmp_path, photo, name, no_n
     (result,) = results(handler, photo)
     assert_classified_as(result, through_timm(model, photo).softmax(0).numpy(), 1e-3)
     assert all(each["label"] == ["cat", "dog", "fox"][each["index"]] for each in result["predictions"])
-    assert handler.fast_paths == ["exported graph"]
+    exports = name != "test_vit" or torch.__version__ >= "2.7"  # torch 2.6 cannot leave a ViT's batch free
+    assert handler.fast_paths == ["exported graph"] * exports
 
     (vector,) = results(build(name, "embed", checkpoint=checkpoint), photo)
     model.reset_classifier(0)
