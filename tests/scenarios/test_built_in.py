@@ -30,12 +30,13 @@ def put_coffee(lab):
 
 @pytest.mark.slow
 @needs_photos
-def test_the_main_job_as_typed_gives_timms_answers(lab):
+@pytest.mark.parametrize("options", [(), ("-o", "precision=fp32")])
+def test_the_main_job_as_typed_gives_timms_answers(lab, options):
     lab.inp.symlink_to(PHOTOS)
-    run = lab.command("--workers-per-gpu", 2, "in/", "out/", env={"SHARDRUN_GPUS": None})
+    run = lab.command("--workers-per-gpu", 2, *options, "in/", "out/", env={"SHARDRUN_GPUS": None})
     assert "timm:resnet50.a1_in1k" in run.stderr
-    # Half precision promises only the mean.
-    assert_timms_answers(lab, "resnet50.a1_in1k", most=0.25 if "Switching to" in run.stderr else 0.02)
+    in_half = not options and "Switching to" in run.stderr  # which promises only the mean
+    assert_timms_answers(lab, "resnet50.a1_in1k", most=0.25 if in_half else 0.02)
 
 
 @pytest.mark.slow

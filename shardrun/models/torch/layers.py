@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from shardrun.models.network import Network
 from shardrun.models.torch import cache, winograd
 from shardrun.util.logs import log
 
@@ -24,7 +25,6 @@ ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "silu": "swish", "hardswish": "ha
 _CALLS_BEFORE_TUNING = 4
 """A shape that seldom comes is not worth timing."""
 _ROUNDS = 3
-_USUAL_BATCH = 8
 _PLAIN_HANDICAP = 1.1
 """Timing has a layer's weights in the cache, which flatters the method that lays them out anew in every call."""
 _MOST_SCORES = 2**23
@@ -162,7 +162,7 @@ class Convolution(_Weighted):
         return self.activate(values if residual is None else values.add_(residual))
 
     def _by_onednn(self, images: Tensor, residual: Tensor | None = None) -> Any:
-        usual_shape = _USUAL_BATCH, *images.shape[1:]  # or each short batch would lay out all the weights again
+        usual_shape = Network.cpu_batch, *images.shape[1:]  # or each short batch would lay out all the weights again
         weight = self.packed(torch.ops.mkldnn._reorder_convolution_weight, *self.geometry, usual_shape)
         convolve, images = torch.ops.mkldnn._convolution_pointwise, images.to(weight.dtype)
         if residual is None:
