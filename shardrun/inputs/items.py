@@ -32,6 +32,8 @@ class HeldItem(Item):
     extension = ""
     whole: object = None
     """Whatever must last as long as this part does."""
+    charset: str | None = None
+    """Python's name for the encoding that came with it, such as a server's. It is known once it has been read."""
     _copy: Path | None = None
 
     @property

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from shardrun.errors import ItemError, UsageError
-from shardrun.inputs.items import DecodedItem
+from shardrun.inputs.items import DecodedItem, HeldItem
 from shardrun.item import Item
 from shardrun.util.logs import log
 
@@ -31,7 +31,9 @@ def read_text(source: Item | str | os.PathLike[str], *, encoding: str | None = N
     item = source if isinstance(source, Item) else Item(source)
     if isinstance(item, DecodedItem):
         return item.text()
-    return decode_text(item.read_bytes(), item.name, encoding, "pass -o encoding=NAME")
+    data = item.read_bytes()
+    stated = encoding or (item.charset if isinstance(item, HeldItem) else None)
+    return decode_text(data, item.name, stated, "pass -o encoding=NAME")
 
 
 def decode_text(data: bytes, name: str, encoding: str | None = None, fix: str = _SAVE) -> str:
