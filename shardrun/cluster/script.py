@@ -110,5 +110,5 @@ def _runner(settings: Settings, source: str, out: str, words: Words) -> Iterator
     lines.append(f"--config=/dev/stdin <<<{words(table)}" if table else "--config=/dev/null")
     lines += map(words, (*arguments.flags(settings), source, out))
     if settings.command:
-        lines.append(" ".join(map(words, ("--", *settings.command))))
+        lines.append(words("--", *settings.command))
     yield " \\\n    ".join(lines)

@@ -3,7 +3,7 @@
 import os
 import shlex
 
-from shardrun.storage import holds_secret, is_line_with_secret
+from shardrun.storage import without_secrets
 
 
 def quote(word: str) -> str:
@@ -27,9 +27,11 @@ class Words:
     def __init__(self) -> None:
         self.secrets: dict[str, str] = {}
 
-    def __call__(self, word: str) -> str:
-        if not (holds_secret(word) or is_line_with_secret(word)):
-            return quote(word)
+    def __call__(self, *words: str) -> str:
+        pairs = zip(words, without_secrets(words), strict=True)
+        return " ".join(quote(word) if word == shown else self._variable(word) for word, shown in pairs)
+
+    def _variable(self, word: str) -> str:
         name = f"_SHARDRUN_SECRET_{len(self.secrets) + 1}"
         self.secrets[name] = word
         return f'"${{{name}:?is set by shardrun submit}}"'

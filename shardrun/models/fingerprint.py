@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 from importlib.machinery import PathFinder
 from typing import Any
 
@@ -33,7 +33,7 @@ def fingerprint(spec: ModelSpec, given: Any = None) -> tuple[Facts, str]:
             if spec.is_built_in and is_fast_path(key, value):
                 continue
             text = os.fsdecode(value) if isinstance(value, str | os.PathLike) else _as_text(value)
-            facts[f"-o {key}"] = _argument_fact(text, key)
+            facts[f"-o {key}"] = _argument_fact(text)
         return facts, _source_digest(spec, given)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
@@ -42,6 +42,12 @@ def fingerprint(spec: ModelSpec, given: Any = None) -> tuple[Facts, str]:
 def is_fast_path(key: str, value: Any) -> bool:
     """Whether a built-in model's option leaves its results the same, so that a job's runs may differ in it."""
     return key == "fast_paths" or (key == "precision" and str(value).lower() in ("auto", "fp32"))
+
+
+@cache
+def slow_hash(text: str) -> str:
+    """Hash what may be a secret, so that guessing it is slow."""
+    return hashlib.pbkdf2_hmac("sha256", os.fsencode(text), b"shardrun", 100_000).hex()
 
 
 def _bound_values(given: Any) -> dict[str, Any]:
@@ -64,8 +70,8 @@ def _as_text(value: Any) -> str:
         text = json.dumps(_jsonable(value), sort_keys=True)
     except RecursionError:  # a circular reference
         return f"<{type(value).__name__}>"
-    if len(text) > _LONGEST_TEXT or holds_secret(text.replace('": ', "=")):  # such as {"token": …}
-        return f"<{hashlib.pbkdf2_hmac('sha256', text.encode(), b'shardrun', 100_000).hex()[:32]}>"
+    if len(text) > _LONGEST_TEXT or holds_secret(text):
+        return f"<{slow_hash(text)[:32]}>"
     return text
 
 
@@ -101,16 +107,12 @@ def _command(words: tuple[str, ...]) -> tuple[Facts, str]:
         if _is_script(path):
             scripts.append(path)
         # Programs are installed in different places, and built differently, on different machines.
-        facts[f"word {at}"] = (
-            {"text": os.path.basename(word)} if at == 0 or path in scripts else _argument_fact(word, words[at - 1])
-        )
+        facts[f"word {at}"] = {"text": os.path.basename(word)} if at == 0 or path in scripts else _argument_fact(word)
     return facts, _digest(scripts)
 
 
-def _argument_fact(word: str, key: str) -> dict[str, str]:
+def _argument_fact(word: str) -> dict[str, str]:
     """An argument that names a file, alone or as --flag=FILE, is fingerprinted by content. Logs are not."""
-    if holds_secret(word) or ("=" not in key and holds_secret(f"{key}=")):
-        return {"text": "***", "content": hashlib.pbkdf2_hmac("sha256", os.fsencode(word), b"shardrun", 100_000).hex()}
     flag, _, path = word.partition("=") if word.startswith("-") else ("", "", word)
     path = os.path.expanduser(path)
     if os.path.isfile(path) and os.path.getsize(path) and not path.endswith(".log") and not path.startswith("/dev/"):

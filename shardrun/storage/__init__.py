@@ -8,17 +8,18 @@ from shardrun.storage import mounts
 from shardrun.storage.base import Info, Listing, Storage, join, split
 from shardrun.storage.posix import PosixStorage
 from shardrun.storage.retrying import FAULTS, RetryingStorage
-from shardrun.storage.urls import has_secret, holds_secret, is_line_with_secret, is_url, redact, scrub
+from shardrun.storage.secrets import HIDDEN, holds_secret, redact, without_secrets
+from shardrun.storage.urls import has_secret, is_url, scrub
 
 __all__ = [
     "FAULTS",
+    "HIDDEN",
     "Info",
     "Listing",
     "RetryingStorage",
     "Storage",
     "has_secret",
     "holds_secret",
-    "is_line_with_secret",
     "is_url",
     "join",
     "open_input",
@@ -26,6 +27,7 @@ __all__ = [
     "redact",
     "scrub",
     "split",
+    "without_secrets",
 ]
 
 _FILE_URL = re.compile(r"\A(?:file|local)://(?:localhost(?=/))?")

@@ -17,10 +17,9 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from shardrun.errors import StorageError, UsageError
-from shardrun.storage import has_secret, open_input, open_output, scrub
+from shardrun.storage import has_secret, open_input, open_output, redact, scrub
 from shardrun.storage.posix import PosixStorage
 from shardrun.storage.remote.connection import Connection
-from shardrun.storage.urls import redact
 from tests.services import azure
 from tests.services.buckets import use
 from tests.services.s3 import point_at

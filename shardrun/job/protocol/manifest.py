@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -11,11 +12,13 @@ from shardrun._version import __version__
 from shardrun.errors import NoJobError, UsageError
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.layout import Naming
-from shardrun.storage import RetryingStorage
+from shardrun.models.fingerprint import slow_hash
+from shardrun.storage import HIDDEN, RetryingStorage, without_secrets
 
 LATER_KEYS = ("frames", "pages", "dpi", "from_", "cut")
 """A shape has these only if they are set, so that a job without them has the manifest that format 1 gave it."""
 _SHOWN = 80
+_HASHED = re.compile("<([0-9a-f]{32})>")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,15 @@ class Manifest:
     """Where the runner that wrote this saw IN. `collect`, `redo` and `report` look there; a run never does."""
     format: int = 1
     written_by: str = __version__
+
+    def __post_init__(self) -> None:
+        """Keep only a hash of each secret, also of one that the stored manifest has in the clear."""
+        words = [
+            f"{label}={fact['text']}" if label.startswith("-o ") else fact["text"] for label, fact in self.model.items()
+        ]
+        for (label, fact), shown in zip(self.model.items(), without_secrets(words), strict=True):
+            if shown == HIDDEN != fact["text"] and "content" not in fact:  # or it names a file
+                self.model[label] = {"text": HIDDEN, "content": slow_hash(fact["text"])}
 
     @property
     def has_plans(self) -> bool:
@@ -130,7 +142,7 @@ class Manifest:
             old_fact, new_fact = self.model.get(label), new.model.get(label)
             if old_fact and new_fact and old_fact["text"] == new_fact["text"]:
                 old_hash, new_hash = old_fact["content"][-32:][:8], new_fact["content"][-32:][:8]
-                what = old_fact["text"].replace("***", f"value of {label}")
+                what = old_fact["text"].replace(HIDDEN, f"value of {label}")
                 return f"another {what} (hash {old_hash}), and this run's has hash {new_hash}"
             if label == "model" or label.startswith("word "):
                 return f"{self.title}, and this run has {new.title}"
@@ -144,7 +156,7 @@ class Manifest:
             old_fact, new_fact = self.model.get(label), new.model.get(label)
             if old_fact and new_fact:
                 part = "content" if "content" in old_fact and "content" in new_fact else "text"
-                if old_fact[part] != new_fact[part]:
+                if old_fact[part] != new_fact[part] and not _hash_alike(old_fact, new_fact):
                     yield label
             elif label not in ("task", "weights"):
                 yield label
@@ -161,6 +173,16 @@ def as_flag(name: str, value: Any) -> str:
         return f"a model that cuts its inputs into {value}s" if value else "a model that takes its inputs whole"
     flag = "--" + name.rstrip("_").replace("_", "-")
     return flag if value is True else f"{flag} {shlex.quote(str(value))}" if value or name == "suffix" else f"no {flag}"
+
+
+def _hash_alike(*facts: dict[str, str]) -> bool:
+    """Whether they are one value, which one of them hides. Releases differ in what they take for a secret."""
+    hashes = [
+        fact.get("content") if fact["text"] == HIDDEN else (found := _HASHED.fullmatch(fact["text"])) and found[1]
+        for fact in facts
+    ]
+    pairs = zip(hashes, facts, strict=True)
+    return any(hashes) and len({(own or slow_hash(fact["text"]))[:32] for own, fact in pairs}) == 1
 
 
 def _fact(label: str, fact: dict[str, str] | None, around: int) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shardrun.errors import ShardrunError, StorageError, UsageError
-from shardrun.storage import urls
+from shardrun.storage import secrets, urls
 from shardrun.storage.remote.error_kinds import ErrorKind, absent, diagnose
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class Connection:
                 pauses = _PAUSES if self._answered else _PAUSES[:_RETRIES_IF_NEVER_REACHED]
                 if kind not in (ErrorKind.BUSY, ErrorKind.UNREACHABLE) or tries >= len(pauses):
                     # The library's own error may quote the URL, so it stays out of tracebacks.
-                    raise self._explain(error, kind, urls.redact(cause, self._url)[:_LONGEST_CAUSE]) from None
+                    raise self._explain(error, kind, secrets.redact(cause, self._url)[:_LONGEST_CAUSE]) from None
             else:
                 self._answered = True
                 return result
