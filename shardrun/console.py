@@ -157,13 +157,11 @@ def summarise(summary: Summary, out: str) -> None:
 
 
 def _closing_lines(summary: Summary, out: str) -> Iterator[tuple[int, str]]:
-    rows = summary.rows or RowCounts("item", summary.total, summary.done, summary.failed)
-    made, rate = summary.computed, summary.items_per_second
-    if summary.rows:
-        made, rate = summary.rows_computed, summary.rows_per_second
+    rows, items, all_items = summary.rows or summary.items, summary.items, summary.items.total or 0
+    made, rate = summary.computed, summary.rows_per_second if summary.rows else summary.items_per_second
     counts = _row_counts(rows) + (f", {rows.failed:,} failed" if rows.failed else "")
     if rows.total is None:
-        counts += f", in {summary.done:,} of {humanize.counted(summary.total, rows.piece)}"
+        counts += f", in {items.done:,} of {humanize.counted(all_items, rows.piece)}"
     own = f"This runner made {made:,} in {humanize.duration(summary.seconds)}"
     own += f" ({humanize.rate(rate, rows.unit)} once started)." if made > 1 and rate else "."
     level = logging.WARNING if summary.exit_code else logging.INFO
@@ -175,29 +173,29 @@ def _closing_lines(summary: Summary, out: str) -> Iterator[tuple[int, str]]:
         )
         yield level, f"Stopped by {summary.stopped_by}: {counts}. {own} {rest}"
     else:
-        yield level, f"{counts}. {own if made or summary.computed else 'This runner made no new output.'}"
+        yield level, f"{counts}. {own if made or summary.items_computed else 'This runner made no new output.'}"
     if used := summary.prompt_tokens + summary.completion_tokens:
         yield logging.INFO, f"It used {humanize.tokens(summary.prompt_tokens, summary.completion_tokens)}."
     if summary.cut_off:
         limit = "-o max_tokens, or the engine's context" if used else "-o max_new_tokens"
         yield logging.WARNING, f"{humanize.counted(summary.cut_off, 'answer')} stopped early, at the limit of {limit}."
-    left = summary.total - summary.done - summary.failed
+    left = all_items - items.done - items.failed
     if summary.stopped_by == StopReason.LIMIT.value and summary.items_per_second and left:
         at_first = summary.rows and replace(summary.rows, done=0, failed=0)
         time_left, whole = (
             humanize.duration(_seconds_left(count, summary.items_per_second, counted, summary.rows_per_second))
-            for count, counted in ((left, summary.rows), (summary.total, at_first))
+            for count, counted in ((left, summary.rows), (all_items, at_first))
         )
-        disk = humanize.size(summary.bytes_per_item * summary.total)
+        disk = humanize.size(summary.bytes_per_item * all_items)
         yield (
             logging.INFO,
             f"Estimate for one such runner: {whole} for the whole job ({time_left} left), and {disk} of output.",
         )
         if used and made:
-            times = rows.total / made if rows.total else summary.total / max(1, summary.computed)
+            times = rows.total / made if rows.total else all_items / max(1, summary.items_computed)
             tokens = humanize.tokens(times * summary.prompt_tokens, times * summary.completion_tokens)
             yield logging.INFO, f"At this rate, the whole job uses {tokens}."
-    if summary.advice and summary.computed:
+    if summary.advice and summary.items_computed:
         yield logging.INFO, f"Bottleneck: {summary.advice}."
     if rows.failed:
         yield (

@@ -8,7 +8,7 @@ class RowCounts:
     """The whole job's rows, the files in its packs, or the parts of its files."""
 
     unit: str
-    """One of "row", "file", "frame", "page", "chunk" and "part"."""
+    """One of "item", "row", "file", "frame", "page", "chunk" and "part"."""
     total: int | None
     """None until every archive, or file with parts, has been read."""
     done: int
@@ -19,18 +19,20 @@ class RowCounts:
 
 @dataclass(frozen=True)
 class Summary:
-    """How a run ended. `total`, `done` and `failed` count the whole job's items."""
+    """How a run ended. It counts what the printed summary counts: the whole job's rows, files or parts."""
 
-    total: int
+    total: int | None
+    """None if the run stopped before every archive, or file with parts, was read."""
     done: int
     failed: int
     computed: int
-    """The outputs that this runner made."""
+    """How many of `done` this runner made."""
     seconds: float
     exit_code: int
     """What the command would exit with."""
-    failed_rows: int = 0
-    """With `split` or `pack`, the error lines in pieces."""
+    items: RowCounts
+    """The counts of what has one output each: files, pieces or packs."""
+    items_computed: int
     unreadable_folders: int = 0
     stopped_by: str | None = None
     """What ended the run before the job's end: a signal's name, "--max-time", "--limit" or "--no-wait"."""
@@ -41,7 +43,6 @@ class Summary:
     advice: str | None = None
     rows: RowCounts | None = None
     """With `split` or `pack`, where an item is a piece."""
-    rows_computed: int = 0
     rows_per_second: float = 0.0
     prompt_tokens: int = 0
     completion_tokens: int = 0

@@ -172,7 +172,7 @@ def test_an_items_words_are_no_evidence_about_the_machine(lab, run, error, stage
 def test_a_result_that_no_file_can_hold_costs_only_its_row(lab, run, suffix):
     lab.inputs({"t.txt": "".join(f"{at}\n" for at in range(6))})
     summary = run(lambda row: 10**5000 if row in "04" else 1, split=3, suffix=suffix)
-    assert (summary.exit_code, summary.done, summary.failed_rows) == (1, 2, 2)
+    assert (summary.exit_code, summary.done, summary.failed) == (1, 4, 2)
     assert [each["row"] for each in lab.status()["failures"]] == [0, 4]
 
 

@@ -3,8 +3,11 @@
 import re
 import sys
 
+import pytest
+
 from tests.lab import numbered, until
 from tests.report.pages import report
+from tests.runner.threads import run  # noqa: F401
 
 ROWS = """
 def work(row):
@@ -48,3 +51,12 @@ def test_only_the_selected_packs_are_counted(lab):
     lab.run("--pack", 2, code=1)
     assert "2 of 2 files done." in lab.run("--pack", 2, "--include", "a*").stderr
     assert lab.status()["rows"] == {"total": 2, "done": 2, "failed": 0}
+
+
+@pytest.mark.parametrize(("options", "unit"), [({}, "item"), ({"pack": 2}, "file"), ({"split": 9}, "row")])
+def test_the_summary_in_python_counts_what_the_printed_one_counts(lab, run, capsys, options, unit):
+    lab.inputs({"t.txt": "a\nb\nbad\nc\nd\n"} if unit == "row" else ["a", "b", "bad", "c", "d"])
+    for made in (4, 0):
+        summary = run(lambda given: 1 / (getattr(given, "name", given) != "bad"), **options)
+        assert (summary.total, summary.done, summary.failed, summary.computed) == (5, 4, 1, made)
+        assert f"4 of 5 {unit}s done, 1 failed. This runner made {made or 'no new'} " in capsys.readouterr().err

@@ -16,7 +16,7 @@ from shardrun.runner.metrics.progress import Progress, estimate
 from shardrun.runner.metrics.row_counter import RowCounter
 from shardrun.runner.supervisor import Supervisor
 from shardrun.runner.ticket_queue import TicketQueue
-from shardrun.summary import Summary
+from shardrun.summary import RowCounts, Summary
 from shardrun.util.logs import log
 from shardrun.worker.messages import Arithmetic
 
@@ -94,13 +94,17 @@ class Reporter:
         self.count()
         tickets, workers = self._tickets, max(1, len(self._supervisor.slots))
         rows = (self.rows.of(census) if census else self.rows.estimate(job_state)) if self.rows else None
+        items = RowCounts("item", job_state.total, *estimate(job_state, tickets))
+        counts = rows or items
         return Summary(
-            job_state.total,
-            *estimate(job_state, tickets),
-            tickets.done,
+            counts.total,
+            counts.done,
+            counts.failed,
+            tickets.pieces.done if tickets.pieces else tickets.done,
             self._meter.seconds,
             code,
-            census.error_lines if census else 0,
+            items,
+            tickets.done,
             unreadable,
             stopped_by,
             self._meter.items.overall(workers),
@@ -108,7 +112,6 @@ class Reporter:
             bottleneck.bottleneck(self._supervisor.seconds),
             self._advice(job_state),
             rows,
-            self._rows_done or 0,
             self._meter.rows.overall(workers),
             **self._supervisor.counts,
         )
