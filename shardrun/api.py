@@ -42,7 +42,7 @@ def results(
 ) -> Iterator[dict[str, Any]]:
     """Yield the records that `shardrun collect` writes, as in `pandas.DataFrame(shardrun.results(out, flat=True))`.
 
-    With `flat`, a result's keys are columns and each dict in its list is a row, of which `top` keeps the first so many.
+    With `flat`, a result's keys are columns and each dict in its list is a row, of which `top` keeps the best so many.
     Arrays come as NumPy's. It raises `UsageError` for a job that is not finished, unless `partial`.
     """
     from shardrun.console import messages

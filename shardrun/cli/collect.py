@@ -12,7 +12,9 @@ from shardrun.errors import UsageError, printable
 @click.argument("out", type=click.Path(readable=False))
 @click.argument("file", type=click.Path(readable=False), callback=local_file)
 @click.option("--flat", is_flag=True, help="A column for each key of a result, and a row for each dict in its list.")
-@click.option("--top", type=click.IntRange(1), metavar="N", help="With --flat, only the first N of each such list.")
+@click.option(
+    "--top", type=click.IntRange(1), metavar="N", help="With --flat, only N of each such list: the best, by score."
+)
 @click.option("--partial", is_flag=True, help="Take the results so far, although the job is not finished.")
 @click.option("--openai", is_flag=True, help="For a job that ran an OpenAI batch file: write that API's output format.")
 def collect(out: str, file: Path, flat: bool, top: int | None, partial: bool, openai: bool) -> None:
@@ -21,7 +23,7 @@ def collect(out: str, file: Path, flat: bool, top: int | None, partial: bool, op
     from shardrun.formats.export import write_records
     from shardrun.formats.openai_batch import batch_lines
     from shardrun.job.ops.collect import Collector
-    from shardrun.job.ops.input_guard import refuse_if_input
+    from shardrun.job.ops.overwrite_guard import refuse_if_taken
     from shardrun.job.ops.results import kept_types
     from shardrun.util.humanize import counted
 
@@ -31,7 +33,7 @@ def collect(out: str, file: Path, flat: bool, top: int | None, partial: bool, op
         raise UsageError("--openai writes JSON Lines, so end the file's name in .jsonl.")
     job = Collector(out)
     manifest = job.manifest
-    refuse_if_input(file, job.storage, manifest)
+    refuse_if_taken(file, job.storage, manifest)
     if openai and not (manifest.is_llm and manifest.unit == "row" and "-o prompt" not in manifest.model):
         raise UsageError("--openai is for a job that ran a batch file: --model llm:NAME with --split, and no prompt.")
     with messages():

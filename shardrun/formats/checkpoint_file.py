@@ -12,6 +12,8 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from shardrun.errors import ItemError
+from shardrun.formats.depth import TOO_DEEP, check_depth, from_json
 from shardrun.formats.encode import to_exact_json
 from shardrun.formats.piece_file import Line, storable
 
@@ -29,9 +31,12 @@ def encode_line(part: int, line: Line, seen: Seen | None = None) -> tuple[bytes,
     """Return the record, and a copy of the line: its text in JSON Lines if that is exact, or else `storable` values."""
     more = b', "seen": %b' % json.dumps(seen).encode() if seen else b""
     if not hasattr(line.get("result"), "dtype") and (text := to_exact_json(line)) is not None:
-        return b'{"part": %d, "line": %b%b}\n' % (part, exact := text.encode(), more), exact
-    line, arrays = storable(line), list[bytes]()
-    rest = json.dumps(_without_arrays(line, (), arrays)).encode()
+        return b'{"part": %d, "line": %b%b}\n' % (part, exact := check_depth(text.encode(), 1), more), exact
+    try:
+        line, arrays = storable(line), list[bytes]()
+        rest = check_depth(json.dumps(_without_arrays(line, (), arrays)).encode(), 1)
+    except RecursionError:
+        raise ItemError(TOO_DEEP) from None
     return b'{"part": %d, "line": %b, "arrays": [%b]%b}\n' % (part, rest, b", ".join(arrays), more), line
 
 
@@ -43,11 +48,11 @@ def decode_lines(records: bytes) -> Iterator[SavedLine]:
     """A damaged record, as a power cut under --no-fsync leaves, is left out, and so its part is computed again."""
     for text in records.splitlines():
         try:
-            record = json.loads(text)
+            record = from_json(text, 2)
             for array in record.get("arrays", ()):
                 _put_back(record["line"], **array)
             yield SavedLine(record["part"], record.get("line"), record.get("seen") and tuple(record["seen"]))
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        except (ValueError, LookupError, TypeError, AttributeError, ItemError):
             continue
 
 

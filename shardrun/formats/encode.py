@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Set, ValuesView
 from typing import Any
 
 from shardrun.errors import ItemError
+from shardrun.formats.depth import TOO_DEEP, check_depth
 from shardrun.item import Item
 from shardrun.util.logs import log
 
@@ -47,7 +48,7 @@ def to_json(value: Any) -> str:
         try:
             text = _JSON.encode(_plain(value))
         except RecursionError:
-            raise _refusal("a result that contains itself", "JSON", "Return plain dicts and lists") from None
+            raise ItemError(TOO_DEEP) from None
     return _as_one_line(text)
 
 
@@ -178,7 +179,7 @@ def _array(value: Any, target: str, fix: str) -> Any:
 
 
 def _json(result: Any) -> bytes:
-    return (to_json(result) + "\n").encode()
+    return check_depth((to_json(result) + "\n").encode())
 
 
 def _txt(result: Any) -> bytes:

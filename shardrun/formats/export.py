@@ -3,21 +3,24 @@
 import csv
 import errno
 import io
-import json
 import re
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.formats import column_types, piece_file
 from shardrun.formats.column_types import ArrowType, arrow
+from shardrun.formats.depth import from_json
 from shardrun.formats.encode import TEXT_EXTENSIONS, extension_of, to_json
 from shardrun.formats.piece_file import Line, Shape
 from shardrun.formats.spool import Spool, spooling
 from shardrun.util.atomic_write import writing
+from shardrun.util.humanize import counted
 from shardrun.util.logs import log
 
 InputTypes = Mapping[str, Sequence[ArrowType | None]]
@@ -76,17 +79,26 @@ def _write_csv(records: Iterable[Line], file: BinaryIO, spool: Spool, flat: bool
     # Without the byte-order mark, Excel reads UTF-8 as the local code page.
     text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
     writer = csv.writer(text)
-    writer.writerow(_cell(name, name) for name in columns)
-    writer.writerows([cells.get(name, "") for name in columns] for cells in spool)
+    guarded = Counter[str]()
+    for cells in chain([{name: name for name in columns}], spool):
+        formulas = [name for name, cell in cells.items() if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)]
+        for name in formulas:
+            cells[name] = "'" + cells[name]
+            guarded[name] += 1
+        writer.writerow([cells.get(name, "") for name in columns])
     text.detach()
+    if guarded:
+        template = "%s in %s got a leading apostrophe, so that a spreadsheet sees no formula. %s"
+        advice = "For exact values, as for a join, collect to .jsonl or .parquet."
+        log.warning(template, counted(guarded.total(), "cell"), ", ".join(map(repr, guarded)), advice)
 
 
 def _cell(value: Any, column: str) -> str:
     if not isinstance(value, str | dict | list):
         value = piece_file.storable(value)  # a date or a path becomes text
-    if not isinstance(value, str):
-        return "" if value is None and column != "result" else to_json(value)
-    return "'" + value if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
+    if isinstance(value, str):
+        return value
+    return "" if value is None and column != "result" else to_json(value)
 
 
 def _write_parquet(records: Iterable[Line], file: BinaryIO, spool: Spool, flat: bool, stated: InputTypes) -> None:
@@ -156,5 +168,5 @@ def _npz(data: bytes) -> dict[str, Any]:
         return {name.removesuffix(".npy"): _npy(archive.read(name)) for name in archive.namelist()}
 
 
-_DECODERS: dict[str, Callable[[bytes], Any]] = {"json": json.loads, "npy": _npy, "npz": _npz}
+_DECODERS: dict[str, Callable[[bytes], Any]] = {"json": from_json, "npy": _npy, "npz": _npz}
 _DECODERS |= dict.fromkeys(TEXT_EXTENSIONS, _text)

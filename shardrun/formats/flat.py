@@ -4,8 +4,10 @@ What a column is called must not vary from one record to the next, and an empty 
 the records are read twice: once to learn their layout, and once to spread them out.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,16 @@ from shardrun.formats.spool import spooling
 from shardrun.util.logs import log
 
 MOST_COLUMNS = 2000
+SCORES = ("score", "confidence")
+_PLACES = frozenset({"start", "timestamp", "rank"})
+"""Dicts with one of these keys are in an order that means something."""
 
 KeyPath = tuple[str, ...]
 """The keys that lead to a value. The result itself has none."""
 
 
 def flatten(records: Iterable[Line], top: int | None = None, spool_in: Path | None = None) -> Iterator[Line]:
-    """`top` keeps only so many of each list of dicts. A record with an error stays as it is."""
+    """`top` keeps only the best so many of each list of dicts. A record with an error stays as it is."""
     layout = _Layout(top)
     with spooling(spool_in) as spool:
         for record in records:
@@ -47,6 +52,18 @@ def cells_of(value: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
 
 def holds_dicts(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(member, dict) for member in value)
+
+
+def _ranked(members: list[Line], cells: dict[KeyPath, Any]) -> list[Line]:
+    """Put the best score first, unless the list has an order of its own, or `cells` are those of an LLM's answer."""
+    if ("finish_reason",) in cells or not all(map(_PLACES.isdisjoint, members)):
+        return members
+    return sorted(members, key=_score, reverse=True)
+
+
+def _score(member: Line) -> float:
+    scores = (each for each in map(member.get, SCORES) if isinstance(each, Real) and each == each)
+    return next(scores, -math.inf)
 
 
 @dataclass
@@ -101,10 +118,10 @@ class _Layout:
             return
         self._result.learn(cells := cells_of(record["result"]))
         for path, value in cells.items():
-            if holds_dicts(value):
+            if holds_dicts(value) and not any(key.endswith("logprobs") for key in path):
                 columns = self._lists.get(path) or self._lists.setdefault(path, _Columns())
                 columns.beside.update(cells)
-                for member in value[: self._top]:
+                for member in _ranked(value, cells)[: self._top]:
                     columns.learn(cells_of(member))
         if len(self._result.names) + sum(len(each.names) for each in self._lists.values()) > MOST_COLUMNS:
             raise UsageError(
@@ -136,7 +153,7 @@ class _Layout:
         record |= self._result.row(cells)
         if not members:
             yield dict.fromkeys([*record, self._rank, *columns.names.values()]) | record
-        for rank, member in enumerate((members or [])[: self._top], 1):
+        for rank, member in enumerate(_ranked(members or [], cells)[: self._top], 1):
             yield {**record, self._rank: rank, **columns.row(cells_of(member))}
 
     def _lists_in(self, cells: dict[KeyPath, Any]) -> list[KeyPath]:
@@ -150,7 +167,8 @@ class _Layout:
             names = " and ".join(".".join(path) for path in paths)
             template = "A result has several lists of dicts (%s). Each stays whole in one cell."
             log.warning(template, names, extra={"once": True})
-        cells.update({path: cells[path][: self._top] for path in paths if cells[path]})
+        if self._top:
+            cells.update({path: _ranked(cells[path], cells)[: self._top] for path in paths if cells[path]})
 
 
 def _is_empty(value: Any) -> bool:

@@ -9,11 +9,12 @@ import io
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, repeat
 from typing import IO, Any, BinaryIO
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.formats.column_types import ArrowType, arrow, from_values, to_values
+from shardrun.formats.depth import from_json
 from shardrun.formats.encode import SCALAR_TYPES, from_torch, to_json
 
 Line = dict[str, Any]
@@ -34,6 +35,7 @@ _WIDER = {
 _NATIVE = {f"{'<' if sys.byteorder == 'little' else '>'}f{bits // 8}": f"float{bits}" for bits in (16, 32, 64)}
 """The commonest types of arrays, by `dtype.str`, since `dtype.name` is computed in Python."""
 _MAX_KEYS = 256  # beyond this, keys are data, as in counts of words
+_MAX_LEVELS = 32  # Arrow cannot read a column of 50 nested lists
 _METADATA = b"shardrun"
 
 
@@ -79,7 +81,7 @@ def read_piece_file(file: BinaryIO, suffix: str) -> Iterator[Line]:
     """Yield the lines; from Parquet, in their columns' types and with NumPy's arrays. Damage raises `ItemError`."""
     try:
         yield from _read_parquet(file) if _is_parquet(suffix) else _read_json_lines(file)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, RecursionError) as error:
         if isinstance(error, OSError) and (error.errno or type(error) is not OSError):  # Arrow's own are bare
             raise
         raise ItemError(f"The piece is damaged: {error}") from None
@@ -101,9 +103,9 @@ def _read_json_lines(file: BinaryIO) -> Iterator[Line]:
     rest = b""
     while block := file.read(4 << 20):
         *whole, rest = (rest + block).split(b"\n")
-        yield from map(json.loads, whole)
+        yield from (from_json(line, 1) for line in whole)
     if rest:
-        yield json.loads(rest)
+        yield from_json(rest, 1)
 
 
 def _read_parquet(file: BinaryIO) -> Iterator[Line]:
@@ -139,7 +141,7 @@ def storable(value: Any) -> Any:
     return json.loads(to_json(value))
 
 
-def shape_of(value: Any) -> Shape:
+def shape_of(value: Any, level: int = 0) -> Shape:
     """Describe a `storable` value."""
     if value is None:
         return None
@@ -149,11 +151,13 @@ def shape_of(value: Any) -> Shape:
         return type(value).__name__
     if isinstance(value, int):
         return "int" if abs(value) <= 2**53 else "long" if abs(value) < 2**63 else "json"
+    if level == _MAX_LEVELS:
+        return "json"
     if isinstance(value, list):
-        return ["list", functools.reduce(merge, map(shape_of, value), None)]
+        return ["list", functools.reduce(merge, map(shape_of, value, repeat(level + 1)), None)]
     if isinstance(value, dict):
         is_record = len(value) <= _MAX_KEYS and not any(map(_is_broken, value))
-        return {key: shape_of(member) for key, member in value.items()} if is_record else "json"
+        return {key: shape_of(member, level + 1) for key, member in value.items()} if is_record else "json"
     dtype = _NATIVE.get(value.dtype.str) or value.dtype.name
     return ["array", dtype, value.ndim] if value.ndim else dtype
 
@@ -250,7 +254,7 @@ def _from_column(column: Any, shape: Shape) -> list[Any]:
     import numpy as np
 
     if shape in ("json", {}):
-        return [text and json.loads(text) for text in column.to_pylist()]
+        return [text and from_json(text.encode()) for text in column.to_pylist()]
     if shape == "typed":
         return to_values(column)
     values: list[Any]

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from shardrun.errors import UsageError
-from shardrun.job.ops.input_guard import refuse_if_input
+from shardrun.job.ops.overwrite_guard import refuse_if_taken
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.report.page import render
 from shardrun.report.samples import find_input
-from shardrun.storage import is_url, open_output
+from shardrun.storage import open_output
 from shardrun.util.atomic_write import writing
 
 __all__ = ["write_report"]
@@ -19,10 +19,7 @@ def write_report(out: str, file: Path, source: str | None = None) -> int:
         raise UsageError(f"The report is one web page, and cannot be {file}. Name a file that ends in .html.")
     storage = open_output(out)
     manifest = Manifest.require(storage)
-    in_out = not is_url(storage.location) and file.resolve().is_relative_to(Path(storage.location).resolve())
-    if in_out and not manifest.has_pieces and file.name.endswith(manifest.naming.suffix):
-        raise UsageError(f"{file} would pass for one of the job's outputs. Name a file outside OUT.")
-    refuse_if_input(file, storage, manifest)
+    refuse_if_taken(file, storage, manifest)
     page = render(storage, manifest, find_input(storage, manifest, source)).encode()
     try:
         with writing(file) as opened:

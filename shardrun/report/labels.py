@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardrun.formats.flat import cells_of, holds_dicts
+from shardrun.formats.flat import SCORES, cells_of, holds_dicts
 from shardrun.report.reading import Found
 
 _LABELS = ("label", "entity_group", "entity", "token_str")
-_SCORES = ("score", "confidence")
 _LONGEST_VALUE, _FEW_VALUES, _MOST_FIELDS = 60, 20, 32
 _CHARTS, _BARS, _LEAST_SURE = 4, 12, 6
 _GIVE_UP_AFTER = 300
@@ -49,7 +48,7 @@ def predictions_in(result: Any) -> list[Prediction]:
 def _prediction(row: dict[str, Any]) -> Prediction | None:
     if not isinstance(label := next((row[name] for name in _LABELS if name in row), None), str | int):
         return None
-    score = next((float(row[name]) for name in _SCORES if _is_number(row.get(name))), None)
+    score = next((float(row[name]) for name in SCORES if _is_number(row.get(name))), None)
     box = None
     match row.get("box"):
         case {"xmin": left, "ymin": top, "xmax": right, "ymax": low} if all(map(_is_number, (left, top, right, low))):

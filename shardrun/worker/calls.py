@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 from shardrun.errors import ItemError
+from shardrun.formats.depth import TOO_DEEP
 from shardrun.formats.encode import SCALAR_TYPES, is_a
 from shardrun.handler import Handler
 from shardrun.models import faults
@@ -59,11 +60,14 @@ def _snapshot(result: Any, to_host: bool) -> Any:
     kind = type(result)
     if kind in SCALAR_TYPES:
         return result
-    if kind is dict:
-        return {key: _snapshot(value, to_host) for key, value in result.items()}
-    if kind is list or kind is tuple:
-        floats = result and type(result[0]) is type(result[-1]) is float
-        return kind(result if floats else (_snapshot(each, to_host) for each in result))
+    try:
+        if kind is dict:
+            return {key: _snapshot(value, to_host) for key, value in result.items()}
+        if kind is list or kind is tuple:
+            floats = result and type(result[0]) is type(result[-1]) is float
+            return kind(result if floats else (_snapshot(each, to_host) for each in result))
+    except RecursionError:
+        raise ItemError(TOO_DEEP) from None
     if is_a(result, "torch", "Tensor"):
         if result.is_cuda:  # a copy waits only for its own stream, and the handler may have used another
             faults.wait_for_device()

@@ -100,10 +100,11 @@ def test_the_last_extension_decides_in_any_case_and_bytes_pass_through():
     assert encode(b"\xff", ".json") == encode(bytearray(b"\xff"), ".wav") == b"\xff"
 
 
-def _contains_itself():
+def test_a_result_that_contains_itself_is_refused():
     loop = []
     loop.append(loop)
-    return loop
+    with pytest.raises(ItemError, match="contains itself"):
+        encode(loop, ".json")
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,6 @@ def _contains_itself():
         ({"a": b"x"}, ".json", "type bytes"),
         ({(1, 2): 3}, ".json", "dict key"),
         ({np.int64(1): 1, "1": 2}, ".json", "two keys"),
-        (_contains_itself(), ".json", "contains itself"),
         ({"a": 1}, ".npy", "use .npz"),
         (None, ".npy", "None"),
         ([[1], [1, 2]], ".npy", "different lengths"),

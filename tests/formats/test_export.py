@@ -73,6 +73,16 @@ def test_a_spreadsheet_sees_text_as_text_and_numbers_as_numbers(tmp_path):
     assert load(tmp_path / "all.csv") == [{"item": cell, "'=id": "", "result": cell, "error": ""} for _, cell in cells]
 
 
+def test_one_notice_counts_the_cells_that_were_guarded_and_names_their_columns(tmp_path, caplog):
+    records = [{"item": "a", "id": "@anna", "result": "- one"}, {"item": "b", "id": "+49 30", "result": -1}]
+    write_records([{"item": "a", "id": "-1", "result": -1e-9}], tmp_path / "plain.csv")
+    write_records(records, tmp_path / "exact.jsonl")
+    assert caplog.messages == []
+    write_records(records, tmp_path / "all.csv")
+    (notice,) = caplog.messages
+    assert notice.startswith("3 cells in 'id', 'result' got a leading apostrophe") and ".jsonl" in notice
+
+
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path, suffix):
     def records():

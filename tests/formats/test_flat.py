@@ -66,6 +66,43 @@ def test_top_cuts_lists_of_dicts_and_no_others():
     assert flat({"a": many, "b": many}, top=2) == [{"a": many[:2], "b": many[:2]}]
 
 
+def scored(*scores, **more):
+    return [{"n": at, "score": score, **more} for at, score in enumerate(scores)]
+
+
+@pytest.mark.parametrize(
+    ("result", "order"),
+    [
+        (scored(0.2, 0.9, 0.5, box={"xmin": 1}), [1, 2, 0]),
+        ({"found": scored(*np.float32([0.2, 0.9, 0.5]))}, [1, 2, 0]),
+        (scored(None, -3, float("nan"), -1, "high", -1), [3, 5, 1, 0, 2, 4]),
+        ([{"n": 0, "confidence": 1}, {"n": 1, "confidence": 2}], [1, 0]),
+        (scored(0.2, 0.9, entity="PER", start=None), [0, 1]),
+        ({"text": "a b", "chunks": scored(0.2, 0.9, timestamp=[0, 1])}, [0, 1]),
+        (scored(0.2, 0.9, rank=1), [0, 1]),
+        ({"text": "", "finish_reason": None, "json": {"steps": scored(2, 9)}}, [0, 1]),
+    ],
+)
+def test_rank_and_top_go_by_score_unless_the_order_means_something(result, order):
+    assert [(row["rank"], row["n"]) for row in flat(result)] == list(enumerate(order, 1))
+    assert [row["n"] for row in flat(result, top=1)] == order[:1]
+
+
+def test_lists_that_stay_in_cells_are_reordered_only_by_top():
+    both = {"a": scored(1, 2), "b": scored(3, 4)}
+    assert flat(both) == [both]
+    assert flat(both, top=1) == [{"a": both["a"][1:], "b": both["b"][1:]}]
+
+
+def test_logprobs_stay_whole_in_a_cell():
+    tokens = [{"token": "a", "logprob": -0.5}, {"token": "b", "logprob": -0.1}]
+    assert flat({"text": "ab", "logprobs": {"content": tokens}}, top=1) == [{"text": "ab", "logprobs.content": tokens}]
+    legacy = {"logprobs": {"top_logprobs": [{f"token {at}": -1.0} for at in range(2 * MOST_COLUMNS)]}}
+    assert len(flat(legacy)) == 1
+    rows = flat({"json": [{"n": 0}, {"n": 1}], "logprobs": tokens})
+    assert rows == [{"logprobs": tokens, "rank": at + 1, "n": at} for at in range(2)]
+
+
 def test_no_value_is_lost_whatever_the_keys_are_called():
     names = ["item", "row", "id", "rank", "result", "error", "a", "a.a", "result.a", "result.rank", "result.item", ""]
     for seed in range(500):

@@ -1,7 +1,9 @@
 """Read a job's results for `collect`, in order, one for each input file or row."""
 
 import contextlib
+import glob
 import itertools
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,33 +16,49 @@ from shardrun.inputs.split.tables.dataset import is_ignored
 from shardrun.inputs.split.tables.transaction_logs import TransactionLogs
 from shardrun.job.output_index import LostNames, OwnFolders
 from shardrun.job.output_kinds import piece_outputs_of, surveyor_of
-from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.pieces.plans import Plans
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.outputs import Survey, subfolders
 from shardrun.job.protocol.selection import Selection
-from shardrun.storage import RetryingStorage, join, split
+from shardrun.storage import RetryingStorage, join, scrub, split
 from shardrun.util.external_sort import external_sort
+from shardrun.util.humanize import counted
 from shardrun.util.logs import log
 
 Result = dict[str, Any]
 _Entry = tuple[str, str | Failure]
 """An item with its output or its failure, or a folder, which ends in a slash."""
+_Damaged = dict[str, ItemError]
+_MOST_DAMAGED = 100
 
 
 def read_results(storage: RetryingStorage, manifest: Manifest) -> Iterator[Result]:
+    damaged: _Damaged = {}
     if manifest.has_plans:
-        return _from_pieces(storage, manifest)
-    if manifest.has_pieces:
-        return _PartResults(storage, manifest).read("")
-    if not can_decode(suffix := manifest.naming.suffix):
+        records = _from_pieces(storage, manifest, damaged)
+    elif manifest.has_pieces or can_decode(suffix := manifest.naming.suffix):
+        records = (_PartResults if manifest.has_pieces else _FileResults)(storage, manifest, damaged).read("")
+    else:
         raise UsageError(
             f"This job's outputs are {suffix or 'arbitrary'} files, which cannot go into a table.\n"
             "collect reads .json, .txt, .md, .srt, .vtt, .npy and .npz."
         )
-    return _FileResults(storage, manifest).read("")
+    return _until_damage(records, damaged, scrub(storage.location))
+
+
+def _until_damage(records: Iterator[Result], damaged: _Damaged, out: str) -> Iterator[Result]:
+    """Read on after a damaged output, since a power cut leaves several, and refuse them all with one command."""
+    for record in records:
+        if not damaged:
+            yield record
+        elif len(damaged) >= _MOST_DAMAGED:
+            break
+    if files := sorted(damaged)[:_MOST_DAMAGED]:
+        command = shlex.join(["shardrun", "redo", out, *(f"--match=/{glob.escape(file)}" for file in files)])
+        advice = f"Remove {counted(len(files), 'damaged output')} with this command, and run the job again:"
+        raise UsageError(f"{files[0]}: {damaged[files[0]]}\n{advice}\n{command}")
 
 
 def kept_types(storage: RetryingStorage) -> InputTypes:
@@ -51,8 +69,9 @@ def kept_types(storage: RetryingStorage) -> InputTypes:
 
 
 class _FileResults:
-    def __init__(self, storage: RetryingStorage, manifest: Manifest) -> None:
+    def __init__(self, storage: RetryingStorage, manifest: Manifest, damaged: _Damaged) -> None:
         self._storage = storage
+        self._damaged = damaged
         self._surveyor = surveyor_of(storage, manifest)
         self._own = OwnFolders(Selection.read(storage))
         self._naming = manifest.naming
@@ -95,17 +114,16 @@ class _FileResults:
         try:
             return {"item": item, "result": decode_output(self._storage.read(output) or b"", self._naming.suffix)}
         except ItemError as error:
-            raise UsageError(
-                f"{output}: {error}\nRemove it with `shardrun redo --match`, and run the job again."
-            ) from None
+            self._damaged[output] = error
+            return {}
 
 
 class _PartResults(_FileResults):
     """A record for each part of each file."""
 
-    def __init__(self, storage: RetryingStorage, manifest: Manifest) -> None:
-        super().__init__(storage, manifest)
-        self._pieces = piece_outputs_of(storage, manifest)
+    def __init__(self, storage: RetryingStorage, manifest: Manifest, damaged: _Damaged) -> None:
+        super().__init__(storage, manifest, damaged)
+        self._pieces = _PieceReader(storage, manifest, damaged)
         self._checkpoints: dict[str, int] = {}
 
     def _entries(self, folder: str, survey: Survey, inputs: dict[str, list[str]]) -> Iterator[_Entry]:
@@ -119,34 +137,47 @@ class _PartResults(_FileResults):
                 yield self._result(item, output)
             else:
                 latest = self._checkpoints.get(output)
-                plan = self._pieces.checkpoints.plan_of(output, latest) if latest else ""
-                yield from ({"item": item} | line for line in _lines_of(self._pieces, output, plan))
+                plan = self._pieces.outputs.checkpoints.plan_of(output, latest) if latest else ""
+                yield from ({"item": item} | line for line in self._pieces.lines(output, plan))
 
 
-def _lines_of(outputs: PieceOutputs, output: str, plan: str) -> Iterator[Result]:
-    """Of the published piece, or else of its checkpoints."""
-    if (file := outputs.file_of(output)) is None:
-        yield from outputs.checkpoints.read(output, plan).lines.values()
-        return
-    try:
-        yield from outputs.lines(file)
-    except ItemError as error:
-        raise UsageError(f"{file}: {error}\nRemove it with `shardrun redo --match`, and run the job again.") from None
+class _PieceReader:
+    """Reads the lines of pieces, and checks their number against the plan or against what their runners noted."""
+
+    def __init__(self, storage: RetryingStorage, manifest: Manifest, damaged: _Damaged) -> None:
+        self.outputs = piece_outputs_of(storage, manifest)
+        self._noted = self.outputs.notes.all_sizes()
+        self._damaged = damaged
+
+    def lines(self, output: str, plan: str, size: int | None = None) -> Iterator[Result]:
+        """Yield the lines of the published piece, or else of its checkpoints."""
+        if (file := self.outputs.file_of(output)) is None:
+            yield from self.outputs.checkpoints.read(output, plan).lines.values()
+            return
+        sizes, count = self._noted.get(layout.digest(output)) if size is None else [size], 0
+        try:
+            for line in self.outputs.lines(file):
+                count += 1
+                yield line
+            if sizes and count not in sizes:
+                raise ItemError(f"The piece has {counted(count, 'line')}, but was written with {max(sizes):,}.")
+        except ItemError as error:
+            self._damaged[file] = error
 
 
-def _from_pieces(storage: RetryingStorage, manifest: Manifest) -> Iterator[Result]:
-    outputs, surveys = PieceOutputs(storage, ""), dict[str, Survey]()
+def _from_pieces(storage: RetryingStorage, manifest: Manifest, damaged: _Damaged) -> Iterator[Result]:
+    pieces, surveys = _PieceReader(storage, manifest, damaged), dict[str, Survey]()
     unchecked: list[str] = []
     for entry in sorted(Plans(storage).read_new(), key=lambda entry: entry.inputs[0] if entry.table else ""):
-        survey = surveys[entry.folder] = surveys.get(entry.folder) or outputs.survey(entry.folder)
+        survey = surveys[entry.folder] = surveys.get(entry.folder) or pieces.outputs.survey(entry.folder)
         start = {"item": entry.inputs[0]} if entry.table else {}
         unchecked += entry.inputs if entry.is_lone_parquet and survey.names else ()
-        for output in entry.pieces:
+        for output, size in (dict.fromkeys(entry.pieces) if manifest.cut_into else entry.sizes).items():
             if (name := split(output)[1]) in survey.failures and name not in survey.names:
                 error_text = Failure.decode(storage.peek(layout.failure_record(output)), output).error
                 yield from (start | line | {"error": error_text} for line in entry.splitter(output).outline())
             elif name in survey.names or name in survey.checkpoints:
-                yield from (start | line for line in _lines_of(outputs, output, entry.id))
+                yield from (start | line for line in pieces.lines(output, entry.id, size))
     if unchecked:
         _warn_of_stray_rows(unchecked, manifest.input)
 

@@ -71,10 +71,18 @@ class Notes:
         self._storage.create(f"{layout.SIZES}/{layout.digest(output)}-{parts}", b"")
 
     def sizes(self, outputs: Iterable[str], fresh: bool = False) -> dict[str, int]:
+        """Return each piece's number of lines. One that `retry` has had made again may have grown, and has two."""
         if not (wanted := {layout.digest(output): output for output in outputs}):
             return {}
-        names = (name.partition("-") for name in self._storage.list(layout.SIZES, fresh).files)
-        return {wanted[digest]: int(size) for digest, _, size in names if digest in wanted and size.isdecimal()}
+        return {wanted[digest]: max(sizes) for digest, sizes in self.all_sizes(fresh).items() if digest in wanted}
+
+    def all_sizes(self, fresh: bool = False) -> dict[str, list[int]]:
+        """Return every number of lines that a piece has been noted with, by the digest of its name."""
+        found: dict[str, list[int]] = {}
+        for digest, _, size in (name.partition("-") for name in self._storage.list(layout.SIZES, fresh).files):
+            if size.isdecimal():
+                found.setdefault(digest, []).append(int(size))
+        return found
 
     def forget(self, outputs: Iterable[str]) -> None:
         digests, storage = set(map(layout.digest, outputs)), self._storage

@@ -18,7 +18,7 @@ from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.outputs import Outputs, Survey
 from shardrun.storage import Listing, RetryingStorage, join, split
 
-_PIECE_FILE = re.compile(r"((?:part|pack)-[0-9]{5,})\.(?:jsonl|parquet)")
+PIECE_FILE = re.compile(r"((?:part|pack)-[0-9]{5,})\.(?:jsonl|parquet)")
 
 
 class PieceOutputs(Outputs):
@@ -42,7 +42,7 @@ class PieceOutputs(Outputs):
         return survey
 
     def _pieces_in(self, survey: Survey) -> set[str]:
-        return {found[1] for name in survey.names if (found := _PIECE_FILE.fullmatch(name))}
+        return {found[1] for name in survey.names if (found := PIECE_FILE.fullmatch(name))}
 
     def sweep(self, folder: str, survey: Survey) -> None:
         super().sweep(folder, survey)
