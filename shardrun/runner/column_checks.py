@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from shardrun.config.settings import Settings
 from shardrun.errors import ItemError, UsageError
-from shardrun.inputs.fetch.cells import holds_urls, likely_column
+from shardrun.inputs.fetch.cells import holds_urls, likely_column, web_hosts
 from shardrun.inputs.split import tables
 from shardrun.models.llm.columns import check_columns
 from shardrun.models.llm.options import LlmOptions
@@ -50,6 +50,9 @@ class ColumnChecks:
             tables.require_keys(file, name, table, filter(None, [self._settings.from_]), of_plain_values="text")
         self._check_names(name, table)
         return bool(self._settings.from_) and holds_urls(_rows(file, name, table), self._settings.from_ or "")
+
+    def hosts(self, file: BinaryIO, name: str, table: tables.Table) -> tuple[str, ...]:
+        return web_hosts(_rows(file, name, table), self._settings.from_ or "")
 
     def check(self, name: str, table: tables.Table, file_types: list[str]) -> None:
         """At every start, since the model may differ from that of the run which made the plan."""

@@ -149,7 +149,7 @@ class InputChanges:
             log.info(
                 "%s has %s, and %s in all.", now.name, counted(grown.rows - table.rows, "new row"), f"{grown.rows:,}"
             )
-        return replace(entry, stamp=now, table=grown, sha256=sha256)
+        return replace(entry, stamp=now, table=grown, sha256=sha256, hosts=None)
 
     def require_unmoved(self, stamp: Stamp) -> None:
         if self.stamp(stamp.name) != stamp:

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 
 from shardrun.config.settings import Settings
@@ -84,7 +85,7 @@ class Planning:
         for entry in entries:
             self._check(entry, handlers)
             by_folder.setdefault(entry.folder, []).extend(split(piece)[1] for piece in entry.pieces)
-            self._by_item |= dict.fromkeys(entry.pieces, entry)
+            self._by_item |= dict.fromkeys(entry.pieces, self._with_hosts(entry))
         self.sizes = {piece: size for entry in entries for piece, size in entry.sizes.items()}
         self._hash_in_the_background([one for one in entries if one.table and not one.sha256], stopped)
         return (Group(folder, names) for folder, names in by_folder.items())
@@ -200,6 +201,7 @@ class Planning:
             content, add_columns = ContentHash(file), partial(self._dataset.added_to, name)
             table = tables.plan_table(content.file, name, settings.split or 1, options, settings.keep, add_columns)
             holds_urls = self._columns.check_new(file, name, table)
+            hosts = self._columns.hosts(file, name, table) if holds_urls else None
             self._parquet_bytes += stamp.size * (table.format == "parquet")
             is_cheap = table.format != "parquet" or self._parquet_bytes <= _HASHED_AT_ONCE
             sha256 = content.of_first(stamp.size) if is_cheap else None
@@ -209,7 +211,13 @@ class Planning:
             raise UsageError(f"{other.inputs[0]} and {name} would both become {folder}. Rename the second.")
         columns = f", with the columns {', '.join(table.columns[:12])}" if table.columns else ""
         log.info("%s has %s%s.", name, counted(table.rows, "row"), columns, extra={"once": True})
-        return Planned(folder, stamp, table, sha256, holds_urls=holds_urls)
+        return Planned(folder, stamp, table, sha256, holds_urls=holds_urls, hosts=hosts)
+
+    def _with_hosts(self, entry: Planned) -> Planned:
+        if not (entry.holds_urls and entry.hosts is None and entry.table):
+            return entry
+        with self._columns.reading(name := entry.inputs[0]) as file:
+            return replace(entry, hosts=self._columns.hosts(file, name, entry.table))
 
     def _check(self, entry: Planned, handlers: list[str]) -> None:
         if entry.is_lone_parquet and partition_folders(entry.inputs[0]):

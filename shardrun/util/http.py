@@ -2,11 +2,38 @@
 
 import contextlib
 import functools
+import inspect
 import math
+import re
+import string
 import time
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+if TYPE_CHECKING:
+    from yarl import URL
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
+_ORIGIN = re.compile(r"[^:/?#]+://[^/?#]*|")
+
+
+def exact_url(address: str) -> "URL":
+    """Return the URL with only what cannot be sent escaped. yarl would rewrite other escapes, and break a signature."""
+    from yarl import URL
+
+    rest = _ORIGIN.sub("", address, count=1)
+    origin = URL(address.removesuffix(rest))
+    return URL(f"{origin}{quote(rest, string.punctuation, errors='surrogateescape')}", encoded=True)
+
+
+def reply_options() -> dict[str, Any]:
+    """Return the options of a session that takes as many headers as a browser, and leaves bodies packed."""
+    import aiohttp
+
+    options = {"auto_decompress": False, "max_line_size": 1 << 17, "max_field_size": 1 << 17, "max_headers": 1000}
+    known = inspect.signature(aiohttp.ClientSession).parameters  # older releases do not count headers
+    return {name: value for name, value in options.items() if name in known}
 
 
 def backoff(failures: int) -> float:

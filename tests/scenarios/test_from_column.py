@@ -178,6 +178,26 @@ def test_a_urls_own_fault_costs_its_row_and_no_url_reaches_a_local_file(lab, web
     assert "hunter2" not in said + str(outcomes(lab))
 
 
+def test_a_list_that_comes_to_name_the_public_web_reaches_nothing_private_and_shows_no_signature(lab, web):
+    """The public host is an address set aside for documentation, and the proxy on loopback answers for it."""
+    proxied = {"http_proxy": web.url, "no_proxy": ""}
+    cells = [f"{web.url}/first?sig=hunter2hunter2"]
+    table(lab, cells)
+    lab.run(*FROM, "--keep", "file", env=proxied)
+    table(lab, [*cells, "http://203.0.113.7/a", f"{web.url}/inner?sig=hunter2hunter2"])
+    said = lab.run(*FROM, "--keep", "file", env=proxied, code=1).stderr
+    assert "leads to a private address" in outcomes(lab)[2]
+    for plan in (lab.out / ".shardrun/plans").glob("0*"):  # as an earlier release wrote it
+        entry = json.loads(plan.read_text())
+        del entry["hosts"]
+        plan.write_text(json.dumps(entry) + "\n")
+    lab.command("retry", lab.out)
+    lab.run(*FROM, "--keep", "file", env=proxied, code=1)
+    assert [path for path, _ in web.asked] == ["/first?sig=hunter2hunter2", "http://203.0.113.7/a"]
+    hidden = [each.read_bytes() for each in (lab.out / ".shardrun").rglob("*") if each.is_file()]
+    assert "/inner" in said and b"hunter2" not in b"".join([said.encode(), *hidden])
+
+
 @pytest.mark.parametrize(("reply", "after"), [(None, 0), ((503, {}), 3), ((429, {"Retry-After": 1}), 40)])
 def test_an_outage_that_passes_blames_no_row(lab, web, reply, after):
     began = []

@@ -12,7 +12,10 @@ class _Server(ThreadingHTTPServer):
 
 
 class Web:
-    """`script` takes a request, and returns a body, or a status, headers and perhaps a body, or None to hang up."""
+    """`script` takes a request, and returns a body, or a status, headers and perhaps a body, or None to hang up.
+
+    A status may be a pair, with its reason.
+    """
 
     def __init__(self, script):
         self.script, self.asked, self.in_flight, self.most_in_flight = script, [], 0, 0
@@ -33,11 +36,13 @@ class Web:
                     self.close_connection = True
                     return
                 status, headers, body = (200, {}, reply) if isinstance(reply, bytes) else (*reply, b"")[:3]
-                self.send_response(status)
+                self.send_response(*status if isinstance(status, tuple) else [status])
                 for name, value in ({"Content-Length": len(body)} | headers).items():
                     self.send_header(name, str(value))
                 self.end_headers()
-                self.wfile.write(body)
+                self.wfile.write(body * (self.command == "GET"))
+
+            do_HEAD = do_GET
 
             def log_message(self, *_):
                 pass

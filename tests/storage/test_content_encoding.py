@@ -5,12 +5,14 @@ import os
 import random
 import re
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from shardrun.storage import open_input
 from shardrun.storage.remote import ranged
+from tests.services.web import Web
 from tests.storage.reading import every_way
 
 CONTENT = random.Random(0).randbytes(3000) + b"a line\n" * 2000
@@ -62,6 +64,7 @@ def test_the_content_is_whole_however_it_is_sent(serve, tmp_path, read, ranges):
         (CONTENT, "utf-8"),
         (PACKED, "gzip"),
         (PACKED, "GZIP,aws-chunked"),
+        (zlib.compress(CONTENT), "deflate"),
         (gzip.compress(CONTENT[:5000]) + gzip.compress(CONTENT[5000:]), "x-gzip"),
     ]:
         assert read(serve(body, encoding, ranges), "a.csv", tmp_path) == CONTENT
@@ -85,7 +88,36 @@ def test_a_file_named_gz_stays_gzip(serve, tmp_path, read, body):
 @every_way
 def test_what_cannot_be_unpacked_fails_by_name(serve, tmp_path, read):
     damaged = PACKED[:1000] + bytes(10) + PACKED[1010:]
-    for body, encoding in [(PACKED[:-20], "gzip"), (damaged, "gzip"), (CONTENT, "gzip"), (PACKED, "br")]:
+    for body, encoding in [(PACKED[:-20], "gzip"), (damaged, "gzip"), (CONTENT, "gzip"), (PACKED, "compress")]:
         with pytest.raises(OSError, match=f"stored with Content-Encoding: {encoding}"):
             read(serve(body, encoding), "a.csv", tmp_path)
     assert list(tmp_path.iterdir()) == []
+
+
+@every_way
+@pytest.mark.parametrize(
+    ("status", "headers"), [(202, {}), (204, {}), (302, {}), (206, {}), (206, {"Content-Range": "bytes 2-5/6"})]
+)
+def test_a_reply_that_is_not_the_file_is_not_taken_for_it(tmp_path, read, status, headers):
+    with (
+        Web(lambda _: (status, headers, b"" if status == 204 else b"wait")) as web,
+        pytest.raises(OSError, match=f"not what was asked for: HTTP {status}"),
+    ):
+        read(open_input(f"{web.url}/in"), "a.txt", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("given", "asked"),
+    [
+        ("/a%2Cb%7E/c,d%2Fe+f.csv?sig=a%2Fb%3A", "/a%2Cb%7E/c,d%2Fe+f.csv?sig=a%2Fb%3A"),
+        ("/my é/caf%E9.csv?sig=a%2Fb", "/my%20%C3%A9/caf%E9.csv?sig=a%2Fb"),
+        ("/moved", "/caf%E9%20x.csv?sig=a%2Fb"),
+    ],
+)
+def test_the_url_of_in_is_asked_for_as_given_and_its_reply_may_have_many_headers(given, asked):
+    headers = {f"X-{at}": "a" for at in range(300)} | {"Link": "a" * 50_000}
+    replies = {"/moved": (302, {"Location": "/caf\xe9 x.csv?sig=a%2Fb"}), asked: (200, headers, b"here")}
+    with Web(lambda request: replies.get(request.path, (404, {}))) as web:
+        storage = open_input(web.url + given)
+        folder, name = storage.parent()
+        assert (storage.info("").size, folder.info(name).size, folder.read(name)) == (4, 4, b"here")

@@ -1,14 +1,16 @@
 """What a cell says of a file: its bytes, its URL or its path."""
 
+import contextlib
 import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from shardrun.errors import ItemError
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.split.tables import find_column
 from shardrun.storage import is_url
+from shardrun.util.http import exact_url
 
 _LOOKED_AT = 1000
 _TELLING_NAME = re.compile(r"(?i)image|img|photo|picture|audio|sound|clip|video|file|path|ur[il]")
@@ -41,10 +43,20 @@ def reference_in(row: Any, column: str) -> Reference:
 
 def holds_urls(rows: Iterable[Any], column: str) -> bool:
     """A column holds URLs or paths, never both: a list of URLs from the web must not reach local files."""
-    for each in itertools.islice(filter(None, (_reference_or_none(row, column) for row in rows)), _LOOKED_AT):
+    for each in _first_cells(rows, column):
         if each.content is not None or each.is_url:
             return each.is_url
     return False
+
+
+def web_hosts(rows: Iterable[Any], column: str) -> tuple[str, ...]:
+    """Return the hosts that the column's first cells name. They decide what its rows may reach."""
+    hosts = []
+    for each in _first_cells(rows, column):
+        with contextlib.suppress(ValueError):
+            if each.is_url and (url := exact_url(each.place)).scheme in ("http", "https") and url.raw_host:
+                hosts.append(url.raw_host)
+    return tuple(dict.fromkeys(hosts))
 
 
 def likely_column(row: Any, file_types: Iterable[str]) -> str | None:
@@ -60,6 +72,10 @@ def likely_column(row: Any, file_types: Iterable[str]) -> str | None:
         return 4 * is_a_file + 2 * found.is_url + bool(_TELLING_NAME.search(column))
 
     return best if (best := max(row, key=score, default=None)) and score(best) else None
+
+
+def _first_cells(rows: Iterable[Any], column: str) -> Iterator[Reference]:
+    return itertools.islice(filter(None, (_reference_or_none(row, column) for row in rows)), _LOOKED_AT)
 
 
 def _reference_or_none(row: Any, column: str) -> Reference | None:

@@ -28,6 +28,10 @@ class NoAnswerError(Exception):
         self.is_busy, self.retry_after = is_busy, retry_after
 
 
+class NotSentError(ItemError):
+    """A URL is refused before anything is sent, which shows nothing about its host or the network."""
+
+
 @dataclass(eq=False)
 class Host:
     name: str
@@ -87,8 +91,9 @@ class Reachability:
             except NoAnswerError:
                 host.silent_since = min(host.silent_since, time.monotonic())
                 raise
-            except ItemError:
-                self._on_answer(host, url, began)
+            except ItemError as error:
+                if not isinstance(error, NotSentError):
+                    self._on_answer(host, url, began)
                 raise
             self._on_answer(host, url, began)
             return answer

@@ -7,22 +7,25 @@ import unicodedata
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from shardrun.errors import ItemError
 from shardrun.formats.piece_file import Line
+from shardrun.inputs.fetch.addresses import beside_public, is_public
 from shardrun.inputs.fetch.cells import reference_in
 from shardrun.inputs.items import BytesItem, HeldItem
 from shardrun.inputs.split.rows import Rows
 from shardrun.inputs.split.splitter import Part, Splitter
 from shardrun.item import Item
-from shardrun.storage import Storage, is_url, open_input, scrub, split
+from shardrun.storage import Storage, has_secret, is_url, open_input, scrub, split
 from shardrun.storage.urls import STORES
 
 if TYPE_CHECKING:
     from shardrun.inputs.fetch.downloads import Downloads
+
+_KINDS_OF_URL = "A table's URLs can be http or https, or s3, gs or az with no credentials in them."
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,11 @@ class Referenced(Splitter):
     @property
     def kept_types(self) -> str:
         return self.rows.kept_types
+
+    @cached_property
+    def _public_host(self) -> str:
+        """A host that shows the column to be a list from the public web, or "" if there is none."""
+        return next(filter(is_public, self.rows.hosts), "")
 
     def parts(self, storage: Storage, stored: Callable[[str], Item], start: int = 0) -> Iterator[Part]:
         """A download starts when its item is made, so items are made ahead of their use."""
@@ -62,10 +70,11 @@ class Referenced(Splitter):
     def _item(self, line: Line, row: Any, storage: Storage) -> HeldItem:
         place, content = found = reference_in(row, self.column)
         if content is not None:
-            return BytesItem(place or self.name_of(line), content)
+            return BytesItem(scrub(place) or self.name_of(line), content)
         if found.is_url != self.rows.holds_urls:
             kinds = "URLs, and this is not one" if self.rows.holds_urls else "paths, and this is a URL"
-            raise ItemError(f"The column {self.column} holds {kinds}: {scrub(place)[:200]}")
+            shown = scrub(place) if found.is_url else scrub(f"http://{place}").removeprefix("http://")
+            raise ItemError(f"The column {self.column} holds {kinds}: {shown[:200]}")
         if found.is_url:
             return self._from_url(place)
         if not is_url(storage.location):
@@ -78,11 +87,13 @@ class Referenced(Splitter):
     def _from_url(self, url: str) -> HeldItem:
         scheme, _, rest = url.partition("://")
         if scheme.lower() in ("http", "https"):
-            return self.downloads().item(url)
+            return self.downloads().item(url, self._public_host)
         bucket, _, key = rest.partition("/")
         # With an account's host in the URL, the user's credentials would go wherever the table says.
-        if scheme not in STORES or not key or not bucket or set(bucket) & set("@:?"):
-            raise ItemError(f"{scrub(url)[:200]} is not fetched. A table's URLs can be http, https, s3, gs or az.")
+        if scheme not in STORES or not key or not bucket or set(bucket) & set("@:?") or has_secret(url):
+            raise ItemError(f"{scrub(url)[:200]} is not fetched. {_KINDS_OF_URL}")
+        if self._public_host:
+            raise ItemError(f"{url[:200]} is in a bucket, {beside_public(self._public_host)}")
         return StorageItem(url, _bucket(f"{scheme}://{bucket}"), key)
 
     def outline(self) -> Iterator[Line]:

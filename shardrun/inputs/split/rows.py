@@ -12,7 +12,7 @@ from shardrun.inputs.split import tables
 from shardrun.inputs.split.splitter import Part, Splitter
 from shardrun.inputs.split.stamp import Stamp
 from shardrun.item import Item
-from shardrun.storage import Storage
+from shardrun.storage import Storage, redact, scrub
 
 _LONGEST_NOTED = 200
 
@@ -24,7 +24,9 @@ class Rows(Splitter):
     """With only this piece in it."""
     keep: tuple[str, ...]
     holds_urls: bool = False
-    """Whether the column of `--from` does."""
+    """Whether the --from column holds URLs, not paths."""
+    hosts: tuple[str, ...] = ()
+    """The web hosts that its first cells name."""
 
     @property
     def size(self) -> int:
@@ -56,12 +58,9 @@ class Rows(Splitter):
 
 
 def _brief(value: Any) -> Any:
-    """A kept value may be a whole document, or something that JSON cannot hold."""
-    if (
-        (text := to_exact_json(value)) is not None
-        and len(text) <= _LONGEST_NOTED
-        and not isinstance(value, dict | list)
-    ):
+    """A kept value may be a whole document, a signed URL, or something that JSON cannot hold."""
+    text = scrub(value) if isinstance(value, str) else to_exact_json(value)
+    if text is not None and len(text) <= _LONGEST_NOTED and not isinstance(value, str | dict | list):
         return value
-    text = value if isinstance(value, str) else text or reprlib.repr(value)
+    text = redact(reprlib.repr(value) if text is None else text, "")
     return text if len(text) <= _LONGEST_NOTED else text[:_LONGEST_NOTED] + "…"

@@ -44,7 +44,9 @@ class Planned:
     id: str = field(default_factory=lambda: os.urandom(8).hex())
     """A later entry has the same id if every piece that both have is the same."""
     holds_urls: bool = False
-    """Whether the column of `--from` does."""
+    """Whether the --from column holds URLs, not paths."""
+    hosts: tuple[str, ...] | None = None
+    """The web hosts that its first cells name. If the plan does not say, each run reads them from the table."""
 
     @property
     def folder(self) -> str:
@@ -76,12 +78,12 @@ class Planned:
         if self.stamp is None:
             return Pack(self.inputs)
         if self.table:
-            return Rows(now or self.stamp, self.table.only(number_of(piece)), keep, self.holds_urls)
+            return Rows(now or self.stamp, self.table.only(number_of(piece)), keep, self.holds_urls, self.hosts or ())
         return Archive(now or self.stamp, self.globs)
 
     def to_record(self) -> dict[str, Any]:
         record: dict[str, Any] = {"id": self.id} | ({"stamp": asdict(self.stamp)} if self.stamp else {})
-        record |= {"urls": True} if self.holds_urls else {}
+        record |= {"urls": True, "hosts": self.hosts} if self.holds_urls else {}
         if self.table:
             return record | {"folder": self.place, "sha256": self.sha256, "table": self.table.to_record()}
         return record | {"pack": number_of(self.place)} | (asdict(self.globs) if self.stamp else {"names": self.inputs})
@@ -98,6 +100,7 @@ class Planned:
             "\0".join(record.get("names", ())),
             record.get("id") or layout.digest(line.decode()),
             record.get("urls", False),
+            None if record.get("hosts") is None else tuple(record["hosts"]),
         )
         if not all(map(layout.is_inside, (planned.place, *planned.inputs))):
             raise ValueError("it leads out of IN or OUT")

@@ -58,7 +58,7 @@ class RangedClient(Client, ABC):
         with contextlib.ExitStack() as unless_returned:
             file = unless_returned.enter_context(tempfile.SpooledTemporaryFile(BLOCK))
             stored = self._get(path, 0, BLOCK, file)
-            if file.tell() < stored.size and not content_encoding.is_packed(stored.encoding):
+            if file.tell() < stored.size and not content_encoding.compression(stored.encoding):
                 file.seek(0)
                 return cast(BinaryIO, _Object(self, path, stored, file.read()))
             self._finish(path, stored, file)
@@ -86,7 +86,7 @@ class RangedClient(Client, ABC):
 
     def _finish(self, path: str, stored: Stored, file: IO[bytes]) -> None:
         """Turn a file that holds an object's first stored bytes into its whole content."""
-        packed, writing = content_encoding.is_packed(stored.encoding), threading.Lock()
+        packed, writing = content_encoding.compression(stored.encoding), threading.Lock()
 
         def add_part(start: int) -> None:
             part = self.get_more(path, stored, start, min(start + PART, stored.size))
@@ -103,7 +103,7 @@ class RangedClient(Client, ABC):
                 shutil.copyfileobj(file, copy)
                 file.seek(0)
                 file.truncate()
-                content_encoding.unpack(copy, file, self.name(path))
+                file.writelines(content_encoding.unpack(copy, packed, self.name(path)))
 
 
 class _Object(AbstractBufferedFile):  # type: ignore[misc]

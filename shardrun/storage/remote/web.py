@@ -1,35 +1,46 @@
 """HTTP, where names are escaped, a folder is an index page, and the query goes with every request."""
 
+import errno
 import html
 import re
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 from urllib.parse import quote, unquote
 
+import aiohttp
 import fsspec  # type: ignore[import-untyped]
 from fsspec.asyn import sync  # type: ignore[import-untyped]
 
 from shardrun.storage.base import Info, Listing, join, split
 from shardrun.storage.remote.client import NO_CACHE, Send, modified
 from shardrun.storage.remote.ranged import RangedClient, Stored, range_header, receive
+from shardrun.util.http import exact_url, reply_options
 
 _HREF = re.compile(r"""<a\s[^>]*?href=(["'])(.*?)\1""", re.IGNORECASE)
 
 
+class _ExactRequest(aiohttp.ClientRequest):
+    def __init__(self, method: str, url: object, **options: Any) -> None:
+        super().__init__(method, exact_url(str(url)), **options)
+
+
 class WebClient(RangedClient):
     def __init__(self, query: str) -> None:
-        session = fsspec.config.conf.get("http", {}).get("client_kwargs", {}) | {"auto_decompress": False}
-        super().__init__(fsspec.filesystem("http", client_kwargs=session, **NO_CACHE))
+        session = fsspec.config.conf.get("http", {}).get("client_kwargs", {}) | reply_options()
+        session |= {"request_class": _ExactRequest, "requote_redirect_url": False}
+        super().__init__(fsspec.filesystem("http", client_kwargs=session, encoded=True, **NO_CACHE))
+        self._as_given: dict[tuple[str, str], str] = {}
         self._query = f"?{query}" if query else ""
 
     def path(self, root: str, key: str) -> str:
-        return (join(root, quote(key)) if key else root) + self._query
+        return (self._as_given.get((root, key), join(root, quote(key))) if key else root) + self._query
 
     def name(self, path: str) -> str:
         return path.removesuffix(self._query)
 
     def parent(self, root: str) -> tuple[str, str]:
         folder, name = split(root)
+        self._as_given[folder, unquote(name)] = root
         return folder, unquote(name)
 
     def info(self, path: str) -> Info:
@@ -53,8 +64,11 @@ class WebClient(RangedClient):
             session = await self.filesystem.set_session()
             async with session.get(self.filesystem.encode_url(path), **options) as reply:
                 reply.raise_for_status()
-                if asked and reply.headers.get("Content-Range", "").endswith("*"):  # a range of an unstated size
+                sent = reply.headers.get("Content-Range", "")
+                if asked and sent.endswith("*"):  # a range of an unstated size
                     return await get({})
+                if reply.status not in (200, 203) and not (reply.status == 206 and re.match(rf"\D*{start}-", sent)):
+                    raise OSError(errno.EIO, f"The reply is not what was asked for: HTTP {reply.status} {sent}")
                 # Not the ETag, which may differ among the machines behind one address.
                 return await receive(reply, sink, "Last-Modified")
 
