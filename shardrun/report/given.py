@@ -24,7 +24,7 @@ from shardrun.report import pictures
 from shardrun.report.labels import Prediction
 from shardrun.report.reading import Found
 from shardrun.report.views import View, Viewer, of_value, truncate
-from shardrun.storage import RetryingStorage, Storage, join, split
+from shardrun.storage import RetryingStorage, Storage, join, redact, scrub, split
 
 
 class Inputs:
@@ -74,7 +74,7 @@ class Inputs:
             if all(line.get(key) == value for key, value in part.line.items()):
                 if isinstance(part.subject, ItemError):
                     raise part.subject
-                return part.subject
+                return _without_secrets(part.subject) if entry.holds_urls else part.subject
         raise ItemError("It is no longer there.")
 
     def _part(self, whole: Any, line: Line) -> Any:
@@ -131,6 +131,12 @@ class Inputs:
 
 def _stored(source: Storage, name: str) -> Item:
     return StorageItem(name, source, name)
+
+
+def _without_secrets(row: Any) -> Any:
+    if isinstance(row, dict):
+        return {column: _without_secrets(cell) for column, cell in row.items()}
+    return redact(scrub(row), "") if isinstance(row, str) else row
 
 
 def _no_downloads() -> NoReturn:

@@ -180,13 +180,14 @@ def test_a_urls_own_fault_costs_its_row_and_no_url_reaches_a_local_file(lab, web
 
 def test_a_list_that_comes_to_name_the_public_web_reaches_nothing_private_and_shows_no_signature(lab, web):
     """The public host is an address set aside for documentation, and the proxy on loopback answers for it."""
+    web.script = lambda _: b"fine"
     proxied = {"http_proxy": web.url, "no_proxy": ""}
     cells = [f"{web.url}/first?sig=hunter2hunter2"]
     table(lab, cells)
     lab.run(*FROM, "--keep", "file", env=proxied)
     table(lab, [*cells, "http://203.0.113.7/a", f"{web.url}/inner?sig=hunter2hunter2"])
     said = lab.run(*FROM, "--keep", "file", env=proxied, code=1).stderr
-    assert "leads to a private address" in outcomes(lab)[2]
+    assert outcomes(lab)[2].startswith(f"{web.url}/inner: it leads to a private address")
     for plan in (lab.out / ".shardrun/plans").glob("0*"):  # as an earlier release wrote it
         entry = json.loads(plan.read_text())
         del entry["hosts"]
@@ -195,6 +196,8 @@ def test_a_list_that_comes_to_name_the_public_web_reaches_nothing_private_and_sh
     lab.run(*FROM, "--keep", "file", env=proxied, code=1)
     assert [path for path, _ in web.asked] == ["/first?sig=hunter2hunter2", "http://203.0.113.7/a"]
     hidden = [each.read_bytes() for each in (lab.out / ".shardrun").rglob("*") if each.is_file()]
+    lab.command("report", lab.out, page := lab.path / "report.html")
+    assert "/first" in (said := said + page.read_text())
     assert "/inner" in said and b"hunter2" not in b"".join([said.encode(), *hidden])
 
 
