@@ -177,8 +177,8 @@ def _closing_lines(summary: Summary, out: str) -> Iterator[tuple[int, str]]:
     if used := summary.prompt_tokens + summary.completion_tokens:
         yield logging.INFO, f"It used {humanize.tokens(summary.prompt_tokens, summary.completion_tokens)}."
     if summary.cut_off:
-        limit = "-o max_tokens, or the engine's context" if used else "-o max_new_tokens"
-        yield logging.WARNING, f"{humanize.counted(summary.cut_off, 'answer')} stopped early, at the limit of {limit}."
+        some = humanize.counted(summary.cut_off, rows.unit)
+        yield logging.WARNING, f"The model cut off the text or the answer of {some}. `shardrun status {out}` says which."
     left = all_items - items.done - items.failed
     if summary.stopped_by == StopReason.LIMIT.value and summary.items_per_second and left:
         at_first = summary.rows and replace(summary.rows, done=0, failed=0)

@@ -47,10 +47,6 @@ class UnavailableError(UnfinishedError):
         self.retry_after = retry_after
 
 
-class AccessError(UnfinishedError):
-    """A server that has answered before now refuses the job's key, model or quota. Waiting will not help."""
-
-
 class ItemError(ShardrunError):
     """One item cannot be processed, for a reason that the message gives in full."""
 

@@ -48,4 +48,4 @@ class Summary:
     completion_tokens: int = 0
     """What this runner's requests to an `llm:` model have used, also those whose answers did not fit the schema."""
     cut_off: int = 0
-    """The answers of this runner's that stopped at the limit of tokens."""
+    """This runner's results whose input the model cut, or whose answer stopped at a limit."""

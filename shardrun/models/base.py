@@ -38,6 +38,13 @@ class Placement:
     """For a `ServedModel`: the engine to start, or the one that runs already."""
 
 
+class MayBeCut:
+    """A base for what a built-in model's `load` returns. The worker reads the mark once `predict` has returned."""
+
+    is_cut_off = False
+    """The model saw only the start of the item, or its answer stopped at a limit."""
+
+
 def require_file(item: object) -> Item:
     if not isinstance(item, Item):
         raise UsageError("This model reads files, and --split gives it rows. Name their files with --from COLUMN.")
@@ -89,7 +96,7 @@ class BuiltIn(Handler, RuntimeTraits):
 
     @cached_property
     def counts(self) -> Counter[str]:
-        """Running totals for the summary: "prompt_tokens", "completion_tokens", and answers that were "cut_off"."""
+        """Running totals for the summary: "prompt_tokens", "completion_tokens", and results that were "cut_off"."""
         return Counter()
 
     def identify(self, row: Any) -> dict[str, Any]:

@@ -40,7 +40,8 @@ class InlineWorker:
                 entry = work.next()
                 try:
                     if not entry.skip:
-                        entry.value = self._predict(work.load(entry))
+                        entry.value = work.load(entry)
+                        entry.take_result(self._predict(entry.value))
                         work.keep([entry])
                 except Exception as error:
                     _reraise([entry], "predict", error)

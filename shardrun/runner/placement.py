@@ -20,6 +20,7 @@ class Place:
     placement: Placement
     by_number: bool = False
     """Some releases of vLLM crash on UUIDs."""
+    has_engine: bool = False
 
     def __str__(self) -> str:
         return f"Worker {self.number} ({self.device.label})"
@@ -33,7 +34,9 @@ class Place:
 
     def environment(self) -> dict[str, str]:
         """Set before the process starts, and so before any runtime is imported. The user's own values win."""
-        threads = {} if user_sets_threads() else {"OMP_NUM_THREADS": str(self.placement.threads)}
+        # On a GPU, vLLM uses one thread unless it is told otherwise, and serves more slowly with more.
+        is_left_alone = user_sets_threads() or (self.has_engine and self.device.is_gpu)
+        threads = {} if is_left_alone else {"OMP_NUM_THREADS": str(self.placement.threads)}
         defaults = dict.fromkeys(_THREAD_VARIABLES, str(self.placement.threads)) if threads else {}
         if self.device.is_gpu:
             # Left alone, TensorFlow and JAX take the whole GPU at once.

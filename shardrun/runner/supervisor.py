@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import assert_never
 
 from shardrun.errors import UnfinishedError
+from shardrun.job.protocol import layout
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.failures import Failure
 from shardrun.runner import actions
@@ -20,6 +21,7 @@ from shardrun.runner.placement import Place
 from shardrun.runner.slot import Slot, SlotState
 from shardrun.runner.ticket_queue import TicketQueue
 from shardrun.runner.worker_process import Post, Worker
+from shardrun.storage import scrub
 from shardrun.util.humanize import counted, duration
 from shardrun.util.logs import log
 from shardrun.util.processes import describe_exit
@@ -167,11 +169,18 @@ class Supervisor:
                 slot.enter(SlotState.FAULTED, message)
             case messages.Fatal() if not self.stopping:
                 loads_here = any(each.model for each in (slot, *self._beside(slot)))
-                if message.ends_the_run and not (loads_here and slot.state is SlotState.LOADING):
+                # The other workers' requests are paid for, and each of those workers will end the run in its turn.
+                others = [each for each in self.slots if each is not slot and not each.is_retired]
+                awaits = self.is_served and any(each.in_flight for each in others)
+                if message.ends_the_run and not (awaits or (loads_here and slot.state is SlotState.LOADING)):
                     raise message.error
-                self._carry_out(self._policy.on_unusable(number, str(message.error), bool(self.model)))
+                reason = self._with_log(str(message.error)) if self.is_served else str(message.error)
+                self._carry_out(self._policy.on_unusable(number, reason, bool(self.model)))
             case messages.Exited():
                 self._on_exit(slot, message.status)
+
+    def _with_log(self, text: str) -> str:
+        return f"{text}\nThe log is {scrub(self._config.out)}/{layout.LOGS}/{self._config.runner}.log"
 
     def _on_ready(self, slot: Slot, ready: Ready) -> None:
         device = slot.place.device
@@ -227,8 +236,8 @@ class Supervisor:
             cause = replace(cause, suspects=last_parts([*cause.suspects.items(), *board.in_calls().items()]))
             held = in_flight[0].claim.item if len(in_flight) == 1 else f"{len(in_flight)} items"
             log.warning("%s is being replaced. It held %s. %s.", slot.place, held, cause.headline)
-            if isinstance(cause, messages.EngineDeath) and cause.failure.traceback:
-                log.warning("The engine's last lines:\n%s", cause.failure.traceback, extra={"plain": True})
+            if isinstance(cause, messages.EngineDeath):
+                log.warning("%s", self._with_log(cause.failure.traceback).lstrip(), extra={"plain": True})
             # A machine that is out of memory raises no error: the kernel kills a process.
             if state is SlotState.READY and status == -signal.SIGKILL and self._is_crowded(slot):
                 self._make_room(slot)

@@ -24,6 +24,11 @@ def describe_exit(status: int) -> str:
     return f"was killed by {name}{likely.get(name, '')}"
 
 
+def private_prefix(worker: int) -> str:
+    """Return how a worker's private folders begin. They are not in TMPDIR, since a socket's path must be short."""
+    return f"/tmp/shardrun-worker-{worker}-"
+
+
 def adopt_orphans(on: bool) -> None:
     """On Linux, make this process the parent of the orphans below it, so that they stay within reach."""
     _prctl(_PR_SET_CHILD_SUBREAPER, on)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TypeVar
 
 from shardrun.config.settings import DEFAULT_CONCURRENCY, MOST_CONCURRENCY
-from shardrun.errors import AccessError, DroppedError, ItemError, ServerError, UnavailableError
+from shardrun.errors import DroppedError, ItemError, ServerError, UnavailableError, UnfinishedError, UsageError
 from shardrun.job.protocol.failures import Failure
 from shardrun.models.base import ServedModel
 from shardrun.util import event_loop
@@ -90,6 +90,7 @@ class AsyncPredictor:
         self._per_second = 0.0
         self._warned_at = -math.inf
         self._fatal: BaseException | None = None
+        self._has_answered = False
 
     @property
     def in_flight(self) -> int:
@@ -111,7 +112,7 @@ class AsyncPredictor:
         self._wake = partial(asyncio.get_running_loop().call_soon_threadsafe, self._fill)
         before, cpu = time.monotonic(), time.thread_time()
         try:
-            while not (self._queues.stopping or self._fatal):
+            while not self._queues.stopping and (not self._fatal or self._awaits_answers()):
                 if self._model and (death := self._model.engine_death()):
                     return self._death(*death)
                 self._fill()
@@ -122,6 +123,9 @@ class AsyncPredictor:
                 before, cpu = now, cpu_now
             if isinstance(self._fatal, UnavailableError) and self._model and self._model.has_own_engine:
                 return self._death(str(self._fatal), "")
+            if isinstance(self._fatal, UsageError) and self._model and self._has_answered:
+                advice = "Nothing was blamed. Once that is fixed, the same command continues the job."
+                raise UnfinishedError(f"{self._fatal}\n{advice}")
             if self._fatal:
                 raise self._fatal
             return None
@@ -131,6 +135,13 @@ class AsyncPredictor:
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks, timeout=4 * _TICK)
+
+    def _awaits_answers(self) -> bool:
+        """When an engine ends the run, the requests that it has accepted are paid for, unless it has fallen silent."""
+        if not (self._model and self._running):
+            return False
+        now = time.monotonic()
+        return now - (self.limit.unavailable_since or now) < self._model.patience
 
     def _death(self, cause: str, last_lines: str) -> EngineDeath:
         parts = [(call.entry.work.ticket.id, call.entry.part) for call in self._unfinished]
@@ -192,6 +203,8 @@ class AsyncPredictor:
                 self._on_error(call, error, is_alone)
             self._fill()
         except BaseException as fatal:
+            if not self._fatal and self._awaits_answers():
+                log.info("The run is ending, once the requests in flight are answered.", extra={"once": True})
             self._fatal = self._fatal or fatal
 
     def _try(self, call: _Call) -> Awaitable[object]:
@@ -242,13 +255,12 @@ class AsyncPredictor:
 
     def _on_result(self, call: _Call, result: object, beside: int) -> None:
         self._forget(call)
+        self._has_answered = True
         self.limit.on_answer(time.monotonic(), call.began, beside)
-        call.entry.value, call.entry.began = result, call.began
+        call.entry.take_result(result, call.began)
         self._succeeded([call.entry])
 
     def _on_error(self, call: _Call, error: BaseException, is_alone: bool) -> None:
-        if isinstance(error, AccessError):
-            raise error
         if isinstance(error, UnavailableError) and not (is_alone and isinstance(error, DroppedError)):
             self._on_refusal(call, error)
         elif isinstance(error, ServerError) and not is_alone:

@@ -6,14 +6,16 @@ worker could not do that for itself after a segfault or inside a hung call, and 
 
 import contextlib
 import gc
+import glob
 import os
 import resource
 import select
+import shutil
 import signal
 import sys
 from typing import NoReturn
 
-from shardrun.util.processes import adopt_orphans, die_with_parent
+from shardrun.util.processes import adopt_orphans, die_with_parent, private_prefix
 
 
 def main() -> NoReturn:
@@ -34,6 +36,8 @@ def main() -> NoReturn:
     os.close(journal)
     status = _wait(worker, lifeline)
     _kill_descendants()
+    for folder in glob.glob(private_prefix(worker) + "*"):
+        shutil.rmtree(folder, ignore_errors=True)
     _exit_like(status)
 
 

@@ -7,19 +7,23 @@ import shardrun
 from shardrun.errors import BadAnswerError, ShardrunError, message_of
 from shardrun.job.protocol.failures import Failure
 from shardrun.models.user.command import CommandError
+from shardrun.storage import redact
 
 _OURS = (os.path.dirname(shardrun.__file__) + os.sep, "<frozen ")
 _LONGEST_ERROR, _LONGEST_TRACE = 2000, 20000
+given_words: list[str] = []
+"""This worker's options, as KEY=VALUE. An error may quote the secrets among them."""
 
 
 def failure_of(error: BaseException, item: str, stage: str, attempts: int = 1) -> Failure:
-    answer = f"\nThe answer was: {error.answer}" if isinstance(error, BadAnswerError) else ""
+    answer = f"\nThe answer was: {error.answer}" if isinstance(error, BadAnswerError) and error.answer else ""
     return Failure(item, summary(error) + answer, stage, frames(error), attempts=attempts)
 
 
 def summary(error: BaseException) -> str:
     kind = "" if isinstance(error, ShardrunError) else type(error).__name__
-    return ": ".join(filter(None, (kind, message_of(error))))[:_LONGEST_ERROR] or type(error).__name__
+    message = redact(message_of(error), *given_words)
+    return ": ".join(filter(None, (kind, message)))[:_LONGEST_ERROR] or type(error).__name__
 
 
 def frames(error: BaseException) -> str:
@@ -29,4 +33,5 @@ def frames(error: BaseException) -> str:
         return ""
     trace = traceback.TracebackException.from_exception(error)
     trace.stack[:] = [frame for frame in trace.stack if not frame.filename.startswith(_OURS)]
-    return "".join(trace.format()).rstrip()[-_LONGEST_TRACE:] if trace.stack or trace.__cause__ else ""
+    text = redact("".join(trace.format()), *given_words)
+    return text.rstrip()[-_LONGEST_TRACE:] if trace.stack or trace.__cause__ else ""

@@ -3,7 +3,9 @@
 import json
 import os
 import signal
+import stat
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -17,13 +19,16 @@ ENGINE = f"""#!{sys.executable}
 {PRELUDE}
 import asyncio, json, subprocess, sys
 sys.path.append({str(ROOT)!r})
-from tests.services.engine import main
+from tests.services.engine import Reply, main
 
 child = subprocess.Popen(["sleep", "1000"], start_new_session=True)  # as vLLM's, it outlives its parent
 note(json.dumps({{"pids": [os.getpid(), child.pid], "words": sys.argv[1:], **os.environ}}))
+if has_key := "--config" in sys.argv:  # SGLang reads its key there, and prints it
+    print("arguments:", sys.argv, open(sys.argv[sys.argv.index("--config") + 1]).read())
 print("\\x1b[32mloading the weights\\x1b[0m")
 if os.environ.get("BROKEN") in ("all", os.environ["CUDA_VISIBLE_DEVICES"]):
-    sys.exit("CUDA out of memory")
+    print("WARNING: ImportError: harmless", "ValueError: the cache is too small", *["  in a frame"] * 60, sep="\\n")
+    sys.exit("RuntimeError: see above")
 hold("loaded")
 
 async def script(asked):
@@ -34,7 +39,7 @@ async def script(asked):
     if asked.prompt == os.environ.get("POISON"):
         os.abort()
 
-main(script)
+main(script, pages={{"/invocations": Reply(401 if has_key else 405, {{}})}})
 """
 
 
@@ -45,6 +50,7 @@ def engines(lab):
         (lab.path / name).write_text(ENGINE)
         (lab.path / name).chmod(0o755)
     lab.env |= {"PATH": f"{lab.path}:{os.environ['PATH']}", "OPENAI_API_KEY": "sk-the-users-own"}
+    lab.env["OMP_NUM_THREADS"] = None
     lab.inputs({"t.csv": numbered(40)})
     lab.open_gate("loaded")
 
@@ -78,7 +84,8 @@ def test_four_gpus_give_two_engines_on_01_and_23_of_which_one_starts_first(lab, 
     ports = [each["words"].pop(5) for each in engines()]
     for each, port in zip(engines(), ports, strict=True):
         ours = f"--host 127.0.0.1 --port {port} --tensor-parallel-size 2 --gpu-memory-utilization 0.500"
-        assert " ".join(each["words"]) == f"serve org/m {ours} --max-model-len 512"
+        assert " ".join(each["words"]) == f"serve org/m {ours} --uds {each['LLAMA_ARG_HOST']} --max-model-len 512"
+        assert (each["VLLM_NO_USAGE_STATS"], each.get("OMP_NUM_THREADS")) == ("1", None)
         assert (each["CUDA_DEVICE_ORDER"], "sk-the-users-own" in json.dumps(each)) == ("PCI_BUS_ID", False)
     assert len(set(ports)) == 2
     assert texts(lab) == [f"re: word {at}" for at in range(40)]
@@ -94,10 +101,35 @@ def test_the_first_installed_engine_is_the_default_and_none_starts_for_a_finishe
     assert "pip install vllm" in lab.command("in", "new", *ROWS, "--serve", "vllm", code=2).error
 
 
-def test_an_engine_that_dies_while_loading_shows_its_last_lines(lab, engines):
+def test_vllm_listens_only_on_a_socket_in_a_private_folder_which_goes_with_it(lab, engines):
+    run = lab.start(*ROWS)
+    until((lab.path / "asked").exists)
+    (engine,) = engines()
+    folder = Path(engine["words"][-1]).parent
+    assert (stat.S_IMODE(folder.stat().st_mode), psutil.Process(engine["pids"][0]).net_connections("tcp")) == (
+        0o700,
+        [],
+    )
+    run.signal(signal.SIGKILL, group=False)
+    run.wait(-signal.SIGKILL)
+    until(lambda: not folder.exists(), "the folder to go")
+    assert "other users" not in run.stderr
+
+
+@pytest.mark.parametrize(("serve", "is_open"), [("sglang --hf-token hf_abcdef", False), ("other --port {port}", True)])
+def test_an_engine_on_a_port_has_a_key_that_no_log_shows_or_else_a_notice(lab, engines, serve, is_open):
+    lab.open_gate()
+    said = lab.run(*ROWS, "--serve", serve, "-v").stderr
+    said += "".join(path.read_text() for path in lab.out.glob("*/logs/*"))
+    assert ("other users can use it" in said, 'api-key: "***"' in said) == (is_open, not is_open)
+    assert not any(secret in said for secret in (engines()[0]["VLLM_API_KEY"], "hf_abcdef"))
+
+
+def test_an_engine_that_dies_while_loading_shows_its_first_error_and_its_log(lab, engines):
     error = lab.run(*ROWS, "--serve", "other --port={port}", env={"BROKEN": "all"}, code=2).error
     assert "The engine, other, exited with status 1, before it was ready." in error
-    assert " ".join(error.split()).endswith("loading the weights CUDA out of memory")
+    assert ("Its first error: ValueError: the cache is too small" in error, "see above" in error) == (True, True)
+    assert "loading the weights" in (lab.path / error.split()[-1]).read_text()
 
 
 def test_an_engine_that_cannot_start_on_one_gpu_leaves_the_others_working(lab, engines, gpus):
@@ -117,7 +149,7 @@ def test_a_killed_engine_is_replaced_and_no_row_is_blamed(lab, engines):
     assert not is_running(engines()[0]["pids"][1])
     lab.open_gate()
     said = run.wait().stderr
-    assert ("The engine, vllm, was killed by SIGKILL" in said, "loading the weights" in said) == (True, True)
+    assert ("The engine, vllm, was killed by SIGKILL" in said, ".shardrun/logs/" in said) == (True, True)
     assert texts(lab) == [f"re: word {at}" for at in range(40)]
 
 

@@ -98,6 +98,7 @@ def test_text_files_and_upright_images_give_the_text_alone_by_suffix(lab, engine
     ("table", "prompt", "message"),
     [
         ({"t.csv": numbered(3)}, "{txet}", "There is no column 'txet'. Did you mean 'text'?"),
+        ({"t.csv": "id,Why so?\n1,a\n"}, "{id}: {Why  so ?}", "Did you mean {Why so?}?"),
         ({"t.csv": numbered(3)}, "Label it.", "Say in -o prompt which columns of t.csv"),
         ({"t.jsonl": '{"a": 1}\n{"b": 2}\n'}, "{b} {c}", "The prompt has {c}. For the braces themselves, write {{c}}."),
         ({"t.txt": "one line\nanother one\n"}, "{title}", "There is no column 'title'"),
@@ -134,6 +135,23 @@ def test_what_is_wrong_with_the_job_stops_it_and_blames_no_row(lab, engine, faul
     assert len(engine.asked) == 30 - answers_first
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_when_the_quota_ends_the_requests_in_flight_are_awaited_and_kept(lab, engine, workers):
+    async def script(asked):
+        if asked.prompt == "word 29":
+            while len(engine.asked) < 30:
+                await asyncio.sleep(0.01)
+            refused.append(asked)
+            return JOB_WIDE["quota"][0]
+        while not refused:
+            await asyncio.sleep(0.01)
+        return await asyncio.sleep(0.5 if asked.prompt.startswith("word 2") else 2.5)  # a stop waits for 1 s
+
+    engine.script, refused = script, []
+    error = lab.run(*ROWS, "--workers-per-gpu", workers, "--concurrency", 30 // workers + 5, code=75).error
+    assert ("no quota left" in error, lab.status()["rows"]["done"]) == (True, 29)
+
+
 def test_an_engine_of_one_model_that_answers_to_any_name_is_not_taken_for_another(lab, engine):
     engine.models = ["org/Large"]
     assert "serves org/Large, not small" in lab.run(*ROWS, "--model", "llm:small", code=2).error
@@ -151,7 +169,7 @@ def test_a_rows_own_fault_costs_that_row(lab, engine):
         "word 4": answer("It goes on and", "length", reasoning_content="hmm"),
     }
     engine.script = lambda asked: replies.get(asked.prompt)
-    assert "1 answer stopped early" in lab.run(*ROWS, code=1).stderr
+    assert "cut off the text or the answer of 1 row" in lab.run(*ROWS, code=1).stderr
     causes = {1: "too long", 2: "odd", 3: "declined", 6: "no value", 7: "empty", 8: "surrogate", 10: "no column 'text'"}
     assert {row: causes[row] in error for row, error in errors(lab).items()} == dict.fromkeys(causes, True)
     kept = lab.collected()[4]["result"]

@@ -1,4 +1,4 @@
-"""`llm:` on llama.cpp's llama-server and on `transformers serve`, with real models, on the CPU."""
+"""`llm:` on llama.cpp's llama-server, Ollama and `transformers serve`, with real models, on the CPU."""
 
 import json
 import os
@@ -23,6 +23,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 TEXT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 LLAMA = ROOT / "tests/services/llama-server.sh"
+OLLAMA = ROOT / "tests/services/ollama.sh"
 TRANSFORMERS = "transformers --device cpu --dtype float32"
 QUESTIONS = ["What is the capital of France?", "Name three fruits.", "Write one line about the sea."]
 SCHEMA = {
@@ -84,6 +85,7 @@ def test_a_csv_is_labelled_under_a_schema_through_a_sigterm_and_a_killed_engine(
     first = lab.start_checkpointing(*options)
     until(lambda: done() >= 4, "some rows")
     (engine,) = engines_of(first)
+    assert (engine.net_connections("tcp"), "other users" in first.stderr) == ([], False)
     first.signal(signal.SIGTERM, group=False)
     first.wait(143)
     assert not engine.is_running()
@@ -99,16 +101,47 @@ def test_a_csv_is_labelled_under_a_schema_through_a_sigterm_and_a_killed_engine(
     assert {record["result"]["json"]["label"] for record in records} <= {"positive", "negative"}
 
 
-def test_llama_server_as_an_endpoint_with_a_wrong_key_model_or_kind_of_input(lab, llama):
+def endpoint(lab, script, *words):
+    """Start an engine, and return its port once it answers."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    lab.start_program(LLAMA, "serve", port, "--api-key", "the-right-key")
+    lab.start_program(script, "serve", port, *words)
 
     def is_up():
         with suppress(OSError):
-            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/health")
+            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                f"http://127.0.0.1:{port}/v1/models"
+            )
 
-    until(is_up, "llama-server")
+    until(is_up, script.name)
+    return port
+
+
+def test_llama_server_on_a_port_has_its_key(lab, llama):
+    lab.inputs({"a.txt": "Hello"})
+    run = lab.run("--model", f"llm:{TEXT}", "--serve", f"{llama} --host 127.0.0.1", "-o", "max_tokens=3")
+    assert ("other users" in run.stderr, lab.result("a.txt")["usage"]["completion_tokens"]) == (False, 3)
+
+
+def test_what_ollama_cuts_is_an_error_and_what_fits_is_answered(lab, llama):
+    subprocess.run([OLLAMA, "install"], check=True)
+    port = endpoint(lab, OLLAMA)
+    subprocess.run([OLLAMA, "create", str(port)], cwd=lab.path, check=True)
+    chats = [["Count to ten."], ["word " * 200 + "Count to ten."], ["word " * 400], ["word " * 400, "Yes.", "Hello."]]
+    bodies = [
+        {"messages": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(chat)]}
+        for chat in chats
+    ]
+    lab.inputs({"t.jsonl": "".join(json.dumps({"custom_id": "a", "body": body}) + "\n" for body in bodies)})
+    options = ("--split", 9, "-o", "max_tokens=4", "-o", "temperature=0", "--retries", 0)
+    lab.run("--model", "llm:smol", "--endpoint", f"http://127.0.0.1:{port}", *options, code=1)
+    records = lab.collected()
+    assert records[0]["result"]["text"]
+    assert ["OLLAMA_CONTEXT_LENGTH" in each.get("error", "") for each in records] == [False, False, True, True]
+
+
+def test_llama_server_as_an_endpoint_with_a_wrong_key_model_or_kind_of_input(lab, llama):
+    port = endpoint(lab, LLAMA, "--api-key", "the-right-key")
     lab.inputs({"a.txt": "Hello"})
     Image.new("RGB", (9, 9)).save(lab.inp / "a.png")
     lab.env |= {"SHARDRUN_ENDPOINT": f"http://127.0.0.1:{port}", "OPENAI_API_KEY": "the-right-key"}

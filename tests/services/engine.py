@@ -59,6 +59,8 @@ class StandInEngine:
     def __init__(self, script=None, slots=10**6, seconds=0.0, slow_one_in=0, models=(), keeps=True):
         self.script, self.slots, self.seconds, self.slow_one_in = script, slots, seconds, slow_one_in
         self.models, self.keeps = models, keeps
+        self.pages = {}
+        """Further replies to GET, by path."""
         self.asked, self.in_flight, self.most_in_flight, self.port = [], 0, 0, 0
         self._free, self._writers = asyncio.Semaphore(slots), set()
         self._start_counting()
@@ -101,7 +103,10 @@ class StandInEngine:
 
         asyncio.run_coroutine_threadsafe(close(), self._loop).result()
 
-    async def listen(self, port, host="127.0.0.1"):
+    async def listen(self, port, host="127.0.0.1", socket=None):
+        if socket:
+            self._server = await asyncio.start_unix_server(self._serve, socket, backlog=4096)
+            return
         self._server = await asyncio.start_server(self._serve, host, port, backlog=4096)
         self.port = self._server.sockets[0].getsockname()[1]
 
@@ -137,7 +142,7 @@ class StandInEngine:
             return Reply(200, {})
         if path == "/v1/models":
             return Reply(200, {"object": "list", "data": [{"id": name} for name in self.models]})
-        return refusal(404, "There is no such route.")
+        return self.pages.get(path) or refusal(404, "There is no such route.")
 
     async def _post(self, path, headers, body):
         asked = Asked(path, headers, body, self.in_flight)
@@ -174,10 +179,11 @@ class StandInEngine:
         return stats
 
 
-def main(script=None, arguments=None):
+def main(script=None, arguments=None, pages=()):
     parser = argparse.ArgumentParser()
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=0)
+    parser.add_argument("--uds")
     parser.add_argument("--slots", type=int, default=10**6)
     parser.add_argument("--seconds", type=float, default=0.0)
     parser.add_argument("--slow-one-in", type=int, default=0)
@@ -185,8 +191,9 @@ def main(script=None, arguments=None):
 
     async def serve():
         engine = StandInEngine(script, given.slots, given.seconds, given.slow_one_in, keeps=False)
-        await engine.listen(given.port, given.host)
-        print(f"Listening at {engine.url}", flush=True)
+        engine.pages.update(pages)
+        await engine.listen(given.port, given.host, given.uds)
+        print(f"Listening at {given.uds or engine.url}", flush=True)
         await asyncio.Event().wait()
 
     asyncio.run(serve())

@@ -19,7 +19,7 @@ case ${1:-} in
         PYTHONPATH=$prefix/convert python3 "$(dirname "$0")/to_gguf.py" "$model" "$prefix/model.gguf"
         ;;
     serve)
-        exec "$prefix/bin/llama-server" -m "$prefix/model.gguf" --alias "$model" --host 127.0.0.1 --port "$2" \
+        exec "$prefix/bin/llama-server" -m "$prefix/model.gguf" --alias "$model" --port "$2" \
             --parallel 4 --ctx-size 2048 --threads 1 --cache-ram 0 --offline --no-webui \
             --cache-type-k f32 --cache-type-v f32 --flash-attn off "${@:3}" # in half precision, near ties flip
         ;;

@@ -1,6 +1,6 @@
 """From an item to a Transformers model's tensors: a reader each for text, images and sound.
 
-A reader's `load` runs in many threads at once. What it returns is never changed, since a batch may be tried again.
+A reader's `load` runs in many threads at once. Its tensors are never changed, since a batch may be tried again.
 """
 
 import itertools
@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from shardrun.inputs.decode.images import IMAGE_GLOBS, MAX_PIXELS, read_image
 from shardrun.inputs.decode.text import lookup_encoding, read_text
 from shardrun.inputs.split.tables import find_column
 from shardrun.item import Item
+from shardrun.models.base import MayBeCut
 from shardrun.models.options import Options
 from shardrun.util.logs import log
 from shardrun.util.nbytes import bytes_in
@@ -56,8 +57,8 @@ class ModelFolder:
         return loader.from_pretrained(str(self.folder), trust_remote_code=self.trusted, **keywords)
 
 
-@dataclass(frozen=True)
-class Loaded:
+@dataclass
+class Loaded(MayBeCut):
     """One item, ready for the model."""
 
     tensors: Mapping[str, torch.Tensor]
@@ -68,6 +69,7 @@ class Loaded:
     """What the task needs besides: the text, or the image's height and width."""
     reserved: int = 0
     """Bytes that it will need, and does not hold yet."""
+    is_cut_off: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -75,7 +77,8 @@ class Loaded:
         return bytes_in([self.tensors, self.content]) + self.reserved
 
 
-class Text(NamedTuple):
+@dataclass
+class Text(MayBeCut):
     """A text that is still to be tokenised, with others in one call."""
 
     start: str
@@ -84,6 +87,10 @@ class Text(NamedTuple):
     name: str
     shape: tuple[int, ...] = ()
     """Texts of any length share a batch."""
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.start)
 
 
 Tokens = dict[str, list[int]]
@@ -166,7 +173,7 @@ class TextReader(InputReader):
         (tokens,) = self.tokenise([deferred], special_tokens)
         length = len(tokens["input_ids"])
         tensors = {key: torch.tensor(values, dtype=torch.long) for key, values in tokens.items()}
-        return Loaded(tensors, length_class(length) if self.pads else (length,), deferred.start)
+        return Loaded(tensors, length_class(length) if self.pads else (length,), deferred.start, is_cut_off=deferred.is_cut_off)
 
     def tokenise(self, texts: Sequence[Text], special_tokens: bool = True) -> list[Tokens]:
         rows = []
@@ -184,7 +191,8 @@ class TextReader(InputReader):
             raise ItemError(f"{text.name} is empty, and this model needs at least one token.")
         if len(added) <= self.limit and text.is_whole:
             return tokens
-        message = "%s is longer than the %d tokens that the model takes. Only the start of such texts is used."
+        text.is_cut_off = True
+        message = "%s is longer than the %d tokens that the model takes, so only its start is used. See -o chunk."
         log.warning(message, text.name, self.limit, extra={"once": True})
         special = np.array(added, bool)
         keep = (special | ((~special).cumsum() <= self.limit - special.sum())).tolist()
@@ -253,10 +261,12 @@ class AudioReader(InputReader):
 
     def load(self, item: Item) -> Loaded:
         samples = read_audio(item, self.rate)
+        loaded = self._extract(samples)
         if self._window and len(samples) > self._window:
+            loaded.is_cut_off = True
             message = "%s is longer than the %g s that the model takes. Only the start of such recordings is used."
             log.warning(message, item.name, self._window / self.rate, extra={"once": True})
-        return self._extract(samples)
+        return loaded
 
     def examples(self) -> list[Loaded]:
         noise = torch.randn(self.rate, generator=torch.Generator().manual_seed(0)).numpy() / 10

@@ -72,24 +72,27 @@ class Generate(HfHandler):
         else:
             text = loaded.content
         tensors = {key: torch.tensor(values) for key, values in self._as_chat(text).items()}
-        return Loaded(tensors, length_class(len(tensors["input_ids"])))
+        return Loaded(tensors, length_class(len(tensors["input_ids"])), is_cut_off=loaded.is_cut_off)
 
     def run(self, batch: list[Loaded]) -> list[Any]:
         inputs = self.collate(batch, "left" if self.is_decoder_only else "right")
         tokens = self.model.generate(inputs["input_ids"], attention_mask=inputs["attention_mask"], **self.settings)
         new = tokens[:, inputs["input_ids"].shape[1] :] if self.is_decoder_only else tokens
-        self.counts["cut_off"] += self._count_cut_off(new if self.is_decoder_only else new[:, 1:])
+        for loaded, answer in zip(batch, (new if self.is_decoder_only else new[:, 1:]).tolist(), strict=True):
+            if self._was_stopped(answer):
+                loaded.is_cut_off = True
+                log.warning("Some answers stop at the limit of -o max_new_tokens.", extra={"once": True})
         texts = self.reader.tokenizer.batch_decode(new, skip_special_tokens=True)
         return (
             list(texts) if extension_of(self.suffix) in ("txt", "md") else [{"generated_text": text} for text in texts]
         )
 
-    def _count_cut_off(self, answers: torch.Tensor) -> int:
+    def _was_stopped(self, answer: list[int]) -> bool:
         """An answer of the full length with no end token was stopped. BART is made to end with one, at the limit."""
         defaults, limit = self.model.generation_config, self.settings["max_new_tokens"]
         ends = defaults.eos_token_id if isinstance(defaults.eos_token_id, list) else [defaults.eos_token_id]
         checked = limit - (defaults.forced_eos_token_id is not None)
-        return sum(len(tokens) >= limit and set(ends).isdisjoint(tokens[:checked]) for tokens in answers.tolist())
+        return len(answer) >= limit and set(ends).isdisjoint(answer[:checked])
 
     def _as_chat(self, text: str) -> Any:
         messages = [{"role": "user", "content": text}]

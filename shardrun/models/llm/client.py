@@ -1,7 +1,7 @@
 """One HTTP client for the OpenAI protocol. It talks to one address, and the key is in nothing that it raises."""
 
 import asyncio
-import json
+from functools import partial
 from typing import Any
 
 import aiohttp
@@ -9,19 +9,22 @@ from yarl import URL
 
 from shardrun._version import __version__
 from shardrun.errors import DroppedError, ServerError, UnavailableError, UsageError
-from shardrun.models.llm.refusals import error_for
+from shardrun.models.llm.replies import Reply, json_object, read_reply
 from shardrun.storage import redact, scrub
 from shardrun.util.http import proxy_for
 
 _CONNECT_WITHIN = 30.0
 _IDLE_FOR = 2.0
 """Engines close an idle connection after three seconds or more."""
+_MOST_BYTES = 256 << 20
+"""Of all the replies that are being read. The one that passes it fails, and is tried again, at last alone."""
 
 
 class EngineClient:
     """Make it, use it and close it on one event loop."""
 
-    def __init__(self, address: str, key: str) -> None:
+    def __init__(self, address: str, key: str, socket: str | None = None) -> None:
+        """With the path of a Unix `socket`, the address only names the engine."""
         if not (key.isascii() and key.isprintable()):
             raise UsageError("OPENAI_API_KEY holds a character that no key has. Set it again.")
         url = URL(address)
@@ -32,9 +35,11 @@ class EngineClient:
         self._urls: dict[str, URL] = {}
         self._proxy = proxy_for(url.scheme, url.host or "")
         self._has_connected = False
+        self._bytes_held = 0
+        connector = partial(aiohttp.UnixConnector, socket) if socket else aiohttp.TCPConnector
         headers = {"Content-Type": "application/json", "User-Agent": f"shardrun/{__version__}"}
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_FOR),
+            connector=connector(limit=0, keepalive_timeout=_IDLE_FOR),
             headers=headers | ({"Authorization": f"Bearer {key}"} if key and not url.user else {}),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_WITHIN),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -43,7 +48,7 @@ class EngineClient:
     async def close(self) -> None:
         await self._session.close()
 
-    async def post(self, route: str, body: bytes) -> dict[str, Any]:
+    async def post(self, route: str, body: bytes) -> Reply:
         try:
             try:
                 response, data = await self._send("POST", self._url(route), body)
@@ -53,23 +58,18 @@ class EngineClient:
                 response, data = await self._send("POST", self._url(route), body)
         except (aiohttp.ClientError, OSError) as error:
             raise self._unreachable(error) from None
-        if response.status >= 300:
-            raise error_for(response.status, response.headers, self.without_secrets(data.decode(errors="replace")))
-        if (reply := _json_object(data)) is None:
-            start = self.without_secrets(data.decode(errors="replace"))[:80]
-            raise ServerError(f"The reply from {self.address} is not a JSON object: it begins {start!r}.")
-        return reply
+        return read_reply(route, response.status, response.headers, data, self._clean)
 
     async def look_up(self, route: str, seconds: float = 5.0) -> dict[str, Any]:
         """For what is good to know, and which not every engine tells: empty after any failure."""
         try:
             async with asyncio.timeout(seconds):
                 response, data = await self._send("GET", self._url(route), None)
-        except (aiohttp.ClientError, OSError):
+        except (aiohttp.ClientError, OSError, ServerError):
             return {}
-        return (response.status == 200 and _json_object(data)) or {}
+        return json_object(data.decode(errors="replace")) if response.status == 200 else {}
 
-    def without_secrets(self, text: str) -> str:
+    def _clean(self, text: str) -> str:
         return redact(text.replace(self._key, "***") if len(self._key) > 5 else text, self._given)
 
     def _url(self, route: str) -> URL:
@@ -80,21 +80,22 @@ class EngineClient:
     async def _send(self, method: str, url: URL, body: bytes | None) -> tuple[aiohttp.ClientResponse, bytes]:
         async with self._session.request(method, url, data=body, allow_redirects=False, proxy=self._proxy) as response:
             self._has_connected = True
-            return response, await response.read()
+            data = bytearray()
+            try:
+                async for chunk in response.content.iter_any():
+                    data += chunk
+                    self._bytes_held += len(chunk)
+                    if self._bytes_held > _MOST_BYTES:
+                        raise ServerError(f"The engine's reply is over {_MOST_BYTES >> 20} MiB.")
+            finally:
+                self._bytes_held -= len(data)
+            return response, bytes(data)
 
     def _unreachable(self, error: Exception) -> UsageError | UnavailableError:
-        cause = self.without_secrets(" ".join(str(getattr(error, "os_error", error)).split()) or type(error).__name__)
+        cause = self._clean(" ".join(str(getattr(error, "os_error", error)).split()) or type(error).__name__)
         if isinstance(error, aiohttp.ClientSSLError | aiohttp.ClientConnectorDNSError) and not self._has_connected:
             return UsageError(f"Cannot reach {self.address}: {cause}.\nCheck the address in --endpoint.")
         was_sent = not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
         return (DroppedError if was_sent else UnavailableError)(
             f"The engine at {self.address} does not answer ({cause})."
         )
-
-
-def _json_object(data: bytes) -> dict[str, Any] | None:
-    try:
-        value = json.loads(data.decode(errors="replace"))
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None

@@ -21,6 +21,7 @@ def check_columns(options: LlmOptions, file: BinaryIO, name: str, table: tables.
             fix = f"The prompt has {{{column}}}. For the braces themselves, write {{{{{column}}}}}."
             raise UsageError(f"{name}: {error}\n{fix}") from None
     columns = table.columns or (_keys_of_first_row(file, name, table) if table.format == "jsonl" else [])
+    options.refuse_typos(columns or ["text"])
     if options.prompt:
         is_named: Collection[str] = options.names or options.prompt.also_named(columns)
     else:

@@ -6,12 +6,15 @@ import ipaddress
 import os
 import secrets
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import psutil
 from filelock import FileLock, Timeout
@@ -20,14 +23,14 @@ from shardrun.errors import DeviceError, UsageError
 from shardrun.models import hub
 from shardrun.models.base import Placement
 from shardrun.models.llm.engine_log import EngineLog
-from shardrun.models.llm.engines import HOST, EngineCommand
-from shardrun.storage import holds_secret
+from shardrun.models.llm.engines import HOST, EngineAddress, EngineCommand
+from shardrun.storage import redact, without_secrets
 from shardrun.util.logs import log
-from shardrun.util.processes import describe_exit, die_with_parent
+from shardrun.util.processes import describe_exit, die_with_parent, private_prefix
 
 _POLL = 0.1
 _TIME_TO_LEAVE = 5.0
-_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY")
+_DEFAULTS = dict.fromkeys(("PYTHONUNBUFFERED", "VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"), "1")
 
 
 class EngineProcess:
@@ -38,27 +41,32 @@ class EngineProcess:
     """
 
     def __init__(self, command: EngineCommand, model: str, placement: Placement) -> None:
-        self.key = secrets.token_urlsafe()
+        self.key = secrets.token_hex()
         """Keeps a shared machine's other users out, where the engine reads it. The user's own key is not passed on."""
+        self.socket: str | None = None
+        """The Unix socket that it listens on, if it has taken that in place of the port."""
         self._command = command
+        self._folder = Path(tempfile.mkdtemp(prefix=private_prefix(os.getpid())))
+        (key_file := self._folder / "key.yaml").write_text(f'api-key: "{self.key}"\n')
         with _after_the_first(model):
-            self._port, inner_port = _free_ports()
-            self._start(command.line(model, placement, self._port, inner_port))
+            self._at = EngineAddress(*_free_ports(), str(self._folder / "engine.sock"), str(key_file))
+            self._start(command.line(model, placement, self._at))
             try:
                 self._wait_until_healthy()
             except BaseException:
                 self.stop()
                 raise
-        self._warn_if_exposed()
+        if not self.socket:
+            self._warn_if_exposed()
 
     @property
     def address(self) -> str:
-        return f"http://{HOST}:{self._port}/v1"
+        return "http://localhost/v1" if self.socket else f"http://{HOST}:{self._at.port}/v1"
 
     def death(self) -> tuple[str, str] | None:
         if (status := self._process.poll()) is None:
             return None
-        return f"The engine, {self._command.name}, {describe_exit(status)}", self._log.last_lines()
+        return f"The engine, {self._command.name}, {describe_exit(status)}", self._log.explain_death()
 
     def stop(self) -> None:
         """Close the connections first: llama-server waits for that."""
@@ -70,47 +78,59 @@ class EngineProcess:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         self._process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _start(self, line: list[str]) -> None:
         name = self._command.name
         log.info("Starting %s. Its output goes to the job's log, and -v shows it.", name, extra={"once": True})
-        shown = ["***" if holds_secret(word) or holds_secret(f"{last}=") else word for last, word in _pairs(line)]
-        log.debug("%s", shlex.join(shown))
+        log.debug("%s", shlex.join(without_secrets(line)))
         environment = {key: value for key, value in os.environ.items() if key != "OPENAI_API_KEY"}
+        private = {"VLLM_API_KEY": self.key, "LLAMA_API_KEY": self.key, "LLAMA_ARG_HOST": self._at.socket}
         try:
             self._process = subprocess.Popen(
                 line,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env={"PYTHONUNBUFFERED": "1"} | environment | dict.fromkeys(_KEY_VARIABLES, self.key),
+                env=_DEFAULTS | environment | private,
                 # For when the reaper is killed too. After SIGKILL the engine could not end its children.
                 preexec_fn=partial(die_with_parent, signal.SIGTERM),
             )
         except OSError as error:
             raise UsageError(f"Cannot run the engine {line[0]}: {error.strerror}.") from None
         assert self._process.stdout
-        self._log = EngineLog(self._process.stdout, f"{name} of worker {os.environ.get('SHARDRUN_WORKER', 0)}")
+        label = f"{name} of worker {os.environ.get('SHARDRUN_WORKER', 0)}"
+        self._log = EngineLog(self._process.stdout, label, lambda text: redact(text, *line, "--api-key", self.key))
 
     def _wait_until_healthy(self) -> None:
         """With no deadline: loading takes from a second to an hour."""
         while not self._is_healthy():
             if death := self.death():
-                cause, last_lines = death
-                lines = [f"{cause}, before it was ready.", *["Its last lines:", last_lines] * bool(last_lines)]
-                if (known := self._command.known) and ("ImportError" in last_lines or "NotFoundError" in last_lines):
+                cause, output = death
+                lines = [f"{cause}, before it was ready.", output]
+                if (known := self._command.known) and ("ImportError" in output or "NotFoundError" in output):
                     lines.append(f"If it lacks a package: pip install {known.package}")
-                raise DeviceError("\n".join(lines))
+                raise DeviceError("\n".join(filter(None, lines)))
             time.sleep(_POLL)
+        self._log.forget()
 
     def _is_healthy(self) -> bool:
-        with contextlib.closing(http.client.HTTPConnection(HOST, self._port, timeout=10)) as connection:
-            try:
-                connection.request("GET", "/health")
-                status = connection.getresponse().status
-            except (OSError, http.client.HTTPException):
-                return False
+        self.socket = self._at.socket if os.path.exists(self._at.socket) else None
+        status = self._status_of("/health") or 500
         return status < 500 or status == 501  # one that has no such route is at least listening
+
+    def _status_of(self, path: str) -> int | None:
+        """Ask without the key."""
+        with contextlib.closing(http.client.HTTPConnection(HOST, self._at.port, timeout=10)) as connection:
+            try:
+                if self.socket:
+                    connection.sock = socket.socket(socket.AF_UNIX)
+                    connection.sock.settimeout(connection.timeout)
+                    connection.sock.connect(self.socket)
+                connection.request("GET", path)
+                return connection.getresponse().status
+            except (OSError, http.client.HTTPException):
+                return None
 
     def _tree(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
@@ -120,9 +140,14 @@ class EngineProcess:
         return []
 
     def _warn_if_exposed(self) -> None:
+        if self._status_of("/invocations") not in (401, 403):  # the route that vLLM's key does not guard
+            template = (
+                "%s takes neither a Unix socket nor a key from shardrun, so this machine's other users can use it."
+            )
+            log.warning(template, self._command.name, extra={"once": True})
         for process in self._tree() if self._command.known is None else ():
             with contextlib.suppress(psutil.Error):
-                hosts = [each.laddr.ip for each in process.net_connections("tcp") if _listens(each, self._port)]
+                hosts = [each.laddr.ip for each in process.net_connections("tcp") if _listens(each, self._at.port)]
                 if not all(ipaddress.ip_address(host).is_loopback for host in hosts):
                     template = "%s can be reached from other machines. Give it --host %s, or its option for that."
                     log.warning(template, self._command.name, HOST, extra={"once": True})
@@ -130,10 +155,6 @@ class EngineProcess:
 
 def _listens(connection: "psutil._ntuples.pconn", port: int) -> bool:
     return connection.status == psutil.CONN_LISTEN and connection.laddr.port == port
-
-
-def _pairs(words: list[str]) -> Iterator[tuple[str, str]]:
-    return zip(["", *words], words, strict=False)
 
 
 def _free_ports() -> tuple[int, int]:

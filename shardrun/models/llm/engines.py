@@ -23,6 +23,16 @@ class KnownEngine(NamedTuple):
     """For a port that it would otherwise pick early and bind late, in a race with its neighbours."""
 
 
+class EngineAddress(NamedTuple):
+    """What an engine is offered. It listens on the socket if it can, and otherwise on the port."""
+
+    port: int
+    inner_port: int
+    socket: str
+    key_file: str
+    """SGLang reads its key only from its command line, which every user sees, or from this YAML file."""
+
+
 ENGINES = {
     "vllm": KnownEngine("vllm", ("serve",), "--tensor-parallel-size", "--gpu-memory-utilization"),
     "sglang": KnownEngine(
@@ -81,20 +91,23 @@ class EngineCommand(NamedTuple):
                 f"--gpu-memory cannot be passed on to {self.name}. Put its own option for that in --serve."
             )
 
-    def line(self, model: str, placement: Placement, port: int, inner_port: int) -> list[str]:
+    def line(self, model: str, placement: Placement, at: EngineAddress) -> list[str]:
         """The user's words come after ours, so that they win."""
         program = _which(self.program) or self.program
+        private = {"vllm": ["--uds", at.socket], "sglang": ["--config", at.key_file]}.get(self.name, [])
+        if private and any(word.partition("=")[0] == private[0] for word in self.words):
+            private = []
         if (known := self.known) is None:
-            return [program, *(word.replace("{port}", str(port)) for word in self.words)]
+            return [program, *(word.replace("{port}", str(at.port)) for word in self.words), *private]
         flags = {
             "--host": HOST,
-            "--port": port,
+            "--port": at.port,
             known.gpus_flag: placement.gpus if placement.gpus > 1 else None,
             known.memory_flag: placement.memory_fraction and f"{placement.memory_fraction:.3f}",
-            known.inner_port_flag: inner_port,
+            known.inner_port_flag: at.inner_port,
         }
         ours = [word for flag, value in flags.items() if flag and value for word in (flag, str(value))]
-        return [program, *known.before_model, model, *ours, *self.words]
+        return [program, *known.before_model, model, *ours, *private, *self.words]
 
 
 def _which(program: str) -> str | None:

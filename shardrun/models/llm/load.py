@@ -1,5 +1,6 @@
 """`llm:NAME`: start an engine or find one, and make the handler that talks to it."""
 
+import asyncio
 import os
 import re
 from typing import Any
@@ -35,7 +36,7 @@ def build(name: str, task: str | None, values: dict[str, Any], placement: Placem
         command.refuse_for(placement.gpus, caps_memory=False)
         engine = EngineProcess(command, name, placement)
         address, key = engine.address, engine.key
-    client = event_loop.call_in_loop(lambda: EngineClient(address, key))
+    client = event_loop.call_in_loop(lambda: EngineClient(address, key, engine.socket if engine else None))
     handler = LlmHandler(options, client, engine)
     if command and command.known and command.program == "transformers":
         if options.schema:
@@ -55,7 +56,9 @@ def _is_called(name: str, served: str) -> bool:
 
 
 async def _ask_about_itself(handler: LlmHandler, client: EngineClient, name: str) -> None:
-    listing = (await client.look_up("models")).get("data")
+    about, loaded = await asyncio.gather(client.look_up("models"), client.look_up("../api/ps"))
+    handler.prompt_check.is_ollama = isinstance(loaded.get("models"), list)
+    listing = about.get("data")
     models = [each for each in listing if isinstance(each, dict)] if isinstance(listing, list) else []
     if len(models) != 1:
         return

@@ -2,14 +2,15 @@
 
 import importlib.util
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shardrun.errors import UsageError, missing_extra
+from shardrun.errors import ItemError, UsageError, missing_extra
 from shardrun.inputs.decode.images import IMAGE_GLOBS, MAX_PIXELS
 from shardrun.inputs.decode.text import decode_user_file, lookup_encoding, read_user_bytes
+from shardrun.models.llm.replies import CHAT, EMBEDDINGS, RESPONSES
 from shardrun.models.llm.template import Template
 from shardrun.models.options import Options
 from shardrun.models.spec import ModelSpec, Outline
@@ -36,22 +37,48 @@ class LlmOptions:
         self.encoding = options.text("encoding", None)
         self.size = options.integer("size", None)
         self.max_pixels = options.integer("max_pixels", MAX_PIXELS)
-        body = json.loads(options.text("body", "{}"))
-        own: dict[str, Any] = {
-            "max_tokens": options.integer("max_tokens", None),
+        self._name = name
+        self._body: dict[str, Any] = json.loads(options.text("body", "{}"))
+        self._max_tokens = options.integer("max_tokens", None)
+        self._sampling = {
             "temperature": options.number("temperature", None),
             "seed": options.integer("seed", None, minimum=0),
-            "response_format": self.schema
-            and {"type": "json_schema", "json_schema": {"name": "answer", "schema": self.schema}},
         }
-        own = {key: value for key, value in own.items() if value is not None}
-        if not 0 <= own.get("temperature", 0) <= 2:
+        if not 0 <= (self._sampling["temperature"] or 0) <= 2:
             raise options.invalid("temperature", "from 0 to 2")
-        for key in body:
-            if key in own or (key in _SET_HERE and body[key] != {"stream": False, "n": 1}.get(key)):
-                raise UsageError(f"-o body cannot hold {key!r}: {_SET_HERE.get(key, 'another -o has set that')}.")
-        self.fields: dict[str, Any] = {"model": name, **own, **body}
-        """Of every request, beside its messages."""
+        for key, value in self._body.items():
+            if key in _SET_HERE and value != {"stream": False, "n": 1}.get(key):
+                raise UsageError(f"-o body cannot hold {key!r}: {_SET_HERE[key]}.")
+            if key in self._own_fields(CHAT):
+                raise UsageError(f"-o body cannot hold {key!r}: another -o has set that.")
+
+    def refuse_typos(self, columns: Collection[str]) -> None:
+        try:
+            for template in filter(None, (self.prompt, self.system)):
+                template.also_named(columns)
+        except ItemError as error:
+            raise UsageError(str(error)) from None
+
+    def fields(self, route: str) -> dict[str, Any]:
+        """Return what every request to a route has beside its prompt, under that route's names."""
+        return {"model": self._name, **self._own_fields(route), **self._body}
+
+    def _own_fields(self, route: str) -> dict[str, Any]:
+        if route == EMBEDDINGS:
+            return {}
+        wanted = self.schema and {"name": "answer", "schema": self.schema, "strict": True}
+        fields: dict[str, Any]
+        if route == RESPONSES:
+            fields = {
+                "max_output_tokens": self._max_tokens,
+                "text": wanted and {"format": {"type": "json_schema", **wanted}},
+            }
+        else:
+            fields = {
+                "max_tokens": self._max_tokens,
+                "response_format": wanted and {"type": "json_schema", "json_schema": wanted},
+            }
+        return {key: value for key, value in (fields | self._sampling).items() if value is not None}
 
 
 def prepare(spec: ModelSpec, has_rows: bool, rows_give_files: bool) -> ModelSpec:
@@ -67,7 +94,7 @@ def prepare(spec: ModelSpec, has_rows: bool, rows_give_files: bool) -> ModelSpec
             raise given.invalid(key, "text, or @FILE")
         values[key] = _read(str(values[key])[1:], key) if str(values[key]).startswith("@") else str(values[key])
     for key in values.keys() & {"schema", "body"}:
-        values[key] = json.dumps(_json_object(values[key], key), ensure_ascii=False)
+        values[key] = _as_json(values[key], key)
     options = LlmOptions(spec.target, values)
     if options.schema is not None:
         from shardrun.models.llm.schema import check_schema
@@ -82,6 +109,8 @@ def prepare(spec: ModelSpec, has_rows: bool, rows_give_files: bool) -> ModelSpec
             f"The prompt has {{{unknown[0]}}}, but a file has only {{text}}.\n"
             f"For a table's columns, add --split ROWS. For the braces themselves, write {{{{{unknown[0]}}}}}."
         )
+    if rows_give_files or not has_rows:
+        options.refuse_typos(["text"])
     takes_images = options.prompt is not None and "text" not in options.names
     hint = "To give it text files, put {text} in the prompt." if takes_images else "For images, leave out {text}."
     hint = hint if options.prompt else "For images, give -o prompt."
@@ -97,16 +126,16 @@ def _read(name: str, what: str) -> str:
     return text
 
 
-def _json_object(value: Any, key: str) -> dict[str, Any]:
-    """Given as a table, as JSON, or as a file's name."""
+def _as_json(value: Any, key: str) -> str:
+    """Return the text of a JSON object that was given as a table, as JSON, or as a file's name."""
     where = f"-o {key}"
-    if isinstance(value, str):
-        if not value.lstrip().startswith(("{", "[")):
-            value = _read(where := value.removeprefix("@"), key)
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"{where} is not valid JSON: {error}.") from None
+    if isinstance(value, str) and not value.lstrip().startswith(("{", "[")):
+        value = _read(where := value.removeprefix("@"), key)
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UsageError(f"{where} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise UsageError(f"{where} must be a JSON object, in braces.")
-    return value
+    return text

@@ -1,8 +1,11 @@
 """From a row, a text file or an image to the request that is sent for it."""
 
 import json
+import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
 
 from shardrun.errors import ItemError
 from shardrun.inputs.decode.images import IMAGE_GLOBS
@@ -10,34 +13,51 @@ from shardrun.inputs.decode.text import read_text
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.split.tables.columns import normalised
 from shardrun.item import Item
+from shardrun.models.base import MayBeCut
 from shardrun.models.llm.options import TEXT_FILES, LlmOptions
+from shardrun.models.llm.replies import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES
 from shardrun.models.llm.template import cell_text
 from shardrun.util.logs import log
 
-CHAT = "chat/completions"
 _TRIAL = "Say OK."
 _TRIALS: dict[str, dict[str, Any]] = {
     CHAT: {"messages": [{"role": "user", "content": _TRIAL}]},
-    "completions": {"prompt": _TRIAL, "max_tokens": 1},
-    "embeddings": {"input": _TRIAL},
-    "responses": {"input": _TRIAL},
+    COMPLETIONS: {"prompt": _TRIAL, "max_tokens": 1},
+    EMBEDDINGS: {"input": _TRIAL},
+    RESPONSES: {"input": _TRIAL},
 }
 """For each route that a batch file may name, a request that any engine which has the route can answer."""
+_KEEP_PROMPTS_WHOLE = {"transforms": [], "plugins": [{"id": "context-compression", "enabled": False}]}
+"""OpenRouter otherwise drops the middle of a long prompt. It has had both ways to say this."""
+_NOT_FROM_A_ROW = ("model", "stream", "stream_options", "background")
+_ABOUT_THE_SCHEMA = re.compile("schema|strict|response_format", re.IGNORECASE)
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
 
-class EngineRequest(NamedTuple):
+@dataclass
+class EngineRequest(MayBeCut):
     route: str
     body: bytes
     is_from_batch: bool = False
     has_image: bool = False
 
+    @property
+    def nbytes(self) -> int:
+        return len(self.body)
+
 
 class RequestMaker:
     """Several threads may use it at once."""
 
-    def __init__(self, options: LlmOptions) -> None:
+    def __init__(self, options: LlmOptions, address: str = "") -> None:
+        self.adaptations: frozenset[str] = frozenset()
+        """The fields that the engine has refused, and which `adapted` puts another way."""
         self._options = options
+        is_openrouter = f".{urlsplit(address).hostname}".endswith(".openrouter.ai")
+        self._fields = {
+            route: (_KEEP_PROMPTS_WHOLE if is_openrouter and route != EMBEDDINGS else {}) | options.fields(route)
+            for route in _TRIALS
+        }
         self._templates = [each for each in (options.system, options.prompt) if each]
         self._is_image = Globs(IMAGE_GLOBS).match
         self._is_text = Globs(TEXT_FILES).match
@@ -86,15 +106,35 @@ class RequestMaker:
 
     def trial(self, route: str) -> EngineRequest:
         """With the job's options and none of its data. If this fails, no item is at fault."""
-        body = _TRIALS[route] | self._options.fields
+        body = self._fields[route] | _TRIALS[route]
         if route == CHAT and self._options.schema is None and "response_format" in body:  # JSON mode needs the word
             body["messages"] = [{"role": "user", "content": f"{_TRIAL} Use JSON."}]
-        return EngineRequest(route, _as_bytes(body))
+        return EngineRequest(route, as_bytes(body))
 
-    def without_image(self, request: EngineRequest) -> EngineRequest:
+    def adapt_to(self, refusal: str) -> bool:
+        """Learn from the refusal of a trial, and return whether there is another way to ask.
+
+        OpenAI's reasoning models have another name for the limit, and `strict` goes with only some schemas.
+        """
+        if "max_completion_tokens" in refusal and "max_tokens" not in self.adaptations:
+            self.adaptations |= {"max_tokens"}
+        elif self._options.schema and _ABOUT_THE_SCHEMA.search(refusal) and "strict" not in self.adaptations:
+            self.adaptations |= {"strict"}
+        else:
+            return False
+        return True
+
+    def adapted(self, request: EngineRequest) -> bytes:
+        if not self.adaptations:
+            return request.body
         body = json.loads(request.body)
-        body["messages"][-1]["content"] = "".join(part.get("text", "") for part in body["messages"][-1]["content"])
-        return EngineRequest(CHAT, _as_bytes(body | {"max_tokens": 1}))
+        if "max_tokens" in self.adaptations and "max_tokens" in body and request.route == CHAT:
+            body["max_completion_tokens"] = body.pop("max_tokens")
+        if "strict" in self.adaptations:
+            match body:
+                case {"response_format": {"json_schema": dict(wanted)}} | {"text": {"format": dict(wanted)}}:
+                    wanted.pop("strict", None)
+        return as_bytes(body)
 
     def _only_cell(self, row: Mapping[str, Any]) -> tuple[str, str]:
         if not self._options.prompt and ("custom_id" in row or isinstance(row.get("body"), dict)):
@@ -109,34 +149,51 @@ class RequestMaker:
 
         image = {"url": data_url(item, self._options.size, self._options.max_pixels)}
         words = [{"type": "text", "text": self._options.prompt.fill(cells)}] if self._options.prompt else []
-        return self._chat(cells, [{"type": "image_url", "image_url": image}, *words])._replace(has_image=True)
+        return self._chat(cells, [{"type": "image_url", "image_url": image}, *words])
 
     def _chat(self, cells: Mapping[str, str], content: object) -> EngineRequest:
         messages = [*self._system(cells), {"role": "user", "content": content}]
-        return EngineRequest(CHAT, _as_bytes(self._options.fields | {"messages": messages}))
+        return EngineRequest(
+            CHAT, as_bytes(self._fields[CHAT] | {"messages": messages}), has_image=isinstance(content, list)
+        )
 
     def _system(self, cells: Mapping[str, str]) -> list[dict[str, object]]:
         return [{"role": "system", "content": self._options.system.fill(cells)}] if self._options.system else []
 
     def _from_batch(self, row: dict[str, Any]) -> EngineRequest:
         """The request's own fields win over the options, but for the model, which the job's manifest names."""
-        fields, body, url = self._options.fields, row["body"], row.get("url", f"/v1/{CHAT}")
+        body, url = row["body"], row.get("url", f"/v1/{CHAT}")
         if not isinstance(body, dict):
             raise ItemError("This batch request's body is not a JSON object.")
         if (route := str(url).removeprefix("/v1/")) not in _TRIALS or row.get("method", "POST") != "POST":
             raise ItemError(f"A batch request must be a POST to one of /v1/{', /v1/'.join(_TRIALS)}.")
+        fields = self._fields[route]
         if body.get("model", fields["model"]) != fields["model"]:
             template = "Some requests name the model %s. They all go to %s."
             log.warning(template, body["model"], fields["model"], extra={"once": True})
-        body = fields | {key: value for key, value in body.items() if key not in ("model", "stream", "stream_options")}
-        if self._options.system and isinstance(body.get("messages"), list):
-            body["messages"] = [*self._system(self._options.system.cells(row)), *body["messages"]]
-        return EngineRequest(route, _as_bytes(body), is_from_batch=True)
+        body = fields | {key: value for key, value in body.items() if key not in _NOT_FROM_A_ROW}
+        if "max_completion_tokens" in body:
+            body.pop("max_tokens", None)
+        if route == RESPONSES and isinstance(body.get("text"), dict):
+            body["text"] = fields.get("text", {}) | body["text"]
+        if self._options.system and route != EMBEDDINGS:
+            (system,) = self._system(self._options.system.cells(row))
+            if route == RESPONSES:
+                body["instructions"] = "\n\n".join(
+                    map(str, filter(None, (system["content"], body.get("instructions"))))
+                )
+            elif isinstance(body.get("messages"), list):
+                body["messages"] = [system, *body["messages"]]
+            else:
+                raise ItemError(f"This request to /v1/{route} has no messages, so -o system cannot be added to it.")
+        return EngineRequest(route, as_bytes(body), is_from_batch=True)
 
 
-def _as_bytes(body: dict[str, Any]) -> bytes:
+def as_bytes(body: dict[str, Any]) -> bytes:
     try:
         return _encode(body).encode()
     except UnicodeEncodeError as error:  # engines answer that with a 500
         odd = error.object[error.start]
         raise ItemError(f"The text is not valid Unicode: it holds the lone surrogate {odd!a}.") from None
+    except ValueError:
+        raise ItemError("This request holds NaN or Infinity, which JSON cannot.") from None

@@ -1,20 +1,24 @@
 """A prompt with `{name}` in it. It is cut up once, so nothing that is put into it is ever expanded."""
 
+import difflib
+import functools
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from shardrun.errors import ItemError
 from shardrun.formats.encode import to_json
 from shardrun.inputs.split.tables.columns import find_column, normalised
-from shardrun.util.logs import log
 
 _NAME = r"\ *+(?![0-9]+\ *\})\w[\w .-]*"
-_FIELD = re.compile(rf"""\{{\{{({_NAME})\}}\}}|\{{(?:({_NAME})|([^{{}}"\n]+))\}}""")
-_FORMATTED = re.compile(r"(.+?)(![rsa]|:[<>^]?[0-9]*(\.[0-9]+)?[sdf]?)")
-_ONCE = {"once": True}
+_OTHER = r'(?:(?!"\s*:)[^{}\n])+'
+"""Anything else on one line that is not a member of a JSON object."""
+_FIELD = re.compile(rf"""\{{\{{({_OTHER})\}}\}}|\{{(?:({_NAME})|({_OTHER}))\}}""")
+_DRESSED = re.compile(r"""(?:\w+\[)?\W*(.+?)['"\]]*(![rsa]|:[<>^]?[0-9]*(\.[0-9]+)?[sdf]?|\s*\|\s*\w+\(.*\))?""")
+"""A name as Python or a template language would have it: `{text:.100}`, `{$text}` or `{row["text"]}`."""
+_LIKENESS = 0.85
 
 
 class Template:
@@ -27,19 +31,9 @@ class Template:
         self.names = tuple(dict.fromkeys(name.strip() for _, name, _, _ in self._fields if name))
         self.possible_names = tuple(other for _, _, other, _ in self._fields if other)
 
-    def also_named(self, columns: Iterable[str]) -> list[str]:
-        """The `possible_names` that are among these columns."""
-        if not self.possible_names:
-            return []
-        known = set(map(normalised, columns))
-        for name in self.possible_names:
-            if (
-                (found := _FORMATTED.fullmatch(name))
-                and normalised(name) not in known
-                and normalised(found[1]) in known
-            ):
-                log.warning("{%s} stays in the prompt as it is. Only {%s} is filled in.", name, found[1], extra=_ONCE)
-        return [name for name in self.possible_names if normalised(name) in known]
+    def also_named(self, columns: Collection[str]) -> list[str]:
+        """Return the `possible_names` that are among these columns. One that nearly is raises an `ItemError`."""
+        return [name for name in self.possible_names if _is_column(name, tuple(columns))]
 
     def cells(self, row: Mapping[str, Any]) -> dict[str, str]:
         """The row's texts for this template, or an `ItemError` that names the one which is missing."""
@@ -51,6 +45,24 @@ class Template:
         for literal, name, other, after in self._fields:
             pieces += cells[name.strip()] if name else cells.get(other or "", f"{{{literal or other}}}"), after or ""
         return "".join(pieces)
+
+
+@functools.lru_cache(1024)
+def _is_column(name: str, columns: tuple[str, ...]) -> bool:
+    wanted = normalised(name)
+    if wanted in map(normalised, columns):
+        return True
+    bare = found[1] if (found := _DRESSED.fullmatch(wanted[:300])) else wanted
+    for column in columns:
+        known = normalised(column)
+        # With a further colon it shows the form of an answer, as in {label: str}.
+        is_alike = wanted.count(":") <= known.count(":") and difflib.get_close_matches(wanted, [known], 1, _LIKENESS)
+        if is_alike or bare == known:
+            raise ItemError(
+                f"The prompt has {{{name}}}, which is no column. Did you mean {{{column}}}?\n"
+                f"For the braces themselves, write {{{{{name}}}}}."
+            )
+    return False
 
 
 def cell_text(value: Any, column: str) -> str:

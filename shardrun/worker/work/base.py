@@ -18,7 +18,7 @@ from shardrun.inputs.source import Source
 from shardrun.item import Item
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.protocol.outputs import Outputs
-from shardrun.models.base import BuiltIn
+from shardrun.models.base import BuiltIn, MayBeCut
 from shardrun.storage import RetryingStorage
 from shardrun.util import event_loop
 from shardrun.worker.batch_size import FailedBatch
@@ -104,6 +104,14 @@ class Entry:
     """Set once it is given up on."""
     skip: bool = False
     """It goes straight to `Work.finish`."""
+    is_cut_off: bool | None = None
+    """Whether the model cut its input or its answer. It is None for a model that never does."""
+
+    def take_result(self, result: Any, began: float = 0.0) -> None:
+        if isinstance(self.value, MayBeCut) and isinstance(handler := self.work.context.handler, BuiltIn):
+            self.is_cut_off = self.value.is_cut_off
+            handler.counts["cut_off"] += self.is_cut_off
+        self.value, self.began = result, began
 
 
 class Work(ABC):

@@ -214,10 +214,20 @@ def test_sounds_of_different_lengths_are_classified_as_each_is_alone(tmp_path, m
     assert_classifies_alike(run(handler, items), [pipe(read_audio(item, 16000)) for item in items])
 
 
+def cut_off(handler, items):
+    loaded = [handler.load(item) for item in items]
+    for each in loaded:
+        handler.predict([each])
+    return [each.is_cut_off for each in loaded]
+
+
 def test_a_classifier_that_hears_only_the_start_says_so(tmp_path, caplog):
     folder = save_small(tmp_path / "ast", "ASTForAudioClassification", **SMALL, max_length=100)
     transformers.ASTFeatureExtractor(max_length=100).save_pretrained(folder)
-    run(build(folder), [write_wav(tmp_path / "long.wav", tone(2, 16000), 16000)])
+    short, long = (
+        write_wav(tmp_path / f"{name}.wav", tone(at, 16000), 16000) for name, at in (("short", 0.5), ("long", 2))
+    )
+    assert cut_off(build(folder), [short, long]) == [False, True]
     assert "long.wav is longer than the 1 s" in caplog.text
 
 
@@ -353,14 +363,19 @@ def test_padding_is_not_transcribed(tmp_path):
     assert run(handler, sounds) == [run(handler, [sound])[0] for sound in sounds]
 
 
-def test_generation_warns_of_a_column_in_its_prefix_and_counts_what_it_cut_off(tmp_path, caplog):
+def test_generation_warns_of_a_column_in_its_prefix_and_marks_what_it_cut_off(tmp_path, caplog):
     folder = save_small(tmp_path / "gpt", "GPT2LMHeadModel", **SMALL, vocab_size=len(WORDS), n_positions=32)
     save_small_bert(tmp_path / "bert")
     transformers.AutoTokenizer.from_pretrained(tmp_path / "bert").save_pretrained(folder)
     handler = build(folder, prompt="{title} ", max_new_tokens=3)
     assert "{title} is not filled in. --model llm:NAME" in caplog.text
-    run(handler, TEXTS)
-    assert handler.counts == {"cut_off": 3}
+    assert cut_off(handler, TEXTS) == [True] * 3
     handler.model.generation_config.eos_token_id = list(range(len(WORDS)))
-    run(handler, TEXTS)
-    assert handler.counts == {"cut_off": 3}
+    assert cut_off(handler, ["good", "good " * 40]) == [False, True]
+
+
+@pytest.mark.parametrize("task", ["classify", "embed", "token-classification"])
+def test_a_text_that_is_cut_to_fit_is_marked(tmp_path, task):
+    architecture = "BertForTokenClassification" if task == "token-classification" else "BertForSequenceClassification"
+    handler = build(save_small_bert(tmp_path, architecture), task, max_length=6)
+    assert cut_off(handler, ["good " * 4, "good " * 5, "good" + " " * 600 + "film"]) == [False, True, True]

@@ -4,10 +4,11 @@ from email.utils import formatdate
 
 import pytest
 
-from shardrun.errors import DroppedError, ItemError, ServerError, ShardrunError, UsageError
+from shardrun.errors import DroppedError, ItemError, ServerError, ShardrunError, UnavailableError, UsageError
+from shardrun.models.llm import client as client_module
 from shardrun.models.llm.client import EngineClient
-from shardrun.models.llm.refusals import RejectedRequestError
-from tests.services.engine import HANG_UP, Reply, StandInEngine, refusal
+from shardrun.models.llm.replies import NoImagesError, RejectedRequestError
+from tests.services.engine import HANG_UP, Reply, StandInEngine, answer, refusal
 
 
 def post(address, key=""):
@@ -39,7 +40,9 @@ def error_of(reply):
         (Reply(500, "Internal Server Error"), ServerError, "HTTP 500: Internal"),
         (refusal(500, "Context size has been exceeded."), ServerError, "Context"),
         (Reply(200, "[1]"), ServerError, "not a JSON object"),
-        (refusal(500, "image input is not supported"), UsageError, "takes no images"),
+        (refusal(500, "image input is not supported"), NoImagesError, "takes no images"),
+        (refusal(400, "Model only supports text input"), NoImagesError, "takes no images"),
+        (refusal(402, "Too much in flight.", Retry_After="1"), UnavailableError, "busy"),
         (refusal(402, "No credit."), UsageError, "no quota"),
         (Reply(307, "", (("Location", "http://127.0.0.1:1/"),)), UsageError, "redirects to http://127.0.0.1:1/"),
         (Reply(502, ""), DroppedError, "HTTP 502"),
@@ -60,9 +63,24 @@ def test_retry_after_in_each_of_its_forms():
     assert 900 < wait(Retry_After=formatdate(time.time() + 1000, usegmt=True)) <= 1000
 
 
+def test_a_reply_past_the_limit_fails_and_leaves_room_for_the_next(monkeypatch):
+    monkeypatch.setattr(client_module, "_MOST_BYTES", 1 << 20)
+
+    async def calls(address):
+        client = EngineClient(address, "")
+        with pytest.raises(ServerError, match="over 1 MiB"):
+            await client.post("chat/completions", b'{"input": 1100000}')
+        replies = [await client.post("chat/completions", b'{"input": 900000}') for _ in range(2)]
+        await client.close()
+        return [len(reply.answers[0].text) for reply in replies]
+
+    with StandInEngine(lambda asked: answer("a" * asked.body["input"])) as engine:
+        assert asyncio.run(calls(engine.url)) == [900000] * 2
+
+
 def test_one_closed_connection_is_no_outage():
     with StandInEngine(lambda _: HANG_UP if len(engine.asked) == 1 else None) as engine:
-        assert post(engine.url)["choices"]
+        assert post(engine.url).answers[0].text == "re: x"
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from shardrun.config.model import read_model
 from shardrun.errors import UsageError
 
 URL = "http://127.0.0.1:1/v1"
+CLOSED = {"properties": {"label": {}}, "additionalProperties": False}
 
 
 def model(**given):
@@ -32,6 +33,15 @@ def model(**given):
         ({"option": ['schema={"type": "text"}']}, "not a valid JSON Schema: at $.type"),
         ({"option": ['schema={"label": "good"}']}, "asks for nothing"),
         ({"option": ['schema={"items": {"$ref": "http://127.0.0.1:1/s"}}']}, "refers to http://127.0.0.1:1/s"),
+        ({"option": ['schema={"$dynamicRef": "http://127.0.0.1:1/s#a"}']}, "refers to http://127.0.0.1:1/s"),
+        ({"option": ['schema={"$ref": "#"}']}, "leads only to itself"),
+        ({"option": ['schema={"properties": {"a": {"anyOf": [{"$ref": "#/properties/a"}]}}}']}, "only to itself"),
+        ({"option": ["schema=" + '{"not":' * 400 + "{}" + "}" * 400]}, "nested too deeply"),
+        ({"option": ['schema={"required": ["a"], "items": {"$ref": "#/required"}}']}, "not a schema"),
+        ({"option": ['schema={"properties": {"a": {"enum": []}}}']}, "empty enum"),
+        ({"option": [f"schema={json.dumps(CLOSED | {'required': ['lable']})}"]}, "Did you mean 'label'?"),
+        ({"option": ['body={"top_p": NaN}']}, "-o body is not valid JSON"),
+        ({"option": ["prompt=Sum up {text:.100}"]}, "Did you mean {text}?"),
         ({"option": ["size=9"], "split": 5}, "-o size is for images"),
         ({"suffix": ".npy"}, "cannot write '.npy'"),
         ({"task": "embed"}, "--task does not go with llm:"),
@@ -61,6 +71,11 @@ def test_a_schema_is_the_same_from_a_file_as_saved_on_windows_from_text_and_from
     assert {model(option={"schema": form}).options["schema"] for form in forms} == {
         json.dumps(schema, ensure_ascii=False)
     }
+
+
+def test_a_schema_may_refer_to_itself_further_down():
+    tree = {"properties": {"children": {"items": {"$ref": "#"}}}, "$defs": {"a": {"$id": "a", "items": {"$ref": "#"}}}}
+    assert json.loads(model(option={"schema": tree}).options["schema"]) == tree
 
 
 def test_a_repeated_option_gets_a_warning(caplog):

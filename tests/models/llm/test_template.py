@@ -1,5 +1,6 @@
 import datetime
 import decimal
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from shardrun.errors import ItemError
 from shardrun.models.llm.template import Template
 
-ROW = {"a": "1", "Review Text": "2", "price ($)": "3", "año": "4", "user.id": "5"}
+ROW = {"a": "1", "Review Text": "2", "price ($)": "3", "año": "4", "user.id": "5", 'the "best" one': "6"}
 
 
 def fill(text, row=ROW):
@@ -22,7 +23,8 @@ def fill(text, row=ROW):
         ("{a}{a} { a }", "11 1"),
         ("{Review Text} {review text} {price ($)} {año} {user.id}", "2 2 3 4 5"),
         ("{PRICE  ($)}", "3"),
-        ("{{a}} {{nothing}}", "{a} {nothing}"),
+        ("{{a}} {{nothing}} {{price ($)}} {{a!r}}", "{a} {nothing} {price ($)} {a!r}"),
+        ('{the "best" one}', "6"),
         ('{"k": {"n": {a}}}', '{"k": {"n": 1}}'),
         ('{"k":{a}}', '{"k":1}'),
     ],
@@ -38,10 +40,31 @@ def test_other_braces_stay_as_they_are(text):
     assert (fill(text), Template(text).names) == (text, ())
 
 
-@pytest.mark.parametrize("text", ["{a!r}", "{a:.100}"])
-def test_pythons_formats_stay_with_a_warning(text, caplog):
-    assert fill(text) == text
-    assert "Only {a} is filled in" in caplog.text
+SURVEY = {"text": "1", "Q1: What worries you most?": "2", "price ($)": "3", "sentiment_label": "4"}
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("{Q1: What worries you most}", "Q1: What worries you most?"),
+        ("{Q1: what worrys you most?}", "Q1: What worries you most?"),
+        ("{price($)}", "price ($)"),
+        *((text, "text") for text in ("{text!r}", "{text:.100}", "{$text}", '{"text"}', "{row['text']}", "{text?}")),
+        ("{text | truncate(9)}", "text"),
+    ],
+)
+def test_a_name_that_is_nearly_a_column_is_a_typo(text, meant):
+    with pytest.raises(ItemError, match=re.escape(f"Did you mean {{{meant}}}?")):
+        fill(text, SURVEY)
+    assert fill(f"{{{text}}}", SURVEY) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"text": ""}', "{'text': ...}", "{sentiment_label: str}", "{text: string}", "{text|image}", "{text, price}"],
+)
+def test_the_form_of_an_answer_may_name_columns(text):
+    assert fill(text, SURVEY) == text
 
 
 @settings(derandomize=True, max_examples=200)
