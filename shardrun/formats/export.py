@@ -81,10 +81,10 @@ def _write_csv(records: Iterable[Line], file: BinaryIO, spool: Spool, flat: bool
     writer = csv.writer(text)
     guarded = Counter[str]()
     for cells in chain([{name: name for name in columns}], spool):
-        formulas = [name for name, cell in cells.items() if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)]
-        for name in formulas:
-            cells[name] = "'" + cells[name]
-            guarded[name] += 1
+        for name, cell in cells.items():
+            if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
+                cells[name] = "'" + cell
+                guarded[name] += 1
         writer.writerow([cells.get(name, "") for name in columns])
     text.detach()
     if guarded:

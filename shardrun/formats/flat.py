@@ -61,7 +61,8 @@ def _ranked(members: list[Line], cells: dict[KeyPath, Any]) -> list[Line]:
     return sorted(members, key=_score, reverse=True)
 
 
-def _score(member: Line) -> float:
+def _score(member: Line) -> Any:
+    """Return its score. One that is missing or NaN comes last."""
     scores = (each for each in map(member.get, SCORES) if isinstance(each, Real) and each == each)
     return next(scores, -math.inf)
 

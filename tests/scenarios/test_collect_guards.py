@@ -69,17 +69,6 @@ def test_a_piece_that_has_lost_lines_is_refused_with_the_command_that_mends_it(l
     assert list(shardrun.results(lab.out)) == records
 
 
-@pytest.mark.parametrize("options", [{}, {"pack": 1}])
-def test_one_command_removes_all_the_damaged_outputs(lab, run, options):
-    lab.inputs(4)
-    run(one, **options)
-    whole = lab.outputs()
-    for name in whole[::2]:
-        (lab.out / name).write_bytes(b"")
-    follow_the_advice(lab)
-    assert lab.outputs() == whole[1::2]
-
-
 def test_a_piece_that_grew_in_a_retry_is_whole_and_is_counted_as_it_is_now(lab, run):
     lab.inputs({"a.pdf": PAGES, "b.pdf": b"no PDF"})
     assert run(one, pages=True, pack=2).total == 4
@@ -139,3 +128,9 @@ def test_a_name_that_a_later_output_could_take_is_refused(lab, run, options, tak
     assert "would pass for" in command("collect", lab.out, lab.out / taken, code=2)
     command("collect", lab.out, lab.out / free)
     assert run(one, **options).computed == 0
+
+
+def test_nothing_is_written_among_the_files_of_a_program_that_names_its_own(lab):
+    lab.inputs({"a.json": "1"})
+    lab.run("--suffix", ".json", "--", "sh", "-c", 'cp "$0"/* "$1"', "{in_dir}", "{out_dir}")
+    assert "would pass for" in command("collect", lab.out, lab.out / "a.csv", code=2)

@@ -16,6 +16,7 @@ from shardrun.inputs.split.tables.dataset import is_ignored
 from shardrun.inputs.split.tables.transaction_logs import TransactionLogs
 from shardrun.job.output_index import LostNames, OwnFolders
 from shardrun.job.output_kinds import piece_outputs_of, surveyor_of
+from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.pieces.plans import Plans
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.failures import Failure
@@ -30,35 +31,19 @@ from shardrun.util.logs import log
 Result = dict[str, Any]
 _Entry = tuple[str, str | Failure]
 """An item with its output or its failure, or a folder, which ends in a slash."""
-_Damaged = dict[str, ItemError]
-_MOST_DAMAGED = 100
 
 
 def read_results(storage: RetryingStorage, manifest: Manifest) -> Iterator[Result]:
-    damaged: _Damaged = {}
     if manifest.has_plans:
-        records = _from_pieces(storage, manifest, damaged)
-    elif manifest.has_pieces or can_decode(suffix := manifest.naming.suffix):
-        records = (_PartResults if manifest.has_pieces else _FileResults)(storage, manifest, damaged).read("")
-    else:
+        return _from_pieces(storage, manifest)
+    if manifest.has_pieces:
+        return _PartResults(storage, manifest).read("")
+    if not can_decode(suffix := manifest.naming.suffix):
         raise UsageError(
             f"This job's outputs are {suffix or 'arbitrary'} files, which cannot go into a table.\n"
             "collect reads .json, .txt, .md, .srt, .vtt, .npy and .npz."
         )
-    return _until_damage(records, damaged, scrub(storage.location))
-
-
-def _until_damage(records: Iterator[Result], damaged: _Damaged, out: str) -> Iterator[Result]:
-    """Read on after a damaged output, since a power cut leaves several, and refuse them all with one command."""
-    for record in records:
-        if not damaged:
-            yield record
-        elif len(damaged) >= _MOST_DAMAGED:
-            break
-    if files := sorted(damaged)[:_MOST_DAMAGED]:
-        command = shlex.join(["shardrun", "redo", out, *(f"--match=/{glob.escape(file)}" for file in files)])
-        advice = f"Remove {counted(len(files), 'damaged output')} with this command, and run the job again:"
-        raise UsageError(f"{files[0]}: {damaged[files[0]]}\n{advice}\n{command}")
+    return _FileResults(storage, manifest).read("")
 
 
 def kept_types(storage: RetryingStorage) -> InputTypes:
@@ -69,9 +54,8 @@ def kept_types(storage: RetryingStorage) -> InputTypes:
 
 
 class _FileResults:
-    def __init__(self, storage: RetryingStorage, manifest: Manifest, damaged: _Damaged) -> None:
+    def __init__(self, storage: RetryingStorage, manifest: Manifest) -> None:
         self._storage = storage
-        self._damaged = damaged
         self._surveyor = surveyor_of(storage, manifest)
         self._own = OwnFolders(Selection.read(storage))
         self._naming = manifest.naming
@@ -114,16 +98,16 @@ class _FileResults:
         try:
             return {"item": item, "result": decode_output(self._storage.read(output) or b"", self._naming.suffix)}
         except ItemError as error:
-            self._damaged[output] = error
-            return {}
+            raise _damaged(self._storage.location, output, str(error)) from None
 
 
 class _PartResults(_FileResults):
     """A record for each part of each file."""
 
-    def __init__(self, storage: RetryingStorage, manifest: Manifest, damaged: _Damaged) -> None:
-        super().__init__(storage, manifest, damaged)
-        self._pieces = _PieceReader(storage, manifest, damaged)
+    def __init__(self, storage: RetryingStorage, manifest: Manifest) -> None:
+        super().__init__(storage, manifest)
+        self._pieces = piece_outputs_of(storage, manifest)
+        self._sizes = self._pieces.notes.sizes()
         self._checkpoints: dict[str, int] = {}
 
     def _entries(self, folder: str, survey: Survey, inputs: dict[str, list[str]]) -> Iterator[_Entry]:
@@ -137,47 +121,46 @@ class _PartResults(_FileResults):
                 yield self._result(item, output)
             else:
                 latest = self._checkpoints.get(output)
-                plan = self._pieces.outputs.checkpoints.plan_of(output, latest) if latest else ""
-                yield from ({"item": item} | line for line in self._pieces.lines(output, plan))
+                plan = self._pieces.checkpoints.plan_of(output, latest) if latest else ""
+                sizes, out = self._sizes.get(layout.digest(output)), self._storage.location
+                yield from ({"item": item} | line for line in _lines_of(self._pieces, output, plan, sizes, out))
 
 
-class _PieceReader:
-    """Reads the lines of pieces, and checks their number against the plan or against what their runners noted."""
-
-    def __init__(self, storage: RetryingStorage, manifest: Manifest, damaged: _Damaged) -> None:
-        self.outputs = piece_outputs_of(storage, manifest)
-        self._noted = self.outputs.notes.all_sizes()
-        self._damaged = damaged
-
-    def lines(self, output: str, plan: str, size: int | None = None) -> Iterator[Result]:
-        """Yield the lines of the published piece, or else of its checkpoints."""
-        if (file := self.outputs.file_of(output)) is None:
-            yield from self.outputs.checkpoints.read(output, plan).lines.values()
-            return
-        sizes, count = self._noted.get(layout.digest(output)) if size is None else [size], 0
-        try:
-            for line in self.outputs.lines(file):
-                count += 1
-                yield line
-            if sizes and count not in sizes:
-                raise ItemError(f"The piece has {counted(count, 'line')}, but was written with {max(sizes):,}.")
-        except ItemError as error:
-            self._damaged[file] = error
+def _lines_of(outputs: PieceOutputs, output: str, plan: str, sizes: list[int] | None, out: str) -> Iterator[Result]:
+    """Yield the lines of the published piece, whose number must be one of `sizes`, or else those of its checkpoints."""
+    if (file := outputs.file_of(output)) is None:
+        yield from outputs.checkpoints.read(output, plan).lines.values()
+        return
+    count = 0
+    try:
+        for line in outputs.lines(file):
+            count += 1
+            yield line
+    except ItemError as error:
+        raise _damaged(out, file, str(error)) from None
+    if sizes and count not in sizes:
+        raise _damaged(out, file, f"The piece has {counted(count, 'line')}, but was written with {max(sizes):,}.")
 
 
-def _from_pieces(storage: RetryingStorage, manifest: Manifest, damaged: _Damaged) -> Iterator[Result]:
-    pieces, surveys = _PieceReader(storage, manifest, damaged), dict[str, Survey]()
-    unchecked: list[str] = []
+def _damaged(out: str, file: str, cause: str) -> UsageError:
+    command = shlex.join(["shardrun", "redo", scrub(out), "--match", f"/{glob.escape(file)}"])
+    return UsageError(f"{file}: {cause}\nRemove it with this command, and run the job again:\n{command}")
+
+
+def _from_pieces(storage: RetryingStorage, manifest: Manifest) -> Iterator[Result]:
+    outputs, surveys = PieceOutputs(storage, ""), dict[str, Survey]()
+    noted, unchecked = outputs.notes.sizes(), list[str]()
     for entry in sorted(Plans(storage).read_new(), key=lambda entry: entry.inputs[0] if entry.table else ""):
-        survey = surveys[entry.folder] = surveys.get(entry.folder) or pieces.outputs.survey(entry.folder)
+        survey = surveys[entry.folder] = surveys.get(entry.folder) or outputs.survey(entry.folder)
         start = {"item": entry.inputs[0]} if entry.table else {}
         unchecked += entry.inputs if entry.is_lone_parquet and survey.names else ()
-        for output, size in (dict.fromkeys(entry.pieces) if manifest.cut_into else entry.sizes).items():
+        for output, size in entry.sizes.items():
             if (name := split(output)[1]) in survey.failures and name not in survey.names:
                 error_text = Failure.decode(storage.peek(layout.failure_record(output)), output).error
                 yield from (start | line | {"error": error_text} for line in entry.splitter(output).outline())
             elif name in survey.names or name in survey.checkpoints:
-                yield from (start | line for line in pieces.lines(output, entry.id, size))
+                sizes = noted.get(layout.digest(output)) if size is None or manifest.cut_into else [size]
+                yield from (start | line for line in _lines_of(outputs, output, entry.id, sizes, storage.location))
     if unchecked:
         _warn_of_stray_rows(unchecked, manifest.input)
 

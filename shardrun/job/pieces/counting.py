@@ -44,7 +44,11 @@ def count_rows(
     """`sizes` has the pieces to count, as `Planned.sizes` gives them. Only with `sweep` is anything written."""
     listed = outputs.look_at(sizes, fresh)
     notes = {note.output: note for note in outputs.notes.errors(sizes, fresh, sweep)}
-    known = {**sizes, **outputs.notes.sizes((output for output, size in sizes.items() if size is None), fresh)}
+    noted = outputs.notes.sizes(fresh) if None in sizes.values() else {}
+    known = {
+        output: max(noted.get(layout.digest(output), ()), default=None) if size is None else size
+        for output, size in sizes.items()
+    }
     tallies, begun, uncounted, in_failed_pieces = dict[str, Tally](), dict[str, int](), list[str](), 0
     for output, name, survey in listed:
         size = known[output]

@@ -70,14 +70,8 @@ class Notes:
         """The name says it all, so that one listing gives every size."""
         self._storage.create(f"{layout.SIZES}/{layout.digest(output)}-{parts}", b"")
 
-    def sizes(self, outputs: Iterable[str], fresh: bool = False) -> dict[str, int]:
-        """Return each piece's number of lines. One that `retry` has had made again may have grown, and has two."""
-        if not (wanted := {layout.digest(output): output for output in outputs}):
-            return {}
-        return {wanted[digest]: max(sizes) for digest, sizes in self.all_sizes(fresh).items() if digest in wanted}
-
-    def all_sizes(self, fresh: bool = False) -> dict[str, list[int]]:
-        """Return every number of lines that a piece has been noted with, by the digest of its name."""
+    def sizes(self, fresh: bool = False) -> dict[str, list[int]]:
+        """Return the pieces' numbers of lines, by their names' digests. One that grew in a retry has several."""
         found: dict[str, list[int]] = {}
         for digest, _, size in (name.partition("-") for name in self._storage.list(layout.SIZES, fresh).files):
             if size.isdecimal():
