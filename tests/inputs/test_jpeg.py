@@ -1,5 +1,6 @@
 import io
 import random
+import re
 
 import numpy as np
 import pytest
@@ -157,10 +158,63 @@ def test_other_bytes_before_the_end_get_a_notice_and_the_picture_is_kept(stored,
     assert "a.JPG may be damaged" in caplog.text
 
 
-def test_a_picture_that_lacks_only_its_end_marker_is_whole():
-    for width in range(60, 70):
-        whole = jpeg((width, 40))
-        np.testing.assert_array_equal(read_image(whole[:-2]), read_image(whole))
+@pytest.fixture(params=["simplejpeg", "Pillow alone"])
+def either_decoder(request, monkeypatch):
+    if request.param == "Pillow alone":
+        monkeypatch.setattr(libjpeg, "simplejpeg", None)
+        monkeypatch.setattr(libjpeg, "IS_INSTALLED", False)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_a_picture_that_lacks_only_its_end_marker_is_whole(kind, either_decoder, caplog):
+    for width in range(60, 66):
+        whole = jpeg((width, 40), xmp=b'<x tiff:Orientation="6"/>', **kind)
+        for ending in (b"", b"\xff", bytes(99), b"\xff" * 99, jpeg()):
+            np.testing.assert_array_equal(read_image(whole[:-2] + ending), read_image(whole))
+    assert not caplog.records
+
+
+def scans_of(data):
+    return [found.start() for found in re.finditer(b"\xff\xda", data)]
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_progressive_picture_that_lacks_any_scan_is_refused(stored, mode, either_decoder):
+    whole = jpeg(mode=mode, progressive=True)
+    for start in scans_of(whole):
+        end = re.compile(b"\xff[\xc4\xda\xd9]").search(whole, start + 2).start()
+        for data in (whole[:start], whole[:start] + whole[-2:], whole[:start] + whole[end:]):
+            item = stored(data)
+            assert read_jpeg(item, MAX_PIXELS) is None
+            with pytest.raises(ItemError, match=r"a\.JPG is cut off"):
+                read_image(item)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_a_last_scan_that_is_cut_short_is_refused_whatever_follows_or_warns_first(kind, either_decoder):
+    chance, whole = random.Random(0), jpeg(**kind)
+    last = scans_of(whole)[-1]
+    for _ in range(5):
+        cut = whole[: chance.randrange(last + 20, len(whole) - 20)]
+        for data in (cut, cut + whole[-2:], cut + bytes(9999), cut[:last] + b"junk" * 9 + cut[last:]):
+            with pytest.raises(ItemError, match="cut off"):
+                read_image(data)
+
+
+def test_a_lost_restart_interval_is_refused(either_decoder):
+    whole = jpeg(restart_marker_rows=1)
+    second, third = whole.rindex(b"\xff\xd0"), whole.rindex(b"\xff\xd1")
+    for data in (whole[:second] + whole[third:], whole[: third - 50] + whole[third:], whole[:third] + whole[-2:]):
+        with pytest.raises(ItemError, match="cut off"):
+            read_image(data)
+
+
+def test_a_subsampling_that_simplejpeg_does_not_take_is_checked_too():
+    # Four blocks in a column take as many bytes as four in a square.
+    rare = jpeg((64, 64), subsampling=2).replace(b"\3\1\x22\0", b"\3\1\x14\0", 1)
+    np.testing.assert_array_equal(read_image(rare), Image.open(io.BytesIO(rare)))
+    with pytest.raises(ItemError, match="premature end"):
+        read_image(rare[:-100] + rare[-2:])
 
 
 def test_a_handler_can_ask_pillow_for_what_is_left(monkeypatch):

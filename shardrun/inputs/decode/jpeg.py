@@ -8,7 +8,8 @@ import os
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, JpegImagePlugin
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from shardrun.inputs.decode import libjpeg
 from shardrun.inputs.decode.images import orientation_of, turn_upright
@@ -16,7 +17,6 @@ from shardrun.inputs.items import DecodedItem
 from shardrun.item import Item
 
 _USUAL_FILE, _LARGEST_FILE = 2**19, 2**28
-_METADATA, _START_OF_SCAN = 0xE1, 0xDA
 
 
 def read_jpeg(item: Item, max_pixels: int, at_least: int | None = None) -> NDArray[np.uint8] | None:
@@ -39,15 +39,7 @@ def read_jpeg(item: Item, max_pixels: int, at_least: int | None = None) -> NDArr
         return None
     try:
         # Pillow reads a header in Python, so it is asked only if there is EXIF or XMP.
-        orientation = orientation_of(JpegImagePlugin.JpegImageFile(io.BytesIO(data))) if _has_metadata(data) else None
+        orientation = orientation_of(JpegImageFile(io.BytesIO(data))) if libjpeg.has_metadata(data) else None
     except Exception:  # Pillow raises many exception types
         return None
     return np.asarray(turn_upright(Image.fromarray(pixels), orientation) if orientation not in (None, 1) else pixels)
-
-
-def _has_metadata(data: bytes) -> bool:
-    """False only if the segments before the pixels are contiguous, and none holds EXIF or XMP."""
-    at = 2
-    while data[at] == 0xFF and data[at + 1] not in (_METADATA, _START_OF_SCAN, 0xFF):
-        at += 2 + (data[at + 2] << 8 | data[at + 3])
-    return data[at : at + 2] != bytes((0xFF, _START_OF_SCAN))

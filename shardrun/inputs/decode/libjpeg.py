@@ -1,7 +1,8 @@
 """Decode and check a JPEG through simplejpeg, which reports the warnings of libjpeg that Pillow hides."""
 
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +17,14 @@ except ImportError:  # it is a dependency only where it has wheels
 IS_INSTALLED = simplejpeg is not None
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
-_START_OF_SCAN, _METADATA = 0xDA, (*range(0xE0, 0xF0), 0xFE)
-_SEQUENTIAL_FRAMES = (0xC0, 0xC1)
+_SCAN, _EXIF_OR_XMP, _METADATA = 0xDA, 0xE1, (*range(0xE0, 0xF0), 0xFE)
+_SEQUENTIAL, _PROGRESSIVE, _ARITHMETIC, _LOSSLESS = (0xC0, 0xC1), (0xC2, 0xCA), (0xC9, 0xCA), 0xC3
+_LAST_SCAN, _HUFFMAN_DATA, _OTHER = range(3)
+_COEFFICIENTS, _BITS = 64, 14
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)
 _END_OF_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+_RESTART = re.compile(rb"\xff(?<!\xff\xff)\xff*[\xd0-\xd7]")
+_FILLER = bytes(range(0xDB, 0x60, -3))
 _NAMES_COLOURS = re.compile(rb"\xe0..JFIF\0.{9}|\xee..Adobe.{7}", re.DOTALL)
 _LOST = re.compile("premature end|bad Huffman code|bad arithmetic code|instead of RST", re.IGNORECASE)
 _DOUBTFUL = re.compile("extraneous bytes|Inconsistent progression")
@@ -38,62 +43,84 @@ def decode_ordinary(data: bytes, layout: str, max_pixels: int, at_least: int | N
         pixels = simplejpeg.decode_jpeg(data, layout, min_height=height, min_width=width, min_factor=shrink)
     except (ValueError, KeyError):  # the second is for a subsampling that simplejpeg has no name for
         return None
-    return pixels if pixels.shape[:2] == (height, width) else None
+    has_every_scan = any(kind == _LAST_SCAN for kind, _ in _segments(data))  # libjpeg does not check that
+    return pixels if has_every_scan and pixels.shape[:2] == (height, width) else None
 
 
-def check_jpeg(data: bytes, name: str) -> None:
+def has_metadata(data: bytes) -> bool:
+    """Say whether EXIF or XMP comes before the pixels."""
+    return next(kind for kind, _ in _segments(data) if kind in (_EXIF_OR_XMP, _SCAN, _LAST_SCAN)) == _EXIF_OR_XMP
+
+
+def check_jpeg(data: bytes, name: str, looks_the_same: Callable[[bytes], bool]) -> None:
     """Raise ValueError if part of the picture is lost, and give a notice if it may be."""
-    if not IS_INSTALLED:
-        return
+    parts = list(_segments(data))
+    if parts[-1][1] != _END:
+        raise ValueError("it ends before its last scan")
     # libjpeg reports only its first warning, so whatever causes a harmless one is taken out.
-    bare = _START + b"".join(part for part in _segments(data) if part[1] not in _METADATA).removesuffix(_END)
-    warning = _first_warning(bare + _END)
+    if not (warning := _first_warning(_joined(parts, with_colours=False))):
+        return
     if _LOST.search(warning):
         raise ValueError(warning)
     # Bytes that are left over are padding, or show that the decoder lost its place and finished early.
-    if _DOUBTFUL.search(warning) and _first_warning(_unpadded(bare) + _END):
+    *head, (kind, scan), end = parts
+    unpadded = scan.rstrip(b"\0")
+    unpadded += b"\0" if unpadded.endswith(b"\xff") else b""  # in a scan, a zero belongs after each 0xFF
+    if "extraneous" in warning or data.endswith(scan):
+        parts[-2] = kind, scan[: len(unpadded) + 1]  # the picture itself may end in a zero
+    if not looks_the_same(_joined([(kind, _filled(part) if kind == _HUFFMAN_DATA else part) for kind, part in parts])):
+        raise ValueError("Corrupt JPEG data: premature end of data segment")
+    if _DOUBTFUL.search(warning) and _first_warning(_joined([*head, (kind, unpadded), end], with_colours=False)):
         log.warning("%s may be damaged (%s). It is used as it decodes.", name, warning)
 
 
 def bare_jpeg(data: bytes) -> tuple[bytes, bytes]:
-    """The file without the metadata that decoding does not need, and its EXIF block."""
+    """Return the file with an end marker and no metadata that decoding does not need, and its EXIF block."""
     parts = list(_segments(data))
-    exif = next((part[4:] for part in parts if part[4:10] == b"Exif\0\0"), b"")
-    bare = _START + b"".join(part for part in parts if part[1] not in _METADATA or _NAMES_COLOURS.match(part, 1))
-    # A missing end marker is added only where libjpeg can tell that nothing else is missing.
-    if any(part[1] in _SEQUENTIAL_FRAMES for part in parts) and parts[-1] != _END and IS_INSTALLED:
-        whole = _START + b"".join(part for part in parts if part[1] not in _METADATA) + _END
-        bare += b"" if _first_warning(whole) else _END
-    return bare, exif
+    return _joined(parts), next((part[4:] for _, part in parts if part[4:10] == b"Exif\0\0"), b"")
 
 
-def _segments(data: bytes) -> Iterator[bytes]:
-    """The segments of the first picture, each scan with its data, and without the stray bytes between them."""
-    at, is_sequential = 2, False
+def _segments(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """Yield the first picture's segments and their kinds, without stray bytes. `_END` comes last if no scan is lost."""
+    at, frame, bits_due = 2, 0, 1
     while found := _SEGMENT.search(data, at):
         marker, at = found[1][0], found.start(2) + max(int.from_bytes(found[2]), 2)
         segment = data[found.start() : at]
-        is_sequential |= marker in _SEQUENTIAL_FRAMES
-        if marker != _START_OF_SCAN:
-            yield segment
+        if marker in (*_SEQUENTIAL, *_PROGRESSIVE, *_ARITHMETIC, _LOSSLESS):
+            frame, bits_due = marker, int.from_bytes(segment[9:10]) * _COEFFICIENTS * _BITS
+        if marker != _SCAN:
+            yield marker, segment
             continue
-        if is_sequential:  # these three fields are unused there, and some phones get them wrong
+        if frame in _SEQUENTIAL:  # these three fields are unused there, and some phones get them wrong
             segment = segment[:-3] + b"\0\x3f\0"
+        # A scan holds some bits of some coefficients of some colours.
+        first, last, bits = segment[-3:] if frame in _PROGRESSIVE else (1, _COEFFICIENTS, 0)
+        bits_due -= int.from_bytes(segment[4:5]) * (last - first + 1) * ((bits >> 4 or _BITS) - (bits & 15))
+        yield _SCAN if bits_due > 0 else _LAST_SCAN, segment
         end = _END_OF_SCAN.search(data, at)
-        yield segment + data[at : (at := end.start() if end else len(data))]
-        if end and end[0] == _END:
-            yield _END
+        scan = data[at : (at := end.start() if end else len(data))].rstrip(b"\xff")
+        yield _OTHER if frame in _ARITHMETIC else _HUFFMAN_DATA, scan
+        if bits_due <= 0 and (end or frame not in _ARITHMETIC):  # only a marker shows where arithmetic code ends
+            yield _OTHER, _END
+        if bits_due <= 0 or (end and end[0] == _END):
             return
 
 
-def _unpadded(data: bytes) -> bytes:
-    data = data.rstrip(b"\xff")
-    stripped = data.rstrip(b"\0")
-    return data[: len(stripped) + stripped.endswith(b"\xff")]  # in a scan, a zero belongs after each 0xFF
+def _joined(parts: list[tuple[int, bytes]], with_colours: bool = True) -> bytes:
+    kept = (part for kind, part in parts if kind not in _METADATA or (with_colours and _NAMES_COLOURS.match(part, 1)))
+    return _START + b"".join(kept)
+
+
+def _filled(scan: bytes) -> bytes:
+    """Add filler wherever the data ends. A decoder reads it, and the picture changes, only if data is missing."""
+    restarts = (bytes((0xFF, 0xD0 + at % 8)) for at in itertools.count())
+    return _RESTART.sub(lambda _: _FILLER + next(restarts), scan + b"\xff\xd0") + _FILLER
 
 
 def _first_warning(data: bytes) -> str:
     """Decoding at an eighth of the size reads every coefficient, and skips most of the other work."""
+    if not IS_INSTALLED:
+        return "simplejpeg is not installed"
     try:
         layout = "CMYK" if simplejpeg.decode_jpeg_header(data)[2] in ("CMYK", "YCCK") else "GRAY"
         simplejpeg.decode_jpeg(data, layout, min_height=1, min_width=1)

@@ -38,6 +38,7 @@ def decode_image(file: BinaryIO, request: ImageRequest) -> Image.Image:
 
 
 def _jpeg(data: bytes, request: ImageRequest) -> Image.Image:
+    info = {}
     try:
         info = _identify(io.BytesIO(data), request).info
         if (pixels := libjpeg.decode_ordinary(data, "RGB", request.max_pixels, request.at_least)) is not None:
@@ -47,12 +48,12 @@ def _jpeg(data: bytes, request: ImageRequest) -> Image.Image:
         image, _ = _load(io.BytesIO(data), request)
     except MemoryError:
         raise
-    except Exception:  # it may be for the metadata alone
-        data, exif = libjpeg.bare_jpeg(data)
-        image, _ = _load(io.BytesIO(data), request)
-        image.info["exif"] = exif
+    except Exception:  # it may be for the metadata or the end marker alone
+        bare, exif = libjpeg.bare_jpeg(data)
+        image, _ = _load(io.BytesIO(bare), request)
+        image.info = {"exif": exif, **info}
     if not ImageFile.LOAD_TRUNCATED_IMAGES:
-        libjpeg.check_jpeg(data, request.name)
+        libjpeg.check_jpeg(data, request.name, lambda c: _load(io.BytesIO(c), request)[0].tobytes() == image.tobytes())
     return image
 
 
