@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from shardrun.config import parsers
 from shardrun.errors import UsageError
+from shardrun.storage import holds_secret
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ def _job(value: str) -> str:
 def _line(value: str) -> str:
     if not value.strip() or not value.isprintable():
         raise ValueError("it must be one line of text; repeat the flag for more")
+    if holds_secret(value):  # a ValueError's message would show it
+        raise UsageError("A --directive would put a secret in the script. Export it, and the tasks will get it.")
     return value.strip()
 
 

@@ -22,9 +22,9 @@ _OUT_OF_MEMORY = re.compile(
     r"out of memory|CU(BLAS_STATUS|DNN_STATUS|FFT)_ALLOC_FAILED|CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"
     r"|CUBLAS_STATUS_NOT_INITIALIZED.{0,20}cublasCreate|can't allocate memory"
     r"|Failed to allocate memory for requested buffer|is smaller than requested bytes"
-    r"|RESOURCE_EXHAUSTED.*(allocat|memory)|OOM when allocating"
+    r"|RESOURCE_EXHAUSTED.{0,1000}(allocat|memory)|OOM when allocating"
     # On a MIG instance or a Jetson, torch fails this assertion while it words its own out-of-memory error.
-    r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator",
+    r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.{0,1000}CUDACachingAllocator",
     re.IGNORECASE,
 )
 _NO_ENGINE = re.compile("unable to find (an engine|a valid cuDNN algorithm)", re.IGNORECASE)

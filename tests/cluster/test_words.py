@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 from shardrun.cli import options
 from shardrun.cli.run import run
 from shardrun.cluster import arguments
+from shardrun.cluster.resources import Resources
 from shardrun.cluster.shell import Words, quote
 from shardrun.config.loading import gather
 from shardrun.config.settings import OPTIONS, Settings
+from shardrun.errors import UsageError
 
 words = st.one_of(st.text(st.characters(codec="utf-8", min_codepoint=1)), st.binary().map(os.fsdecode))
 
@@ -45,6 +47,14 @@ def test_a_word_with_a_secret_travels_in_the_environment(word):
     line = f"printf %s {written(word)}"
     assert "hunter2" not in line
     assert subprocess.run(["/bin/bash", "-c", line], env=written.secrets, capture_output=True).stdout.decode() == word
+
+
+def test_a_flags_secret_value_does_too_and_a_directive_cannot_hold_one():
+    written = Words()
+    assert "hunter2" not in written("--", "curl", "--token", "hunter2", "-u", "ada:hunter2")
+    assert list(written.secrets.values()) == ["hunter2", "ada:hunter2"]
+    with pytest.raises(UsageError, match="secret in the script"):
+        Resources.read({"array": "1", "directive": ("--export=ALL,HF_TOKEN=hunter2",)})
 
 
 @pytest.mark.parametrize("word", ["s3://bucket/in", "--option=max_tokens=5", "/data/secret/in", "--keep=key"])

@@ -1,3 +1,4 @@
+import hashlib
 from functools import partial
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 
 from shardrun.config.settings import Settings
+from shardrun.job.protocol.manifest import Manifest
 from shardrun.models.fingerprint import fingerprint
 from shardrun.models.spec import parse_model
 from shardrun.runner.run_manifest import before_loading
@@ -41,6 +43,32 @@ def test_the_values_that_a_model_was_made_with_tell_it_from_another(make, one, o
 
 def test_a_secret_among_them_is_not_shown():
     assert "hunter2" not in str(facts(closure({"api_key": "hunter2"})))
+
+
+def test_a_job_goes_on_whichever_words_its_release_took_for_secrets():
+    """The released one showed this header, and hid the word that follows an Authorization header."""
+
+    def now(key, last="plain"):
+        words = ["cat", f"X-Api-Key: {key}", "Authorization: a", last]
+        return before_loading(Settings(), parse_model(None, None, {}, words), "in", None)
+
+    def hidden(word):
+        return {"text": "***", "content": hashlib.pbkdf2_hmac("sha256", word.encode(), b"shardrun", 100_000).hex()}
+
+    words = [{"text": "cat"}, {"text": "X-Api-Key: hunter2"}, hidden("Authorization: a"), hidden("plain")]
+    before = Manifest({}, {f"word {at}": fact for at, fact in enumerate(words)})
+    assert "hunter2" not in before.title + before.encode().decode()
+    assert before.model_change(now("hunter2")) is None
+    assert "another value of word 1" in before.model_change(now("hunter3"))
+    assert before.model_change(now("hunter2", "other"))
+
+
+def test_a_file_counts_by_its_content_even_after_a_flag_like_a_secrets(tmp_path):
+    def now(content):
+        (file := tmp_path / "answers").write_text(content)
+        return before_loading(Settings(), parse_model(None, None, {}, ["cat", "--key", str(file)]), "in", None)
+
+    assert now("one").model_change(now("two"))
 
 
 @pytest.mark.parametrize("option", [{"fast_paths": False}, {"precision": "auto"}, {"precision": "FP32"}])

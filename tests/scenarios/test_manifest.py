@@ -93,12 +93,15 @@ def test_the_corrected_command_joins_a_job_that_a_quicker_runner_of_it_has_taken
 
 def test_a_secret_among_the_options_binds_but_is_never_written(lab):
     lab.inputs(2)
-    lab.handler("def work(path, url, api_key): return 1")
+    lab.handler("def work(path, url, api_key): return 1 if '0.' in path.name else int(api_key)")
     options = ("-o", "url=https://me:hunter22@localhost/x", "-o")
-    lab.run(*options, "api_key=hunter22", "--limit", 1)
+    lab.run(*options, "api_key=hunter22", "--include", "*0.txt")
+    assert "invalid literal" in lab.run(*options, "api_key=hunter22", code=1).stderr
     assert "another value of -o api_key" in lab.run(*options, "api_key=hunter23", code=2).error
-    lab.command("in", "other", "--", "echo", "--token", "hunter22", "--password=hunter22")
-    written = [path for out in ("out", "other") for path in (lab.path / out / ".shardrun").rglob("*") if path.is_file()]
+    script = 'echo "$@" "https://host/a?sig=$(printf "hunter%d" $(seq 200 300))" >&2; exit 1'
+    words = "--token", "hunter22", "--password=hunter23", "-H", "X-Api-Key: hunter24"
+    lab.command("in", "other", "--", "sh", "-c", script, "sh", *words, code=1)
+    written = [path for out in ("out", "other") for path in (lab.path / out).rglob("*") if path.is_file()]
     assert len(written) > 6
     assert not any(b"hunter2" in path.read_bytes() for path in written)
 

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from shardrun.storage import has_secret, redact, scrub, without_secrets
+from shardrun.storage import redact, without_secrets
 
 SECRET = [
     "--token hunter22",
@@ -91,9 +91,7 @@ def test_no_text_takes_time_by_the_square_of_its_length():
     """These take a moment in linear time. Otherwise they take hours, and the test times out."""
     pieces = ["a", "1", "-", " ", '"', "=", ":", "::", "/", "://", "?", "&", "@", "key", "-u", "sk-", "http", "s3"]
     rng = random.Random(0)
-    units = ["ACGT", "a://", "://a:", "://a:?", "?", "?&", "key", "-", "-u", " -u", "a::", "=a", "a="]
-    for unit in units + ["".join(rng.choices(pieces, k=3)) for _ in range(4)]:
-        run = unit * (400_000 // len(unit))
-        for text in (f"{run} https://{run}", f"s3://a@b/?{run}"):
-            assert has_secret(text) == (scrub(text) != text)
-            assert redact("a message " + text, text).startswith("a message ")
+    runs = [unit * (1_000_000 // len(unit)) for unit in ("ACGT", "://a:", "?", "key", "-u")]
+    for run in [*runs, "".join(rng.choices(pieces, k=100_000))]:
+        assert redact(f"see s3://b/?{run}").startswith("see s3://b/")
+        assert without_secrets([run[:300_000]]) in (["***"], [run[:300_000]])

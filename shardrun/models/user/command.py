@@ -13,6 +13,7 @@ from shardrun.errors import ItemError
 from shardrun.handler import Handler
 from shardrun.item import Item
 from shardrun.models.user.background import Background
+from shardrun.storage import redact
 from shardrun.util.processes import describe_exit
 
 _SLOT = re.compile(r"\{(in|out)\}")
@@ -113,6 +114,7 @@ class CommandHandler(Handler):
     def _take_errors(self) -> str:
         if not (size := self._errors.seek(0, os.SEEK_END)):
             return ""
-        tail = os.pread(self._errors.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
+        most = 8 * _TAIL_BYTES  # cut later: half of a secret would not be recognised
+        tail = os.pread(self._errors.fileno(), most, max(0, size - most))
         self._errors.truncate(self._errors.seek(0))
-        return tail.decode(errors="replace").strip()
+        return redact(tail.decode(errors="replace"), *self._words)[-_TAIL_BYTES:].strip()
