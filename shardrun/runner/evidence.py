@@ -33,6 +33,8 @@ class Evidence:
     device: str
     held: list[Held] = field(default_factory=list)
     crashes: int = 0
+    streak: int = STREAK
+    """How many failures make it suspect. Fewer do once its program, whose starts are dear, has handed work back."""
     fatal_rows: int = 0
     """Rows that have killed a worker since any was seen to pass."""
     crashed_piece: int | None = None
@@ -53,7 +55,7 @@ class Evidence:
 
     @property
     def health(self) -> Health:
-        if self.failures + _CRASH_WEIGHT * self.crashes >= STREAK:
+        if self.failures + _CRASH_WEIGHT * self.crashes >= self.streak:
             return self.verdict or Health.SUSPECT
         return self.verdict or (Health.DOUBTED if self.held else Health.TRUSTED)
 
@@ -63,7 +65,7 @@ class Evidence:
         return confirmed
 
     def take_all(self) -> list[Held]:
-        held, self.held, self.crashes, self.verdict = self.held, [], 0, None
+        held, self.held, self.crashes, self.streak, self.verdict = self.held, [], 0, STREAK, None
         return held
 
     def take_probes(self) -> list[Ticket]:

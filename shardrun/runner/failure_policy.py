@@ -12,7 +12,7 @@ from typing import NamedTuple
 from shardrun.errors import EverythingFailedError, UnfinishedError, UsageError
 from shardrun.runner import actions
 from shardrun.runner.actions import Action
-from shardrun.runner.evidence import Evidence, Health, Held
+from shardrun.runner.evidence import STREAK, Evidence, Health, Held
 from shardrun.worker.messages import Cause, Done, EngineDeath, Failed, Outcome, Returned, Ticket
 
 PROBES = 8
@@ -82,6 +82,9 @@ class FailurePolicy:
                 todo += self._on_failure(slot, ticket, outcome)
             elif outcome.seen:
                 todo.append(actions.Postpone(replace(ticket, seen=outcome.seen, changes=outcome.changes, rerun=False)))
+            elif outcome.alone:
+                self._slots[slot].streak = 0
+                recalled.append(replace(ticket, alone=True))
             else:
                 recalled.append(ticket)
         if recalled:
@@ -151,7 +154,7 @@ class FailurePolicy:
         todo: list[Action] = [actions.MarkDone(published)]
         if began := max(done.began for _, done in published):  # 0 where the model did not run
             evidence.crashes, evidence.fatal_rows, evidence.process_has_succeeded = 0, 0, True
-            evidence.healthy_at = max(evidence.healthy_at, began)
+            evidence.healthy_at, evidence.streak = max(evidence.healthy_at, began), STREAK
             todo += [*self._record(slot, evidence.take_confirmed()), actions.Requeue(evidence.take_probes())]
         return todo
 
@@ -218,11 +221,15 @@ class FailurePolicy:
             evidence.probes, evidence.awaits_probes = [], True
             return [actions.RequestProbes(slot, PROBES)]
         if evidence.probes:
-            attempts = self._retries if evidence.crashes else 0  # so that each costs one loading of the model at most
+            is_dear = evidence.crashes or evidence.streak < STREAK
+            attempts = self._retries if is_dear else 0  # so that each costs one loading of the model at most
             return [actions.Run(slot, replace(evidence.probes.pop(), alone=True, attempts=attempts))]
         if not pool.all_idle or any(each.probes or each.awaits_probes for each in self._working()):
             return []
         too_few_to_tell = sum(each.failures for each in self._working()) < PROBES
+        if too_few_to_tell and not evidence.streak and not pool.nothing_left:  # what it handed back serves as probes
+            evidence.streak = PROBES
+            return []
         if not self._probes_have_failed and (too_few_to_tell or self._proven_devices):
             if self._proven_devices:  # the job has worked, but every input that has an output is gone
                 evidence.fatal_rows = 0

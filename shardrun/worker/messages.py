@@ -138,11 +138,12 @@ class Failed(NamedTuple):
 
 
 class Returned(NamedTuple):
-    """Handed back undone: its input is changing (`seen`), or it was recalled."""
+    """Handed back undone: its input is changing (`seen`), it was recalled, or its program keeps failing (`alone`)."""
 
     ticket: int
     seen: tuple[int, float] | None = None
     changes: int = 0
+    alone: bool = False
 
 
 Outcome = Done | Failed | Returned

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from shardrun.errors import HalfPrecisionError, ItemError
+from shardrun.errors import HalfPrecisionError, ItemError, UsageError
 from shardrun.handler import Handler
 from shardrun.models import faults
 from shardrun.models.base import BuiltIn
@@ -19,10 +19,13 @@ from shardrun.worker.fallback_models import FallbackModels
 from shardrun.worker.messages import Arithmetic
 from shardrun.worker.tracebacks import summary
 from shardrun.worker.work.base import Context, Entry
+from shardrun.worker.work.program_file import ProgramWork
 
 if TYPE_CHECKING:
     from shardrun.worker.auto_precision import AutoPrecision
 
+_MOST_LONE_FAILURES = 3
+"""Once so many more items have failed alone than have passed, a failed batch goes back to the runner."""
 _ROOM_PAUSE = 0.5
 """Before an item that did not fit alone is tried again: a neighbour on the GPU may be about to finish a batch."""
 
@@ -69,6 +72,7 @@ class Predictor:
         self._unfinished: list[_Call] = []
         self._has_worked = self._is_broken = False
         self._concluded_at = 0.0
+        self._lone_failures = 0
 
     @property
     def arithmetic(self) -> Arithmetic | None:
@@ -100,15 +104,34 @@ class Predictor:
         return time.monotonic() - call.began
 
     def _run_program(self, batch: list[Entry], search: Search) -> None:
-        """Each start is dear, so a crash is narrowed down by halves, and not by running every item alone."""
+        """Each start is dear, so a crash is narrowed down by halves, unless nearly every item seems to cause one."""
         if self.interrupted or (error := self._wait(self._start(self._context.handler, batch, search))) is None:
             return
         if isinstance(error, BatchError) and len(batch) > 1:
             log.info("A batch failed, so it is run again in halves: %s", summary(error), extra={"once": True})
-            self._run_program(batch[: len(batch) // 2], search)
-            self._run_program(batch[len(batch) // 2 :], search)
+            for half in batch[: len(batch) // 2], batch[len(batch) // 2 :]:
+                if self._lone_failures < _MOST_LONE_FAILURES:
+                    self._run_program(half, search)
+                    continue
+                for entry in half:
+                    cast(ProgramWork, entry.work).hand_back(entry)
+                self._succeeded(half)
         elif not self.interrupted:
-            self._failed(batch, "predict", error)
+            self._lone_failures = min(self._lone_failures + (not batch[0].attempts), 2 * _MOST_LONE_FAILURES)
+            self._program_failed(batch, error)
+
+    def _program_failed(self, batch: list[Entry], error: BaseException) -> None:
+        """Before a canary's failure is taken for the machine's, see if it only lacks the other files of its case."""
+        entry, work = batch[0], cast(ProgramWork, batch[0].work)
+        if work.ticket.canary and entry.attempts >= self._context.settings.retries:
+            call = _Call(batch, self._sizes.latest, time.monotonic())
+            if others := self._in_view(call, work.passes_with, entry):
+                error = UsageError(
+                    f"{entry.name} passes beside {others[0]} and fails alone: {summary(error)}\n"
+                    "Each file is an item, so it must work alone. Put the files of each case in a folder of their "
+                    "own, and use --folders 1 with {in} and {out}."
+                )
+        self._failed(batch, "predict", error)
 
     def finish(self) -> None:
         if call := self.in_flight:
@@ -214,9 +237,11 @@ class Predictor:
 
     def _pass_on(self, batch: list[Entry]) -> None:
         if isinstance(self._context.handler, FolderCommand):
-            skipped, batch = [each for each in batch if each.value], [each for each in batch if not each.value]
+            skipped = [each for each in batch if isinstance(each.value, ItemError)]
+            batch = [each for each in batch if each not in skipped]
+            self._lone_failures = max(0, self._lone_failures - len(batch))
             for entry in skipped:
-                self._failed([entry], "predict", entry.value)
+                self._program_failed([entry], entry.value)
         if batch:
             self._succeeded(batch)
 

@@ -17,10 +17,12 @@ from shardrun.models.spec import takes_folders
 from shardrun.models.user.folder_command import FolderCommand
 from shardrun.storage import open_output
 from shardrun.util import event_loop
+from shardrun.worker import tracebacks
 from shardrun.worker.activity import ActivityBoard
 from shardrun.worker.messages import PartsDone, Ready, Resumed, Ticket, WorkerConfig
 from shardrun.worker.work.base import Context, Work, spare_folder
 from shardrun.worker.work.file import FileWork
+from shardrun.worker.work.program_file import ProgramWork
 
 
 def set_up(
@@ -28,6 +30,7 @@ def set_up(
 ) -> tuple[Context, str]:
     """Return the worker's context, and the handler's own suffix, which `--suffix` replaces."""
     settings = config.settings
+    tracebacks.given_words[:] = (f"{key}={value}" for key, value in config.model.options.items())
     storage = open_output(config.out, not settings.no_fsync)
     source = replace(open_source(config.source, may_come_later=True), identity=config.source_identity)
     handler = _load(config)
@@ -111,7 +114,7 @@ def describe(context: Context, suffix: str, batch_size: int = 1, prefetch: bool 
 
 def work_for(context: Context, ticket: Ticket) -> Work:
     if ticket.piece is None:
-        return FileWork(context, ticket)
+        return (ProgramWork if isinstance(context.handler, FolderCommand) else FileWork)(context, ticket)
     from shardrun.worker.work.cut_file import CutFileWork
     from shardrun.worker.work.piece import PieceWork
 

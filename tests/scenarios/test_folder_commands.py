@@ -74,7 +74,7 @@ def test_produces_and_strip_say_which_result_is_whose(lab):
 def test_a_result_may_be_a_folder_or_a_link_and_suffix_chooses_among_several(lab):
     lab.inputs({"a.wav": "sound"})
     lab.run("--suffix", ".srt", "--", "sh", "-c", "cd {out_dir}; echo 1 >a.txt; ln -s {in_dir}/a.wav a.srt")
-    assert results(lab) == {"a.wav.srt": "sound"} and not (lab.out / "a.wav.srt").is_symlink()
+    assert results(lab) == {"a.txt": "1\n", "a.wav.srt": "sound"} and not (lab.out / "a.wav.srt").is_symlink()
     lab.out = lab.path / "folders"
     lab.run("--expect", "*.pdb", "--", "sh", "-c", "ls {in_dir}; mkdir {out_dir}/a; echo 1 >{out_dir}/a/best.pdb")
     assert lab.outputs() == ["a.wav/best.pdb"]
@@ -83,7 +83,7 @@ def test_a_result_may_be_a_folder_or_a_link_and_suffix_chooses_among_several(lab
 def test_a_log_is_not_taken_for_a_skipped_items_result(lab):
     lab.inputs({"a.wav": "sound", "b.wav": "noise"})
     lab.run("--suffix", ".srt", "--", "sh", "-c", "ls {in_dir}; cd {out_dir}; touch a.log a.srt b.log", code=1)
-    assert (lab.outputs(), list(lab.failures())) == (["a.wav.srt"], ["b.wav"])
+    assert (lab.outputs(), list(lab.failures())) == (["a.log", "a.wav.srt"], ["b.wav"])
 
 
 def test_nothing_of_an_interrupted_run_is_published(lab):
@@ -112,7 +112,9 @@ def test_a_released_script_with_such_words_of_its_own_is_left_alone(lab):
         ("a.jpg", "A.png", True),
         ("a.jpg", "a.b.jpg", True),
         ("a.nii.gz", "a.json", True),
+        ("a.jpg", "a_1.jpg", True),
         ("a.jpg", "ab.jpg", False),
+        ("a.jpg", "a1.jpg", False),
         ("1.2.3.dcm", "1.2.4.dcm", False),
         ("*.jpg", "a.jpg", False),
     ],

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from shardrun.errors import UsageError
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.claim_order import ClaimOrder, Stretch
 from shardrun.job.protocol.claims import Claim, Claims, Holder
@@ -22,6 +23,7 @@ _LISTING_SHARE = 1 / 20
 @dataclass(slots=True, eq=False)
 class _Folder:
     path: str
+    subfolders: Sequence[str] = ()
     mirrors: Sequence[str] = ()
     total: int = 0
     open: list[str] = field(default_factory=list)
@@ -92,6 +94,7 @@ class Backlog:
         for path, names, subfolders in groups:
             self._naming.check(path, names, subfolders)
             folder = self._folders.setdefault(path, _Folder(path))
+            folder.subfolders = subfolders
             folder.mirrors = [name for name in subfolders if name.endswith(self._naming.suffix)]
             folder.open = folder.open + names if folder.open else names
             folder.total += len(names)
@@ -209,6 +212,12 @@ class Backlog:
         self.done += folder.total - len(folder.open) - folder.done
         folder.done = folder.total - len(folder.open)
         folder.strangers = count_outputs(survey, self._naming.suffix, folder.mirrors) - folder.done
+        needed = itertools.chain(folder.subfolders, self._naming.outputs(folder.open)) if survey.sides else ()
+        if taken := survey.sides.intersection(map(layout.stem, needed)):
+            raise UsageError(
+                f"A newer input needs the name {join(folder.path, min(taken))} in OUT, where the program has written "
+                "it beside another result.\nRename that input."
+            )
 
     def _sort_out(self, folder: _Folder, survey: Survey, held: set[str]) -> list[list[str]]:
         """Note which open items are failed or claimed, and return the stretches of free ones between them."""

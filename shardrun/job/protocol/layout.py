@@ -31,9 +31,10 @@ PIECE_FORMAT = f"{HOME}/piece-format"
 ROW_ERRORS = f"{HOME}/errors"
 SIZES = f"{HOME}/sizes"
 CONTENTS = f"{HOME}/contents"
+SIDES = f"{HOME}/sides"
 
-MARKER = re.compile(r"\.(?P<stem>.+)\.(?:claim(?P<number>[1-9][0-9]*)?|(?P<failed>failed))", re.DOTALL)
-"""A placeholder's or a failure record's name."""
+MARKER = re.compile(r"\.(?P<stem>.+)\.(?:claim(?P<number>[1-9][0-9]*)?|(?P<failed>failed)|(?P<side>side))", re.DOTALL)
+"""The name of a placeholder, a failure record or a side file's tag."""
 CHECKPOINT = re.compile(r"\.(?P<stem>.+)\.checkpoint(?P<number>[1-9][0-9]*)", re.DOTALL)
 
 _LONGEST_STEM = 243  # with its dot and ".claim99999", the 255 bytes that a name may have
@@ -55,6 +56,10 @@ def placeholder(output: str, number: int = 1) -> str:
 
 def failure_record(output: str) -> str:
     return _marker(output, "failed")
+
+
+def side_tag(key: str) -> str:
+    return _marker(key, "side")
 
 
 def checkpoint(piece: str, number: int) -> str:

@@ -11,10 +11,10 @@ from shardrun.storage import Listing, RetryingStorage, join
 
 @dataclass
 class Survey:
-    """What one listing of a folder in OUT shows. Claims and failures are keyed by `layout.stem`."""
+    """What one listing of a folder in OUT shows. Claims, failures and side files are keyed by `layout.stem`."""
 
     names: set[str]
-    """Every file and folder that is not a placeholder or a failure record."""
+    """Every file and folder that is not a placeholder, a failure record or a side file."""
     folders: list[str]
     claims: dict[str, list[int]] = field(default_factory=dict)
     failures: set[str] = field(default_factory=set)
@@ -22,6 +22,7 @@ class Survey:
     """Outputs that another program has claimed in place."""
     checkpoints: dict[str, list[int]] = field(default_factory=dict)
     """Of pieces, with their numbers."""
+    sides: set[str] = field(default_factory=set)
 
     def finished(self) -> dict[str, str]:
         """Map the stems of placeholders and failure records to their outputs, where those exist."""
@@ -87,8 +88,13 @@ class Outputs(Surveyor):
                 survey.names.remove(name)
                 if marker["failed"]:
                     survey.failures.add(marker["stem"])
+                elif marker["side"]:
+                    survey.sides.add(marker["stem"])
                 else:
                     survey.claims.setdefault(marker["stem"], []).append(int(marker["number"] or 1))
+        if survey.sides:
+            survey.names = {name for name in survey.names if layout.stem(name) not in survey.sides}
+            survey.folders = [name for name in folders if name in survey.names]
         return survey
 
     def exists(self, output: str) -> bool:

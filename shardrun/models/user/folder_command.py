@@ -16,11 +16,16 @@ from shardrun.models.user.result_names import ResultNames
 from shardrun.util.logs import log
 from shardrun.util.processes import describe_exit
 
+BESIDE = "-beside"
 _SHOWN = 5
 
 
 class BatchError(CommandError):
     """Nothing of this run can be trusted, and any of its items may be the cause."""
+
+
+SidePaths = dict[str, list[str]]
+"""Each file or folder that is named after an item, with its files. They wait in the folder `item.out` + BESIDE."""
 
 
 class FolderCommand(CommandHandler):
@@ -46,13 +51,13 @@ class FolderCommand(CommandHandler):
                 log.warning(template, items[min(clashes)].name, items[at].name, self._name, extra={"once": True})
         return groups
 
-    def predict(self, batch: list[Any]) -> list[Any]:
-        """Return None for each result that is now at its `item.out`, and a `CommandError` for each that is not."""
+    def predict(self, batch: list[Any], company: Sequence[Item] = ()) -> list[Any]:
+        """Return `SidePaths` for each result that is now at its `item.out`, and a `CommandError` for each other."""
         self._spare.mkdir(mode=0o700, exist_ok=True)
         inputs, outputs = Path(tempfile.mkdtemp(dir=self._spare)), Path(f"{batch[0].out}-batch")
         try:
             outputs.mkdir()
-            for item in batch:
+            for item in (*batch, *company):
                 (inputs / os.path.basename(item.name)).symlink_to(item.path)
             paths = {"in_dir": str(inputs), "out_dir": str(outputs)}
             status = self._call(
@@ -70,7 +75,7 @@ class FolderCommand(CommandHandler):
     def _names_for(self, item: Item) -> ResultNames:
         return ResultNames(os.path.basename(item.name), self._produces, self._strip)
 
-    def _collect(self, batch: list[Item], outputs: Path, tail: str) -> list[CommandError | None]:
+    def _collect(self, batch: list[Item], outputs: Path, tail: str) -> list[CommandError | SidePaths]:
         depth = (self._produces or "").count("/") + 1
         written = sorted(path.relative_to(outputs).as_posix() for path in outputs.glob("/".join("*" * depth)))
         found = [self._names_for(item).select(written) for item in batch]
@@ -79,7 +84,28 @@ class FolderCommand(CommandHandler):
             found = [[name for name in some if name.endswith(self.suffix)] for some in found]
         if shared := [name for name, count in Counter(name for some in found for name in some).items() if count > 1]:
             raise BatchError(f"{shared[0]} is named after more than one item.", tail)
-        return [self._take(item, names, outputs, written, tail) for item, names in zip(batch, found, strict=True)]
+        errors = [self._take(item, names, outputs, written, tail) for item, names in zip(batch, found, strict=True)]
+        sides, rest = self._take_sides(batch, found, outputs)
+        if rest and not all(errors):
+            notice_dropped(rest)
+        return [error or own for error, own in zip(errors, sides, strict=True)]
+
+    def _take_sides(self, batch: list[Item], found: list[list[str]], top: Path) -> tuple[list[SidePaths], list[str]]:
+        """Give each file to the item that comes first in its path: 2_figures/1.png is item 2's. Return the rest too."""
+        sides, rest, names = [SidePaths() for _ in batch], [], list(map(self._names_for, batch))
+        homes = [some[0][: some[0].rfind("/") + 1] if some else "" for some in found]
+        files = [file for file in sorted(top.rglob("*")) if file.is_symlink() or not file.is_dir()]
+        for file in sorted(files, key=Path.is_symlink, reverse=True):  # links are copied before their targets move
+            paths = [(whole := file.relative_to(top).as_posix()).removeprefix(home) for home in homes]
+            owners = [(side, at) for at, path in enumerate(paths) if (side := names[at].side_of(path))]
+            if not (owners and file.is_file()):
+                rest.append(whole)
+                continue
+            side, at = min(owners, key=lambda owner: owner[0].count("/"))
+            sides[at].setdefault(side, []).append(paths[at])
+            (target := Path(f"{batch[at].out}{BESIDE}", paths[at])).parent.mkdir(parents=True, exist_ok=True)
+            _move(file, target)
+        return sides, rest
 
     def _take(self, item: Item, names: list[str], outputs: Path, written: list[str], tail: str) -> CommandError | None:
         if len(names) > 1:
@@ -95,8 +121,18 @@ class FolderCommand(CommandHandler):
             )
             ending = "".join(re.findall(r"(?:\.\w+(?=\.gz$))?\.\w+$", result.name)) or ".EXT"
             log.warning(template, names[0], item.name, ending, extra={"once": True})
-        if result.is_symlink():  # perhaps into {in_dir}, which is about to go
-            shutil.copytree(result, item.out) if result.is_dir() else shutil.copyfile(result, item.out)
-        else:
-            result.rename(item.out)
+        _move(result, item.out)
         return None
+
+
+def _move(path: Path, target: Path) -> None:
+    if path.is_symlink():  # perhaps into {in_dir}, which is about to go
+        shutil.copytree(path, target) if path.is_dir() else shutil.copyfile(path, target)
+        path.unlink()
+    else:
+        path.rename(target)
+
+
+def notice_dropped(paths: list[str]) -> None:
+    template = "Not kept from {out_dir}: %s. A file is published if it is named after an item, and its name is free."
+    log.warning(template, ", ".join(paths[:_SHOWN]) + ", …" * (len(paths) > _SHOWN), extra={"once": True})
