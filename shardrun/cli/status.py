@@ -15,7 +15,7 @@ from shardrun.util import humanize
 
 Status = dict[str, Any]
 
-_CAUSES, _RUNNERS, _PAST_RUNNERS = 5, 30, 3
+_CAUSES, _RUNNERS, _PAST_RUNNERS, _NAMES = 5, 30, 3, 10
 _STATES = {
     "done": "done",
     "failed": "failed",
@@ -78,6 +78,10 @@ def _overview(now: Status) -> Iterator[str]:
     if rows:
         yield f"{humanize.counted(rows['done'], unit)} done, {rows['failed']:,} failed"
     yield f"{now['claimed_unit'].capitalize()}s: {counts}" if rows else counts
+    if count := now["cut_off"]["count"]:
+        shown = now["cut_off"]["names"][:_NAMES]
+        more = f"; and {count - len(shown):,} more, which `shardrun collect` marks" if count > len(shown) else ""
+        yield f"{humanize.counted(count, unit)} cut off by the model: {'; '.join(shown)}{more}"
     if tokens := now.get("tokens"):
         yield f"Used {humanize.tokens(**tokens)}"
     alive = [each for each in now["runners"] if each["state"] in ("running", "waiting")]

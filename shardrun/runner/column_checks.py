@@ -28,6 +28,7 @@ class ColumnChecks:
         self._llm = LlmOptions(model.target, model.options) if model.is_served else None
         own = [*_OWN_KEYS, *("time", "frame") * bool(settings.frames), *("page",) * settings.pages]
         own += ("start", "end", "text") * (model.is_built_in and "chunk" in model.options)
+        own += ("cut_off",) * model.is_built_in
         if clash := [name for name in settings.keep if name in own]:
             raise UsageError(
                 f"--keep {clash[0]} would clash with the output's own {clash[0]!r}. Spell it {clash[0].upper()}."

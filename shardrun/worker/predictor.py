@@ -228,7 +228,7 @@ class Predictor:
         if error is None and not self.interrupted:
             self._has_worked = True
             for entry, result in zip(call.batch, results or (), strict=True):
-                entry.value, entry.began = result, call.began
+                entry.take_result(result, call.began)
             if failed_batch := call.batch[0].failed_batch:
                 call.batch[0].failed_batch = None
                 failed_batch.count_a_pass()

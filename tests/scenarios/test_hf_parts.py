@@ -32,6 +32,13 @@ def test_chunks_of_files_and_of_rows(lab):
     assert (bad["id"], lab.status()["rows"]) == (7, {"total": 4, "done": 3, "failed": 1})
 
 
+def test_each_text_that_the_model_cut_is_counted_and_marked(lab):
+    lab.inputs({"a.txt": "a good film " * 9, "b.txt": "a film", "c.txt": "a bad film " * 9})
+    run = lab.run("--model", save_small_bert(lab.path / "bert"), "--task", "embed", "-o", "max_length=8")
+    assert ("answer of 2 items" in run.stderr, lab.status()["cut_off"]["names"]) == (True, ["a.txt", "c.txt"])
+    assert [record.get("cut_off") for record in lab.collected()] == [True, None, True]
+
+
 @pytest.mark.slow
 def test_what_a_model_cannot_take_or_write_is_refused_before_any_item(lab):
     model = ("--model", save_small_bert(lab.path / "bert"))

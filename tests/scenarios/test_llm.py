@@ -176,6 +176,35 @@ def test_a_rows_own_fault_costs_that_row(lab, engine):
     assert (kept["text"], kept["finish_reason"], kept["reasoning"]) == ("It goes on and", "length", "hmm")
 
 
+@pytest.mark.parametrize("suffix", [".md", ".json"])
+def test_a_file_whose_answer_was_cut_off_is_marked_until_it_is_made_whole(lab, engine, suffix):
+    lab.inputs({"a.txt": "long", "b.txt": "short", "c/d.txt": "long"})
+    engine.script = lambda asked: answer("It goes", "length") if asked.prompt == "long" else None
+    options = ("--suffix", suffix, "--drop-extension")
+    assert "the answer of 2 items" in lab.run(*options).stderr
+    assert "2 items cut off by the model: a.txt; c/d.txt" in lab.command("status", "out").stdout
+    assert [record.get("cut_off") for record in lab.collected("--flat")] == [True, None, True]
+    (lab.out / f"a{suffix}").unlink()
+    assert lab.status()["cut_off"] == {"count": 1, "names": ["c/d.txt"]}
+    lab.command("redo", "out", "--match", "c/*", "--yes")
+    assert [path.name for path in lab.out.rglob("*.cut-off")] == [f".a{suffix}.cut-off"]
+    engine.script = None
+    lab.run(*options)
+    assert (lab.status()["cut_off"]["count"], [list(each) for each in lab.collected()]) == (0, [["item", "result"]] * 3)
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])
+def test_rows_that_were_cut_off_stay_marked_through_a_retry(lab, engine, suffix):
+    replies = {"word 3": answer("It goes", "length"), "word 4": answer(""), "word 25": answer("So", "length")}
+    engine.script = lambda asked: replies.get(asked.prompt)
+    lab.run(*ROWS, "--suffix", suffix, code=1)
+    replies["word 4"] = replies["word 3"]
+    lab.command("retry", "out")
+    lab.run(*ROWS, "--suffix", suffix)
+    assert lab.status()["cut_off"] == {"count": 3, "names": [f"t.csv, row {row}" for row in (3, 4, 25)]}
+    assert [record["row"] for record in lab.collected() if record.get("cut_off")] == [3, 4, 25]
+
+
 def test_under_a_schema_a_bad_answer_is_retried_and_then_kept_in_the_error(lab, engine):
     (lab.path / "s.json").write_text(json.dumps(SCHEMA))
     long = '{"label": "' + "x" * 30_000

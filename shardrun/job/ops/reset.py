@@ -173,6 +173,7 @@ class Reset:
             # First, or an interruption would leave results that the next run starts from.
             self._outputs.remove_checkpoints(outputs)
         self._storage.map(self._remove_output, outputs)
+        self._storage.map(self._storage.remove, map(layout.cut_mark, outputs))
         if isinstance(self._outputs, PieceOutputs):
             self._outputs.notes.forget(outputs)
             self._outputs.remove_placeholders(outputs)

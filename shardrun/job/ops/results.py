@@ -29,8 +29,8 @@ from shardrun.util.humanize import counted
 from shardrun.util.logs import log
 
 Result = dict[str, Any]
-_Entry = tuple[str, str | Failure]
-"""An item with its output or its failure, or a folder, which ends in a slash."""
+_Entry = tuple[str, str | Failure, bool]
+"""An item with its output or its failure, and whether its result was cut off; or a folder, which ends in a slash."""
 
 
 def read_results(storage: RetryingStorage, manifest: Manifest) -> Iterator[Result]:
@@ -67,7 +67,7 @@ class _FileResults:
         for is_folder, run in itertools.groupby(entries, key=lambda entry: entry[0].endswith("/")):
             while some := list(itertools.islice(run, 4 * self._storage.raw.parallel)):
                 if is_folder:
-                    yield from itertools.chain.from_iterable(self.read(path[:-1]) for path, _ in some)
+                    yield from itertools.chain.from_iterable(self.read(path[:-1]) for path, *_ in some)
                 else:
                     yield from self._results(some)
 
@@ -77,7 +77,7 @@ class _FileResults:
     def _all_entries(self, folder: str) -> Iterator[_Entry]:
         inputs_of = self._inputs.by_survey(folder)
         for survey in self._surveyor.surveys_if(folder, self._own.has):
-            yield from ((path + "/", "") for path in subfolders(folder, survey))
+            yield from ((path + "/", "", False) for path in subfolders(folder, survey))
             yield from self._entries(folder, survey, inputs_of(survey))
 
     def _entries(self, folder: str, survey: Survey, inputs: dict[str, list[str]]) -> Iterator[_Entry]:
@@ -87,16 +87,18 @@ class _FileResults:
             if name.endswith(suffix) and not name.startswith("._"):
                 output = join(folder, name)
                 items = inputs.get(name, ())
-                yield join(folder, items[0]) if len(items) == 1 else output.removesuffix(suffix), output
+                item = join(folder, items[0]) if len(items) == 1 else output.removesuffix(suffix)
+                yield item, output, layout.stem(name) in survey.cut_marks
         for stem in survey.failures.difference(survey.finished()):
             failure = Failure.decode(self._storage.peek(layout.failure_record(output := join(folder, stem))), output)
-            yield failure.item, failure
+            yield failure.item, failure, False
 
-    def _result(self, item: str, output: str | Failure) -> Result:
+    def _result(self, item: str, output: str | Failure, is_cut_off: bool = False) -> Result:
         if isinstance(output, Failure):
             return {"item": item, "error": output.error}
+        start: Result = {"item": item, "cut_off": True} if is_cut_off else {"item": item}
         try:
-            return {"item": item, "result": decode_output(self._storage.read(output) or b"", self._naming.suffix)}
+            return start | {"result": decode_output(self._storage.read(output) or b"", self._naming.suffix)}
         except ItemError as error:
             raise _damaged(self._storage.location, output, str(error)) from None
 
@@ -116,7 +118,7 @@ class _PartResults(_FileResults):
         return super()._entries(folder, replace(survey, names=survey.names | begun), inputs)
 
     def _results(self, entries: list[_Entry]) -> Iterator[Result]:
-        for item, output in entries:
+        for item, output, _ in entries:
             if isinstance(output, Failure):
                 yield self._result(item, output)
             else:

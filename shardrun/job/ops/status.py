@@ -13,6 +13,7 @@ from shardrun.job.output_kinds import outputs_of, piece_outputs_of
 from shardrun.job.pieces.counting import Census, count_rows
 from shardrun.job.protocol import layout, local_lock
 from shardrun.job.protocol.completion import unfinished
+from shardrun.job.protocol.cut_marks import read_marks
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.protocol.heartbeat import RUNNER_ID, Beat
 from shardrun.job.protocol.manifest import Manifest
@@ -40,6 +41,7 @@ class ItemCounts:
     claimed: list[tuple[str, int]] = field(default_factory=list)
     """Outputs (or their stems) with their highest placeholder's number."""
     foreign: int = 0
+    cut_off: list[str] = field(default_factory=list)
     settled: Counter[str] = field(default_factory=Counter)
     """Outputs and failure records, by folder."""
 
@@ -90,6 +92,7 @@ def read_status(storage: RetryingStorage, surveyor: Surveyor | None = None) -> d
         "claimed_unit": manifest.claimed_unit,
         "rows": rows and {"total": rows.total, "done": rows.done, "failed": rows.failed},
         **({"tokens": _count_tokens(runners)} if manifest.is_llm else {}),
+        "cut_off": read_marks(storage, found.cut_off, manifest.has_pieces),
         "scanning": bool(scanning),
         "complete": left == 0 and not scanning and is_closed,
         "unfinished_runs": [
@@ -183,6 +186,7 @@ def _count(folders: Iterator[tuple[str, Survey]], manifest: Manifest, selection:
         found.failed += failed
         open_claims = survey.claims.keys() - finished.keys() - survey.failures
         found.claimed += [(join(folder, stem), max(survey.claims[stem])) for stem in open_claims]
+        found.cut_off += [join(folder, name) for name in survey.cut_off()]
         found.foreign += len(survey.foreign)
     found.done = max(0, found.done)
     return found

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import IO
 
 from shardrun.errors import ShardrunError
@@ -15,6 +16,7 @@ from shardrun.job.pieces.checkpoints import Checkpoints
 from shardrun.job.pieces.notes import ERRORS_NOTED, FORMATS, ErrorNote, Notes
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.claims import Claim
+from shardrun.job.protocol.cut_marks import publish_marked
 from shardrun.job.protocol.outputs import Outputs, Survey
 from shardrun.storage import Listing, RetryingStorage, join, split
 
@@ -87,6 +89,7 @@ class PieceOutputs(Outputs):
         errors: list[Line],
         describe: Callable[[Line], Line],
         made_from: str = "",
+        cut_off: list[str] | None = None,
     ) -> int:
         """Note the piece's error lines, as `describe` gives them, and publish it. Return its size."""
         assert self._format
@@ -101,7 +104,9 @@ class PieceOutputs(Outputs):
         has_noted = self.notes.write(note(errors))
         draft = layout.draft(self._runner, claim.output)
         storage.retry(self._write_draft, draft, data)
-        if not self.publish(draft, claim.output, claim.number) and has_noted:  # we may have replaced the winner's note
+        publish = partial(self.publish, draft, claim.output, claim.number)
+        is_first = publish_marked(storage, self._runner, claim.output, cut_off, publish)
+        if has_noted and not is_first:  # we may have replaced the winner's note
             lines = self.lines(file) if (theirs := storage.info(file)) and theirs.size == size else ()
             self.notes.write(note([line for line in lines if "error" in line]))
         return size

@@ -33,8 +33,8 @@ SIZES = f"{HOME}/sizes"
 CONTENTS = f"{HOME}/contents"
 SIDES = f"{HOME}/sides"
 
-MARKER = re.compile(r"\.(?P<stem>.+)\.(?:claim(?P<number>[1-9][0-9]*)?|(?P<failed>failed)|(?P<side>side))", re.DOTALL)
-"""The name of a placeholder, a failure record or a side file's tag."""
+MARKER = re.compile(r"\.(?P<stem>.+)\.(?:claim(?P<number>[1-9][0-9]*)?|(?P<kind>failed|side|cut-off))", re.DOTALL)
+"""The name of a placeholder, a failure record, a side file's tag or the mark of a result that was cut off."""
 CHECKPOINT = re.compile(r"\.(?P<stem>.+)\.checkpoint(?P<number>[1-9][0-9]*)", re.DOTALL)
 
 _LONGEST_STEM = 243  # with its dot and ".claim99999", the 255 bytes that a name may have
@@ -56,6 +56,10 @@ def placeholder(output: str, number: int = 1) -> str:
 
 def failure_record(output: str) -> str:
     return _marker(output, "failed")
+
+
+def cut_mark(output: str) -> str:
+    return _marker(output, "cut-off")
 
 
 def side_tag(key: str) -> str:

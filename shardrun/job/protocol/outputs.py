@@ -11,7 +11,7 @@ from shardrun.storage import Listing, RetryingStorage, join
 
 @dataclass
 class Survey:
-    """What one listing of a folder in OUT shows. Claims, failures and side files are keyed by `layout.stem`."""
+    """What one listing of a folder in OUT shows. Claims, failures, side files and marks are keyed by `layout.stem`."""
 
     names: set[str]
     """Every file and folder that is not a placeholder, a failure record or a side file."""
@@ -23,6 +23,11 @@ class Survey:
     checkpoints: dict[str, list[int]] = field(default_factory=dict)
     """Of pieces, with their numbers."""
     sides: set[str] = field(default_factory=set)
+    cut_marks: set[str] = field(default_factory=set)
+
+    def cut_off(self) -> list[str]:
+        """Return the outputs that hold a result which was cut off."""
+        return [name for name in self.names if layout.stem(name) in self.cut_marks] if self.cut_marks else []
 
     def finished(self) -> dict[str, str]:
         """Map the stems of placeholders and failure records to their outputs, where those exist."""
@@ -83,13 +88,12 @@ class Outputs(Surveyor):
     def survey_of(self, folder: str, listing: Listing) -> Survey:
         files, folders = listing
         survey = Survey({*files, *folders}, folders)
+        kinds = {"failed": survey.failures, "side": survey.sides, "cut-off": survey.cut_marks}
         for name in [name for name in files if name[0] == "."]:
             if marker := layout.MARKER.fullmatch(name):
                 survey.names.remove(name)
-                if marker["failed"]:
-                    survey.failures.add(marker["stem"])
-                elif marker["side"]:
-                    survey.sides.add(marker["stem"])
+                if marker["kind"]:
+                    kinds[marker["kind"]].add(marker["stem"])
                 else:
                     survey.claims.setdefault(marker["stem"], []).append(int(marker["number"] or 1))
         if survey.sides:

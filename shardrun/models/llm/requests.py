@@ -27,7 +27,7 @@ _TRIALS: dict[str, dict[str, Any]] = {
     RESPONSES: {"input": _TRIAL},
 }
 """For each route that a batch file may name, a request that any engine which has the route can answer."""
-_KEEP_PROMPTS_WHOLE = {"transforms": [], "plugins": [{"id": "context-compression", "enabled": False}]}
+_KEEP_PROMPTS_WHOLE: dict[str, Any] = {"transforms": [], "plugins": [{"id": "context-compression", "enabled": False}]}
 """OpenRouter otherwise drops the middle of a long prompt. It has had both ways to say this."""
 _NOT_FROM_A_ROW = ("model", "stream", "stream_options", "background")
 _ABOUT_THE_SCHEMA = re.compile("schema|strict|response_format", re.IGNORECASE)

@@ -6,6 +6,7 @@ import os
 import re
 import stat
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from shardrun.errors import ItemError
 from shardrun.formats.encode import encode
 from shardrun.inputs.globs import Globs
 from shardrun.job.protocol import layout
+from shardrun.job.protocol.cut_marks import publish_marked
 from shardrun.models.user.command import CommandError
 from shardrun.storage import FAULTS
 from shardrun.worker.messages import Done, Failed, Outcome, Returned, Ticket
@@ -31,6 +33,7 @@ class FileWork(Work):
         self._encoded: bytes | None = None
         self._needs_flush = False
         self._size = 0
+        self._cut_off: list[str] | None = None
 
     def next(self) -> Entry:
         self.exhausted = True
@@ -110,6 +113,8 @@ class FileWork(Work):
             return Failed(self.ticket.id, entry.failure, entry.failed_at or 0.0)
         outcome = self._changed(entry) or Done(self.ticket.id, entry.began, self._size)
         if isinstance(outcome, Done) and not self.ticket.canary:
+            if entry.is_cut_off is not None:
+                self._cut_off = [entry.name] if entry.is_cut_off else []
             self._publish()
         self._clear(entry)
         return outcome
@@ -160,9 +165,10 @@ class FileWork(Work):
         return Returned(self.ticket.id, now, self.ticket.changes + 1)
 
     def _publish(self) -> None:
-        claim = self.ticket.claim
+        claim, context = self.ticket.claim, self.context
+        publish = partial(context.outputs.publish, self._draft_key(), claim.output, claim.number)
         try:
-            self.context.outputs.publish(self._draft_key(), claim.output, claim.number)
+            publish_marked(context.storage, context.config.runner, claim.output, self._cut_off, publish)
         except OSError:
             raise ItemError(
                 f"The name of {claim.item}'s output is too long for the filesystem. Rename it, or use --drop-extension."

@@ -202,7 +202,8 @@ class PieceWork(Work):
             self._first_failed = entry
 
     def _add_result(self, entry: Entry) -> bytes:
-        line = self._starts[entry.part] | {"result": entry.value}
+        mark = {"cut_off": True} if entry.is_cut_off else {}
+        line = {**self._starts[entry.part], **mark, "result": entry.value}
         return self._lines.add_result(entry.part, line, self._signatures.get(entry.part))
 
     def finish(self, entry: Entry) -> Outcome | None:
@@ -257,8 +258,11 @@ class PieceWork(Work):
             self._outputs.notes.write_size(claim.output, len(lines))
         errors = [line for _, line in sorted(lines.errors.items())]
         made_from = "" if context.settings.has_plans else self._plan
+        cut_off = None
+        if isinstance(context.handler, BuiltIn):
+            cut_off = [splitter.name_of(line) for _, line in sorted(lines.cut_off.items())]
         try:
-            size = self._outputs.publish_piece(claim, data, errors, splitter.describe_error, made_from)
+            size = self._outputs.publish_piece(claim, data, errors, splitter.describe_error, made_from, cut_off)
         except OSError:
             error = "The name of its output is too long for the filesystem. Rename it, or use --drop-extension."
             return Failed(self.ticket.id, Failure(claim.item, error, "save"), 0.0)

@@ -27,6 +27,8 @@ class PieceLines:
     def __init__(self, is_bounded: bool) -> None:
         """`is_bounded` says that the user has chosen the piece's size, so that it may stay in memory."""
         self.errors: dict[int, Line] = {}
+        self.cut_off: dict[int, Line] = {}
+        """The lines whose results a model has cut off, without those results."""
         self._lines = LineStore(math.inf) if is_bounded else LineStore()
 
     def __contains__(self, part: int) -> bool:
@@ -37,21 +39,25 @@ class PieceLines:
 
     def restore(self, part: int, line: Line) -> None:
         self._lines[part] = line
-        if "error" in line:
-            self.errors[part] = line
+        self._note(part, line)
 
     def add_result(self, part: int, line: Line, seen: Seen | None) -> bytes:
         """Return its record for a checkpoint, or raise if no file can hold it."""
         record, self._lines[part] = encode_line(part, line, seen)
+        self._note(part, line)
         return record
+
+    def _note(self, part: int, line: Line) -> None:
+        if "error" in line:
+            self.errors[part] = line
+        elif line.get("cut_off") is True:
+            self.cut_off[part] = line | {"result": None}
 
     def add_error(self, part: int, line: Line, seen: Seen | None) -> bytes:
         try:
-            record = self.add_result(part, line, seen)
+            return self.add_result(part, line, seen)
         except Exception:
-            record = self.add_result(part, line := _without_kept_values(line), seen)
-        self.errors[part] = line
-        return record
+            return self.add_result(part, _without_kept_values(line), seen)
 
     def first_result(self) -> Line:
         return next((self._lines[part] for part in self._lines if part not in self.errors), {})

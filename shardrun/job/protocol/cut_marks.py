@@ -1,0 +1,37 @@
+"""The hidden mark beside an output that holds results which a model has cut off, since not every format can say so."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shardrun.job.protocol import layout
+from shardrun.storage import RetryingStorage
+
+_MOST_NAMED = 100
+
+
+def publish_marked(
+    storage: RetryingStorage, runner: str, output: str, names: Sequence[str] | None, publish: Callable[[], bool]
+) -> bool:
+    """Mark an output before it is published, or clear an earlier attempt's mark after. Return what `publish` does.
+
+    `names` are those of the results that were cut off, or None if the model never cuts any.
+    """
+    mark = layout.cut_mark(output)
+    if names:
+        data = layout.dump({"count": len(names), "names": names[:_MOST_NAMED]})
+        if not storage.create(mark, data):
+            storage.put(layout.draft(runner, output), mark, data, replace=True)
+    is_first = publish()
+    if is_first and names is not None and not names:
+        storage.remove_if_allowed(mark)
+    return is_first
+
+
+def read_marks(storage: RetryingStorage, outputs: Sequence[str], are_pieces: bool) -> dict[str, Any]:
+    """Return the `count` of the results that were cut off in these marked outputs, and the first of their `names`."""
+    some = sorted(outputs)[: None if are_pieces else _MOST_NAMED]
+    marks = storage.map(lambda output: layout.parse(storage.peek(layout.cut_mark(output))) or {}, some)
+    return {
+        "count": sum(mark.get("count", 1) for mark in marks) + len(outputs) - len(some),
+        "names": [name for mark in marks for name in mark.get("names", ())][:_MOST_NAMED],
+    }
