@@ -81,12 +81,35 @@ def test_other_formats_are_read_with_no_program(tmp_path, monkeypatch, caplog, n
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize("name", ["a.flac", "a.mp3", "a.aiff", "a.aac", "a.opus", "a.webm"])
-def test_what_is_left_of_a_cut_off_file_is_used_with_a_notice(tmp_path, caplog, name):
+@pytest.mark.parametrize("name", ["a.flac", "a.mp3", "a.aiff", "a.m4a", "a.opus", "a.webm"])
+def test_a_cut_off_file_fails_by_name(tmp_path, name):
     path = convert(tmp_path, name, seconds=4)
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10])
-    assert 0.9 < len(read_audio(Item(path), 16000)) / 16000 < 3
-    assert f"{name} may be damaged or cut off" in caplog.text
+    with pytest.raises(ItemError, match=f"{name} is cut off"):
+        read_audio(Item(path), 16000)
+
+
+@needs_ffmpeg
+def test_files_that_have_lost_nothing_are_read_though_they_look_odd(tmp_path):
+    mp3 = convert(tmp_path, "a.mp3", "-write_xing", "0", seconds=2).read_bytes()
+    tag = b"ID3\3\0\0\0\1\0\0" + np.random.default_rng(0).bytes(2**14)
+    (tmp_path / "joined.mp3").write_bytes(mp3 + tag + mp3)
+    (tmp_path / "padded.mp3").write_bytes(mp3 + bytes(20000))
+    convert(tmp_path, "paused.webm", "-af", "aselect='not(between(t,1,3))'", seconds=4)
+    convert(tmp_path, "short.wmv", "-f", "lavfi", "-i", "color=s=32x32:d=9", seconds=2)
+    flac = convert(tmp_path, "a.flac", seconds=4)
+    subprocess.run(["ffmpeg", "-v", "error", "-i", flac, "-t", "2", "-c", "copy", tmp_path / "part.flac"], check=True)
+    for name, seconds in {"joined.mp3": 4, "padded.mp3": 2, "paused.webm": 2, "short.wmv": 2, "part.flac": 2}.items():
+        assert len(read_audio(Item(tmp_path / name), 16000)) / 16000 == pytest.approx(seconds, abs=0.3)
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("name", ["a.flac", "a.mp3", "a.ogg", "a.webm"])
+def test_an_unfinished_download_of_full_size_fails_by_name(tmp_path, name):
+    data = (path := convert(tmp_path, name, *QUIET_THEN_LOUD, seconds=9)).read_bytes()
+    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    with pytest.raises(ItemError, match=f"{name} is cut off"):
+        read_audio(Item(path), 16000)
 
 
 @needs_ffmpeg
@@ -156,22 +179,22 @@ QUIET_THEN_LOUD = ("-af", "aeval='gt(t,2)*(random(0)-0.5)':c=same")
 @pytest.mark.parametrize(
     "how", ["a.aac", "a.mp3 -q:a 2", "a.mp3 -q:a 2 -write_xing 0", "a.ogg", "a.opus", "a.webm", "a.flac -seekable 0"]
 )
-def test_a_whole_file_of_varying_bit_rate_gets_no_notice_and_one_with_a_hole_does(tmp_path, caplog, how):
+def test_a_whole_file_of_varying_bit_rate_gets_no_notice_and_one_with_a_hole_fails(tmp_path, caplog, how):
     path = convert(tmp_path, *how.split(), *QUIET_THEN_LOUD, seconds=5)
     assert len(read_audio(Item(path), 16000)) / 16000 == pytest.approx(5, abs=0.1)
     assert not caplog.records
     data, size = path.read_bytes(), path.stat().st_size
-    path.write_bytes(data[: size // 2] + bytes(size // 8) + data[size // 2 + size // 8 :])
-    read_audio(Item(path), 16000)
-    assert "may be damaged" in caplog.text
+    path.write_bytes(data[: size // 3] + bytes(size // 4) + data[size // 3 + size // 4 :])
+    with pytest.raises(ItemError, match=f"{path.name} is (cut off or )?damaged"):
+        read_audio(Item(path), 16000)
 
 
 @needs_ffmpeg
-def test_what_comes_before_a_part_that_cannot_be_read_is_used_with_a_notice(tmp_path, caplog):
+def test_a_part_that_cannot_be_read_is_not_left_out(tmp_path):
     parts = convert(tmp_path, "a.ogg", seconds=2), convert(tmp_path, "b.ogg", "-ar", "22050")
     (tmp_path / "both.ogg").write_bytes(b"".join(part.read_bytes() for part in parts))
-    seconds = len(read_audio(Item(tmp_path / "both.ogg"), 16000)) / 16000
-    assert seconds > 2.4 or (seconds > 1.9 and "both.ogg may be damaged" in caplog.text)
+    with pytest.raises(ItemError, match=r"both\.ogg"):
+        read_audio(Item(tmp_path / "both.ogg"), 16000)
 
 
 @needs_ffmpeg

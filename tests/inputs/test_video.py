@@ -4,15 +4,17 @@ import json
 import random
 import re
 import shutil
+import struct
 import subprocess
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 
 from benchmarks.media import grey_frames, write_video
 from shardrun import Item, ItemError, read_image
-from shardrun.inputs.cut.frames import Frames
+from shardrun.inputs.cut.frames import FrameItem, Frames
 from shardrun.inputs.decode import video
 
 needs_ffmpeg = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")
@@ -22,12 +24,18 @@ GAPS = r"-vf select='not(between(n\,40\,110))*not(mod(n\,1+gt(n\,150)))' -fps_mo
 MADE_BY = {
     "b-frames.mp4": f"{SOURCE} {H264}",
     "open-gop.mp4": f"{SOURCE} {H264} -x264-params open-gop=1:b-adapt=0:scenecut=0",
+    "intra-refresh.mp4": f"{SOURCE} {H264} -x264-params intra-refresh=1:bframes=0:keyint=8",
     "variable.mp4": f"{SOURCE} {GAPS} {H264}",
     "variable.mkv": f"{SOURCE} {GAPS} {H264}",
     "hevc.mov": f"{SOURCE} -c:v libx265 -pix_fmt yuv420p -x265-params keyint=24:log-level=0",
     "hd-colours.mp4": f"{SOURCE} {H264} -colorspace bt709",
     "full-range.mp4": f"{SOURCE} -c:v libx264 -pix_fmt yuvj420p",
     "vp9.webm": f"{SOURCE} -c:v libvpx-vp9 -g 40 -deadline realtime -cpu-used 8 -pix_fmt yuv420p",
+    "av1.mp4": f"{SOURCE} -c:v libaom-av1 -g 24 -usage realtime -cpu-used 8 -pix_fmt yuv420p",
+    "mpeg4.mp4": f"{SOURCE} -c:v mpeg4 -q:v 3",
+    "fragments.mp4": "-i b-frames.mp4 -c copy -movflags frag_keyframe+empty_moov",
+    "camera.mxf": f"{SOURCE} -q:v 3",
+    "old.ogv": f"{SOURCE} -q:v 8",
     "stream.mts": f"{SOURCE} {H264} -f mpegts",
     "old.avi": f"{SOURCE} -c:v mpeg4 -q:v 3",
     "old.wmv": f"{SOURCE} -c:v wmv2 -q:v 3",
@@ -105,6 +113,83 @@ def test_time_goes_on_where_timestamps_are_missing_or_jump_back(made, tmp_path):
         assert times == pytest.approx([number * 1001 / 30000 for number in range(count)], abs=1e-3)
 
 
+def assert_is_a_plain_decode(path):
+    with av.open(path) as container:
+        plain = [frame.to_ndarray() for frame in container.decode(video=0)]
+    chance = random.Random(path.name)
+    assert len(frames_of(path, "all")) == len(plain)
+    for every, start in [
+        (0, 0),
+        (1, 0),
+        *((Fraction(chance.randrange(20), 10), chance.randrange(3)) for _ in range(5)),
+    ]:
+        start += 0 if every else len(plain) // 2
+        found = list(video.read_frames(Item(path), Fraction(every), start, 10**8, chance.choice([1, 3])))
+        assert found
+        for number, _, frame in found:
+            assert frame is not None, (every, start, number)
+            assert np.array_equal(frame.to_ndarray(), plain[number]), (every, start, number)
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("name", ["mpeg4.mp4", "hevc.mov", "open-gop.mp4", "intra-refresh.mp4", "av1.mp4"])
+def test_an_index_that_calls_every_frame_a_keyframe_is_not_believed(made, tmp_path, name):
+    before, table, after = made(name).read_bytes().rpartition(b"stss")
+    assert table
+    (tmp_path / name).write_bytes(before + b"free" + after)
+    assert_is_a_plain_decode(tmp_path / name)
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("name", ["open-gop.mp4", "hevc.mov"])
+@pytest.mark.parametrize("how", ["-ss 2 -i {} a.mkv", "-ss 2 -i {} a.mp4", "-i {} -ss 2 -copyinkf a.mkv"])
+def test_frames_that_need_what_was_trimmed_away_are_neither_counted_nor_called_damaged(made, tmp_path, name, how):
+    *words, trimmed = how.format(made(name)).split()
+    ffmpeg(tmp_path, [*words, "-c", "copy", trimmed])
+    assert_is_a_plain_decode(tmp_path / trimmed)
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("name", ["b-frames.mp4", "open-gop.mp4", "hevc.mov"])
+def test_an_edit_list_of_several_stretches_is_followed(made, tmp_path, name):
+    data = bytearray(made(name).read_bytes())
+    edits = [(1500, 40040), (2000, 150150), (1000, 20020)]  # milliseconds, and the starts in the track's ticks
+    at = data.rindex(b"elst")
+    data[at + 8 : at + 24] = struct.pack(">I9I", 3, *(value for edit in edits for value in (*edit, 1 << 16)))
+    for box in (b"elst", b"edts", b"trak", b"moov"):
+        at = data.rindex(box) - 4
+        data[at : at + 4] = (int.from_bytes(data[at : at + 4]) + 24).to_bytes(4)
+    (tmp_path / name).write_bytes(data)
+    assert_is_a_plain_decode(tmp_path / name)
+
+
+@needs_ffmpeg
+def test_parameter_sets_that_change_once_are_not_skipped(made, tmp_path):
+    ffmpeg(tmp_path, f"{SOURCE} {H264} -coder 0 other.mp4".split())
+    with av.open(tmp_path / "both.mp4", "w") as both, av.open(made("b-frames.mp4")) as first:
+        stream, shift = both.add_stream_from_template(first.streams.video[0]), first.streams.video[0].duration
+        with av.open(tmp_path / "other.mp4") as second:
+            record = second.streams.video[0].codec_context.extradata
+            at = 8 + int.from_bytes(record[6:8])
+            sets = b"\0\0" + record[6:at] + b"\0\0" + record[at + 1 : at + 3 + int.from_bytes(record[at + 1 : at + 3])]
+            for source, offset, prefix in ((first, 0, b""), (second, shift, sets)):
+                for count, packet in enumerate(each for each in source.demux() if each.size):
+                    copy = av.Packet((b"" if count else prefix) + bytes(packet))
+                    copy.stream, copy.time_base, copy.is_keyframe = stream, packet.time_base, packet.is_keyframe
+                    copy.pts, copy.dts, copy.duration = packet.pts + offset, packet.dts + offset, packet.duration
+                    both.mux(copy)
+    assert_is_a_plain_decode(tmp_path / "both.mp4")
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("name", ["b-frames.mp4", "open-gop.mp4", "hevc.mov", "vp9.webm", "av1.mp4", "trimmed.mp4"])
+def test_ordinary_files_are_skipped_through(made, monkeypatch, name):
+    decoded, decode = [], video._decode
+    monkeypatch.setattr(video, "_decode", lambda codec, packet: decoded.append(packet) or decode(codec, packet))
+    assert len(frames_of(made(name), 5.0)) == 2
+    assert len(decoded) < 60
+
+
 def test_only_the_packets_that_a_chosen_frame_needs_are_decoded(tmp_path, monkeypatch):
     path, decoded = write_video(tmp_path / "a.mp4", grey_frames(1000), 25, g="25", sc_threshold="0"), []
     decode = video._decode
@@ -124,12 +209,23 @@ def test_a_video_with_one_keyframe_is_not_held_whole(tmp_path, monkeypatch):
 
 @needs_ffmpeg
 @pytest.mark.parametrize(
-    "name", ["b-frames.mp4", "variable.mkv", "vp9.webm", "old.avi", "old.wmv", "old.flv", "front.mp4"]
+    "name",
+    [
+        "b-frames.mp4",
+        "variable.mkv",
+        "old.avi",
+        "old.wmv",
+        "old.flv",
+        "old.ogv",
+        "front.mp4",
+        "camera.mxf",
+        "stream.mts",
+    ],
 )
 def test_a_cut_off_file_fails_by_name(made, tmp_path, name):
     ffmpeg(tmp_path, ["-i", made("b-frames.mp4"), *["-c", "copy", "-movflags", "faststart", "front.mp4"]])
     data = (made(name) if name in MADE_BY else tmp_path / name).read_bytes()
-    (path := tmp_path / f"cut-{name}").write_bytes(data[: len(data) * 2 // 3])
+    (path := tmp_path / f"cut-{name}").write_bytes(data[: len(data) * 2 // 3 | 1])
     with pytest.raises(ItemError, match=f"cut-{name} is cut off"):
         frames_of(path, 1.0)
 
@@ -146,6 +242,88 @@ def test_an_unfinished_download_of_full_size_fails_but_sound_may_outlast_the_vid
         ["-i", made(name), *["-f", "lavfi", "-i", "sine=d=20", "-c:v", "copy", "-c:a", "mp2"], f"longer-{name}"],
     )
     assert len(frames_of(tmp_path / f"longer-{name}", "all")) == len(frames_of(made(name), "all"))
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize(
+    "name",
+    ["vp9.webm", "variable.mkv", "fragments.mp4", "mpeg4.mp4", "stream.mts", "camera.mxf", "old.avi", "old.ogv"],
+)
+def test_a_file_that_lacks_a_stretch_fails_by_name(made, tmp_path, name):
+    data = made(name).read_bytes()
+    third = len(data) // 3
+    (tmp_path / name).write_bytes(data[:third] + bytes(third) + data[2 * third :])
+    with pytest.raises(ItemError, match=f"{name} (is (cut off or )?damaged|as a video: Invalid data)"):
+        frames_of(tmp_path / name, 1.0)
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("ending", ["mkv", "mts", "flv", "avi", "wmv"])
+def test_a_pause_and_a_time_lapse_are_not_a_missing_stretch(tmp_path, ending):
+    ffmpeg(tmp_path, f"{SOURCE} -f lavfi -i sine=d=9 {GAPS} -c:a mp3 pause.{ending}".split())
+    ffmpeg(tmp_path, f"-f lavfi -i testsrc2=size=640x480:rate=1/2:duration=12 -q:v 1 lapse.{ending}".split())
+    for name, count in (("pause", 110), ("lapse", 6)):
+        found = frames_of(tmp_path / f"{name}.{ending}", "all")
+        assert len(found) == pytest.approx(count, abs=1)
+        assert all(isinstance(item, FrameItem) for _, item in found)
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("name", ["b-frames.mp4", "open-gop.mp4", "mpeg4.mp4", "hevc.mov"])
+@pytest.mark.parametrize("every", ["all", 0.2])
+def test_frames_that_depend_on_a_damaged_one_are_errors_and_the_rest_are_right(made, tmp_path, name, every):
+    data = bytearray(made(name).read_bytes())
+    with av.open(made(name)) as container:
+        packets = [packet for packet in container.demux() if packet.size]
+    at = next(at for at in range(60, 99) if packets[at].is_keyframe)
+    lost = next(packet for packet in packets[at:] if packet.pts > packets[at].pts)
+    kept = 0 if name == "hevc.mov" else lost.size // 2  # its decoder notices little else
+    data[lost.pos + kept : lost.pos + lost.size] = bytes(lost.size - kept)
+    (tmp_path / name).write_bytes(data)
+    pairs = list(zip(frames_of(tmp_path / name, every), frames_of(made(name), every), strict=True))
+    good = [(found, right) for (_, found), (_, right) in pairs if not isinstance(found, ItemError)]
+    assert 0.8 * len(pairs) < len(good) < len(pairs)
+    assert all(read_image(found) == read_image(right) for found, right in good)
+
+
+def hdr_frame(srgb, curve):
+    """One colour, with white at 203 nits."""
+    light = ((np.array(srgb) / 255 + 0.055) / 1.055) ** 2.4
+    nits = 203 * np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.088, 0.8956]]) @ light
+    weights = np.array([0.2627, 0.678, 0.0593])
+    if curve == "PQ":
+        power = (nits / 10000) ** (1305 / 8192)
+        signal = ((107 / 128 + 2413 / 128 * power) / (1 + 2392 / 128 * power)) ** (2523 / 32)
+    else:
+        scene = nits / 1000 * (weights @ nits / 1000) ** (-1 / 6)
+        signal = [(3 * e) ** 0.5 if e < 1 / 12 else 0.178833 * np.log(12 * e - 0.284669) + 0.559911 for e in scene]
+    luma = weights @ signal
+    codes = 64 + 876 * luma, 512 + 896 * (signal[2] - luma) / 1.8814, 512 + 896 * (signal[0] - luma) / 1.4746
+    frame = av.VideoFrame(32, 32, "yuv420p10le")
+    for plane, code in zip(frame.planes, codes, strict=True):
+        plane.update(np.full(plane.buffer_size // 2, round(code), "<u2").tobytes())
+    frame.color_trc, frame.color_primaries, frame.colorspace = 16 if curve == "PQ" else 18, 9, 9
+    return FrameItem("a", frame, 1)
+
+
+@pytest.mark.parametrize("curve", ["PQ", "HLG"])
+def test_hdr_keeps_ordinary_colours_and_the_order_of_highlights(curve):
+    for colour in np.random.default_rng(0).integers(50, 220, (30, 3)):
+        assert read_image(hdr_frame(colour, curve)).getpixel((9, 9)) == pytest.approx(colour, abs=6)
+    greys = [read_image(hdr_frame([grey] * 3, curve)).getpixel((9, 9))[0] for grey in (255, 300, 480)]
+    assert 235 < greys[0] < greys[1] < greys[2]
+    assert hdr_frame([99] * 3, curve).padded_pixels(10**6) is None
+
+
+@needs_ffmpeg
+def test_colours_that_cannot_be_read_fail_by_name_and_reserved_tags_are_ignored(made, tmp_path):
+    for name, tags in {"ycgco": "8", "reserved": "3:colour_primaries=3:transfer_characteristics=3"}.items():
+        retag = f"-c copy -bsf:v h264_metadata=matrix_coefficients={tags} {name}.mp4"
+        ffmpeg(tmp_path, ["-i", made("b-frames.mp4"), *retag.split()])
+    with pytest.raises(ItemError, match=r"ycgco\.mp4 stores its colours as YCgCo"):
+        frames_of(tmp_path / "ycgco.mp4", 9.0)
+    found, right = (frames_of(path, 9.0)[0].subject for path in (tmp_path / "reserved.mp4", made("b-frames.mp4")))
+    assert read_image(found) == read_image(right)
 
 
 @needs_ffmpeg

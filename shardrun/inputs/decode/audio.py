@@ -5,6 +5,7 @@ import io
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardrun.errors import ItemError, missing_extra
-from shardrun.inputs.decode.containers import open_media
+from shardrun.inputs.decode.containers import LEAST_LOST_SECONDS, open_media, refuse_if_cut_off, whole_packets
 from shardrun.item import Item
 from shardrun.util.logs import log
 
@@ -20,7 +21,9 @@ Samples = NDArray[np.float32]
 
 
 _SIZE_UNKNOWN_FROM = 0x7FFF0000  # what programs that write WAV to a pipe put in its header
-_OGG_PAGE, _LAST_OGG_PAGE = 2**16, 4
+_ZEROS = bytes(2**15)
+_BARE = ("mp3", "aac", "ac3", "eac3", "flac")
+_TAGS = re.compile(rb"ID3[\2-\4]\0|APETAGEX|LYRICSBEGIN")
 _CANCELLED = 0.1
 
 
@@ -35,35 +38,33 @@ def stream_audio(item: Item, rate: int, seconds: float) -> Iterator[Samples]:
     has_sound = False
     with item.open() as opened:
         file = opened if opened.seekable() else io.BytesIO(opened.read())
-        size, lacks_end = _check_ends(file, item.name)
+        ends_in_zeros = _check_ends(file, item.name)
         with open_media(file, f"Cannot read sound from {item.name}") as container:
-            for block in _resample(_decode(container, item.name, size, lacks_end), rate, seconds * rate):
+            if ends_in_zeros and container.format.name in _BARE:  # in which not even silence is zeros
+                raise ItemError(f"{item.name} is cut off: it ends in zeros. Copy it again.")
+            for block in _resample(_decode(container, item.name), rate, seconds * rate):
                 has_sound = True
                 yield _to_mono(block, item.name)
     if not has_sound:
         raise ItemError(f"{item.name} holds no sound. Leave it out with --exclude.")
 
 
-def _check_ends(file: BinaryIO, name: str) -> tuple[int, bool]:
-    """FFmpeg takes a cut-off WAV or Ogg file for a short one. Return the size, and whether an Ogg lacks its end."""
-    head, size = file.read(_OGG_PAGE), file.seek(0, os.SEEK_END)
-    if not size:
-        raise ItemError(f"{name} is empty. Copy it again, or leave it out with --exclude.")
+def _check_ends(file: BinaryIO, name: str) -> bool:
+    """Refuse a file that is cut off, and return whether it ends in zeros, as an unfinished download does."""
+    refuse_if_cut_off(file, name)
+    head, size = file.read(2**16), file.seek(0, os.SEEK_END)
     if head[:4] == b"RIFF" and size + 1 < int.from_bytes(head[4:8], "little") < _SIZE_UNKNOWN_FROM:
         at = head.find(b"data") + 8  # some programs overstate the whole, and not the samples
         if at < 8 or at + int.from_bytes(head[at - 4 : at], "little") > size:
             raise ItemError(f"{name} is cut off. Copy or export it again.")
-    lacks_end = False
-    if head[:4] == b"OggS":
-        file.seek(max(size - _OGG_PAGE, 0))
-        page = b"OggS\0" + file.read().rpartition(b"OggS\0")[2]
-        header = 27 + sum(page[26:27])
-        lacks_end = len(page) < header + sum(page[27:header]) or not page[5] & _LAST_OGG_PAGE
+    file.seek(max(size - len(_ZEROS), 0))
+    tail = file.read()
     file.seek(0)
-    return size, lacks_end
+    return tail == _ZEROS
 
 
-def _decode(container: Any, name: str, size: int, is_damaged: bool) -> Iterator[Any]:
+def _decode(container: Any, name: str) -> Iterator[Any]:
+    """Yield the frames. A lost stretch is an error, and a click or a pause in the timestamps gets a notice."""
     import av
 
     if not container.streams.audio:
@@ -71,33 +72,44 @@ def _decode(container: Any, name: str, size: int, is_damaged: bool) -> Iterator[
     if len(container.streams.audio) > 1:
         log.warning("%s has several sound tracks. Only the first of such files is used.", name, extra={"once": True})
     stream, seconds, times, start = container.streams.audio[0], 0.0, list[float](), None
-    try:
-        for packet in container.demux(stream):
-            start = packet.pos if start is None else start
-            try:
-                for frame in packet.decode():
-                    times[1:] = [] if frame.time is None else [frame.time]
-                    seconds, frame.pts = seconds + frame.samples / frame.rate, None
-                    yield frame
-            except av.FFmpegError:
-                is_damaged = True
-    except av.FFmpegError:
-        if not seconds:
-            raise
-        is_damaged = True
-    stated = max(_stated_seconds(container, stream, size - (start or 0)), times[-1] - times[0] if times else 0)
-    if seconds and (is_damaged or seconds < 0.98 * stated - 0.1):
+    used, reach, refused, has_tags = 0, 0, 0.0, False
+    for packet in whole_packets(container, stream, name):
+        try:
+            frames = packet.decode()
+        except av.FFmpegError:
+            refused += (packet.duration or 1) * float(stream.time_base)
+            has_tags |= bool(_TAGS.search(packet))  # FFmpeg tries to decode those between joined MP3 files
+            continue
+        start = packet.pos if start is None else start
+        used, reach = used + packet.size, max(reach, (packet.pos or 0) + packet.size)
+        for frame in frames:
+            times[1:] = [] if frame.time is None else [frame.time]
+            seconds, frame.pts = seconds + frame.samples / frame.rate, None
+            yield frame
+    if not seconds:
+        return
+    kind, stated = container.format.name, _stated_seconds(container, stream, container.size - (start or 0))
+    if kind not in _BARE:
+        lost = max(refused, 0.98 * stated - max([seconds, *times]))
+    elif stated:  # ffmpeg leaves the old length in a FLAC file that it trims, but no broken frame at its end
+        lost = 0.98 * stated - seconds if refused or kind != "flac" else 0
+    else:
+        reach = container.size if kind == "aac" and refused else reach  # its positions leave out what was passed over
+        lost = 0 if has_tags else ((reach - (start or 0)) / used - 1) * seconds
+    if lost > LEAST_LOST_SECONDS:
+        raise ItemError(f"{name} is cut off or damaged: only {seconds:.1f} s of it can be read. Copy it again.")
+    if refused or seconds < 0.98 * max(stated, times[-1] - times[0] if times else 0) - 0.1:
         log.warning("%s may be damaged or cut off. The %.1f s that can be read are used.", name, seconds)
 
 
 def _stated_seconds(container: Any, stream: Any, size: int) -> float:
-    """The length that the file's header gives, or 0."""
-    if stream.duration is None:
-        return (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0
+    """The length that the file's header gives, or 0. Beside a video, the sound may be shorter than the file."""
+    if stream.duration is None or any(each.average_rate for each in container.streams.video):
+        return 0
     seconds = float(stream.duration * stream.time_base)
-    # Where these have no header, FFmpeg guesses from the size and the first frames' bit rate.
-    is_a_guess = container.format.name in ("mp3", "aac") and seconds * (stream.bit_rate or 0) / 8 < 1.01 * size
-    return 0 if is_a_guess else seconds
+    # Where there is no header, FFmpeg guesses from the size and the first frames' bit rate.
+    is_a_guess = container.format.name == "mp3" and seconds * (stream.bit_rate or 0) / 8 < 1.01 * size
+    return 0 if is_a_guess or container.format.name in ("aac", "ac3", "eac3", "amr") else seconds
 
 
 def _resample(frames: Iterator[Any], rate: int, block: float) -> Iterator[Samples]:

@@ -1,8 +1,9 @@
 """Choose a video's frames by their timestamps, and decode as few others as possible, through PyAV."""
 
-import contextlib
 import heapq
 import io
+import itertools
+import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,18 +11,21 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import av
+from av.codec.context import Flags
+from av.video.frame import PictureType
 
 from shardrun.errors import ItemError
-from shardrun.inputs.decode.containers import open_media, refuse_if_cut_off
+from shardrun.inputs.decode.bitstream import Role, read_packet
+from shardrun.inputs.decode.containers import open_media, refuse_if_cut_off, whole_packets
 from shardrun.inputs.decode.request import ImageRequest
 from shardrun.item import Item
 
 _INDEXED_FORMATS = ("mov", "matroska")
-_INDEXED_CODECS = ("h264", "hevc", "vp9", "av1", "libdav1d", "mpeg2video", "mpeg4", "mjpeg", "prores")
 """In these, a packet is one frame and has that frame's time, so frames can be chosen without decoding them."""
-_STATE_A_LENGTH = ("matroska", "avi", "asf", "flv")
+_STARTS = (Role.START, Role.OPEN_START)
 _DECODE_TIMES_ONLY = ("avi", "asf")
 _MOST_REORDERED = 32
+_MOST_HELD = _MOST_REFUSED = 8
 _MOST_UNDECODED = 32 << 20
 
 
@@ -29,7 +33,7 @@ class TimedFrame(NamedTuple):
     number: int
     time: Fraction
     frame: Any
-    """None if it could not be decoded."""
+    """None if it is damaged."""
 
 
 class _Chooser:
@@ -63,13 +67,14 @@ def read_frames(item: Item, every: Fraction, start: int, max_pixels: int, thread
             ImageRequest(item.name, max_pixels, None, None).check_size(codec.width, codec.height)
             codec.thread_type, codec.thread_count = "AUTO", min(threads, 8)
             zero = round(Fraction(container.start_time or 0, av.time_base) / _unit(stream))
-            packets = _packets(container, stream, item.name)
-            if container.format.name.startswith(_INDEXED_FORMATS) and codec.name in _INDEXED_CODECS:
-                frames = _decode_chosen(codec, _runs(_choose(packets, chooser, zero, _unit(stream))))
+            first = list(itertools.islice(packets := _packets(container, stream, item.name), 2))
+            packets = itertools.chain(first, packets)
+            if _can_skip(container, codec, first):
+                decoded = _decode_chosen(codec, _choose(codec, packets, chooser, zero, _unit(stream)))
             else:
-                frames = _decode_all(stream, packets, chooser, zero)
+                decoded = _decode_all(stream, packets, chooser, zero, item.name)
             has_any = bool(start)
-            for each in frames:
+            for each in _without_damage(decoded):
                 has_any |= each.frame is not None
                 yield each
     if not has_any:
@@ -77,18 +82,18 @@ def read_frames(item: Item, every: Fraction, start: int, max_pixels: int, thread
 
 
 def _packets(container: Any, stream: Any, name: str) -> Iterator[Any]:
-    """A file may have its full size and still end early, as an unfinished download does. Sound may outlast video."""
-    end = 0.0
-    for packet in container.demux():
-        if (ticks := packet.dts if packet.pts is None else packet.pts) is not None and packet.time_base:
-            end = max(end, (ticks + (packet.duration or 0)) * float(packet.time_base))
-        if packet.size and packet.stream.index == stream.index:
-            if packet.has_sidedata("encryption_info"):  # now and then, the decoder would make a picture of it
-                raise ItemError(f"{name} is encrypted.")
+    for packet in whole_packets(container, stream, name):
+        if packet.has_sidedata("encryption_info"):  # now and then, the decoder would make a picture of it
+            raise ItemError(f"{name} is encrypted.")
+        if packet.size:
             yield packet
-    stated = (container.duration or 0) / av.time_base if container.format.name.startswith(_STATE_A_LENGTH) else 0
-    if end < 0.95 * stated - 1:
-        raise ItemError(f"{name} is cut off or damaged: it ends after {end:.0f} s, of {stated:.0f} s. Copy it again.")
+
+
+def _can_skip(container: Any, codec: Any, first: list[Any]) -> bool:
+    """Whether each packet gives a frame. Interlaced video may have two packets for one, and a bad start gives none."""
+    if not container.format.name.startswith(_INDEXED_FORMATS) or (codec.name == "h264" and codec.field_order > 1):
+        return False
+    return bool(first) and first[-1].pts is not None and read_packet(codec, first[0])[0] in _STARTS
 
 
 def _unit(stream: Any) -> Fraction:
@@ -96,97 +101,133 @@ def _unit(stream: Any) -> Fraction:
 
 
 def _decode(codec: Any, packet: Any) -> list[Any]:
-    """A damaged packet costs its own frames."""
-    with contextlib.suppress(av.FFmpegError):
+    """Return the frames that are ready, or one None for a packet that the decoder refuses."""
+    try:
         return list(codec.decode(packet))
-    return []
+    except av.FFmpegError:
+        return [None]
+
+
+_Decoded = tuple[TimedFrame | None, Any]
+"""A frame's place, if it is chosen; and the frame, or None if it is lost."""
+
+
+def _without_damage(decoded: Iterator[_Decoded]) -> Iterator[TimedFrame]:
+    """Yield the chosen frames. Damage spreads up to the next keyframe, and back to the B-frames just before it."""
+    held, is_damaged = list[_Decoded](), False
+    for chosen, frame in decoded:
+        is_bad = frame is None or frame.is_corrupt
+        is_damaged |= is_bad
+        if is_bad or frame.pict_type != PictureType.B or len(held) == _MOST_HELD:
+            yield from (each if is_damaged else each._replace(frame=its) for each, its in held if each)
+            held = []
+        is_damaged = is_bad or (is_damaged and not frame.key_frame)
+        if frame and frame.pict_type == PictureType.B:
+            held.append((chosen, chosen and frame))
+        elif chosen:
+            yield chosen if is_damaged else chosen._replace(frame=frame)
+    yield from (each if is_damaged else each._replace(frame=its) for each, its in held if each)
 
 
 @dataclass(slots=True)
 class _Coded:
     packet: Any
-    pts: int
+    role: Role
+    is_needed: bool
+    """Whether it must be decoded: it is chosen, or it sets the decoder up for later packets."""
+    is_shown: bool
+    goes_back: bool
+    """Whether time steps back here, as it does between the stretches of an edit list."""
     is_judged: bool = False
     chosen: TimedFrame | None = None
 
 
-def _choose(packets: Iterator[Any], chooser: _Chooser, zero: int, unit: Fraction) -> Iterator[_Coded]:
+def _choose(codec: Any, packets: Iterator[Any], chooser: _Chooser, zero: int, unit: Fraction) -> Iterator[_Coded]:
     """Packets come in the order of decoding, and are judged in the order of showing."""
-    waiting, unjudged, pts = deque[_Coded](), list[tuple[int, int, _Coded]](), zero
+    waiting, unjudged, known = deque[_Coded](), list[tuple[int, int, _Coded]](), b""
+    pts = earliest = latest = zero
 
     def judge(leaving: int) -> Iterator[_Coded]:
         while len(unjudged) > leaving:
             (coded := heapq.heappop(unjudged)[2]).is_judged = True
-            if chooser.takes(time := (coded.pts - zero) * unit):
-                coded.chosen = TimedFrame(chooser.number, time, None)
+            if coded.is_shown and chooser.takes(time := (coded.packet.pts - zero) * unit):
+                coded.chosen, coded.is_needed = TimedFrame(chooser.number, time, None), True
+                for earlier in itertools.takewhile(lambda each: each is not coded, waiting):
+                    if earlier.role is Role.OPEN_START and not earlier.is_judged:  # it is one of its leading frames
+                        earlier.role = Role.REFERENCE
         while waiting and waiting[0].is_judged:
             yield waiting.popleft()
 
     for count, packet in enumerate(packets):
         pts = packet.pts = pts + 1 if packet.pts is None else packet.pts
-        waiting.append(coded := _Coded(packet, pts, is_judged=packet.is_discard or pts < zero))  # trimmed away
-        if not coded.is_judged:
-            heapq.heappush(unjudged, (pts, count, coded))
+        role, sets = read_packet(codec, packet)
+        if not count and role is Role.OPEN_START:  # its leading frames need packets that the file does not have
+            earliest = max(zero, pts)
+        if goes_back := count > 0 and role in _STARTS and pts <= latest:
+            yield from judge(0)
+        latest = pts if goes_back or not count else max(latest, pts)
+        is_needed = not count or sets not in (b"", known) or packet.has_sidedata("new_extradata")
+        is_shown, known = role is not Role.NO_PICTURE and not packet.is_discard and pts >= earliest, sets or known
+        waiting.append(coded := _Coded(packet, role, is_needed, is_shown, goes_back))
+        heapq.heappush(unjudged, (pts, count, coded))
         yield from judge(_MOST_REORDERED)
     yield from judge(0)
 
 
-def _runs(packets: Iterator[_Coded]) -> Iterator[list[_Coded]]:
-    """Single packets; but a keyframe with its leading frames, which are shown before it and need earlier packets."""
-    run: list[_Coded] = []
-    for coded in packets:
-        if run and not (run[0].packet.is_keyframe and coded.pts < run[0].pts and len(run) <= _MOST_REORDERED):
-            yield run
-            run = []
-        run.append(coded)
-    if run:
-        yield run
+def _decode_chosen(codec: Any, packets: Iterator[_Coded]) -> Iterator[_Decoded]:
+    """Packets wait undecoded until a later one is needed, or a new start makes them needless."""
+    undecoded, size, has_skipped, earliest = list[_Coded](), 0, False, -math.inf
+    awaited: list[tuple[int, int, TimedFrame | None]] = []
+    order = itertools.count()
 
-
-def _decode_chosen(codec: Any, runs: Iterator[list[_Coded]]) -> Iterator[TimedFrame]:
-    """Packets wait undecoded until a chosen frame needs them, or a keyframe makes them needless."""
-    undecoded, size, has_skipped = list[_Coded](), 0, False
-    awaited: list[tuple[int, TimedFrame]] = []
-
-    def deliver(packet: Any) -> Iterator[TimedFrame]:
-        for frame in _decode(codec, packet):
-            while awaited and frame.pts is not None and awaited[0][0] <= frame.pts:
-                pts, chosen = heapq.heappop(awaited)
-                yield chosen._replace(frame=frame) if pts == frame.pts else chosen
+    def deliver(packet: Any) -> Iterator[_Decoded]:
+        for frame in filter(None, _decode(codec, packet)):
+            chosen = None
+            while awaited and frame.pts is not None and awaited[0][0] < frame.pts:
+                yield heapq.heappop(awaited)[2], None
+            if awaited and awaited[0][0] == frame.pts:
+                chosen = heapq.heappop(awaited)[2]
+            yield chosen, frame
         while awaited and packet is None:
-            yield heapq.heappop(awaited)[1]
+            yield heapq.heappop(awaited)[2], None
 
-    for run in runs:
-        if undecoded and run[0].packet.is_keyframe and not any(each.chosen for each in run[1:]):
-            undecoded, size, has_skipped, run = [], 0, True, run[:1]
-        undecoded += run
-        size += sum(each.packet.size for each in run)
-        if size < _MOST_UNDECODED and not any(each.chosen for each in run):
+    for coded in packets:
+        if coded.goes_back or (undecoded and coded.role in _STARTS):
+            undecoded, size, has_skipped, earliest = [], 0, True, coded.packet.pts
+        if coded.is_needed or coded.role not in (Role.DISPOSABLE, Role.NO_PICTURE):
+            undecoded.append(coded)
+            size += coded.packet.size
+        if size < _MOST_UNDECODED and not coded.is_needed:
             continue
         if has_skipped:
             yield from deliver(None)
             codec.flush_buffers()
-        for coded in undecoded:
-            if coded.chosen:
-                heapq.heappush(awaited, (coded.pts, coded.chosen))
-            if codec.name == "h264":  # in HEVC, a frame that is marked so may still be another layer's reference
-                codec.skip_frame = "DEFAULT" if coded.chosen else "NONREF"
-            yield from deliver(coded.packet)
+        for each in undecoded:
+            if each.chosen or (each.is_shown and each.packet.pts >= earliest):  # a skip costs the leading frames
+                heapq.heappush(awaited, (each.packet.pts, next(order), each.chosen))
+            yield from deliver(each.packet)
         undecoded, size, has_skipped = [], 0, False
     yield from deliver(None)
 
 
-def _decode_all(stream: Any, packets: Iterator[Any], chooser: _Chooser, zero: int) -> Iterator[TimedFrame]:
+def _decode_all(stream: Any, packets: Iterator[Any], chooser: _Chooser, zero: int, name: str) -> Iterator[_Decoded]:
     """Where timestamps are missing or jump back, as in joined recordings, time goes on at the usual rate."""
     unit, rate = _unit(stream), stream.guessed_rate
     step = Fraction(rate.denominator, rate.numerator) if rate else Fraction(1, 25)
-    before, offset = -step, -zero * unit
+    before, offset, refused = -step, -zero * unit, 0
     for ticks, frame in _with_ticks(stream, packets):
+        refused = refused + 1 if frame is None and chooser.number >= 0 else 0  # a recording may begin in mid-stream
+        if refused > _MOST_REFUSED:
+            raise ItemError(f"{name} is damaged: a stretch after {float(before):.1f} s is missing. Copy it again.")
+        if frame is None:
+            yield None, None
+            continue
+        stream.codec_context.flags |= Flags.output_corrupt  # from now on, or HEVC drops damaged frames in silence
         time = before + step if ticks is None else ticks * unit + offset
         if time <= before and chooser.number >= 0:
             offset, time = offset + before + step - time, before + step
-        if chooser.takes(before := max(time, Fraction(0))):
-            yield TimedFrame(chooser.number, before, frame)
+        is_chosen = chooser.takes(before := max(time, Fraction(0)))
+        yield TimedFrame(chooser.number, before, None) if is_chosen else None, frame
 
 
 def _with_ticks(stream: Any, packets: Iterator[Any]) -> Iterator[tuple[int | None, Any]]:
@@ -195,6 +236,6 @@ def _with_ticks(stream: Any, packets: Iterator[Any]) -> Iterator[tuple[int | Non
         if (packet := next(packets, None)) is not None:
             sent.append(packet.dts)
         for frame in _decode(stream.codec_context, packet):
-            yield (sent.popleft() if sent else None) if lacks_times else frame.pts, frame
+            yield (sent.popleft() if sent else None) if lacks_times else frame and frame.pts, frame
         if packet is None:
             return
