@@ -22,6 +22,7 @@ from shardrun.inputs.split.tables import (
     parquet,
     plan_table,
     read_piece,
+    read_rows,
     streams,
 )
 from tests.inputs.tables.helper import Metered, error_of, plan, read
@@ -184,6 +185,35 @@ def test_nanoseconds_are_cut_at_any_depth():
     data = as_parquet(pa.table({"x": pa.array([{"at": [1001], "took": 2001, "clock": 3001}], kind)}))
     at, took = datetime.datetime(1970, 1, 1, microsecond=1), datetime.timedelta(microseconds=2)
     assert read(data, "t.parquet") == [{"x": {"at": [at], "took": took, "clock": datetime.time(microsecond=3)}}]
+
+
+def test_sparks_far_dates_arrive_at_any_depth_and_are_kept():
+    dates = [datetime.datetime(9999, 12, 31, microsecond=7), datetime.datetime(1, 1, 1)]
+    rows = [{"at": date, "inner": {"all": [date]}} for date in dates]
+    data = as_parquet(pa.Table.from_pylist(rows), use_deprecated_int96_timestamps=True, store_schema=False)
+    found = read_rows(io.BytesIO(data), "t.parquet", plan(data, "t.parquet"), 0, ["at"])
+    assert [value for _, value in found] == [({"at": row["at"].isoformat()}, row) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (pa.time64("us"), 25 * 3600 * 10**6),
+        (pa.time64("ns"), -1),
+        (pa.timestamp("ms"), 2**64 // 1000),
+        (pa.timestamp("us"), 10**18),
+        (pa.duration("s"), 86400 * 2**32),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_time_that_python_cannot_hold_is_its_rows_error(kind, value, is_nested):
+    column = pa.array([0, value, 0]).view(kind)
+    column = pa.ListArray.from_arrays([0, 1, 2, 3], column) if is_nested else column
+    data = as_parquet(pa.table({"at": column}), use_deprecated_int96_timestamps=value == 10**18)
+    first, bad, last = read(data, "t.parquet", 3)
+    assert first == last == {"at": column[0].as_py()}
+    assert "row 1: the value of 'at' cannot be read" in error_of(bad)
 
 
 def test_two_parquet_columns_of_one_name_both_arrive(caplog):

@@ -4,6 +4,7 @@ A row group can only be decoded from its start, and may hold a million rows. So 
 batch at a time, and keeps some rows beyond its piece, since a worker's next piece is usually nearby.
 """
 
+import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
@@ -89,8 +90,13 @@ def _open(file: BinaryIO, name: str) -> Any:
     except ImportError:
         raise missing_extra("Reading Parquet", "tables") from None
     with streams.reporting_damage(name, pyarrow.ArrowInvalid):
-        # Without buffer_size, a column of a row group is fetched whole.
-        return pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+        return pyarrow.parquet.ParquetFile(
+            file,
+            buffer_size=1 << 20,  # or a column of a row group is fetched whole
+            pre_buffer=False,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us",  # in nanoseconds, Spark's 9999-12-31 wraps round to 1816
+        )
 
 
 def _decode(file: BinaryIO, name: str, table: Table, start: int, end: int) -> Iterator[_Batch]:
@@ -156,6 +162,8 @@ def _rows(data: Any, name: str, table: Table, first: int, keep: Sequence[str]) -
 def _cells(column: Any, convert: Callable[[Any], list[Any]], first: int = 0) -> tuple[list[Any], dict[int, str]]:
     """Return the cells, with None for those that cannot be read, and the cause for each of those."""
     try:
+        if re.search(r"time\d\d\[", str(column.type)):  # Python would turn 25:00 into 01:00
+            column_types.arrow().concat_arrays([column]).validate(full=True)  # a slice of a list keeps all members
         return convert(column), {}
     except (ValueError, KeyError, OverflowError, NotImplementedError) as error:  # bad UTF-8, a time zone, year 10000
         if len(column) == 1:
