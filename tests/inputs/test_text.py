@@ -18,8 +18,16 @@ TEXTS = {
     "japanese": "こんにちは、世界。\n今日はいい天気です。\n",
     "chinese": "上海的天气很好\n我们一起去公园\n",
     "korean": "안녕하세요 세계\n",
+    "turkish": "Bugün hava çok güzel, dışarı çıkıp yürüyüş yapacağız.\n",  # noqa: RUF001
+    "hebrew": "שלום, מה שלומך היום?\n",
+    "arabic": "مرحبا، كيف حالك اليوم؟\n",
+    "lithuanian": "Ačiū už puikų priėmimą, šiandien graži diena.\n",
+    "vietnamese": "Tôi đi chơi vơ\u0301i ba\u0323n, hôm nay trơ\u0300i râ\u0301t đe\u0323p.\n",
+    "thai": "สวัสดีครับ วันนี้อากาศดีมาก\n",
     "emoji": "good 🙂\n",
 }
+WINDOWS = {"polish": "cp1250", "russian": "cp1251", "greek": "cp1253", "turkish": "cp1254", "hebrew": "cp1255"}
+WINDOWS |= {"arabic": "cp1256", "lithuanian": "cp1257", "vietnamese": "cp1258", "thai": "cp874"}
 UNICODE = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
@@ -42,7 +50,8 @@ def test_utf8_with_one_accent_stays_utf8(text, caplog):
     ("text", "encoding"),
     [
         *((text, "cp1252") for text in (TEXTS["french"], TEXTS["german"], TEXTS["spanish"], "café", "José García")),
-        (TEXTS["russian"], "cp1251"),
+        *((text, "cp1252") for text in ("São Paulo", "Zoë", "§ 5 gilt", "Niccolò", "£5", "Tromsø")),
+        *((TEXTS[language], encoding) for language, encoding in WINDOWS.items()),
         *((TEXTS["japanese"], encoding) for encoding in ("cp932", "euc_jis_2004", "iso2022_jp_2")),
         (TEXTS["chinese"], "gb18030"),
         (TEXTS["korean"], "cp949"),
@@ -54,7 +63,7 @@ def test_a_code_page_is_read_with_a_notice_that_names_it(start, text, encoding, 
     assert caplog.messages == [f"a.txt is read as {encoding}, which is a guess. If that is wrong, pass -x."]
 
 
-@pytest.mark.parametrize(("language", "encoding"), [("polish", "cp1250"), ("french", "mac-roman"), ("greek", "cp1253")])
+@pytest.mark.parametrize(("language", "encoding"), [("french", "mac-roman"), ("russian", "koi8-r")])
 def test_other_code_pages_get_a_notice_and_can_be_stated(language, encoding, caplog):
     data = TEXTS[language].encode(encoding)
     assert decode_text(data, "a.txt", encoding) == TEXTS[language]
@@ -63,10 +72,40 @@ def test_other_code_pages_get_a_notice_and_can_be_stated(language, encoding, cap
     assert "which is a guess" in caplog.text
 
 
-@pytest.mark.parametrize("data", ["café\n".encode() + b"th\xe9\n", codecs.BOM_UTF8 + b"th\xe9\n"])
-def test_utf8_with_a_bad_byte_gets_a_notice(data, caplog):
-    decode_text(data, "a.txt")
-    assert "which is a guess" in caplog.text
+def test_a_few_names_among_english_text_decide_the_code_page():
+    names = ["Łukasz", "Wiśniewska", "Błażej", "Dąbrowski", "Małgorzata"]
+    text = "".join(f"{name},The order came late but the box was fine and so was all that it held\n" for name in names)
+    assert decode_text(text.encode("cp1250"), "a.txt") == text
+
+
+@pytest.mark.parametrize("language", sorted(TEXTS.keys() - {"ascii"}))
+@pytest.mark.parametrize("bad", [b"\xe9", b"\x92", b"\xc3"])
+def test_utf8_with_a_bad_byte_is_not_taken_for_a_code_page(language, bad):
+    with pytest.raises(ItemError, match="not valid utf-8 on line 1"):
+        decode_text(b"it" + bad + b" " + TEXTS[language].encode(), "a.txt")
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (codecs.BOM_UTF8 + b"th\xe9\n", "utf-8 on line 1"),
+        (TEXTS["french"].encode("cp1252") + "thé\n".encode(), "utf-8 on line 1"),
+        ("thé\n".encode() + TEXTS["french"].encode("cp1252"), "utf-8 on line 2"),
+        *(("a.jpg\n".encode("utf-16") + line, "utf-16 on line 2") for line in (b"b.jpg\n", b"bb.jpg\r\n", b"3,a\n")),
+        ("a\n".encode("utf-16") + b"b.jpg\n" + "c\n".encode("utf-16-le"), "utf-16 on line 2"),
+        ("\ufeffa\n".encode("utf-16-be") + b"b.jpg\n", "utf-16 on line 2"),
+        (b"a.jpg\n" * 99 + "b.jpg\n".encode("utf-16-le"), "on line 100"),
+    ],
+    ids=range(9),
+)
+def test_a_file_of_two_encodings_fails_with_the_line(data, cause):
+    with pytest.raises(ItemError, match=cause):
+        decode_text(data, "a.txt")
+
+
+@pytest.mark.parametrize("text", ["海上\n马上一起", "ਮੈਂ ਘਰ ਜਾ ਰਿਹਾ ਹਾਂ", "હું ઘરે છું", "ഞാൻ ഊണ്", "わあ( ՞ਊ ՞)", "♡ੈ\n"])
+def test_utf16_whose_bytes_resemble_8_bit_lines_is_read(text):
+    assert decode_text(text.encode("utf-16"), "a.txt") == text
 
 
 @pytest.mark.parametrize(

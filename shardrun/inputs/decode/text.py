@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from shardrun.errors import ItemError, UsageError
+from shardrun.inputs.decode.mixed_text import decode_unmixed, is_utf8
 from shardrun.inputs.items import DecodedItem, HeldItem
 from shardrun.item import Item
 from shardrun.util.logs import log
@@ -13,12 +14,10 @@ from shardrun.util.logs import log
 WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
 """The names that chardet returns for a file with a byte-order mark."""
 
-# More 8-bit candidates make chardet misread short Windows-1252 files: with cp1250, "José García"; with cp874, "café".
-_CANDIDATES = (
-    *WITH_BOM,
-    *("ascii", "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"),
-    *("cp1252", "cp1251", "cp932", "euc_jis_2004", "iso2022_jp_2", "gb18030", "big5hkscs", "cp949"),
-)
+_UNICODE = (*WITH_BOM, "ascii", "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+_COMMON_PAGES = ("cp1252", "cp1251", "cp932", "euc_jis_2004", "gb18030", "big5hkscs", "cp949")
+_OTHER_PAGES = ("cp874", "cp1250", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp1258")
+CODE_PAGES = (*_COMMON_PAGES, *_OTHER_PAGES)
 _NON_ASCII = re.compile(rb"[\x80-\xff]")
 _SAVE = "save it as UTF-8 text"
 
@@ -39,8 +38,10 @@ def read_text(source: Item | str | os.PathLike[str], *, encoding: str | None = N
 def decode_text(data: bytes, name: str, encoding: str | None = None, fix: str = _SAVE) -> str:
     """Return a whole file's text, with LF line ends and no byte-order mark. `name` and `fix` are for messages."""
     codec = detect_encoding(data, name, encoding, fix, whole=True)
+    if not encoding and codec in CODE_PAGES and any(is_utf8(line, codec) for line in data.splitlines()):
+        codec = "utf-8"  # strict decoding then names the first line that is not
     try:
-        text = data.decode(codec)
+        text = decode_unmixed(data, codec)
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(codec, "replace").count("\n") + 1
         raise ItemError(f"{name} is not valid {codec} on line {line}: {error.reason}. Fix it, or {fix}.") from None
@@ -66,8 +67,7 @@ def detect_encoding(data: bytes, name: str, stated: str | None = None, fix: str 
     found = chardet.detect(
         sample.replace(b"\x1b[", b"  ").replace(b"\x1a", b" "),  # it takes ANSI colours and Ctrl-Z for binary data
         max_bytes=max(4, len(sample) - (not whole)),  # stopping short tells it that the end is cut off
-        include_encodings=_CANDIDATES,
-        no_match_encoding="utf-8",  # strict decoding then names the bad line
+        include_encodings=(*_UNICODE, "iso2022_jp_2", *_COMMON_PAGES),
         compat_names=False,
     )
     guess = found["encoding"]
@@ -75,8 +75,26 @@ def detect_encoding(data: bytes, name: str, stated: str | None = None, fix: str 
         return stated
     if guess is None:
         raise ItemError(f"{name} is not plain text: it looks like {found['mime_type']}. If it holds text, {fix}.")
-    # Every 8-bit guess reads ASCII alike, so that needs no notice.
-    return guess if first or guess.startswith(("utf-", "iso2022")) else "utf-8"
+    if guess.startswith(("utf-", "iso2022")):
+        return guess
+    if not first or is_utf8(sample, guess, damaged=True):  # every 8-bit guess reads ASCII alike
+        return "utf-8"
+    best = best_code_page(sample, guess, lead=0.01)
+    return best if best in _OTHER_PAGES else guess
+
+
+def best_code_page(data: bytes, likely: str, lead: float) -> str:
+    """Return the `likely` code page, unless chardet's confidence in another one is higher by well over `lead`."""
+    import chardet
+
+    # ASCII words blur the difference: Polish names among English text would be Windows-1252.
+    words = b" ".join(word for word in dict.fromkeys(re.split(rb"[\s,;]", data[:200_000])) if not word.isascii())
+    if not words:
+        return likely
+    lead += 0.1 / len(set(_NON_ASCII.findall(words)))  # on a letter or two, "José García" is Windows-1250
+    ranking = chardet.detect_all(words, ignore_threshold=True, include_encodings=CODE_PAGES, compat_names=False)
+    scores = {found["encoding"]: found["confidence"] for found in ranking if found["encoding"]}
+    return max([likely, *scores], key=lambda page: scores.get(page, 0) + lead * (page == likely))
 
 
 def warn_of_guess(encoding: str, name: str, fix: str) -> None:

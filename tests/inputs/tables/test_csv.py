@@ -173,6 +173,7 @@ EXCEL = {
     "cp950": ("big5hkscs", [["姓名", "城市", "備註"], ["許志明", "台北", "開會成功"], ["陳美玲", "高雄", "四個"]]),
     "cp932": ("cp932", [["名前", "商品", "備考"], ["髙橋", "ポット", '①"表"'], ["鈴木", "ソフト", "ポイント|可能"]]),
     "cp949": ("cp949", [["이름", "도시", "비고"], ["김민수", "서울", "좋아요"], ["이영희", "부산", "감사합니다"]]),
+    "cp1250": ("cp1250", [["imię", "miasto", "uwagi"], ["Łukasz", "Łódź", "świetnie"], ["Żaneta", "Płock", "źle"]]),
     "cp1251": ("cp1251", [["имя", "город", "отзыв"], ["Иван", "Москва", "да, хорошо"], ["Пётр", "Казань", "плохо"]]),
 }
 
@@ -205,12 +206,10 @@ def test_a_bad_byte_after_the_sample_fails_only_its_row(caplog):
     assert not caplog.records
 
 
-def test_a_bad_byte_in_the_sample_gives_a_notice_and_the_option_settles_it(caplog):
-    data = PLAIN.encode() + b"9,\xff\xfe,x\n"
-    plan(data)
-    assert "which is a guess" in caplog.text
-    *good, bad = read(data, encoding="utf-8")
+def test_a_bad_byte_in_the_sample_fails_only_its_row(caplog):
+    *good, bad = read(PLAIN.encode() + b"9,\xff\xfe,x\n")
     assert good == ROWS
+    assert not caplog.records
     assert "line 5: the row is not valid utf-8" in error_of(bad)
 
 

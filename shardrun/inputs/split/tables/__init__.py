@@ -6,8 +6,9 @@ from typing import Any, BinaryIO
 from shardrun.errors import ItemError, UsageError, printable
 from shardrun.formats.piece_file import storable
 from shardrun.inputs.split.tables import parquet
-from shardrun.inputs.split.tables.appending import NotAppendedError, extend_text
+from shardrun.inputs.split.tables.appending import extend_text
 from shardrun.inputs.split.tables.columns import find_column, normalised
+from shardrun.inputs.split.tables.headers import NotAppendedError
 from shardrun.inputs.split.tables.planning import plan_text
 from shardrun.inputs.split.tables.reading import is_intact, read_text
 from shardrun.inputs.split.tables.records import MAX_ROW_BYTES
@@ -51,6 +52,8 @@ def plan_table(
         if parquet.is_named(name) or parquet.has_signature(file):
             return parquet.plan(file, printable(name), rows, keep, add_columns)
         return plan_text(file, printable(name), rows, options)
+    except NotAppendedError as error:
+        raise UsageError(f"{printable(name)}: {error.problem}.\n{error.fix}.") from None
     except ItemError as error:  # without a plan there is nothing to run
         raise UsageError(str(error)) from None
 

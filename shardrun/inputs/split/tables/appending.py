@@ -4,22 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import BinaryIO
 
-from shardrun.errors import ItemError
-from shardrun.inputs.decode.text import warn_of_guess
+from shardrun.inputs.decode.mixed_text import is_utf8
+from shardrun.inputs.decode.text import CODE_PAGES, best_code_page, warn_of_guess
 from shardrun.inputs.split.tables import encodings, streams
 from shardrun.inputs.split.tables.cutting import Cutter
+from shardrun.inputs.split.tables.headers import NotAppendedError, under_one_header
 from shardrun.inputs.split.tables.layout import Layout
 from shardrun.inputs.split.tables.quoting import LiteralQuotesError
 from shardrun.inputs.split.tables.records import Kind, Record, records
 from shardrun.inputs.split.tables.table import Dialect, Table, TableOptions
-
-
-class NotAppendedError(ItemError):
-    """The table's new end would change how an earlier row is read."""
-
-    def __init__(self, problem: str, fix: str) -> None:
-        super().__init__(f"{problem}. {fix}.")
-        self.problem, self.fix = problem, fix
 
 
 def extend_text(file: BinaryIO, name: str, table: Table, rows: int, options: TableOptions) -> Table:
@@ -35,8 +28,9 @@ def extend_text(file: BinaryIO, name: str, table: Table, rows: int, options: Tab
         return streams.blocks(file, 0, last.end)
 
     def extended(dialect: Dialect) -> Table:
-        layout = Layout(dialect, len(table.columns or ()))
-        new = list(cutter.cut(_new_records(file, table, dialect), layout, last.number + 1, table.rows))
+        columns = table.columns or []
+        layout = Layout(dialect, len(columns), names=columns if options.header != 0 else ())
+        new = list(cutter.cut(_new_records(file, table, layout), layout, last.number + 1, table.rows))
         count = table.rows + sum(piece.rows for piece in new)
         return replace(table, rows=count, pieces=table.pieces + new, dialect=dialect)
 
@@ -50,6 +44,8 @@ def extend_text(file: BinaryIO, name: str, table: Table, rows: int, options: Tab
                 ) from None
             error.warn(name)
             grown = extended(replace(dialect, quotes=False))
+        if not options.encoding and dialect.encoding in CODE_PAGES:
+            _require_code_page(cutter.sample, dialect.encoding)
         if options.encoding or dialect.encoding != "utf-8":
             return grown
         encoding = encodings.from_rows(cutter.sample, name)
@@ -59,10 +55,18 @@ def extend_text(file: BinaryIO, name: str, table: Table, rows: int, options: Tab
     return replace(grown, dialect=replace(grown.dialect, encoding=encoding))
 
 
-def _new_records(file: BinaryIO, table: Table, dialect: Dialect) -> Iterator[Record]:
+def _require_code_page(rows: list[bytes], codec: str) -> None:
+    data = b"".join(row for row in rows if not is_utf8(row, codec))
+    other = best_code_page(data, codec, lead=0.1)
+    if data.decode(other, "replace") != data.decode(codec, "replace"):
+        raise NotAppendedError(f"its new rows look like {other}, not {codec}", "Convert those rows to UTF-8")
+
+
+def _new_records(file: BinaryIO, table: Table, layout: Layout) -> Iterator[Record]:
     """Read from the last piece on, to see that its last row still ends where it did."""
     last = table.pieces[-1]
-    found, end, count = records(streams.blocks(file, last.offset), dialect, last.offset, last.line), last.end, 0
+    found = records(streams.blocks(file, last.offset), layout.dialect, last.offset, last.line)
+    found, end, count = under_one_header(found, layout, last.end), last.end, 0
     for kind, offset, line, _, raw in found:
         count += kind != Kind.BLANK or table.format == "lines"
         if offset + len(raw) >= end:

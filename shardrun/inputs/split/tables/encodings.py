@@ -5,6 +5,7 @@ from contextlib import suppress
 from itertools import filterfalse
 
 from shardrun.errors import ItemError, UsageError
+from shardrun.inputs.decode.mixed_text import is_utf8
 from shardrun.inputs.decode.text import WITH_BOM, detect_encoding, lookup_encoding, warn_of_guess
 
 OVERRIDE = "pass --encoding NAME"
@@ -39,10 +40,11 @@ def from_head(head: bytes, name: str, stated: str | None) -> tuple[str | None, i
 def from_rows(rows: Iterable[bytes], name: str) -> str:
     """Guess from the first row, which identifies a binary file, and the first non-ASCII rows, each taken whole."""
     rows = iter(rows)
-    sample = bytearray(next(rows, b""))
-    limit = len(sample) + SAMPLE_BYTES
+    sample, size = [next(rows, b"")], 0
     for row in filterfalse(bytes.isascii, rows):
-        sample += b"," + row.translate(None, b"\0\r\n")  # before a line end, chardet takes the é of café for Cyrillic
-        if len(sample) > limit:
+        sample.append(b"," + row.translate(None, b"\0\r\n"))  # before a line end, the é of café passes for Cyrillic
+        if (size := size + len(sample[-1])) > SAMPLE_BYTES:
             break
-    return detect_encoding(bytes(sample), name, fix=f"export it as UTF-8 text or {OVERRIDE}", whole=True)
+    guess = detect_encoding(b"".join(sample), name, fix=f"export it as UTF-8 text or {OVERRIDE}", whole=True)
+    others = [row for row in sample if guess == "utf-8" or not is_utf8(row, guess)]
+    return guess if others == sample else from_rows(others, name)  # rows in UTF-8 mislead the guess for the others

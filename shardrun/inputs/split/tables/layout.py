@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from typing import NamedTuple
@@ -19,11 +19,11 @@ ReadRows = Callable[[Dialect], Iterator[Record]]
 _SAMPLE_ROWS = 200
 _DELIMITERS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}
 _SPELLED = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
-_NUMBER = re.compile(r"\s*[-+$€£]?\.?\d[\d.,:/ T-]*(?:[eE][-+]?\d+)?[%Z]?\s*")  # dates and times too
+NUMBER = re.compile(r"\s*[-+$€£]?\.?\d[\d.,:/ T-]*(?:[eE][-+]?\d+)?[%Z]?\s*")  # dates and times too
 _ADDRESS = re.compile(r"\w+://\S+|\S+@\S+\.\w+|.+\.(?:jpe?g|png|tiff?|wav|mp[34]|flac|pdf|txt|npy|gz)", re.IGNORECASE)
 _YEAR = re.compile(r"(?:1[89]|2[01])\d\d")
 _DATE = re.compile(r"\d{4}([-/])\d\d?(?:\1\d\d?)?|\d\d?([-/.])\d\d?\2(?:\d\d){1,2}|\d\d?/\d{4}")
-_MISSING = frozenset({"", "na", "n/a", "nan", "null", "none", "-", "?", "inf", "#n/a"})
+MISSING = frozenset({"", "na", "n/a", "nan", "null", "none", "-", "?", "inf", "#n/a"})
 
 
 class _Row(NamedTuple):
@@ -44,6 +44,8 @@ class Layout:
     header: Record | None = None
     first_line: int = 1
     """Lines before this one are not rows."""
+    names: Sequence[str] = ()
+    """The header's cells, perhaps in an encoding that is only a first guess."""
 
     def columns(self, encoding: str, name: str) -> list[str]:
         cells = [""] * self.width
@@ -94,7 +96,7 @@ def _under_header(rows: list[_Row], dialect: Dialect, name: str) -> Layout:
     most = len(header.cells)
     if body and all(len(row.cells) > most and max(row.filled, default=0) < width for row in body):
         most = min(len(row.cells) for row in body)
-    return Layout(replace(dialect, padding=most - width), width, header.record, line + lines)
+    return Layout(replace(dialect, padding=most - width), width, header.record, line + lines, header.cells[:width])
 
 
 def _stated(delimiter: str) -> str:
@@ -191,7 +193,7 @@ def _data_cell(rows: list[_Row]) -> str | None:
         is_serial = "0" in shape and below and all(re.sub(r"\d+", "0", other) == shape for other in below)
         recurs = cell.strip() and below.count(cell) > max(1, len(below) // 20)
         is_sentence = cell.endswith((".", "!")) and len(cell.split()) > 3
-        if _NUMBER.fullmatch(cell) or _ADDRESS.fullmatch(cell[:500]) or is_serial or recurs or is_sentence:
+        if NUMBER.fullmatch(cell) or _ADDRESS.fullmatch(cell[:500]) or is_serial or recurs or is_sentence:
             return cell
     return None
 
@@ -202,7 +204,7 @@ def _period_columns(rows: list[_Row]) -> set[int]:
     for pattern in (_YEAR, _DATE):
         tops = {place: cell.strip() for place, cell in enumerate(first.cells) if pattern.fullmatch(cell.strip())}
         below = [row.cells[place].strip() for row in body for place in row.filled & tops.keys()]
-        below = [cell for cell in below if cell.lower() not in _MISSING]
+        below = [cell for cell in below if cell.lower() not in MISSING]
         is_series = len(first.cells) > len(set(tops.values())) == len(tops) > 1
         if is_series and pattern is _YEAR:  # two amounts may look like years, but seldom like these
             years = list(map(int, tops.values()))
@@ -219,9 +221,9 @@ def _has_words_over_numbers(rows: list[_Row]) -> bool:
     tops = []
     for place, cell in enumerate(first.cells):
         below = [row.cells[place] for row in body if place < len(row.cells) and row.cells[place].strip()]
-        if below and all(map(_NUMBER.fullmatch, below)):
+        if below and all(map(NUMBER.fullmatch, below)):
             tops.append(cell.strip().lower())
-    return not any(map(_NUMBER.fullmatch, tops)) and not _MISSING.issuperset(tops)
+    return not any(map(NUMBER.fullmatch, tops)) and not MISSING.issuperset(tops)
 
 
 def _check_header(rows: list[_Row], name: str) -> None:
@@ -239,7 +241,7 @@ def _check_header(rows: list[_Row], name: str) -> None:
             "Pass --header with the number of the header's line, or --header 0 if there is none."
         )
     for at, row in enumerate(rows[1:-1][:20], 1):
-        if any(map(_NUMBER.fullmatch, row.cells)):
+        if any(map(NUMBER.fullmatch, row.cells)):
             return
         if (at == 1 or row.after_blank) and _has_words_over_numbers(rows[at:]):
             message = (

@@ -13,6 +13,7 @@ from shardrun.errors import UsageError
 from shardrun.inputs.decode.text import warn_of_guess
 from shardrun.inputs.split.tables import encodings, streams
 from shardrun.inputs.split.tables.cutting import Cutter
+from shardrun.inputs.split.tables.headers import under_one_header
 from shardrun.inputs.split.tables.layout import Layout, find_layout
 from shardrun.inputs.split.tables.quoting import LiteralQuotesError
 from shardrun.inputs.split.tables.records import Kind, Record, records, text_of
@@ -55,7 +56,7 @@ class _Planner:
             base = replace(layout.dialect, quotes=quotes)
             layout = find_layout(self._scan, base, self._name, self._options, self._suffix in (".tsv", ".tab"))
         cutter = Cutter(self._name, self._format, self._rows, self._compression)
-        pieces = list(cutter.cut(self._scan(layout.dialect), layout))
+        pieces = list(cutter.cut(under_one_header(self._scan(layout.dialect), layout), layout))
         if self._format == "csv" and _TOTAL.match(text_of(cutter.last_row, layout.dialect, "replace")):
             log.warning("%s ends in what looks like a total. It is read as a row.", self._name, extra={"once": True})
         count = sum(piece.rows for piece in pieces)

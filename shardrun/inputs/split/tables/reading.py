@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 from shardrun.errors import ItemError
 from shardrun.inputs.split.tables import streams
+from shardrun.inputs.split.tables.headers import repeats_header
 from shardrun.inputs.split.tables.records import Kind, Record, fields_of, records, refusal, text_of
 from shardrun.inputs.split.tables.table import RowRange, Table
 
@@ -57,10 +58,11 @@ def _value(record: Record, name: str, table: Table) -> Any:
     try:
         text = text_of(raw, table.dialect)
         if table.format == "csv":
-            return _by_column(fields_of(text, table.dialect), table)
+            return _by_column(raw, fields_of(text, table.dialect), table)
         return json.loads(text) if table.format == "jsonl" else text
-    except UnicodeDecodeError:
-        cause = f"the row is not valid {table.dialect.encoding}. Fix it, or name the file's encoding with --encoding"
+    except UnicodeDecodeError as error:
+        fix = "Fix it, or name the file's encoding with --encoding"
+        cause = f"the row is not valid {table.dialect.encoding} ({error.reason}). {fix}"
     except json.JSONDecodeError as error:
         cause = f"the row is not valid JSON ({error.msg.removesuffix(' at')} at character {error.colno})"
     except (ValueError, RecursionError) as error:
@@ -68,7 +70,7 @@ def _value(record: Record, name: str, table: Table) -> Any:
     return ItemError(f"{name}, line {line}: {cause}.")
 
 
-def _by_column(fields: list[str], table: Table) -> dict[str, str]:
+def _by_column(raw: bytes, fields: list[str], table: Table) -> dict[str, str]:
     columns = table.columns or []
     extra = fields[len(columns) :]
     if len(fields) < len(columns) or len(extra) > table.dialect.padding or any(map(str.strip, extra)):
@@ -77,6 +79,6 @@ def _by_column(fields: list[str], table: Table) -> dict[str, str]:
             fix += ", or pass --delimiter tab"
         fields_counted = f"{len(fields)} field{'s' * (len(fields) != 1)}"
         raise ValueError(f"the row has {fields_counted} where the table has {len(columns)}{fix}")
-    if len(columns) > 1 and fields[0] == columns[0] and [field.strip() for field in fields[: len(columns)]] == columns:
+    if repeats_header(raw, fields, columns):
         raise ValueError("the row repeats the header, as happens when files are joined")
     return dict(zip(columns, fields, strict=False))

@@ -3,6 +3,7 @@
 Rows are found without decoding. That gives exact byte offsets, and keeps a bad byte from failing more than its row.
 """
 
+import codecs
 import enum
 import functools
 import re
@@ -10,10 +11,12 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from shardrun.errors import ItemError
+from shardrun.inputs.decode.mixed_text import decode_unmixed, is_utf8
 from shardrun.inputs.split.tables.table import Dialect
 
 MAX_ROW_BYTES = 16 << 20
 
+MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _WIDE = {"utf-16-le": "<u2", "utf-16-be": ">u2", "utf-32-le": "<u4", "utf-32-be": ">u4"}
 _INSIDE_QUOTES = r'[^"]*+(?:""[^"]*+)*+'
 
@@ -65,13 +68,14 @@ def _count_lines(row: bytes) -> int:
 
 
 def _units(data: bytes, encoding: str) -> bytes:
-    """Return one byte for each code unit, with ASCII as itself, so that one pattern serves every encoding."""
+    """Return one byte for each code unit, so that one pattern serves every encoding. ASCII stays, and a mark is 255."""
     if encoding not in _WIDE:
         return data
     import numpy as np
 
     unit = np.dtype(_WIDE[encoding])
-    return bytes(np.minimum(np.frombuffer(data, unit, len(data) // unit.itemsize), 255).astype("u1").data)
+    units = np.frombuffer(data, unit, len(data) // unit.itemsize)
+    return bytes((np.minimum(units, 254).astype("u1") + (units == 0xFEFF)).data)
 
 
 @functools.cache
@@ -79,12 +83,13 @@ def _row_pattern(dialect: Dialect) -> re.Pattern[bytes]:
     delimiter = re.escape(dialect.delimiter)
     kinds = [rf"[ \t\x1a{delimiter}]*+", r'[^"\r\n]*+' if dialect.quotes else r"[^\r\n]*+"]
     if dialect.quotes:
+        mark = r"\xff" if dialect.encoding in _WIDE else r"\xef\xbb\xbf"  # where files were joined
         opening, bare = _opening(dialect), rf"[^\r\n{delimiter}]*+"
         # Many tab-separated files do not quote at all, and a quote inside a bare field identifies those.
         sound = r'[^\r\n\t"]*+' if dialect.delimiter == "\t" else bare
         for after_closing, unquoted in ((_spaces(dialect), sound), (bare, bare)):
             field = rf'(?>{opening}{_INSIDE_QUOTES}"{after_closing}|(?!{opening}){unquoted})'
-            kinds.append(rf"{field}(?:{delimiter}{field})*")
+            kinds.append(rf'(?:{mark}(?="))?+{field}(?:{delimiter}{field})*')
     return re.compile(("(?:" + "|".join(f"({kind})" for kind in kinds) + r")(?:\r\n?|\n)").encode())
 
 
@@ -104,8 +109,12 @@ def _spaces(dialect: Dialect) -> str:
 
 
 def text_of(raw: bytes, dialect: Dialect, errors: str = "strict") -> str:
-    # Files joined with `cat` carry a byte-order mark at the start of each part.
-    return raw.decode(dialect.encoding, errors).removesuffix("\n").removesuffix("\r").removeprefix("\ufeff")
+    """Decode a row. Joined files have a byte-order mark at the start of each part, and a part may be in UTF-8."""
+    codec = dialect.encoding
+    if not codec.startswith("utf-") and not raw.isascii() and is_utf8(raw, codec):
+        codec = "utf-8"
+    text = decode_unmixed(raw, codec) if errors == "strict" else raw.decode(codec, errors)
+    return text.removesuffix("\n").removesuffix("\r").removeprefix("\ufeff")
 
 
 def fields_of(text: str, dialect: Dialect) -> list[str]:
