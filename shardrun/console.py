@@ -178,7 +178,7 @@ def _closing_lines(summary: Summary, out: str) -> Iterator[tuple[int, str]]:
         yield logging.INFO, f"It used {humanize.tokens(summary.prompt_tokens, summary.completion_tokens)}."
     if summary.cut_off:
         some = humanize.counted(summary.cut_off, rows.unit)
-        yield logging.WARNING, f"The model cut off the text or the answer of {some}. `shardrun status {out}` says which."
+        yield logging.WARNING, f"The model cut off the input or the answer of {some}. See `shardrun status {out}`."
     left = all_items - items.done - items.failed
     if summary.stopped_by == StopReason.LIMIT.value and summary.items_per_second and left:
         at_first = summary.rows and replace(summary.rows, done=0, failed=0)

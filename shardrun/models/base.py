@@ -41,8 +41,8 @@ class Placement:
 class MayBeCut:
     """A base for what a built-in model's `load` returns. The worker reads the mark once `predict` has returned."""
 
-    is_cut_off = False
-    """The model saw only the start of the item, or its answer stopped at a limit."""
+    is_cut_off: bool | None = False
+    """The model saw only the start of the item, or its answer stopped at a limit. None says that it never does."""
 
 
 def require_file(item: object) -> Item:

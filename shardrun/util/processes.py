@@ -1,7 +1,10 @@
 """The signals that stop a run, how a process ended, in words, and who is a process's parent."""
 
+import os
 import signal
 import sys
+import tempfile
+from functools import cache
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
@@ -24,9 +27,11 @@ def describe_exit(status: int) -> str:
     return f"was killed by {name}{likely.get(name, '')}"
 
 
-def private_prefix(worker: int) -> str:
-    """Return how a worker's private folders begin. They are not in TMPDIR, since a socket's path must be short."""
-    return f"/tmp/shardrun-worker-{worker}-"
+@cache
+def private_folder() -> str:
+    """Name a folder for a worker's sockets, whose paths must be short. Its reaper asks first, and removes it."""
+    place = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()
+    return f"{place}/shardrun-{os.urandom(8).hex()}"
 
 
 def adopt_orphans(on: bool) -> None:

@@ -204,7 +204,8 @@ class AsyncPredictor:
             self._fill()
         except BaseException as fatal:
             if not self._fatal and self._awaits_answers():
-                log.info("The run is ending, once the requests in flight are answered.", extra={"once": True})
+                cause = str(fatal).partition("\n")[0]
+                log.warning("%s The run ends once the requests in flight are answered.", cause, extra={"once": True})
             self._fatal = self._fatal or fatal
 
     def _try(self, call: _Call) -> Awaitable[object]:

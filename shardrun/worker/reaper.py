@@ -6,7 +6,6 @@ worker could not do that for itself after a segfault or inside a hung call, and 
 
 import contextlib
 import gc
-import glob
 import os
 import resource
 import select
@@ -15,13 +14,14 @@ import signal
 import sys
 from typing import NoReturn
 
-from shardrun.util.processes import adopt_orphans, die_with_parent, private_prefix
+from shardrun.util.processes import adopt_orphans, die_with_parent, private_folder
 
 
 def main() -> NoReturn:
     """Start with the stop signals blocked. The reaper leaves them so; the worker takes them up when it is ready to."""
     lifeline, link, board, journal = map(int, sys.argv[-4:])
     adopt_orphans(True)
+    private = private_folder()
     worker = os.fork()
     if worker == 0:
         die_with_parent()
@@ -36,8 +36,7 @@ def main() -> NoReturn:
     os.close(journal)
     status = _wait(worker, lifeline)
     _kill_descendants()
-    for folder in glob.glob(private_prefix(worker) + "*"):
-        shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(private, ignore_errors=True)
     _exit_like(status)
 
 

@@ -209,6 +209,9 @@ def test_a_text_is_read_in_the_charset_that_its_server_states(fetch):
     assert read_text(served("kůň".encode("utf-8-sig"), "windows-1250")) == "kůň"
     assert read_text(served("kůň".encode(), "windows-1250"), encoding="utf-8") == "kůň"
     assert read_text(served("kůň".encode(), "no-such")) == "kůň"
+    assert read_text(served("kůň".encode(), "ISO-8859-1")) == "kůň"
+    with pytest.raises(ItemError, match="not plain text"):
+        read_text(served(b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "ISO-8859-1"))
 
 
 def test_charsets_have_the_meanings_that_browsers_give_them():

@@ -169,7 +169,7 @@ def test_a_rows_own_fault_costs_that_row(lab, engine):
         "word 4": answer("It goes on and", "length", reasoning_content="hmm"),
     }
     engine.script = lambda asked: replies.get(asked.prompt)
-    assert "cut off the text or the answer of 1 row" in lab.run(*ROWS, code=1).stderr
+    assert "cut off the input or the answer of 1 row" in lab.run(*ROWS, code=1).stderr
     causes = {1: "too long", 2: "odd", 3: "declined", 6: "no value", 7: "empty", 8: "surrogate", 10: "no column 'text'"}
     assert {row: causes[row] in error for row, error in errors(lab).items()} == dict.fromkeys(causes, True)
     kept = lab.collected()[4]["result"]

@@ -31,8 +31,11 @@ def read_text(source: Item | str | os.PathLike[str], *, encoding: str | None = N
     if isinstance(item, DecodedItem):
         return item.text()
     data = item.read_bytes()
-    stated = encoding or (item.charset if isinstance(item, HeldItem) else None)
-    return decode_text(data, item.name, stated, "pass -o encoding=NAME")
+    served = item.charset if isinstance(item, HeldItem) else None
+    # Servers put their default charset on UTF-8 and on binary files too.
+    if served and not served.startswith(("utf-16", "utf-32")) and (b"\0" in data or is_utf8(data, served)):
+        served = None
+    return decode_text(data, item.name, encoding or served, "pass -o encoding=NAME")
 
 
 def decode_text(data: bytes, name: str, encoding: str | None = None, fix: str = _SAVE) -> str:

@@ -12,17 +12,18 @@ _MOST_NAMED = 100
 def publish_marked(
     storage: RetryingStorage, runner: str, output: str, names: Sequence[str] | None, publish: Callable[[], bool]
 ) -> bool:
-    """Mark an output before it is published, or clear an earlier attempt's mark after. Return what `publish` does.
+    """Mark an output before it is published, and afterwards clear a mark that is untrue. Return what `publish` does.
 
     `names` are those of the results that were cut off, or None if the model never cuts any.
     """
-    mark = layout.cut_mark(output)
-    if names:
-        data = layout.dump({"count": len(names), "names": names[:_MOST_NAMED]})
-        if not storage.create(mark, data):
-            storage.put(layout.draft(runner, output), mark, data, replace=True)
+    if names is None:
+        return publish()
+    mark, data = layout.cut_mark(output), layout.dump({"count": len(names), "names": names[:_MOST_NAMED], "by": runner})
+    is_new = bool(names) and storage.create(mark, data)
+    if names and not is_new:
+        storage.put(layout.draft(runner, output), mark, data, replace=True)
     is_first = publish()
-    if is_first and names is not None and not names:
+    if (is_first and not names) or (is_new and not is_first and storage.read(mark) == data):
         storage.remove_if_allowed(mark)
     return is_first
 

@@ -69,7 +69,7 @@ class Loaded(MayBeCut):
     """What the task needs besides: the text, or the image's height and width."""
     reserved: int = 0
     """Bytes that it will need, and does not hold yet."""
-    is_cut_off: bool = False
+    is_cut_off: bool | None = None
 
     @property
     def nbytes(self) -> int:
@@ -173,7 +173,9 @@ class TextReader(InputReader):
         (tokens,) = self.tokenise([deferred], special_tokens)
         length = len(tokens["input_ids"])
         tensors = {key: torch.tensor(values, dtype=torch.long) for key, values in tokens.items()}
-        return Loaded(tensors, length_class(length) if self.pads else (length,), deferred.start, is_cut_off=deferred.is_cut_off)
+        return Loaded(
+            tensors, length_class(length) if self.pads else (length,), deferred.start, is_cut_off=deferred.is_cut_off
+        )
 
     def tokenise(self, texts: Sequence[Text], special_tokens: bool = True) -> list[Tokens]:
         rows = []
@@ -262,8 +264,8 @@ class AudioReader(InputReader):
     def load(self, item: Item) -> Loaded:
         samples = read_audio(item, self.rate)
         loaded = self._extract(samples)
-        if self._window and len(samples) > self._window:
-            loaded.is_cut_off = True
+        loaded.is_cut_off = 0 < self._window < len(samples)
+        if loaded.is_cut_off:
             message = "%s is longer than the %g s that the model takes. Only the start of such recordings is used."
             log.warning(message, item.name, self._window / self.rate, extra={"once": True})
         return loaded

@@ -74,14 +74,16 @@ class Transcribe(HfHandler):
     def _extract(self, samples: Samples, name: str) -> Loaded:
         seconds = len(samples) / self.reader.rate
         is_long = seconds > _WINDOW_SECONDS
-        if is_long and not self.is_whisper and not self.is_ctc:
+        is_cut_off = None if self.is_whisper or self.is_ctc else is_long
+        if is_cut_off:
             message = "%s is longer than %d s, and this model has no long-form mode: its transcript may stop early."
             log.warning(message, name, _WINDOW_SECONDS, extra={"once": True})
         # Attention over an hour at once fits no GPU. Whisper moves its own window; a CTC model gets overlapping chunks.
         chunks = list(self.extract(samples, chunk_length_s=_WINDOW_SECONDS if is_long and self.is_ctc else 0))
-        if not self.reader.pads:
-            return Loaded({}, (is_long, len(samples)), (chunks, seconds))
-        return Loaded({}, (True, *length_class(len(samples))) if is_long else (False,), (chunks, seconds))
+        shape: tuple[int, ...] = (is_long, len(samples))
+        if self.reader.pads:
+            shape = (True, *length_class(len(samples))) if is_long else (False,)
+        return Loaded({}, shape, (chunks, seconds), is_cut_off=is_cut_off)
 
     def run(self, batch: list[Loaded]) -> list[Any]:
         kind = extension_of(self.suffix)

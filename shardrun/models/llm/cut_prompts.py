@@ -8,7 +8,7 @@ import json
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from shardrun.errors import ItemError
+from shardrun.errors import ItemError, ServerError
 from shardrun.models.llm.client import EngineClient
 from shardrun.models.llm.replies import EMBEDDINGS, RESPONSES, NoImagesError, Reply
 from shardrun.models.llm.requests import EngineRequest, as_bytes
@@ -19,18 +19,23 @@ _LEAST_CONTEXT = 2048
 
 class PromptCheck:
     def __init__(self, client: EngineClient, post: Callable[[str, bytes], Awaitable[Reply]]) -> None:
-        self.is_ollama = False
         self._client = client
         self._post = post
-        self._context: int | None = None
+        self._contexts: asyncio.Task[dict[str, Any] | None] | None = None
         self._sees_images = False
         self._checking_sight = asyncio.Lock()
 
     async def require_whole(self, request: EngineRequest, reply: Reply) -> None:
+        if request.route == EMBEDDINGS:
+            texts = json.loads(request.body).get("input")
+            if isinstance(texts, list) and len(reply.answers) < sum(not isinstance(each, int) for each in texts):
+                raise ServerError(f"The engine's reply has {len(reply.answers)} vectors for {len(texts)} texts.")
         if not (tokens := reply.usage["prompt_tokens"]):
             return
-        if self.is_ollama:
-            await self._check_length(request, reply, tokens)
+        self._contexts = self._contexts or asyncio.create_task(self._ask_for_contexts())
+        contexts = await asyncio.shield(self._contexts)
+        if contexts is not None or reply.body.get("system_fingerprint") == "fp_ollama":
+            await self._check_length(request, reply, tokens, contexts or await self._ask_for_contexts() or {})
         elif request.has_image and str(reply.body.get("model")).endswith("@main"):
             await self._check_sight(request, tokens)
 
@@ -45,13 +50,13 @@ class PromptCheck:
         if not self._sees_images:
             raise NoImagesError("This model takes no images: the engine leaves them out. Use a vision-language model.")
 
-    async def _check_length(self, request: EngineRequest, reply: Reply, tokens: int) -> None:
+    async def _check_length(self, request: EngineRequest, reply: Reply, tokens: int, contexts: dict[str, Any]) -> None:
         """Ollama drops a chat's first messages, and cuts a prompt to all or half of its context.
 
         It also forgets the start of the prompt when an answer reaches the end of the context.
         """
         body = json.loads(request.body)
-        self._context = context = self._context or await self._context_of(body["model"].lower())
+        context = contexts.get(name := body["model"].lower()) or contexts.get(f"{name}:latest")
         answer = reply.usage["completion_tokens"] or 0
         is_cut = bool(context and answer and tokens + answer > context)
         key = next(key for key in ("messages", "input", "prompt", "model") if key in body)
@@ -64,10 +69,11 @@ class PromptCheck:
                 "Start it with a higher OLLAMA_CONTEXT_LENGTH."
             )
 
-    async def _context_of(self, model: str) -> int | None:
-        loaded = (await self._client.look_up("../api/ps")).get("models") or ()
-        sizes = {str(each.get("name")).lower(): each.get("context_length") for each in loaded}
-        return sizes.get(model) or sizes.get(f"{model}:latest")
+    async def _ask_for_contexts(self) -> dict[str, Any] | None:
+        """Return the contexts of the models that Ollama has loaded, or None for another engine."""
+        if not isinstance(loaded := (await self._client.look_up("../api/ps")).get("models"), list):
+            return None
+        return {str(each.get("name")).lower(): each.get("context_length") for each in loaded}
 
     async def _count(self, route: str, body: dict[str, Any]) -> int:
         limit = {} if route == EMBEDDINGS else {"max_output_tokens" if route == RESPONSES else "max_tokens": 1}

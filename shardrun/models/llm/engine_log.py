@@ -8,7 +8,7 @@ from typing import IO
 
 from shardrun.util.logs import log, start_thread
 
-_RECENT_LINES, _LAST_LINES, _LONGEST_LINE = 400, 15, 1000
+_RECENT_LINES, _LAST_LINES, _LATER_ERRORS, _LONGEST_LINE = 400, 15, 4, 1000
 _BURST, _LINES_PER_SECOND = 2000, 1.0
 """Engines write a line or ten for every request, which for a million rows would outweigh the results."""
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -30,14 +30,16 @@ class EngineLog:
         self._recent.clear()
 
     def explain_death(self) -> str:
-        """Return the first of its recent errors, since the last often only points upwards, and its last lines."""
+        """Return its recent errors, since the last often only points upwards, and its last lines."""
         self._reader.join(0.5)  # the engine's children may keep the pipe open
         recent = [(self._as_text(line), is_logged) for line, is_logged in self._recent.copy()]
         for line in (line for line, is_logged in recent if not is_logged):
             log.debug("%s: %s", self._name, line)
         lines = [line for line, _ in recent]
-        errors = [f"Its first error: {line}" for line in lines if _ERROR.search(line) and not _WARNING.search(line)]
-        return "\n".join([*errors[:1], "Its last lines:", *lines[-_LAST_LINES:]]) if lines else ""
+        errors = list(dict.fromkeys(line for line in lines if _ERROR.search(line) and not _WARNING.search(line)))
+        later = [f"Then: {line}" for line in errors[1:] if line not in lines[-_LAST_LINES:]][-_LATER_ERRORS:]
+        first = [f"Its first error: {line}" for line in errors[:1]]
+        return "\n".join([*first, *later, "Its last lines:", *lines[-_LAST_LINES:]]) if lines else ""
 
     def _read(self, output: IO[bytes]) -> None:
         allowed, at, left_out = float(_BURST), time.monotonic(), 0

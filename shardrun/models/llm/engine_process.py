@@ -10,7 +10,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -26,7 +25,7 @@ from shardrun.models.llm.engine_log import EngineLog
 from shardrun.models.llm.engines import HOST, EngineAddress, EngineCommand
 from shardrun.storage import redact, without_secrets
 from shardrun.util.logs import log
-from shardrun.util.processes import describe_exit, die_with_parent, private_prefix
+from shardrun.util.processes import describe_exit, die_with_parent, private_folder
 
 _POLL = 0.1
 _TIME_TO_LEAVE = 5.0
@@ -46,7 +45,8 @@ class EngineProcess:
         self.socket: str | None = None
         """The Unix socket that it listens on, if it has taken that in place of the port."""
         self._command = command
-        self._folder = Path(tempfile.mkdtemp(prefix=private_prefix(os.getpid())))
+        self._folder = Path(private_folder())
+        self._folder.mkdir(0o700)
         (key_file := self._folder / "key.yaml").write_text(f'api-key: "{self.key}"\n')
         with _after_the_first(model):
             self._at = EngineAddress(*_free_ports(), str(self._folder / "engine.sock"), str(key_file))

@@ -27,7 +27,7 @@ class LlmHandler(ServedModel):
         self.patience = float(os.environ.get("_SHARDRUN_PATIENCE", 300))  # tests cannot wait that long
         self.has_own_engine = engine is not None
         self._requests = RequestMaker(options, client.address)
-        self.prompt_check = PromptCheck(client, self._post)
+        self._prompt_check = PromptCheck(client, self._post)
         self._client = client
         self._engine = engine
         self._parser = None
@@ -46,7 +46,7 @@ class LlmHandler(ServedModel):
 
     async def predict(self, request: EngineRequest) -> Any:
         reply = await self._ask(request)
-        await self.prompt_check.require_whole(request, reply)
+        await self._prompt_check.require_whole(request, reply)
         self._route = request.route
         for answer in reply.answers:
             answer.check()
@@ -56,7 +56,11 @@ class LlmHandler(ServedModel):
             log.warning("Some answers stop at the limit of -o max_tokens, or of the context.", extra={"once": True})
         if request.is_from_batch:
             return result | {"response": reply.body}
-        return result if extension_of(self.suffix) not in ("txt", "md") else result["text"]
+        if extension_of(self.suffix) not in ("txt", "md"):
+            return result
+        if not reply.answers[0].text.strip():
+            raise ItemError("The answer has no text. To keep its tool calls or scores, use --suffix .json.")
+        return result["text"]
 
     async def check_health(self) -> None:
         await self._trial(self._route)
@@ -119,7 +123,7 @@ class LlmHandler(ServedModel):
     def _result(self, reply: Reply) -> dict[str, Any]:
         answer = reply.answers[0]
         result = {"text": answer.text, "finish_reason": answer.finish_reason, "usage": reply.usage}
-        if self._parser:
+        if self._parser and (answer.text or answer.needs_text):
             result["json"] = self._parser.parse(answer.text, answer.is_cut_off)
         if answer.reasoning:
             result["reasoning"] = answer.reasoning

@@ -1,6 +1,5 @@
 """`llm:NAME`: start an engine or find one, and make the handler that talks to it."""
 
-import asyncio
 import os
 import re
 from typing import Any
@@ -56,9 +55,7 @@ def _is_called(name: str, served: str) -> bool:
 
 
 async def _ask_about_itself(handler: LlmHandler, client: EngineClient, name: str) -> None:
-    about, loaded = await asyncio.gather(client.look_up("models"), client.look_up("../api/ps"))
-    handler.prompt_check.is_ollama = isinstance(loaded.get("models"), list)
-    listing = about.get("data")
+    listing = (await client.look_up("models")).get("data")
     models = [each for each in listing if isinstance(each, dict)] if isinstance(listing, list) else []
     if len(models) != 1:
         return

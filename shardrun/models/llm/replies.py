@@ -42,7 +42,8 @@ _NO_IMAGES = re.compile(
     r"image input is not supported|not a multimodal model|does not support image|only supports text input",
     re.IGNORECASE,
 )
-_AT_A_LIMIT = ("length", "model_length", "max_output_tokens", "repetition")
+_WHOLE = re.compile(r"(none|stop|eos|end|complete|finish|tool|function_call$)", re.IGNORECASE)
+"""How the `finish_reason` of an answer that the model has ended begins. Each engine has its own words for the rest."""
 _BESIDE_TEXT = ("tool_calls", "function_call", "audio", "images")
 """A message that has one of these needs no text."""
 _TOKENS = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens"}
@@ -72,7 +73,7 @@ class Answer:
 
     @property
     def is_cut_off(self) -> bool:
-        return self.finish_reason in _AT_A_LIMIT
+        return not _WHOLE.match(str(self.finish_reason or None))
 
     def check(self) -> None:
         if self.refusal or str(self.finish_reason).startswith("content_filter"):
@@ -81,7 +82,8 @@ class Answer:
         if self.text.strip() or not self.needs_text:
             return
         if self.is_cut_off:
-            message = "The model reached its limit before it began to answer. Raise -o max_tokens, or the context."
+            why = str(self.finish_reason)[:100]
+            message = f"The model was stopped ({why}) before it began to answer. Raise -o max_tokens, or the context."
             raise BadAnswerError(message, self.reasoning)
         raise BadAnswerError("The model's answer is empty.", self.reasoning)
 
@@ -122,7 +124,7 @@ def read_reply(route: str, status: int, headers: Mapping[str, str], data: bytes,
 def json_object(text: str) -> dict[str, Any]:
     """Return the JSON object in a text, or an empty one if the text is anything else."""
     try:
-        return _object(json.loads(text))
+        return _object(json.loads(text, parse_constant=lambda _: None))
     except (ValueError, RecursionError):
         return {}
 
@@ -137,10 +139,12 @@ def _choices(body: dict[str, Any], is_chat: bool) -> list[Answer]:
         answer.reasoning = str(message.get("reasoning") or message.get("reasoning_content") or "")
         _add_content(answer, message.get("content") or choice.get("text"))
         answer.more = {key: message[key] for key in _BESIDE_TEXT if message.get(key)}
-        # A completion may be asked for only to score its prompt.
-        answer.needs_text = not (answer.more or (choice.get("logprobs") and not is_chat))
-        if choice.get("logprobs"):
-            answer.more["logprobs"] = choice["logprobs"]
+        answer.needs_text = not answer.more
+        if logprobs := choice.get("logprobs"):
+            answer.more["logprobs"] = logprobs
+            # A request may be only for the scores of its prompt, or of one token.
+            is_one_token = answer.is_cut_off and len(_objects(_object(logprobs).get("content"))) == 1
+            answer.needs_text &= is_chat and not is_one_token
         answers.append(answer)
     return answers
 
@@ -151,21 +155,22 @@ def _response(body: dict[str, Any]) -> list[Answer]:
         return []
     why = _object(body.get("incomplete_details")).get("reason") or "max_output_tokens"
     answer = Answer(finish_reason="stop" if status == "completed" else why)
+    kinds = ["message"]
     for item in _objects(body["output"]):
-        if item.get("type", "message") == "message":
+        kinds.append(item.get("type", "message"))
+        if kinds[-1] == "message":
             _add_content(answer, item.get("content"))
-        elif item["type"] != "reasoning":  # a call of a tool
-            answer.needs_text = False
+    answer.needs_text = kinds[-1] in ("message", "reasoning") and "function_call" not in kinds
     return [answer]
 
 
 def _embeddings(body: dict[str, Any]) -> list[Answer]:
-    """Engines write a NaN as null."""
+    """Return an answer for each vector. A NaN has become null by now."""
     vectors = [each.get("embedding") for each in _objects(body.get("data"))]
     are_whole = all(
         each and (isinstance(each, str) or (isinstance(each, list) and None not in each)) for each in vectors
     )
-    return [Answer(needs_text=False)] if vectors and are_whole else []
+    return [Answer(needs_text=False)] * len(vectors) if are_whole else []
 
 
 _READERS: dict[str, Callable[[dict[str, Any]], list[Answer]]] = {
@@ -182,7 +187,8 @@ def _add_content(answer: Answer, content: Any) -> None:
     for part in _objects(content):
         answer.reasoning += _text_of(part.get("thinking"))
         answer.refusal += _text_of(part.get("refusal"))
-    if (text := answer.text.lstrip()).startswith("<think>"):
+    text = answer.text.lstrip()
+    if text.startswith("<think>") or ("\n</think>\n" in text and "<think>" not in text):  # a template may open the tag
         thinking, _, rest = text.removeprefix("<think>").partition("</think>")
         answer.reasoning, answer.text = answer.reasoning + thinking.strip(), rest.lstrip()
 

@@ -11,6 +11,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from shardrun.errors import BadAnswerError, UsageError, suggest
+from shardrun.models.llm.replies import json_object
 
 _SAMPLES: tuple[Any, ...] = ({}, [], "", 0, None)
 
@@ -20,7 +21,9 @@ def check_schema(schema: dict[str, Any]) -> None:
     try:
         kind.check_schema(schema)
         root = referencing.Resource.from_contents(schema, DRAFT202012)
-        _try_parts(kind(schema, registry=referencing.Registry()), root, referencing.Registry().resolver_with_root(root))
+        validator = kind(schema, registry=referencing.Registry())
+        _try_parts(validator, root, referencing.Registry().resolver_with_root(root))
+        _refuse_if_nothing_fits(validator, schema)
     except SchemaError as error:
         raise UsageError(f"-o schema is not a valid JSON Schema: at {error.json_path}, {error.message}.") from None
     except Unresolvable as error:
@@ -38,20 +41,24 @@ def check_schema(schema: dict[str, Any]) -> None:
 
 def _try_parts(validator: Any, resource: referencing.Resource[Any], resolver: Any) -> None:
     """Use each part of a schema once, so that what would go wrong with every answer goes wrong now."""
-    if not isinstance(part := resource.contents, dict):
-        return
     for sample in _SAMPLES:
-        list(validator.descend(sample, part, resolver=resolver))
-    if part.get("enum") == []:
-        raise UsageError("-o schema has an empty enum, which no answer can fit.")
-    if part.get("additionalProperties") is False and "patternProperties" not in part:
-        known = part.get("properties", {})
-        for name in (each for each in part.get("required", ()) if each not in known):
-            raise UsageError(
-                f"-o schema requires {name!r} and forbids it: it is not in properties.{suggest(name, known)}"
-            )
+        list(validator.descend(sample, resource.contents, resolver=resolver))
     for inner in resource.subresources():
-        _try_parts(validator, inner, resolver.in_subresource(inner))
+        if isinstance(inner.contents, dict):
+            _try_parts(validator, inner, resolver.in_subresource(inner))
+
+
+def _refuse_if_nothing_fits(validator: Any, part: dict[str, Any]) -> None:
+    """Look for the usual slips, in the parts that every answer must have."""
+    if "enum" in part and not any(map(validator.evolve(schema=part).is_valid, part["enum"])):
+        raise UsageError(f"-o schema has an enum of which no value fits: {json.dumps(part)[:200]}")
+    known = part.get("properties", {})
+    for name in part.get("required", ()):
+        if isinstance(known.get(name), dict):
+            _refuse_if_nothing_fits(validator, known[name])
+        elif name not in known and part.get("additionalProperties") is False and "patternProperties" not in part:
+            problem = f"-o schema requires {name!r} and forbids it: it is not in properties."
+            raise UsageError(problem + suggest(name, known))
 
 
 class AnswerParser:
@@ -59,7 +66,7 @@ class AnswerParser:
         self._validator = validator_for(schema, Draft202012Validator)(schema, registry=referencing.Registry())
 
     def parse(self, text: str, is_cut_off: bool) -> Any:
-        if is_cut_off:
+        if is_cut_off and not json_object(text):
             message = "The answer was cut off before its JSON ended. Raise -o max_tokens, or the engine's context."
             raise BadAnswerError(message, text)
         try:

@@ -15,9 +15,11 @@ from shardrun.inputs.split.tables.columns import find_column, normalised
 _NAME = r"\ *+(?![0-9]+\ *\})\w[\w .-]*"
 _OTHER = r'(?:(?!"\s*:)[^{}\n])+'
 """Anything else on one line that is not a member of a JSON object."""
-_FIELD = re.compile(rf"""\{{\{{({_OTHER})\}}\}}|\{{(?:({_NAME})|({_OTHER}))\}}""")
-_DRESSED = re.compile(r"""(?:\w+\[)?\W*(.+?)['"\]]*(![rsa]|:[<>^]?[0-9]*(\.[0-9]+)?[sdf]?|\s*\|\s*\w+\(.*\))?""")
-"""A name as Python or a template language would have it: `{text:.100}`, `{$text}` or `{row["text"]}`."""
+_FIELD = re.compile(rf"""\{{\{{({_NAME})\}}\}}|\{{(?:({_NAME})|({_OTHER}))\}}""")
+_DRESSED = re.compile(
+    r"""(?:\w+\[(?=['"])|\$)?['"]?(.+?)(['"]\]?)?(![rsa]|:[<>^]?[\d.]*[sdf]?|\[[-\d:]*\]|\s*[.|]\s*\w+\(.*\))?"""
+)
+"""A name as Python or a template language would have it: `{text[:100]}`, `{$text}` or `{row["text"]}`."""
 _LIKENESS = 0.85
 
 
@@ -30,10 +32,11 @@ class Template:
         """Each has one of a literal's text, a name and a possible name, and then the text that follows."""
         self.names = tuple(dict.fromkeys(name.strip() for _, name, _, _ in self._fields if name))
         self.possible_names = tuple(other for _, _, other, _ in self._fields if other)
+        self._doubled = {name for name in self.possible_names if f"{{{{{name}}}}}" in text}
 
     def also_named(self, columns: Collection[str]) -> list[str]:
         """Return the `possible_names` that are among these columns. One that nearly is raises an `ItemError`."""
-        return [name for name in self.possible_names if _is_column(name, tuple(columns))]
+        return [name for name in self.possible_names if _is_column(name, tuple(columns), name in self._doubled)]
 
     def cells(self, row: Mapping[str, Any]) -> dict[str, str]:
         """The row's texts for this template, or an `ItemError` that names the one which is missing."""
@@ -48,20 +51,18 @@ class Template:
 
 
 @functools.lru_cache(1024)
-def _is_column(name: str, columns: tuple[str, ...]) -> bool:
+def _is_column(name: str, columns: tuple[str, ...], is_doubled: bool) -> bool:
     wanted = normalised(name)
     if wanted in map(normalised, columns):
         return True
     bare = found[1] if (found := _DRESSED.fullmatch(wanted[:300])) else wanted
-    for column in columns:
+    for column in () if is_doubled else columns:
         known = normalised(column)
         # With a further colon it shows the form of an answer, as in {label: str}.
-        is_alike = wanted.count(":") <= known.count(":") and difflib.get_close_matches(wanted, [known], 1, _LIKENESS)
-        if is_alike or bare == known:
-            raise ItemError(
-                f"The prompt has {{{name}}}, which is no column. Did you mean {{{column}}}?\n"
-                f"For the braces themselves, write {{{{{name}}}}}."
-            )
+        forms = [form for form in (wanted, bare) if form.count(":") <= known.count(":")]
+        if difflib.get_close_matches(known, forms, 1, _LIKENESS):
+            fix = "If it is meant as text, double its braces."
+            raise ItemError(f"The prompt has {{{name}}}, which is no column. Did you mean {{{column}}}?\n{fix}")
     return False
 
 

@@ -110,7 +110,7 @@ class Entry:
     def take_result(self, result: Any, began: float = 0.0) -> None:
         if isinstance(self.value, MayBeCut) and isinstance(handler := self.work.context.handler, BuiltIn):
             self.is_cut_off = self.value.is_cut_off
-            handler.counts["cut_off"] += self.is_cut_off
+            handler.counts["cut_off"] += bool(self.is_cut_off)
         self.value, self.began = result, began
 
 

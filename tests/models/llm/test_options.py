@@ -38,7 +38,10 @@ def model(**given):
         ({"option": ['schema={"properties": {"a": {"anyOf": [{"$ref": "#/properties/a"}]}}}']}, "only to itself"),
         ({"option": ["schema=" + '{"not":' * 400 + "{}" + "}" * 400]}, "nested too deeply"),
         ({"option": ['schema={"required": ["a"], "items": {"$ref": "#/required"}}']}, "not a schema"),
-        ({"option": ['schema={"properties": {"a": {"enum": []}}}']}, "empty enum"),
+        (
+            {"option": ['schema={"required": ["a"], "properties": {"a": {"type": "integer", "enum": ["1"]}}}']},
+            "no value fits",
+        ),
         ({"option": [f"schema={json.dumps(CLOSED | {'required': ['lable']})}"]}, "Did you mean 'label'?"),
         ({"option": ['body={"top_p": NaN}']}, "-o body is not valid JSON"),
         ({"option": ["prompt=Sum up {text:.100}"]}, "Did you mean {text}?"),
@@ -73,9 +76,16 @@ def test_a_schema_is_the_same_from_a_file_as_saved_on_windows_from_text_and_from
     }
 
 
-def test_a_schema_may_refer_to_itself_further_down():
-    tree = {"properties": {"children": {"items": {"$ref": "#"}}}, "$defs": {"a": {"$id": "a", "items": {"$ref": "#"}}}}
-    assert json.loads(model(option={"schema": tree}).options["schema"]) == tree
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"children": {"items": {"$ref": "#"}}}, "$defs": {"a": {"$id": "a", "items": {"$ref": "#"}}}},
+        {"type": "array", "items": {"enum": []}},
+        {"$schema": "http://json-schema.org/draft-07/schema#", "dependencies": {"a": {"required": ["b"]}, "c": ["a"]}},
+    ],
+)
+def test_an_odd_schema_that_can_work_is_taken(schema):
+    assert json.loads(model(option={"schema": schema}).options["schema"]) == schema
 
 
 def test_a_repeated_option_gets_a_warning(caplog):

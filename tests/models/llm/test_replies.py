@@ -18,7 +18,6 @@ from shardrun.errors import (
 )
 from shardrun.models.llm.client import EngineClient
 from shardrun.models.llm.handler import LlmHandler
-from shardrun.models.llm.load import _ask_about_itself
 from shardrun.models.llm.options import LlmOptions
 from shardrun.models.llm.replies import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, RejectedRequestError, read_reply
 from shardrun.models.llm.requests import RequestMaker
@@ -53,7 +52,6 @@ def results(engine, *rows, **options):
     async def run():
         client = EngineClient(engine.url, "")
         handler = LlmHandler(LlmOptions("m", options), client, None)
-        await _ask_about_itself(handler, client, "m")
         found = await asyncio.gather(*(handler.predict(handler.load(row)) for row in rows), return_exceptions=True)
         await handler.close()
         return found
@@ -76,6 +74,7 @@ def results(engine, *rows, **options):
         (response(message("half"), status="cancelled"), ServerError),
         ({"choices": [{}], "data": []}, ServerError),
         ({"choices": [{"finish_reason": "abort", "text": "half"}], "data": [{"embedding": [1, None]}]}, ServerError),
+        ({"data": [{"embedding": [float("nan")]}]}, ServerError),
         ({}, ServerError),
     ],
 )
@@ -98,6 +97,7 @@ def test_a_200_without_an_answer_counts_as_its_status_would_on_every_route(route
         (CHAT, {"choices": [*answer("a").body["choices"], *answer("").body["choices"]]}, "empty"),
         (COMPLETIONS, {"choices": [{"text": "", "finish_reason": "stop"}]}, "empty"),
         (RESPONSES, response(), "empty"),
+        (RESPONSES, response({"type": "web_search_call"}, message("")), "empty"),
         (RESPONSES, response({"type": "reasoning"}, status="incomplete"), "before it began"),
         (RESPONSES, response({"type": "message", "content": [{"type": "refusal", "refusal": "No."}]}), "declined"),
         (
@@ -123,6 +123,14 @@ PARTS = [
     [
         (CHAT, answer(PARTS).body, ("39", "Hm.", False)),
         (CHAT, answer("<think>\nHm.\n</think>\n\n39").body, ("39", "Hm.", False)),
+        (CHAT, answer("Hm.\n</think>\n\n39").body, ("39", "Hm.", False)),
+        (CHAT, answer("3", "MAX_TOKENS").body, ("3", "", True)),
+        (CHAT, answer("3", "end_turn").body, ("3", "", False)),
+        (
+            CHAT,
+            {"choices": [answer("\n", "length").body["choices"][0] | {"logprobs": {"content": [{}]}}]},
+            ("\n", "", True),
+        ),
         (CHAT, answer("Write <think> and </think>.").body, ("Write <think> and </think>.", "", False)),
         (CHAT, answer("3", "length").body | {"error": None}, ("3", "", True)),
         (CHAT, answer(None, "tool_calls", tool_calls=[{"id": "1"}]).body, ("", "", False)),
@@ -206,6 +214,18 @@ def test_an_answer_from_responses_is_held_to_the_schema():
         rows = (batch_row(RESPONSES, input=text) for text in ('{"x": 1}', '{"x": "one"}'))
         good, bad = results(engine, *rows, schema=json.dumps(SCHEMA))
     assert (good["json"], type(bad)) == ({"x": 1}, BadAnswerError)
+
+
+def test_a_call_of_a_tool_is_not_held_to_the_schema():
+    with StandInEngine(lambda _: Reply(200, response({"type": "function_call"}))) as engine:
+        (found,) = results(engine, batch_row(RESPONSES, input="a"), schema=json.dumps(SCHEMA))
+    assert found["response"]["output"] == [{"type": "function_call"}]
+
+
+def test_each_text_needs_its_vector():
+    with StandInEngine(lambda _: Reply(200, {"data": [{"embedding": [1.0]}]})) as engine:
+        found = results(engine, *(batch_row(EMBEDDINGS, input=texts) for texts in ("a", [1, 2], ["a"], ["a", "b"])))
+    assert list(map(type, found)) == [dict, dict, dict, ServerError]
 
 
 def test_an_image_in_a_batch_row_costs_only_that_row():

@@ -23,7 +23,8 @@ def fill(text, row=ROW):
         ("{a}{a} { a }", "11 1"),
         ("{Review Text} {review text} {price ($)} {año} {user.id}", "2 2 3 4 5"),
         ("{PRICE  ($)}", "3"),
-        ("{{a}} {{nothing}} {{price ($)}} {{a!r}}", "{a} {nothing} {price ($)} {a!r}"),
+        ("{{a}} {{nothing}}", "{a} {nothing}"),
+        ("x^{{2}} {{a+b}} {{#if x}}", "x^{{2}} {{a+b}} {{#if x}}"),
         ('{the "best" one}', "6"),
         ('{"k": {"n": {a}}}', '{"k": {"n": 1}}'),
         ('{"k":{a}}', '{"k":1}'),
@@ -50,13 +51,13 @@ SURVEY = {"text": "1", "Q1: What worries you most?": "2", "price ($)": "3", "sen
         ("{Q1: what worrys you most?}", "Q1: What worries you most?"),
         ("{price($)}", "price ($)"),
         *((text, "text") for text in ("{text!r}", "{text:.100}", "{$text}", '{"text"}', "{row['text']}", "{text?}")),
-        ("{text | truncate(9)}", "text"),
+        *((text, "text") for text in ("{text | truncate(9)}", "{text[:100]}", "{text.upper()}", "{txt:.100}")),
     ],
 )
 def test_a_name_that_is_nearly_a_column_is_a_typo(text, meant):
     with pytest.raises(ItemError, match=re.escape(f"Did you mean {{{meant}}}?")):
         fill(text, SURVEY)
-    assert fill(f"{{{text}}}", SURVEY) == text
+    assert fill(f"{{{text}}}", SURVEY) == f"{{{text}}}"
 
 
 @pytest.mark.parametrize(
