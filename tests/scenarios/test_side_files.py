@@ -5,6 +5,7 @@ import pytest
 import shardrun
 from shardrun import UnfinishedError, UsageError
 from shardrun.errors import StorageError
+from shardrun.inputs.globs import Globs
 from shardrun.job.ops.reset import Reset
 from shardrun.job.protocol.outputs import Outputs
 from shardrun.storage import open_output
@@ -87,6 +88,16 @@ def test_side_files_come_first_and_the_next_attempt_replaces_them(lab, program, 
     lab.inputs({"a.pdf": "new"})
     program(each, suffix=".md")
     assert lab.outputs() == ["a.pdf.md", "a_figs/new"]
+
+
+def test_redo_removes_an_outputs_side_files_with_it(lab, program):
+    lab.inputs(["a.pdf", "a_1.pdf", "b.pdf"])
+    program(FIGURES, suffix=".md")
+    (lab.inp / "b.pdf").unlink()
+    reset = Reset(open_output(str(lab.out)))
+    reset.remove_orphans(reset.orphans(None))
+    reset.remove(reset.matching(Globs(["a.pdf"])))
+    assert lab.outputs() == ["a_1.pdf.md", "a_1_figs/1.png", "pics/a_1-1.png"]
 
 
 PICKY = "grep -q good $f || exit 3; touch $s.out"

@@ -28,6 +28,7 @@ from shardrun.job.protocol.in_place import forget_empty_result
 from shardrun.job.protocol.manifest import Manifest, upgrade_format
 from shardrun.job.protocol.peers import Peers
 from shardrun.job.protocol.selection import Selection
+from shardrun.job.protocol.side_files import SideFiles
 from shardrun.storage import RetryingStorage, join
 from shardrun.util.logs import log
 
@@ -191,12 +192,13 @@ class Reset:
             self._storage.retry(self._storage.raw.discard_draft, f"{layout.DRAFTS}/{self._id}")
 
     def _remove_output(self, output: str) -> None:
-        output = self._file_of(output)
+        sides, output = SideFiles(self._storage, self._id, output), self._file_of(output)
         if (info := self._storage.info(output)) and info.is_folder:
             # Rename it away first: a half-removed folder must never have an output's name.
             aside = layout.draft(self._id, output)
             self._storage.publish(output, aside, replace=True)
             output = aside
         self._storage.remove_tree(output)
+        sides.remove()
         if self.manifest.shape["placeholder"] == "empty":
             forget_empty_result(self._storage, output)
