@@ -99,7 +99,11 @@ def test_files_that_have_lost_nothing_are_read_though_they_look_odd(tmp_path):
     convert(tmp_path, "short.wmv", "-f", "lavfi", "-i", "color=s=32x32:d=9", seconds=2)
     flac = convert(tmp_path, "a.flac", seconds=4)
     subprocess.run(["ffmpeg", "-v", "error", "-i", flac, "-t", "2", "-c", "copy", tmp_path / "part.flac"], check=True)
-    for name, seconds in {"joined.mp3": 4, "padded.mp3": 2, "paused.webm": 2, "short.wmv": 2, "part.flac": 2}.items():
+    (tmp_path / "padded.flac").write_bytes(flac.read_bytes() + bytes(40000))
+    piped = subprocess.check_output(["ffmpeg", "-v", "error", "-i", flac, "-c:a", "adpcm_ms", "-f", "wav", "-"])
+    (tmp_path / "piped.wav").write_bytes(piped)
+    lengths = {"joined.mp3": 4, "padded.mp3": 2, "paused.webm": 2, "short.wmv": 2, "part.flac": 2}
+    for name, seconds in (lengths | {"padded.flac": 4, "piped.wav": 4}).items():
         assert len(read_audio(Item(tmp_path / name), 16000)) / 16000 == pytest.approx(seconds, abs=0.3)
 
 
@@ -109,6 +113,15 @@ def test_an_unfinished_download_of_full_size_fails_by_name(tmp_path, name):
     data = (path := convert(tmp_path, name, *QUIET_THEN_LOUD, seconds=9)).read_bytes()
     path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
     with pytest.raises(ItemError, match=f"{name} is cut off"):
+        read_audio(Item(path), 16000)
+
+
+@needs_ffmpeg
+def test_a_flac_file_with_a_hole_fails(tmp_path):
+    data = (path := convert(tmp_path, "a.flac", seconds=12)).read_bytes()
+    third = len(data) // 3
+    path.write_bytes(data[:third] + bytes(third) + data[2 * third :])
+    with pytest.raises(ItemError, match="damaged"):
         read_audio(Item(path), 16000)
 
 

@@ -179,10 +179,22 @@ def test_text_outside_the_crop_box_is_left_out(where):
         ("an e-\nmail", "an e-\nmail"),
         ("long-term or long-\nterm", "long-term or long-\nterm"),
         ("10-\n12", "10-\n12"),
+        ("state-of-\nthe-art", "state-of-\nthe-art"),
+        ("anna-\nlena@example.org", "anna-\nlena@example.org"),
     ],
 )
 def test_only_the_hyphen_of_a_split_word_is_removed(printed, read):
     assert text_of(put(printed)) == read
+
+
+def test_arabic_whose_glyphs_have_actual_text_is_read_from_the_right():
+    word = "\u0645\u0631\u062d\u0628"
+    glyphs = "".join(f"/Span<</ActualText<FEFF{ord(letter):04X}>>>BDC (n) Tj EMC 6 0 Td " for letter in reversed(word))
+    assert text_of(f"BT /Plain 10 Tf 20 370 Td {glyphs}ET") == word
+
+
+def test_a_row_of_icons_on_a_short_page_is_no_glyph_numbers():
+    assert text_of(put("\2" * 5, font="Numbers") + put("Great product, would buy", y=300)).endswith("would buy")
 
 
 def test_emoji_ligatures_and_visible_soft_hyphens_are_read():

@@ -262,7 +262,10 @@ def test_a_file_that_lacks_a_stretch_fails_by_name(made, tmp_path, name):
 def test_a_pause_and_a_time_lapse_are_not_a_missing_stretch(tmp_path, ending):
     ffmpeg(tmp_path, f"{SOURCE} -f lavfi -i sine=d=9 {GAPS} -c:a mp3 pause.{ending}".split())
     ffmpeg(tmp_path, f"-f lavfi -i testsrc2=size=640x480:rate=1/2:duration=12 -q:v 1 lapse.{ending}".split())
-    for name, count in (("pause", 110), ("lapse", 6)):
+    ffmpeg(
+        tmp_path, f"-f lavfi -i testsrc2=s=176x144:r=2:d=4 -c:v libx264 -muxrate 2M -f mpegts padded.{ending}".split()
+    )
+    for name, count in (("pause", 110), ("lapse", 6), ("padded", 8)):
         found = frames_of(tmp_path / f"{name}.{ending}", "all")
         assert len(found) == pytest.approx(count, abs=1)
         assert all(isinstance(item, FrameItem) for _, item in found)

@@ -40,9 +40,7 @@ def stream_audio(item: Item, rate: int, seconds: float) -> Iterator[Samples]:
         file = opened if opened.seekable() else io.BytesIO(opened.read())
         ends_in_zeros = _check_ends(file, item.name)
         with open_media(file, f"Cannot read sound from {item.name}") as container:
-            if ends_in_zeros and container.format.name in _BARE:  # in which not even silence is zeros
-                raise ItemError(f"{item.name} is cut off: it ends in zeros. Copy it again.")
-            for block in _resample(_decode(container, item.name), rate, seconds * rate):
+            for block in _resample(_decode(container, file, item.name, ends_in_zeros), rate, seconds * rate):
                 has_sound = True
                 yield _to_mono(block, item.name)
     if not has_sound:
@@ -63,7 +61,7 @@ def _check_ends(file: BinaryIO, name: str) -> bool:
     return tail == _ZEROS
 
 
-def _decode(container: Any, name: str) -> Iterator[Any]:
+def _decode(container: Any, file: BinaryIO, name: str, ends_in_zeros: bool) -> Iterator[Any]:
     """Yield the frames. A lost stretch is an error, and a click or a pause in the timestamps gets a notice."""
     import av
 
@@ -73,7 +71,7 @@ def _decode(container: Any, name: str) -> Iterator[Any]:
         log.warning("%s has several sound tracks. Only the first of such files is used.", name, extra={"once": True})
     stream, seconds, times, start = container.streams.audio[0], 0.0, list[float](), None
     used, reach, refused, has_tags = 0, 0, 0.0, False
-    for packet in whole_packets(container, stream, name):
+    for packet in whole_packets(container, file, stream, name):
         try:
             frames = packet.decode()
         except av.FFmpegError:
@@ -92,7 +90,10 @@ def _decode(container: Any, name: str) -> Iterator[Any]:
     if kind not in _BARE:
         lost = max(refused, 0.98 * stated - max([seconds, *times]))
     elif stated:  # ffmpeg leaves the old length in a FLAC file that it trims, but no broken frame at its end
-        lost = 0.98 * stated - seconds if refused or kind != "flac" else 0
+        is_trimmed = kind == "flac" and not (refused or ends_in_zeros)
+        lost = 0.98 * (max(times, default=0) - min(times, default=0) if is_trimmed else stated) - seconds
+    elif ends_in_zeros:  # not even silence is zeros in these
+        lost = math.inf
     else:
         reach = container.size if kind == "aac" and refused else reach  # its positions leave out what was passed over
         lost = 0 if has_tags else ((reach - (start or 0)) / used - 1) * seconds
@@ -108,8 +109,10 @@ def _stated_seconds(container: Any, stream: Any, size: int) -> float:
         return 0
     seconds = float(stream.duration * stream.time_base)
     # Where there is no header, FFmpeg guesses from the size and the first frames' bit rate.
-    is_a_guess = container.format.name == "mp3" and seconds * (stream.bit_rate or 0) / 8 < 1.01 * size
-    return 0 if is_a_guess or container.format.name in ("aac", "ac3", "eac3", "amr") else seconds
+    kind = container.format.name
+    is_a_guess = kind == "mp3" and seconds * (stream.bit_rate or 0) / 8 < 1.01 * size
+    is_a_guess |= kind == "wav" and not stream.codec_context.name.startswith("pcm_")
+    return 0 if is_a_guess or kind in ("aac", "ac3", "eac3", "amr") else seconds
 
 
 def _resample(frames: Iterator[Any], rate: int, block: float) -> Iterator[Samples]:

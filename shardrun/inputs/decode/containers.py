@@ -31,7 +31,7 @@ def open_media(file: BinaryIO, cannot: str) -> Iterator[Any]:
         raise ItemError(f"{cannot}: {error.strerror}.") from None
 
 
-def whole_packets(container: Any, stream: Any, name: str) -> Iterator[Any]:
+def whole_packets(container: Any, file: BinaryIO, stream: Any, name: str) -> Iterator[Any]:
     """Yield a stream's packets, and raise if the file lacks a stretch, as an unfinished download of full size does.
 
     A pause in the timestamps is a loss only where FFmpeg has just passed over bytes, or found a packet broken.
@@ -47,6 +47,12 @@ def whole_packets(container: Any, stream: Any, name: str) -> Iterator[Any]:
     with contextlib.suppress(IndexError):  # PyAV raises it at the end, if a stream has appeared on the way
         for packet in container.demux():
             unread = math.inf if packet.is_corrupt else (packet.pos or 0) - reach
+            if (
+                kind == "mpegts"
+                and padding < unread < math.inf
+                and _is_transport_stream(file, reach + int(unread) // 2)
+            ):
+                unread = 0  # a stream of constant rate is padded
             if unread > padding and reach and not kind.startswith("mov"):  # MP4's index leaves no packet out
                 hole, hole_time = unread, own_end
             elif abs(own_end - hole_time) > _NEAR_SECONDS and kind != "avi":  # AVI's times close up after a hole
@@ -68,6 +74,15 @@ def whole_packets(container: Any, stream: Any, name: str) -> Iterator[Any]:
     missing = stated - max(end, own_end + gap)  # a time-lapse's last frame may not say how long it lasts
     if missing > 0.05 * stated + 1 or is_lost(missing, max(hole, tail)) or (is_in_fragments and is_lost(1, tail)):
         raise ItemError(f"{name} is cut off or damaged: it ends after {end:.1f} s. Copy it again.")
+
+
+def _is_transport_stream(file: BinaryIO, at: int) -> bool:
+    """Whether MPEG-TS's packets of 188 or 192 bytes lie at this place. The file is left where it was."""
+    before = file.tell()
+    file.seek(at)
+    data = file.read(1200)
+    file.seek(before)
+    return any(data[start::size].startswith(b"GGGGG") for size in (188, 192) for start in range(size))
 
 
 def refuse_if_cut_off(file: BinaryIO, name: str) -> None:

@@ -36,8 +36,12 @@ def is_utf8(data: bytes, codec: str, *, damaged: bool = False) -> bool:
 def _signs_of_utf8(codec: str) -> re.Pattern[str]:
     """Match the usual characters, but not those that the code page spells by chance: GBK's 女 is UTF-8's Ů."""
     signs = r"[\u0e01-\u0e5b\u2010-\u27bf\ufeff\U0001f000-\U0001faff]|(?<=[a-z])[\xdf-\xff\u0300-\u030c]"
-    if is_alphabet := codec.startswith(("cp125", "iso8859")):
-        signs += r"|[\xa0-\u017f\u01a0-\u01b0\u0218-\u021b\u0386-\u045f\u05d0-\u05ea\u0621-\u064a\u0900-\u1eff]"
-    if is_alphabet or "中".encode(codec, "ignore"):
-        signs += r"|[\u3000-\u30ff\u4e00-\u9fff\uac00-\ud7a3\uff01-\uffe6]"
+    latin = r"[\xa0-\u017f\u01a0-\u01b0\u0218-\u021b\u1e00-\u1eff]"
+    east_asian = r"[\u3000-\u30ff\u4e00-\u9fff\uac00-\ud7a3\uff01-\uffe6]"
+    if codec.startswith(("cp125", "iso8859")):  # a lone character may be chance: Windows-1251's Её is UTF-8's Ÿ
+        signs += rf"|(?<=[A-Za-z]){latin}|{latin}(?=[A-Za-z])|{east_asian}{{2,}}"
+        signs += r"|[\u0386-\u045f\u05d0-\u05ea\u0621-\u064a\u0900-\u1dff]{2,}"
+        signs += r"|[\xa0-\xff]" if b"\xc2".decode(codec, "ignore") in "ÂĀ" else ""
+    elif "中".encode(codec, "ignore"):
+        signs += f"|{east_asian}"
     return re.compile(signs + r"|(?<=[a-z])[\u0100-\u017f](?=[a-z])|[\u0386-\u045f\u0531-\u064a]{5}")

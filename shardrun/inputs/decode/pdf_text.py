@@ -16,6 +16,8 @@ from shardrun.errors import ItemError
 
 _Box = tuple[float, float, float, float]
 _FAR, _UNSEEN, _UNKNOWN = 1e5, "\0", "\ufffd"
+_MOST_ICONS = 30
+_RIGHT_TO_LEFT = re.compile("[\u0590-\u065f\u066e-\u06ef\u06fa-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]{2,}")
 _EAST_ASIAN = re.compile("[\u3040-\u9fff]")
 
 
@@ -98,6 +100,12 @@ def _characters(sheet: Any, seen: _Box) -> list[str]:
                 characters[at] = _UNSEEN
             elif characters[at] == "\xad":  # many fonts call their plain hyphen a soft one
                 characters[at] = "-" if box[2] > box[0] else ""
+    # PDFium leaves a word backwards where each of its glyphs has /ActualText, as in Arabic from a browser.
+    for word in _RIGHT_TO_LEFT.finditer("".join(each or _UNSEEN for each in characters)):
+        places = range(*word.span())
+        if _place(sheet, places[0])[0] < _place(sheet, places[-1])[0]:
+            in_order = sorted(places, key=lambda at: -_place(sheet, at)[0])
+            characters[word.start() : word.end()] = [characters[at] for at in in_order]
     return characters
 
 
@@ -171,11 +179,14 @@ def _tidied(text: str, name: str) -> str:
     text = re.sub(r"\s*\0[\s\0]*", "\n", text) if _UNSEEN in text else text
     text = re.sub("\r\n?", "\n", text).strip("\n").encode("utf-16", "surrogatepass").decode("utf-16", "ignore")
     # Bullets and signs stand alone, so only unknown glyphs in a row count as lost words.
-    if sum(map(len, re.findall("[\ufffd\ue000-\uf8ff]{3,}", text))) > len(text) / 10:
+    lost = sum(map(len, re.findall("[\ufffd\ue000-\uf8ff]{3,}", text)))
+    if lost > min(len(text) / 2, max(len(text) / 10, _MOST_ICONS)):
         raise ItemError(f"{name} has glyph numbers for text: its font names no letters. A model of images can read it.")
 
     def mend(split: re.Match[str]) -> str:
-        head, tail = re.split(r"\W", text[max(0, split.start() - 40) : split.start()])[-1], split[1]
-        return "" if len(head) > 1 and tail[:1].islower() and f"{head}-{tail}" not in text else "-\n"
+        before, tail = re.split(r"[\s\x02]", text[max(0, split.start() - 80) : split.start()])[-1], split[1]
+        head, is_compound = re.split(r"\W", before)[-1], re.search(r"[@-]|://|www\.", before + split[2])
+        is_one_word = len(head) > 1 and tail[:1].islower() and not is_compound and f"{head}-{tail}" not in text
+        return "" if is_one_word else "-\n"
 
-    return re.sub(r"\x02(?=(\w*))", mend, text)  # that is PDFium's mark for a hyphen that ends a line
+    return re.sub(r"\x02(?=(\w*)(\S{0,80}))", mend, text)  # that is PDFium's mark for a hyphen that ends a line

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import av
 from av.codec.context import Flags
@@ -67,7 +67,7 @@ def read_frames(item: Item, every: Fraction, start: int, max_pixels: int, thread
             ImageRequest(item.name, max_pixels, None, None).check_size(codec.width, codec.height)
             codec.thread_type, codec.thread_count = "AUTO", min(threads, 8)
             zero = round(Fraction(container.start_time or 0, av.time_base) / _unit(stream))
-            first = list(itertools.islice(packets := _packets(container, stream, item.name), 2))
+            first = list(itertools.islice(packets := _packets(container, file, stream, item.name), 2))
             packets = itertools.chain(first, packets)
             if _can_skip(container, codec, first):
                 decoded = _decode_chosen(codec, _choose(codec, packets, chooser, zero, _unit(stream)))
@@ -81,8 +81,8 @@ def read_frames(item: Item, every: Fraction, start: int, max_pixels: int, thread
         raise ItemError(f"No frame of {item.name} can be decoded: it is encrypted or damaged.")
 
 
-def _packets(container: Any, stream: Any, name: str) -> Iterator[Any]:
-    for packet in whole_packets(container, stream, name):
+def _packets(container: Any, file: BinaryIO, stream: Any, name: str) -> Iterator[Any]:
+    for packet in whole_packets(container, file, stream, name):
         if packet.has_sidedata("encryption_info"):  # now and then, the decoder would make a picture of it
             raise ItemError(f"{name} is encrypted.")
         if packet.size:

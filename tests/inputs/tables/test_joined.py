@@ -42,13 +42,12 @@ def texts(rows):
         (FIRST + "77,x\n" * 300, "text,id"),
         ("id,text,note\n1,a,b\n", "id,note"),
         ("question,answer\n" + "why,because\n" * 30, "Answer,Question"),
-        ("x,y\n" + "1,2\n" * 30, "width,height"),
         ("question,answer,topic\nwhy,because,life\n", "question,reply,topic"),
         (",id,text\n0,1,a\n", ",text,id"),
         ("имя,город\nИван,Тверь\n", "Город,Имя"),  # noqa: RUF001
         ("land,2023,2024\nPeru,33.1,33.7\n", "land,2024,2023"),
     ],
-    ids=range(15),
+    ids=range(14),
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
 def test_a_header_with_other_columns_is_refused_with_its_line(appended, before, header, encoding):
@@ -80,10 +79,23 @@ def test_a_lone_columns_name_is_a_value_unless_a_mark_precedes_it(appended):
         ("name,red,green,blue\nAnn,red,,\n", "Bob,red,green,blue"),
         ("name,age,height\nAnn,3,90\n", "Bob,n/a,unknown"),
         (FIRST, "\ufeff3,text"),
+        ("name,born,died\nKant,1724,1804\n", "Homer,unknown,unknown"),
+        ("name,age,score\nAnn,3,90\n", "Zed,Don't know,Refused"),
+        ("word,lemma,pos\ncats,cat,NOUN\n", "word,word,NOUN"),
+        ("name,label,type\nage,Age,int\n", "name,Name,string"),
     ],
 )
 def test_a_row_that_only_resembles_a_header_is_a_row(appended, before, row):
     assert list(appended(before, row + "\n", header=1)[-1].values()) == row.lstrip("\ufeff").split(",")
+
+
+@pytest.mark.parametrize(
+    ("before", "row"),
+    [("x,y\n1,2\n", "width,height"), ("question,answer\nwhy,because\n", "question,reply"), (FIRST, "key,body")],
+)
+def test_a_row_with_one_sign_of_a_header_gets_a_notice(appended, caplog, before, row):
+    appended(before, row + "\n", header=1)
+    assert f"may be a second header: {row!r}" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
@@ -117,6 +129,9 @@ def test_utf8_rows_after_a_code_page_are_read(appended, encoding, old, new, is_s
         ("cp1252", "NESCAFÉ®"),
         ("cp1250", "MĘŻCZYZNA"),
         ("cp1251", "Ці"),
+        ("cp1251", "Её"),
+        ("cp1251", "В№5"),  # noqa: RUF001
+        ("cp1252", "café\xa0»"),
         ("cp874", "รถ"),
     ],
 )

@@ -7,6 +7,7 @@ from shardrun.errors import ItemError
 from shardrun.inputs.split.tables.columns import normalised
 from shardrun.inputs.split.tables.layout import MISSING, NUMBER, Layout
 from shardrun.inputs.split.tables.records import MARKS, Kind, Record, fields_of, text_of
+from shardrun.util.logs import log
 
 _ROWS_COMPARED = 20
 _has_number = re.compile(rb"\d(?:\d|(?<![^,;|\t]\d)[,;|\t\r\n])").search
@@ -36,7 +37,7 @@ def under_one_header(found: Iterable[Record], layout: Layout, start: int = 0) ->
     typed = ",".join(names).encode() + b"\n"
     longest, allows_number = 8 * len(typed) + 100, _has_number(typed)
     has_name = re.compile("|".join(re.escape(name) for name in names if name)).search
-    is_early, has_numbers = bool(names), False
+    is_early, has_numbers, has_warned = bool(names), False, False
     for record in found:
         yield record
         kind, offset, line, _, raw = record
@@ -52,24 +53,30 @@ def under_one_header(found: Iterable[Record], layout: Layout, start: int = 0) ->
         if len(cells) == 1 < len(names):  # it may have another delimiter
             cells = re.split(r"[,;|\t]", text.replace('"', ""))
         cells = list(map(normalised, cells))
-        if offset >= start and _is_header(cells, names, above, raw.startswith(MARKS)):
+        signs = _signs_of_header(cells, names, above, raw.startswith(MARKS)) if offset >= start else 0
+        if signs >= 2:
             fix = "Move it and its rows to a file of their own, or give them the columns of the first"
             raise NotAppendedError(f"line {line} is a second header, {text[:80]!r}", fix)
+        if signs and not has_warned:
+            has_warned = True
+            log.warning("Line %d of a table is read as a row, though it may be a second header: %r", line, text[:80])
         if is_early and len(cells) >= len(names):
             above.append(cells)
             is_early, has_numbers = len(above) < _ROWS_COMPARED, any(map(NUMBER.fullmatch, above[0]))
 
 
-def _is_header(cells: list[str], names: list[str], above: list[list[str]], has_mark: bool) -> bool:
-    """It takes two signs: a column's name, a word in a column of numbers, or a byte-order mark."""
+def _signs_of_header(cells: list[str], names: list[str], above: list[list[str]], has_mark: bool) -> int:
+    """Count the columns' names in a row, a byte-order mark, and words where numbers were. Data has one at times."""
     words = set(cells) - {""}
     if len(words) > 1 and words >= set(names) - {""}:
-        return True
+        return 2
     has_value = any(word in MISSING or NUMBER.fullmatch(word) or "\0" in word for word in words - set(names))
-    if has_value or len(words) < len(cells) - 1:
-        return False
+    if has_value or len(words) < sum(map(bool, cells)) or len(words) < len(cells) - 1:
+        return 0
     columns = [(cell, values) for cell, *values in zip(cells, *above, strict=False) if cell and values]
     # In a survey, a box that was ticked holds its column's name, and one that was not is empty.
     named = sum(cell in names and {"", cell}.isdisjoint(values) for cell, values in columns)
     under_numbers = sum(all(map(NUMBER.fullmatch, values)) for _, values in columns)
-    return named + has_mark + under_numbers >= 2 and (named > 0 or has_mark or len(cells) == len(names))
+    if named or has_mark:
+        return named + has_mark + bool(under_numbers)
+    return len(cells) == len(names) and under_numbers > 0 and under_numbers >= len(names) - 1
