@@ -12,7 +12,7 @@ _RECENT_LINES, _LAST_LINES, _LATER_ERRORS, _LONGEST_LINE = 400, 15, 4, 1000
 _BURST, _LINES_PER_SECOND = 2000, 1.0
 """Engines write a line or ten for every request, which for a million rows would outweigh the results."""
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_ERROR = re.compile(r"(Error|Exception): \S|\berror: \S|CUDA out of memory")
+_ERROR = re.compile(r"(Error|Exception): \S|\berror: \S|CUDA out of memory|^[0-9.]+ E ")  # the last is llama.cpp's
 _WARNING = re.compile("warning", re.IGNORECASE)
 
 
