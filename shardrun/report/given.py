@@ -136,7 +136,7 @@ def _stored(source: Storage, name: str) -> Item:
 def _without_secrets(row: Any) -> Any:
     if isinstance(row, dict):
         return {column: _without_secrets(cell) for column, cell in row.items()}
-    return redact(scrub(row), "") if isinstance(row, str) else row
+    return redact(scrub(row)) if isinstance(row, str) else row
 
 
 def _no_downloads() -> NoReturn:

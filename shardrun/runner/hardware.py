@@ -26,7 +26,6 @@ class Hardware:
         self._request = None if gpus is None else parse_gpus(gpus)
         self._per_worker = settings.gpus_per_worker or 1
         self._is_served = model.is_served
-        self._by_number = model.is_served or settings.gpus_per_worker is not None
         engines = (settings.workers_per_gpu or 1) if model.is_served else 1
         self._memory = settings.gpu_memory or (_FOR_ENGINES / engines if engines > 1 else None)
         self._settings = settings
@@ -64,7 +63,8 @@ class Hardware:
         groups = [Device.group(answer.devices[at : at + size]) for at in range(0, len(answer.devices), size)]
         groups, each = (groups[:1], 1) if settings.debug else (groups, settings.workers_per_gpu or 1)
         places = plan_places(groups, each, self.cpus, self._memory)
-        places = [replace(one, by_number=self._by_number, has_engine=self._is_served) for one in places]
+        by_number = self._is_served or settings.gpus_per_worker is not None
+        places = [replace(one, by_number=by_number, has_engine=self._is_served) for one in places]
         # On a CPU each further worker slows the others' calls, and --timeout would blame the items for that.
         may_slow = not settings.timeout
         shareable = [

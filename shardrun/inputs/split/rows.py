@@ -62,5 +62,5 @@ def _brief(value: Any) -> Any:
     text = scrub(value) if isinstance(value, str) else to_exact_json(value)
     if text is not None and len(text) <= _LONGEST_NOTED and not isinstance(value, str | dict | list):
         return value
-    text = redact(reprlib.repr(value) if text is None else text, "")
+    text = redact(reprlib.repr(value) if text is None else text)
     return text if len(text) <= _LONGEST_NOTED else text[:_LONGEST_NOTED] + "…"

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from shardrun.errors import (
@@ -95,7 +96,7 @@ class Reply:
     body: dict[str, Any]
     answers: list[Answer]
 
-    @property
+    @cached_property
     def usage(self) -> dict[str, int | None]:
         usage = _object(self.body.get("usage"))
         counts = {name: usage.get(name, usage.get(other)) for name, other in _TOKENS.items()}

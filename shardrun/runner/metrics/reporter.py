@@ -100,7 +100,7 @@ class Reporter:
             counts.total,
             counts.done,
             counts.failed,
-            tickets.pieces.done if tickets.pieces else tickets.done,
+            tickets.done if self._rows_done is None else self._rows_done,
             self._meter.seconds,
             code,
             items,

@@ -33,7 +33,6 @@ class FileWork(Work):
         self._encoded: bytes | None = None
         self._needs_flush = False
         self._size = 0
-        self._cut_off: list[str] | None = None
 
     def next(self) -> Entry:
         self.exhausted = True
@@ -113,9 +112,7 @@ class FileWork(Work):
             return Failed(self.ticket.id, entry.failure, entry.failed_at or 0.0)
         outcome = self._changed(entry) or Done(self.ticket.id, entry.began, self._size)
         if isinstance(outcome, Done) and not self.ticket.canary:
-            if entry.is_cut_off is not None:
-                self._cut_off = [entry.name] if entry.is_cut_off else []
-            self._publish()
+            self._publish(entry)
         self._clear(entry)
         return outcome
 
@@ -164,11 +161,14 @@ class FileWork(Work):
             raise ItemError(f"{entry.name} changes whenever it is processed. A handler must not write to its input.")
         return Returned(self.ticket.id, now, self.ticket.changes + 1)
 
-    def _publish(self) -> None:
+    def _publish(self, entry: Entry) -> None:
         claim, context = self.ticket.claim, self.context
+        cut_off = None
+        if entry.is_cut_off is not None:
+            cut_off = [entry.name] if entry.is_cut_off else []
         publish = partial(context.outputs.publish, self._draft_key(), claim.output, claim.number)
         try:
-            publish_marked(context.storage, context.config.runner, claim.output, self._cut_off, publish)
+            publish_marked(context.storage, context.config.runner, claim.output, cut_off, publish)
         except OSError:
             raise ItemError(
                 f"The name of {claim.item}'s output is too long for the filesystem. Rename it, or use --drop-extension."

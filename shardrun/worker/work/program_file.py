@@ -43,7 +43,7 @@ class ProgramWork(FileWork):
             self._sides, entry.value = entry.value, None
         return super().begin_saving(entry)
 
-    def _publish(self) -> None:
+    def _publish(self, entry: Entry) -> None:
         context, claim, draft = self.context, self.ticket.claim, self._draft_key()
         if not context.outputs.exists(claim.output):
             files, sides = SideFiles(context.storage, context.config.runner, claim.output), self._sides
@@ -54,7 +54,7 @@ class ProgramWork(FileWork):
                 notice_dropped(taken)
             files.publish(draft + BESIDE, (file for side in sides.keys() - taken for file in sides[side]))
         self._discard_sides()
-        super()._publish()
+        super()._publish(entry)
 
     def _refuse_wrong_links(self, taken: list[str], files: SideFiles) -> None:
         content = self._out().read_bytes() if self._out().is_file() else b""
