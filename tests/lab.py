@@ -163,7 +163,7 @@ class Lab:
 
     def start_checkpointing(self, *options, every=0.2, out=None, **more):
         """As `start`, with a checkpoint every so many seconds."""
-        script = f"import shardrun.cli, shardrun.job.pieces.checkpoint_writer as w; w.INTERVAL = {every}; "
+        script = f"import shardrun.cli, shardrun.job.sinks.checkpoint_writer as w; w.INTERVAL = {every}; "
         return self.start_program(
             sys.executable, "-c", script + "shardrun.cli.main()", self.inp, out or self.out, *options, **more
         )

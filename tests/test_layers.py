@@ -16,6 +16,8 @@ LAYERS = [
     ["job"],
     ["config"],
     ["models"],
+    ["cutters"],
+    ["remote"],
     ["inputs", "devices"],
     ["storage", "handler"],
     ["formats"],

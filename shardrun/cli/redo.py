@@ -41,12 +41,12 @@ def redo(out: str, match: tuple[str, ...], changed: bool, orphans: bool, source:
 
 def _remove(job: "Reset", match: tuple[str, ...], changed: bool, location: str | None, yes: bool) -> str:
     from shardrun.inputs.globs import Globs
-    from shardrun.inputs.source import open_source
+    from shardrun.inputs.root import open_root
 
     outputs = job.matching(Globs(match)) if match else []
     if changed:
         with _finding_in():
-            source = open_source(location or job.manifest.input)
+            source = open_root(location or job.manifest.input)
         older = job.older_than_inputs(source)
         outputs = sorted(set(older).intersection(outputs)) if match else older
     if not outputs:

@@ -11,7 +11,7 @@ from shardrun.config.model import read_model
 from shardrun.config.settings import DEFAULT_STALE_AFTER, Settings
 from shardrun.devices import parse_gpus
 from shardrun.errors import UsageError
-from shardrun.inputs.source import open_source
+from shardrun.inputs.root import open_root
 from shardrun.job.output_kinds import open_outputs
 from shardrun.job.protocol.heartbeat import new_runner_id
 from shardrun.job.protocol.manifest import Manifest
@@ -99,6 +99,6 @@ def uses_the_hub(spec: ModelSpec, settings: Settings) -> bool:
 
 def _warn_if_missing(source: str) -> None:
     try:
-        open_source(source)
+        open_root(source)
     except UsageError as error:
         log.warning("%s Going on, since another job may yet make it.", error)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardrun.errors import UsageError
 from shardrun.inputs.filelist import read_file_list
 from shardrun.inputs.globs import Globs
-from shardrun.inputs.source import Source
+from shardrun.inputs.root import InputRoot
 from shardrun.storage import Listing, RetryingStorage, join
 from shardrun.util.logs import inherit_logger, log
 
@@ -29,7 +29,7 @@ class Scan:
 
     def __init__(
         self,
-        source: Source,
+        source: InputRoot,
         out: RetryingStorage,
         include: Sequence[str] = (),
         exclude: Sequence[str] = (),

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from shardrun.errors import ShardrunError
 from shardrun.inputs.globs import Globs
+from shardrun.inputs.root import InputRoot, open_root
 from shardrun.inputs.scan import Scan, without_litter
-from shardrun.inputs.source import Source, open_source
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.outputs import Survey, Surveyor
@@ -42,7 +42,7 @@ def input_locations(storage: RetryingStorage, manifest: Manifest) -> list[str]:
 
 
 def inputs_by_output(
-    manifest: Manifest, source: Source, out: RetryingStorage
+    manifest: Manifest, source: InputRoot, out: RetryingStorage
 ) -> Iterator[tuple[str, dict[str, list[str]]]]:
     """For each folder of IN, the outputs' names that its items would have, each with its candidate inputs."""
     scan = Scan(source, out, depth=manifest.shape["folders"])
@@ -65,7 +65,7 @@ class LostNames:
         self._manifest, self._source = manifest, source if manifest.naming.loses_endings else None
         if manifest.naming.loses_endings and source is None:
             with contextlib.suppress(ShardrunError):
-                self._source = open_source(manifest.input).storage
+                self._source = open_root(manifest.input).storage
 
     def of(self, folder: str) -> dict[str, list[str]]:
         with contextlib.suppress(ShardrunError, OSError):
@@ -90,6 +90,6 @@ def lost_names(manifest: Manifest, out: RetryingStorage) -> dict[str, list[str]]
         return {}
     return {
         join(folder, output): [join(folder, name) for name in names]
-        for folder, found in inputs_by_output(manifest, open_source(manifest.input), out)
+        for folder, found in inputs_by_output(manifest, open_root(manifest.input), out)
         for output, names in found.items()
     }

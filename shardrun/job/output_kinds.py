@@ -1,11 +1,11 @@
 """Choose the `Outputs` class that a job's settings need."""
 
 from shardrun.errors import UsageError
-from shardrun.job.pieces.outputs import PieceOutputs
-from shardrun.job.pieces.per_file import PerFileOutputs
 from shardrun.job.protocol.in_place import InPlaceOutputs
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.outputs import Outputs, Surveyor
+from shardrun.job.sinks.outputs import PieceOutputs
+from shardrun.job.sinks.per_file import PerFileOutputs
 from shardrun.job.sorted_listing import BatchedSurveyor
 from shardrun.storage import RetryingStorage
 

@@ -12,7 +12,7 @@ from shardrun.handler import Handler
 from shardrun.item import Item
 
 if TYPE_CHECKING:
-    from shardrun.inputs.cut.cutter import PartCutter
+    from shardrun.cutters.cutter import PartCutter
     from shardrun.models.agreement import Measure
 
 _ALIKE = {".npy": (".npy", ".json"), ".npz": (".npz", ".json"), ".png": (".png", ".npy", ".json")}

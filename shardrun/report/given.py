@@ -7,17 +7,17 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NoReturn
 
+from shardrun.cutters.cutter import PartCutter
+from shardrun.cutters.referenced import Referenced, StorageItem
 from shardrun.errors import ItemError, ShardrunError
 from shardrun.formats.piece_file import Line
-from shardrun.inputs.cut.cutter import PartCutter
-from shardrun.inputs.fetch.referenced import Referenced, StorageItem
 from shardrun.inputs.items import MAX_PIXELS, BytesItem, DecodedItem, HeldItem, TextItem
 from shardrun.inputs.split.rows import Rows
 from shardrun.inputs.split.stamp import Stamp
 from shardrun.item import Item
 from shardrun.job.output_index import LostNames
-from shardrun.job.pieces.contents import Contents
 from shardrun.job.protocol.manifest import Manifest
+from shardrun.job.sources.contents import Contents
 from shardrun.models.llm.options import LlmOptions
 from shardrun.models.llm.requests import RequestMaker
 from shardrun.report import pictures
@@ -81,11 +81,11 @@ class Inputs:
         shape = self._manifest.shape
         cutter: PartCutter
         if isinstance(whole, Item) and shape.get("frames") and "frame" in line:
-            from shardrun.inputs.cut.frames import Frames
+            from shardrun.cutters.frames import Frames
 
             cutter, start = Frames("all", MAX_PIXELS, 2), line["frame"]
         elif isinstance(whole, Item) and shape.get("pages") and "page" in line:
-            from shardrun.inputs.cut.pages import Pages
+            from shardrun.cutters.pages import Pages
 
             cutter, start = Pages(shape["dpi"]), line["page"] - 1
         else:

@@ -12,10 +12,10 @@ from shardrun.formats.export import decode_output
 from shardrun.formats.piece_file import Line
 from shardrun.job.output_index import OwnFolders
 from shardrun.job.output_kinds import outputs_of, piece_outputs_of
-from shardrun.job.pieces.plans import Planned, Plans
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.selection import Selection
+from shardrun.job.sources.plans import Planned, Plans
 from shardrun.report.spread import spread
 from shardrun.storage import RetryingStorage, join, split
 

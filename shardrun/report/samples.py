@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shardrun.errors import ShardrunError
-from shardrun.inputs.source import open_source
+from shardrun.inputs.root import open_root
 from shardrun.inputs.split.splitter import describe_part, place_in
 from shardrun.job.output_index import input_locations
 from shardrun.job.protocol.manifest import Manifest
@@ -33,11 +33,11 @@ class ShownResults:
 
 def find_input(storage: RetryingStorage, manifest: Manifest, moved_to: str | None) -> Storage | None:
     if moved_to is not None:
-        return open_source(moved_to).storage
+        return open_root(moved_to).storage
     cause = ""
     for location in input_locations(storage, manifest):
         try:
-            return open_source(location).storage
+            return open_root(location).storage
         except ShardrunError as error:
             cause = cause or str(error).partition("\n")[0]
     log.warning("%s Results are shown alone; if IN has moved, say where with --in.", cause)

@@ -14,16 +14,16 @@ from shardrun.config.settings import Settings
 from shardrun.errors import UsageError
 from shardrun.inputs.follow import Follower
 from shardrun.inputs.globs import Globs
+from shardrun.inputs.root import open_root
 from shardrun.inputs.scan import Group, Scan
-from shardrun.inputs.source import open_source
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.completion import Completion
+from shardrun.job.protocol.endings import Endings
 from shardrun.job.protocol.layout import Naming
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.peers import Peers
 from shardrun.job.protocol.selection import Filter
 from shardrun.job.protocol.session import Session
-from shardrun.job.protocol.sources import Sources
 from shardrun.models.spec import ModelSpec
 from shardrun.runner.missing_flags import MissingFlags
 from shardrun.runner.upstream import Upstream
@@ -41,7 +41,7 @@ class ScanEvent(enum.Enum):
 
 class Discovery:
     def __init__(self, location: str, settings: Settings, session: Session, model: ModelSpec) -> None:
-        self._source = source = open_source(location, may_come_later=settings.follow)
+        self._source = source = open_root(location, may_come_later=settings.follow)
         self.location = source.storage.location
         self.identity = source.identity
         self._settings = settings
@@ -63,7 +63,7 @@ class Discovery:
         self._files: dict[str, int | None] = {}
         """In a job whose pieces are files, their outputs."""
         if settings.has_plans:
-            from shardrun.runner.planning import Planning
+            from shardrun.job.sources.planning import Planning
 
             self._planning = Planning(source, settings, session, model)
         self._hint = (
@@ -102,7 +102,7 @@ class Discovery:
         types = self._scan.file_types(self._planning.file_types(handlers) if self._planning else handlers)
         self._left_out = Counter()
         session = self._session
-        sources = Sources(session.storage, session.id, naming, self._source.storage, self._has_rivals)
+        sources = Endings(session.storage, session.id, naming, self._source.storage, self._has_rivals)
         for found in self._find(types, handlers, naming):
             if naming.loses_endings and isinstance(found, Group):
                 naming.check(*found)
@@ -147,8 +147,8 @@ class Discovery:
             return self._planning.piece_of(item)
         if not (self._manifest and self._manifest.cut_into):
             return None
-        from shardrun.inputs.cut.cutter import WholeFile
-        from shardrun.job.pieces.plans import Piece
+        from shardrun.cutters.cutter import WholeFile
+        from shardrun.job.sources.plans import Piece
 
         return Piece(WholeFile(item), self._manifest.naming.output(item))
 

@@ -5,13 +5,13 @@ from collections import Counter
 from typing import NamedTuple
 
 from shardrun.config.settings import Settings
+from shardrun.cutters import VIDEO_GLOBS
 from shardrun.errors import UsageError, missing_extra
-from shardrun.inputs.cut import VIDEO_GLOBS
+from shardrun.inputs.archives import ARCHIVE_GLOBS
 from shardrun.inputs.decode import ARRAY_GLOBS, AUDIO_GLOBS
 from shardrun.inputs.decode.images import IMAGE_GLOBS
 from shardrun.inputs.globs import Globs
-from shardrun.inputs.split.archives import ARCHIVE_GLOBS
-from shardrun.inputs.split.tables import TABLE_GLOBS, TEXT_GLOBS
+from shardrun.inputs.tables import TABLE_GLOBS, TEXT_GLOBS
 from shardrun.models.spec import ModelSpec
 from shardrun.util.humanize import counted
 

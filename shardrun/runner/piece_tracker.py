@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.split.splitter import describe_part
-from shardrun.job.pieces.checkpoint_writer import CheckpointWriter
-from shardrun.job.pieces.checkpoints import Tally
+from shardrun.job.sinks.checkpoint_writer import CheckpointWriter
+from shardrun.job.sinks.checkpoints import Tally
 from shardrun.runner.failure_log import log_failure
 from shardrun.util.logs import start_thread
 from shardrun.worker.messages import PartsDone, Resumed, Ticket

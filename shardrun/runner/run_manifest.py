@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shardrun.config.settings import DEFAULT_DPI, OPTIONS, Settings
-from shardrun.inputs.cut import PAGED_GLOBS, VIDEO_GLOBS
+from shardrun.cutters import PAGED_GLOBS, VIDEO_GLOBS
 from shardrun.job.protocol.manifest import LATER_KEYS, Manifest
 from shardrun.models.fingerprint import fingerprint, is_fast_path
 from shardrun.models.spec import ModelSpec

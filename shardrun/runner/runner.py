@@ -16,13 +16,13 @@ from shardrun.errors import EverythingFailedError, UnfinishedError, UsageError
 from shardrun.inputs.decode.images import IMAGE_GLOBS
 from shardrun.inputs.scan import Group
 from shardrun.job.output_kinds import open_outputs, outputs_of
-from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.protocol.claim_order import place_of
 from shardrun.job.protocol.heartbeat import new_runner_id
 from shardrun.job.protocol.in_place import notice_foreign_placeholders
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.outputs import Outputs
 from shardrun.job.protocol.session import Session
+from shardrun.job.sinks.outputs import PieceOutputs
 from shardrun.runner import events, run_manifest
 from shardrun.runner.claimer import Claimer
 from shardrun.runner.discovery import Discovery, ScanEvent

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from shardrun.config.settings import Settings
 from shardrun.errors import ShardrunError
 from shardrun.formats.piece_file import Line
-from shardrun.job.pieces.checkpoints import Tally
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.failures import Failure
+from shardrun.job.sinks.checkpoints import Tally
 from shardrun.models.base import Placement
 from shardrun.models.spec import ModelSpec
 
@@ -34,7 +34,7 @@ class WorkerConfig:
     settings: Settings = Settings()
     """Every option but `--model`, which `model` stands for."""
     source_identity: object = None
-    """IN's `Source.identity` when the run began."""
+    """IN's `InputRoot.identity` when the run began."""
     placement: Placement = Placement()
 
 

@@ -17,9 +17,9 @@ from shardrun.util.humanize import counted
 from shardrun.util.logs import log, start_thread
 from shardrun.worker.activity import ActivityBoard, last_parts
 from shardrun.worker.batch_size import Sizes, shape_of
-from shardrun.worker.demand import Demand
+from shardrun.worker.loops.batches import Predictor
+from shardrun.worker.loops.demand import Demand
 from shardrun.worker.messages import Arithmetic, Cause, DeviceFault, Outcome, Ready, Returned, Share
-from shardrun.worker.predictor import Predictor
 from shardrun.worker.queues import LINGER, MOST_AT_ONCE, Queues
 from shardrun.worker.saver import Saver
 from shardrun.worker.thread_limits import ThreadLimits
@@ -27,7 +27,7 @@ from shardrun.worker.tracebacks import failure_of, summary
 from shardrun.worker.work.base import Context, Entry, Work
 
 if TYPE_CHECKING:
-    from shardrun.worker.async_predictor import AsyncPredictor
+    from shardrun.worker.loops.async_calls import AsyncPredictor
 
 MOST_LOADERS = 128
 _MOST_WAITING_LOADERS = 64
@@ -58,7 +58,7 @@ class Pipeline:
         fixed = 1 if context.is_async else config.settings.batch_size or handler.batch_size
         is_cut = bool(context.splitters and context.splitters.cutters)
         reads = (context.has_own_load and not config.model.command) or is_cut or bool(config.settings.from_)
-        light = not reads and not context.source.storage.whole_files
+        light = not reads and not context.root.storage.whole_files
         self.prefetch = not light or fixed != 1
         self.threads = self._threads = config.placement.threads
         """Those that `predict` uses. `_threads` is the latest share."""
@@ -80,9 +80,9 @@ class Pipeline:
         self.predictor: Predictor | AsyncPredictor
         self._demand: Demand | None = None
         if context.is_async:
-            from shardrun.worker import async_predictor  # asyncio is slow to import
+            from shardrun.worker.loops import async_calls  # asyncio is slow to import
 
-            self.predictor = async_predictor.AsyncPredictor(context, self.queues, board, self._predicted, self._failed)
+            self.predictor = async_calls.AsyncPredictor(context, self.queues, board, self._predicted, self._failed)
             self._demand = Demand(config.settings.split or config.settings.pack or (_USUAL_PARTS if is_cut else 1))
         else:
             self.predictor = Predictor(context, self.sizes, board, self._predicted, self._failed, self._make_room)

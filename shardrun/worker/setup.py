@@ -9,7 +9,7 @@ from shardrun.config.loading import refuse_for_pieces
 from shardrun.config.parsers import suffix as read_suffix
 from shardrun.errors import UsageError
 from shardrun.handler import Handler, PartsHandler
-from shardrun.inputs.source import open_source
+from shardrun.inputs.root import open_root
 from shardrun.job.output_kinds import open_outputs
 from shardrun.models.base import BuiltIn
 from shardrun.models.loading import load_handler
@@ -32,7 +32,7 @@ def set_up(
     settings = config.settings
     tracebacks.given_words[:] = (f"{key}={value}" for key, value in config.model.options.items())
     storage = open_output(config.out, not settings.no_fsync)
-    source = replace(open_source(config.source, may_come_later=True), identity=config.source_identity)
+    source = replace(open_root(config.source, may_come_later=True), identity=config.source_identity)
     handler = _load(config)
     name = type(handler).__name__
     try:

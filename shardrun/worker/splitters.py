@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardrun.config.settings import DEFAULT_DPI
+from shardrun.cutters.cutter import Cut, PartCutter
 from shardrun.handler import Handler, PartsHandler
-from shardrun.inputs.cut.cutter import Cut, PartCutter
 from shardrun.inputs.decode.images import MAX_PIXELS
 from shardrun.inputs.items import HeldItem
 from shardrun.inputs.split.rows import Rows
@@ -18,7 +18,7 @@ from shardrun.worker.activity import ActivityBoard
 from shardrun.worker.messages import Ticket, WorkerConfig
 
 if TYPE_CHECKING:
-    from shardrun.inputs.fetch.downloads import Downloads
+    from shardrun.remote.downloads import Downloads
 
 
 class Splitters:
@@ -35,7 +35,7 @@ class Splitters:
     def complete(self, ticket: Ticket) -> Splitter:
         splitter: Splitter = ticket.piece.splitter
         if (column := self._settings.from_) and isinstance(splitter, Rows):
-            from shardrun.inputs.fetch.referenced import Referenced
+            from shardrun.cutters.referenced import Referenced
 
             splitter = Referenced(splitter, column, self._shared_downloads)
         show = partial(self._board.show, ticket.id, stage="load")
@@ -51,7 +51,7 @@ class Splitters:
     def _shared_downloads(self) -> "Downloads":
         with self._starting:
             if self._downloads is None:
-                from shardrun.inputs.fetch.downloads import Downloads
+                from shardrun.remote.downloads import Downloads
 
                 self._downloads = Downloads(self._spare, self._settings.timeout)
             return self._downloads
@@ -60,12 +60,12 @@ class Splitters:
 def _from_options(config: WorkerConfig) -> list[PartCutter]:
     settings, values = config.settings, config.model.options if config.model.is_built_in else {}
     if settings.frames:
-        from shardrun.inputs.cut.frames import Frames
+        from shardrun.cutters.frames import Frames
 
         most = Options(values, values, "").integer("max_pixels", MAX_PIXELS)
         return [Frames(settings.frames, most, config.placement.threads)]
     if settings.pages:
-        from shardrun.inputs.cut.pages import Pages
+        from shardrun.cutters.pages import Pages
 
         return [Pages(settings.dpi or DEFAULT_DPI)]
     return []
@@ -73,7 +73,7 @@ def _from_options(config: WorkerConfig) -> list[PartCutter]:
 
 def _from_handler(handler: Handler) -> list[PartCutter]:
     if isinstance(handler, PartsHandler):
-        from shardrun.inputs.cut.own import OwnParts
+        from shardrun.cutters.own import OwnParts
 
         return [OwnParts(handler.parts)]
     return [handler.cutter] if isinstance(handler, BuiltIn) and handler.cutter else []

@@ -15,7 +15,7 @@ from shardrun.errors import ItemError
 from shardrun.formats.column_types import decode_types
 from shardrun.formats.export import write_records
 from shardrun.formats.piece_file import read_piece_file, write_piece
-from shardrun.inputs.split.tables import Table, TableOptions, plan_table, read_rows
+from shardrun.inputs.tables import Table, TableOptions, plan_table, read_rows
 
 FOLD = 1_698_539_400 * 10**9  # 02:30 in Berlin, on the night when that came twice
 COLUMNS = [

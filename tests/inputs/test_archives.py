@@ -10,8 +10,8 @@ import pyarrow as pa
 import pytest
 
 from shardrun.errors import ItemError
-from shardrun.inputs.split import archives
-from shardrun.inputs.split.archives import read_members
+from shardrun.inputs import archives
+from shardrun.inputs.archives import read_members
 from tests.inputs.tables.helper import Metered
 
 FILES = {"b/2.jpg": b"two" * 300, "a.jpg": b"", "é/" + "long" * 40 + ".jpg": b"three", "1.cls": b"7"}

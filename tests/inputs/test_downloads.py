@@ -12,15 +12,15 @@ import zlib
 import pytest
 
 from shardrun import read_text
+from shardrun.cutters.cells import web_hosts
+from shardrun.cutters.referenced import Referenced
 from shardrun.errors import ItemError, UnprovenError
-from shardrun.inputs.fetch import downloads
-from shardrun.inputs.fetch.addresses import is_private_address, is_public
-from shardrun.inputs.fetch.cells import web_hosts
-from shardrun.inputs.fetch.charsets import codec_of
-from shardrun.inputs.fetch.referenced import Referenced
-from shardrun.inputs.split import tables
+from shardrun.inputs import tables
 from shardrun.inputs.split.rows import Rows
 from shardrun.inputs.split.stamp import Stamp
+from shardrun.remote import downloads
+from shardrun.remote.addresses import is_private_address, is_public
+from shardrun.remote.charsets import codec_of
 from shardrun.storage import open_input
 from shardrun.util.http import proxy_for
 from tests.services.web import Web
@@ -266,7 +266,7 @@ def test_a_lab_keeps_its_hosts_and_lends_no_connection_to_a_public_list(column):
 
 
 def test_a_bucket_is_read_only_for_a_column_without_the_public_web(column, monkeypatch, tmp_path):
-    monkeypatch.setattr("shardrun.inputs.fetch.referenced._bucket", lambda _: open_input(str(tmp_path)))
+    monkeypatch.setattr("shardrun.cutters.referenced._bucket", lambda _: open_input(str(tmp_path)))
     (tmp_path / "key").write_text("ours")
     assert shown(column("s3://bucket/key", "http://lab.example/a")) == ["ours", "/a"]
     assert "is in a bucket, and its column also" in shown(column("s3://bucket/key", "http://web.example/a"))[0]

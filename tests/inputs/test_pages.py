@@ -10,7 +10,7 @@ from PIL import Image
 
 from benchmarks.media import pdf
 from shardrun import Item, ItemError, read_image, read_text
-from shardrun.inputs.cut.pages import Pages
+from shardrun.cutters.pages import Pages
 from shardrun.inputs.items import BytesItem
 
 

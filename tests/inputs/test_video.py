@@ -14,7 +14,7 @@ import pytest
 
 from benchmarks.media import grey_frames, write_video
 from shardrun import Item, ItemError, read_image
-from shardrun.inputs.cut.frames import FrameItem, Frames
+from shardrun.cutters.frames import FrameItem, Frames
 from shardrun.inputs.decode import video
 
 needs_ffmpeg = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")

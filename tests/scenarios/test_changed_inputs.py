@@ -44,7 +44,9 @@ def follow_advice(lab, error):
 
 
 def run_patched(lab, patch, *options, code=0):
-    script = f"import shardrun.cli, shardrun.runner.planning as planning, shardrun.inputs.split.stamp as stamp; {patch}"
+    script = (
+        f"import shardrun.cli, shardrun.job.sources.planning as planning, shardrun.inputs.split.stamp as stamp; {patch}"
+    )
     return lab.start_program(sys.executable, "-c", f"{script}; shardrun.cli.main()", "in", "out", *options).wait(code)
 
 

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks import inputs
+from shardrun.cutters.referenced import StorageItem
 from shardrun.errors import ItemError
-from shardrun.inputs.fetch.hosts import AT_ONCE_PER_HOST
-from shardrun.inputs.fetch.referenced import StorageItem
+from shardrun.remote.hosts import AT_ONCE_PER_HOST
 from shardrun.storage import open_input
 from tests.services.engine import StandInEngine
 from tests.services.web import Web

@@ -58,7 +58,7 @@ def test_a_planner_that_dies_is_taken_over(lab):
     lab.inputs({"t.csv": table(10)})
     lab.handler("def work(row): return row['Id']")
     script = """
-import pathlib, time, shardrun.cli, shardrun.inputs.split.tables as tables
+import pathlib, time, shardrun.cli, shardrun.inputs.tables as tables
 tables.plan_table = lambda *_: (pathlib.Path("planning").touch(), time.sleep(600))
 shardrun.cli.main()
 """

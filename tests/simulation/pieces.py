@@ -10,13 +10,13 @@ from shardrun.formats.checkpoint_file import decode_lines, encode_line
 from shardrun.formats.piece_file import write_piece
 from shardrun.inputs.globs import Globs
 from shardrun.job.ops.reset import Reset
-from shardrun.job.pieces import checkpoint_writer
-from shardrun.job.pieces.checkpoints import Tally
-from shardrun.job.pieces.outputs import PieceOutputs
-from shardrun.job.pieces.plans import Planned, pack_name
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.manifest import Manifest
+from shardrun.job.sinks import checkpoint_writer
+from shardrun.job.sinks.checkpoints import Tally
+from shardrun.job.sinks.outputs import PieceOutputs
+from shardrun.job.sources.plans import Planned, pack_name
 from shardrun.runner.events import ThreadFailed
 from shardrun.storage import split
 from tests.simulation import stand_ins

@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 from shardrun.job.ops import reset
-from shardrun.job.pieces import checkpoint_writer
 from shardrun.job.protocol import claims, layout, session
 from shardrun.job.protocol.backlog import Backlog
 from shardrun.job.protocol.heartbeat import Heartbeat
 from shardrun.job.protocol.peers import Peers
+from shardrun.job.sinks import checkpoint_writer
 from shardrun.runner import claimer
 from shardrun.runner.metrics import peer_stats
 

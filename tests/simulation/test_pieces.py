@@ -5,11 +5,11 @@ from collections import Counter
 import pytest
 
 from shardrun.job.ops.retry_rows import RowRetry
-from shardrun.job.pieces.checkpoint_writer import CheckpointWriter
-from shardrun.job.pieces.checkpoints import Checkpoints
-from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.outputs import Outputs
+from shardrun.job.sinks.checkpoint_writer import CheckpointWriter
+from shardrun.job.sinks.checkpoints import Checkpoints
+from shardrun.job.sinks.outputs import PieceOutputs
 from tests.simulation.pieces import PieceSchedule
 from tests.simulation.world import Broken
 

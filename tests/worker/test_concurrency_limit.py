@@ -6,7 +6,7 @@ from collections import deque
 
 import pytest
 
-from shardrun.worker.concurrency_limit import ConcurrencyLimit
+from shardrun.remote.concurrency_limit import ConcurrencyLimit
 
 
 def simulate(limit, slots, seconds, refuses=lambda now, in_flight: False, spread=0.0, until=120):

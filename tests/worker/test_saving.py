@@ -8,7 +8,7 @@ import pytest
 
 from shardrun.errors import StorageError
 from shardrun.handler import Handler
-from shardrun.inputs.source import Source
+from shardrun.inputs.root import InputRoot
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.outputs import Outputs
 from shardrun.models.spec import ModelSpec
@@ -28,7 +28,7 @@ class Saving:
         self.out.mkdir()
         self.raw = posix.PosixStorage(str(self.out))
         storage, config = RetryingStorage(self.raw), WorkerConfig("me", "in", "out", ModelSpec("object"))
-        self.context = Context(config, Handler(), Source(self.raw), storage, Outputs(storage, "me"))
+        self.context = Context(config, Handler(), InputRoot(self.raw), storage, Outputs(storage, "me"))
 
     def outcomes(self, entries, outcomes):
         self.reported += [outcome.ticket for outcome in outcomes]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from shardrun.errors import ItemError
 from shardrun.formats.piece_file import Line
+from shardrun.inputs import archives
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.items import BytesItem
-from shardrun.inputs.split import archives
 from shardrun.inputs.split.splitter import Part, Splitter
 from shardrun.inputs.split.stamp import Stamp
 from shardrun.item import Item

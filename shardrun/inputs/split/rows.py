@@ -8,7 +8,7 @@ from typing import Any
 
 from shardrun.formats.encode import to_exact_json
 from shardrun.formats.piece_file import Line
-from shardrun.inputs.split import tables
+from shardrun.inputs import tables
 from shardrun.inputs.split.splitter import Part, Splitter
 from shardrun.inputs.split.stamp import Stamp
 from shardrun.item import Item

@@ -8,7 +8,7 @@ from typing import BinaryIO, Self
 
 from shardrun.errors import UsageError
 from shardrun.inputs.follow import signature
-from shardrun.inputs.split.tables.streams import BLOCK, borrowed
+from shardrun.inputs.tables.streams import BLOCK, borrowed
 from shardrun.storage import Storage
 
 

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from shardrun.errors import ShardrunError
 from shardrun.job.output_index import input_locations
-from shardrun.job.pieces.plans import Planned, Plans
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.selection import Selection
+from shardrun.job.sources.plans import Planned, Plans
 from shardrun.storage import RetryingStorage, open_input
 from shardrun.util.humanize import size
 

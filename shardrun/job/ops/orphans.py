@@ -6,15 +6,15 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from shardrun.errors import ShardrunError, UsageError
-from shardrun.inputs.source import open_source
+from shardrun.inputs.root import open_root
 from shardrun.job.ops.own_outputs import OwnOutputs
 from shardrun.job.ops.status import read_failures
 from shardrun.job.output_index import input_locations
 from shardrun.job.output_kinds import surveyor_of
-from shardrun.job.pieces.plans import Plans
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.sorted_listing import sort_inputs
+from shardrun.job.sources.plans import Plans
 from shardrun.storage import Listing, RetryingStorage, Storage, join, split
 
 
@@ -41,7 +41,7 @@ def open_inputs(storage: RetryingStorage, manifest: Manifest, moved_to: str | No
 
 def _open(location: str, out: RetryingStorage) -> Storage:
     try:
-        source = open_source(location).storage
+        source = open_root(location).storage
         names = (name for page in source.list_pages("") for name in itertools.chain(*page))
         is_empty = all(join(source.location, name) == out.location for name in names)
     except (ShardrunError, OSError) as error:

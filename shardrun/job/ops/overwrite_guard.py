@@ -5,14 +5,14 @@ from pathlib import Path
 
 from shardrun.errors import UsageError, printable
 from shardrun.inputs.globs import Globs
-from shardrun.inputs.split.tables import TABLE_GLOBS
+from shardrun.inputs.tables import TABLE_GLOBS
 from shardrun.job.output_kinds import outputs_of
-from shardrun.job.pieces.notes import FORMATS
-from shardrun.job.pieces.outputs import PIECE_FILE
-from shardrun.job.pieces.plans import Plans
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.selection import Filter, Selection
+from shardrun.job.sinks.notes import FORMATS
+from shardrun.job.sinks.outputs import PIECE_FILE
+from shardrun.job.sources.plans import Plans
 from shardrun.storage import RetryingStorage, is_url
 
 

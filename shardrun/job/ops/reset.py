@@ -7,19 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from shardrun.config.settings import DEFAULT_STALE_AFTER
+from shardrun.cutters.cutter import WholeFile
 from shardrun.errors import UsageError
-from shardrun.inputs.cut.cutter import WholeFile
 from shardrun.inputs.follow import signature
 from shardrun.inputs.globs import Globs
-from shardrun.inputs.source import Source
+from shardrun.inputs.root import InputRoot
 from shardrun.job.ops.orphans import Orphan, find_orphans, open_inputs
 from shardrun.job.ops.own_outputs import OwnOutputs
 from shardrun.job.ops.retry_rows import Origin, RowRetry
 from shardrun.job.ops.status import read_failures
 from shardrun.job.output_index import inputs_by_output, lost_names
-from shardrun.job.pieces.notes import FORMATS
-from shardrun.job.pieces.outputs import PieceOutputs
-from shardrun.job.pieces.plans import Planned, by_piece
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.claims import Claims
 from shardrun.job.protocol.completion import await_outputs, mark_incomplete, stop_awaiting
@@ -29,6 +26,9 @@ from shardrun.job.protocol.manifest import Manifest, upgrade_format
 from shardrun.job.protocol.peers import Peers
 from shardrun.job.protocol.selection import Selection
 from shardrun.job.protocol.side_files import SideFiles
+from shardrun.job.sinks.notes import FORMATS
+from shardrun.job.sinks.outputs import PieceOutputs
+from shardrun.job.sources.plans import Planned, by_piece
 from shardrun.storage import RetryingStorage, join
 from shardrun.util.logs import log
 
@@ -105,7 +105,7 @@ class Reset:
             raise UsageError(f"None of this job's inputs is in {moved_to}.")
         return found
 
-    def older_than_inputs(self, source: Source) -> list[str]:
+    def older_than_inputs(self, source: InputRoot) -> list[str]:
         def is_older(output: str, inputs: list[str]) -> bool:
             info = self._storage.info(self._file_of(output))
             return info is not None and any(signature(source.storage, name)[1] > info.modified for name in inputs)
@@ -114,7 +114,7 @@ class Reset:
         older = self._storage.map(lambda pair: is_older(*pair), pairs)
         return sorted({output for (output, _), is_old in zip(pairs, older, strict=True) if is_old})
 
-    def _made_from(self, source: Source) -> Iterator[tuple[str, list[str]]]:
+    def _made_from(self, source: InputRoot) -> Iterator[tuple[str, list[str]]]:
         """Pair outputs with their inputs. A table or an archive that changed is refused by a run, so is left out."""
         if self.manifest.has_plans:
             yield from ((piece, entry.inputs) for piece, entry in self._planned.items() if not entry.stamp)

@@ -11,18 +11,18 @@ from typing import Any
 from shardrun.errors import ItemError, ShardrunError, UsageError
 from shardrun.formats.column_types import decode_types
 from shardrun.formats.export import InputTypes, can_decode, decode_output
-from shardrun.inputs.source import open_source
-from shardrun.inputs.split.tables.dataset import is_ignored
-from shardrun.inputs.split.tables.transaction_logs import TransactionLogs
+from shardrun.inputs.root import open_root
+from shardrun.inputs.tables.dataset import is_ignored
+from shardrun.inputs.tables.transaction_logs import TransactionLogs
 from shardrun.job.output_index import LostNames, OwnFolders
 from shardrun.job.output_kinds import piece_outputs_of, surveyor_of
-from shardrun.job.pieces.outputs import PieceOutputs
-from shardrun.job.pieces.plans import Plans
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.outputs import Survey, subfolders
 from shardrun.job.protocol.selection import Selection
+from shardrun.job.sinks.outputs import PieceOutputs
+from shardrun.job.sources.plans import Plans
 from shardrun.storage import RetryingStorage, join, scrub, split
 from shardrun.util.external_sort import external_sort
 from shardrun.util.humanize import counted
@@ -176,6 +176,6 @@ def _warn_of_stray_rows(names: list[str], location: str) -> None:
         )
         log.warning(message, name)
     with contextlib.suppress(ShardrunError):  # IN need not be within reach
-        logs = TransactionLogs(open_source(location).storage)
+        logs = TransactionLogs(open_root(location).storage)
         if table := next(filter(None, (logs.table_of(split(name)[0]) for name in names)), None):
             log.warning("%s Such rows may be among these results.", table.problem)

@@ -10,10 +10,10 @@ from shardrun.formats.checkpoint_file import encode_line, encode_retry
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.split.splitter import Splitter, describe_part
-from shardrun.job.pieces.checkpoints import Tally
-from shardrun.job.pieces.notes import FORMATS, ErrorNote
-from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.protocol.outputs import Survey
+from shardrun.job.sinks.checkpoints import Tally
+from shardrun.job.sinks.notes import FORMATS, ErrorNote
+from shardrun.job.sinks.outputs import PieceOutputs
 from shardrun.storage import RetryingStorage, join
 
 

@@ -10,7 +10,6 @@ from shardrun.job.ops import bottleneck
 from shardrun.job.ops.changed_tables import changed_tables
 from shardrun.job.output_index import OwnFolders
 from shardrun.job.output_kinds import outputs_of, piece_outputs_of
-from shardrun.job.pieces.counting import Census, count_rows
 from shardrun.job.protocol import layout, local_lock
 from shardrun.job.protocol.completion import unfinished
 from shardrun.job.protocol.cut_marks import read_marks
@@ -19,6 +18,7 @@ from shardrun.job.protocol.heartbeat import RUNNER_ID, Beat
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.outputs import Survey, Surveyor
 from shardrun.job.protocol.selection import Selection, count_outputs
+from shardrun.job.sinks.counting import Census, count_rows
 from shardrun.storage import RetryingStorage, join, split
 
 
@@ -117,7 +117,7 @@ def _count_rows(storage: RetryingStorage, manifest: Manifest, selections: list[S
     if all(each.sizes or (each.items and not each.total) for each in selections) or manifest.cut_into:
         sizes = {piece: size for each in selections for piece, size in each.sizes.items()}
         return count_rows(storage, outputs, sizes) if sizes else Census(None, {}, 0)
-    from shardrun.job.pieces.plans import Plans  # a selection of format 1, or from before the pieces were planned
+    from shardrun.job.sources.plans import Plans  # a selection of format 1, or from before the pieces were planned
 
     folders = {folder for each in selections for folder in each.folders}
     entries = (entry for entry in Plans(storage).read_new() if entry.folder in folders or not folders)

@@ -4,8 +4,8 @@ import bisect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from shardrun.cutters.cutter import PartCutter
 from shardrun.errors import ItemError, UsageError
-from shardrun.inputs.cut.cutter import PartCutter
 from shardrun.inputs.items import TextItem
 from shardrun.inputs.split.splitter import Part
 from shardrun.models.hf.inputs import MOST_CHARACTERS_PER_TOKEN, TextReader

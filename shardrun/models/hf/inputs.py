@@ -22,7 +22,7 @@ from shardrun.inputs.decode import AUDIO_GLOBS
 from shardrun.inputs.decode.audio import Samples, read_audio
 from shardrun.inputs.decode.images import IMAGE_GLOBS, MAX_PIXELS, read_image
 from shardrun.inputs.decode.text import lookup_encoding, read_text
-from shardrun.inputs.split.tables import find_column
+from shardrun.inputs.tables import find_column
 from shardrun.item import Item
 from shardrun.models.base import MayBeCut
 from shardrun.models.options import Options

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import BinaryIO
 
 from shardrun.errors import ItemError, UsageError
-from shardrun.inputs.split import tables
+from shardrun.inputs import tables
 from shardrun.models.llm.options import LlmOptions
 
 

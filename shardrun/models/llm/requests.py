@@ -11,7 +11,7 @@ from shardrun.errors import ItemError
 from shardrun.inputs.decode.images import IMAGE_GLOBS
 from shardrun.inputs.decode.text import read_text
 from shardrun.inputs.globs import Globs
-from shardrun.inputs.split.tables.columns import normalised
+from shardrun.inputs.tables.columns import normalised
 from shardrun.item import Item
 from shardrun.models.base import MayBeCut
 from shardrun.models.llm.options import TEXT_FILES, LlmOptions

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardrun.errors import ItemError
 from shardrun.formats.encode import to_json
-from shardrun.inputs.split.tables.columns import find_column, normalised
+from shardrun.inputs.tables.columns import find_column, normalised
 
 _NAME = r"\ *+(?![0-9]+\ *\})\w[\w .-]*"
 _OTHER = r'(?:(?!"\s*:)[^{}\n])+'

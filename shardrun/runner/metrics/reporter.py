@@ -6,8 +6,8 @@ from typing import Any
 
 from shardrun.config.settings import Settings
 from shardrun.job.ops import bottleneck
-from shardrun.job.pieces.counting import Census
 from shardrun.job.protocol.heartbeat import Beat
+from shardrun.job.sinks.counting import Census
 from shardrun.runner.events import JobState
 from shardrun.runner.hardware import Hardware
 from shardrun.runner.metrics.idle_cores import IdleCores

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 
 from shardrun.errors import ShardrunError
 from shardrun.job.output_kinds import piece_outputs_of
-from shardrun.job.pieces.checkpoints import Tally
-from shardrun.job.pieces.counting import Census, count_rows
 from shardrun.job.protocol.manifest import Manifest
+from shardrun.job.sinks.checkpoints import Tally
+from shardrun.job.sinks.counting import Census, count_rows
 from shardrun.runner.events import JobState
 from shardrun.runner.metrics.peer_stats import PeerStats
 from shardrun.runner.piece_tracker import PieceTracker

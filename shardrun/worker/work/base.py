@@ -14,7 +14,7 @@ from shardrun.config.settings import Settings
 from shardrun.errors import ItemError
 from shardrun.handler import Handler
 from shardrun.inputs.follow import signature
-from shardrun.inputs.source import Source
+from shardrun.inputs.root import InputRoot
 from shardrun.item import Item
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.protocol.outputs import Outputs
@@ -25,7 +25,7 @@ from shardrun.worker.batch_size import FailedBatch
 from shardrun.worker.messages import Outcome, PartsDone, Resumed, Ticket, WorkerConfig
 
 if TYPE_CHECKING:
-    from shardrun.job.pieces.plans import Plans
+    from shardrun.job.sources.plans import Plans
     from shardrun.worker.splitters import Splitters
 
 MOST_CHANGES = 3
@@ -36,7 +36,7 @@ MOST_CHANGES = 3
 class Context:
     config: WorkerConfig
     handler: Handler
-    source: Source
+    root: InputRoot
     storage: RetryingStorage
     outputs: Outputs
     journal: Callable[[PartsDone | Resumed], None] = lambda _: None
@@ -52,7 +52,7 @@ class Context:
 
     @cached_property
     def plans(self) -> "Plans":
-        from shardrun.job.pieces.plans import Plans
+        from shardrun.job.sources.plans import Plans
 
         return Plans(self.storage)
 
@@ -177,10 +177,10 @@ class StoredItem(Item):
     @property
     def path(self) -> Path:
         if self._local is None:
-            if self._context.source.storage.whole_files:
+            if self._context.root.storage.whole_files:
                 self._copy = spare_folder(self._context.config.runner) / os.urandom(8).hex()
                 self._copy.parent.mkdir(mode=0o700, exist_ok=True)
-            self._local = self._context.source.storage.local(self.name, self._copy or _NOWHERE)
+            self._local = self._context.root.storage.local(self.name, self._copy or _NOWHERE)
         return self._local
 
     @property
@@ -190,11 +190,11 @@ class StoredItem(Item):
         return self._make_out()
 
     def open(self) -> BinaryIO:
-        return self._context.source.storage.open(self.name)
+        return self._context.root.storage.open(self.name)
 
     def signature(self) -> tuple[int, float] | None:
         """Its size and time, to tell whether it is still being copied. None where that cannot happen."""
-        return None if self._context.source.storage.whole_files else signature(self._context.source.storage, self.name)
+        return None if self._context.root.storage.whole_files else signature(self._context.root.storage, self.name)
 
     def forget(self) -> None:
         if self._copy:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from shardrun.errors import ItemError
 from shardrun.inputs.follow import signature
-from shardrun.job.pieces.checkpoints import SavedLines
+from shardrun.job.sinks.checkpoints import SavedLines
 from shardrun.worker.messages import Outcome, Returned
 from shardrun.worker.work.base import MOST_CHANGES
 from shardrun.worker.work.piece import PieceWork
@@ -36,4 +36,4 @@ class CutFileWork(PieceWork):
         return super()._conclude()
 
     def _signature(self) -> tuple[int, float]:
-        return signature(self.context.source.storage, self.ticket.claim.item)
+        return signature(self.context.root.storage, self.ticket.claim.item)

@@ -39,8 +39,8 @@ class FileWork(Work):
         ticket = self.ticket
         entry = Entry(self, ticket.claim.item, attempts=ticket.attempts)
         if ticket.canary:
-            self.context.source.require_present(unless_found=entry.name)
-            self._early = None if self.context.source.storage.info(entry.name) else Returned(ticket.id)
+            self.context.root.require_present(unless_found=entry.name)
+            self._early = None if self.context.root.storage.info(entry.name) else Returned(ticket.id)
         elif (ticket.alone or ticket.rerun) and self.context.outputs.exists(ticket.claim.output):
             self._early = Done(ticket.id, 0.0)  # the last worker published it, and died before it could say so
         elif ticket.seen and (now := StoredItem(entry.name, self.context).signature()) != ticket.seen:
@@ -61,7 +61,7 @@ class FileWork(Work):
         try:
             if fault := self._storage_fault(error):
                 raise self.context.storage.explain(fault)
-            self.context.source.require_present(unless_found=entry.name)
+            self.context.root.require_present(unless_found=entry.name)
             with contextlib.suppress(OSError, ItemError):
                 self._early = self._changed(entry)  # half a file is not a bad file
         finally:

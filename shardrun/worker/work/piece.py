@@ -16,9 +16,9 @@ from shardrun.formats.piece_file import Line
 from shardrun.inputs.items import HeldItem
 from shardrun.inputs.split.splitter import Part
 from shardrun.item import Item
-from shardrun.job.pieces.checkpoints import SavedLines, Tally
-from shardrun.job.pieces.outputs import PieceOutputs
 from shardrun.job.protocol.failures import Failure
+from shardrun.job.sinks.checkpoints import SavedLines, Tally
+from shardrun.job.sinks.outputs import PieceOutputs
 from shardrun.models.base import BuiltIn
 from shardrun.worker.messages import Done, Failed, Outcome, PartsDone, Resumed, Returned, Ticket
 from shardrun.worker.tracebacks import failure_of
@@ -103,7 +103,7 @@ class PieceWork(Work):
         self.context.journal(PartsDone(self.ticket.id, record, 0))
 
     def _parts_from(self, start: int) -> Iterator[tuple[int, Part]]:
-        return enumerate(self._splitter.parts(self.context.source.storage, self._stored, start), start)
+        return enumerate(self._splitter.parts(self.context.root.storage, self._stored, start), start)
 
     def _stored(self, name: str) -> StoredItem:
         item = StoredItem(name, self.context)
@@ -127,7 +127,7 @@ class PieceWork(Work):
 
     def _fail(self, error: Exception) -> None:
         """As a whole, unless the fault is the job's or the storage's."""
-        self.context.source.require_present()
+        self.context.root.require_present()
         if isinstance(error, UsageError | StorageError):
             raise error
         self._unreadable = failure_of(error, self.ticket.claim.item, "load")
@@ -166,7 +166,7 @@ class PieceWork(Work):
 
     def undo(self, entry: Entry, error: BaseException) -> bool:
         if isinstance(entry.subject, StoredItem):
-            self.context.source.require_present(unless_found=entry.name)
+            self.context.root.require_present(unless_found=entry.name)
         elif isinstance(error, UnprovenError):
             self._unproven[entry.part] = None
         return True

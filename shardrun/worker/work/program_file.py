@@ -28,7 +28,7 @@ class ProgramWork(FileWork):
     def passes_with(self, entry: Entry) -> list[str]:
         """Run the item beside the inputs that have most words of its name. Return those if it passes."""
         folder, name = split(entry.name)
-        others = [each for each in self.context.source.storage.list(folder).files if each != name]
+        others = [each for each in self.context.root.storage.list(folder).files if each != name]
         shared = max((os.path.commonprefix([name, other]) for other in others), key=len, default="")  # noqa: RUF071
         start = re.sub(r"[^\W_]+\Z", "", shared)
         names = [join(folder, other) for other in sorted(others) if start and other.startswith(start)]
@@ -48,7 +48,7 @@ class ProgramWork(FileWork):
         if not context.outputs.exists(claim.output):
             files, sides = SideFiles(context.storage, context.config.runner, claim.output), self._sides
             naming = Naming(context.handler.suffix, context.settings.drop_extension, context.settings.strip)
-            needed = _names_in_out(context.source.storage, split(claim.item)[0], naming) if sides else ()
+            needed = _names_in_out(context.root.storage, split(claim.item)[0], naming) if sides else ()
             if taken := files.reserve(list(sides), needed):
                 self._refuse_wrong_links(taken, files)
                 notice_dropped(taken)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from shardrun.errors import ItemError
 from shardrun.formats.checkpoint_file import encode_line
 from shardrun.inputs.split.splitter import Part, Splitter
-from shardrun.job.pieces.checkpoints import SavedLines
+from shardrun.job.sinks.checkpoints import SavedLines
 from shardrun.worker.work.piece_lines import PieceLines
 
 NumberedParts = Iterator[tuple[int, Part]]

@@ -2,7 +2,7 @@ import io
 import json
 
 from shardrun.errors import ItemError
-from shardrun.inputs.split.tables import Table, TableOptions, plan_table, read_piece
+from shardrun.inputs.tables import Table, TableOptions, plan_table, read_piece
 
 
 class Metered(io.BytesIO):

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from shardrun.formats.export import write_records
-from shardrun.inputs.split.tables import TableOptions, plan_table
+from shardrun.inputs.tables import TableOptions, plan_table
 
 
 def plan(folder, size):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from shardrun.inputs.split.tables import NotAppendedError, TableOptions, extend_text, is_intact, plan_table, read_rows
+from shardrun.inputs.tables import NotAppendedError, TableOptions, extend_text, is_intact, plan_table, read_rows
 
 ROWS = {
     "t.csv": ["1,plain", '2,"two\nlines"', '3,"a ""quote"""', "4,café", "", "5,too,many"],

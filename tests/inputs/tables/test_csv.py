@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from shardrun.errors import ItemError, UsageError
-from shardrun.inputs.split.tables import Table, find_column, read_piece, streams
+from shardrun.inputs.tables import Table, find_column, read_piece, streams
 from tests.inputs.tables.helper import error_of, plan, read
 
 PLAIN = 'id,name,text\n08123,José,"hello, world"\n2,NA,"say ""hi"""\n3,Zoë,plain\n'

@@ -9,11 +9,11 @@ import pytest
 
 from shardrun.errors import UsageError
 from shardrun.formats.column_types import decode_types
+from shardrun.inputs.root import open_root
 from shardrun.inputs.scan import Scan
-from shardrun.inputs.source import open_source
-from shardrun.inputs.split.tables import TableOptions, plan_table, read_piece
-from shardrun.inputs.split.tables.dataset import Dataset, is_ignored
-from shardrun.inputs.split.tables.transaction_logs import TransactionLogs
+from shardrun.inputs.tables import TableOptions, plan_table, read_piece
+from shardrun.inputs.tables.dataset import Dataset, is_ignored
+from shardrun.inputs.tables.transaction_logs import TransactionLogs
 from shardrun.storage import join, open_input, open_output
 
 NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -31,7 +31,7 @@ def write(root, name, **columns):
 
 def read(root, only=None, keep=(), planned=()):
     """Return the rows of a folder, or of one file as a part of it, and the plans."""
-    source = open_source(str(root))
+    source = open_root(str(root))
     scan = Scan(source, open_output("/nowhere"))
     dataset = Dataset(source.storage, scan, lambda: planned)
     names = sorted(join(group.folder, name) for group in scan for name in group.names)

@@ -5,7 +5,7 @@ import io
 import pytest
 
 from shardrun.errors import ItemError, UsageError
-from shardrun.inputs.split.tables import NotAppendedError, TableOptions, extend_text, read_piece
+from shardrun.inputs.tables import NotAppendedError, TableOptions, extend_text, read_piece
 from tests.inputs.tables.helper import as_bytes, plan, read
 
 FIRST = "id,text\n1,a fine day\n2,a long wait\n"

@@ -14,7 +14,7 @@ import pytest
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.inputs.globs import Globs
-from shardrun.inputs.split.tables import (
+from shardrun.inputs.tables import (
     MAX_ROW_BYTES,
     TABLE_GLOBS,
     TableOptions,

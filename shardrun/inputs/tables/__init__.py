@@ -1,0 +1,111 @@
+"""Split a big table into pieces: plan them in one pass, then read each one independently."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+from shardrun.errors import ItemError, UsageError, printable
+from shardrun.formats.piece_file import storable
+from shardrun.inputs.tables import parquet
+from shardrun.inputs.tables.appending import extend_text
+from shardrun.inputs.tables.columns import find_column, normalised
+from shardrun.inputs.tables.headers import NotAppendedError
+from shardrun.inputs.tables.planning import plan_text
+from shardrun.inputs.tables.reading import is_intact, read_text
+from shardrun.inputs.tables.records import MAX_ROW_BYTES
+from shardrun.inputs.tables.streams import COMPRESSED_SUFFIXES
+from shardrun.inputs.tables.table import RowRange, Table, TableOptions
+
+__all__ = [
+    "MAX_ROW_BYTES",
+    "TABLE_GLOBS",
+    "TEXT_GLOBS",
+    "NotAppendedError",
+    "RowRange",
+    "Table",
+    "TableOptions",
+    "extend_text",
+    "find_column",
+    "is_intact",
+    "plan_table",
+    "read_piece",
+    "read_rows",
+    "require_keys",
+]
+
+_TEXT = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".txt")
+TEXT_GLOBS = tuple(f"*{text}{packed}" for text in _TEXT for packed in ("", *COMPRESSED_SUFFIXES))
+TABLE_GLOBS = (*TEXT_GLOBS, *(f"*{suffix}" for suffix in parquet.SUFFIXES))
+
+
+def plan_table(
+    file: BinaryIO,
+    name: str,
+    rows: int,
+    options: TableOptions,
+    keep: Sequence[str] = (),
+    add_columns: parquet.AddColumns | None = None,
+) -> Table:
+    """Cut the file into pieces of `rows` rows, or raise a `UsageError` that says why not."""
+    if rows < 1:
+        raise UsageError(f"--split takes the number of rows in a piece, 1 or more, not {rows}.")
+    try:
+        if parquet.is_named(name) or parquet.has_signature(file):
+            return parquet.plan(file, printable(name), rows, keep, add_columns)
+        return plan_text(file, printable(name), rows, options)
+    except NotAppendedError as error:
+        raise UsageError(f"{printable(name)}: {error.problem}.\n{error.fix}.") from None
+    except ItemError as error:  # without a plan there is nothing to run
+        raise UsageError(str(error)) from None
+
+
+def read_piece(file: BinaryIO, name: str, table: Table, index: int) -> Iterator[tuple[int, Any]]:
+    """Yield each row's number and value. A bad row's value is an `ItemError`; a damaged or changed file raises one."""
+    return ((number, row) for number, (_, row) in read_rows(file, name, table, index, ()))
+
+
+def read_rows(
+    file: BinaryIO, name: str, table: Table, index: int, keep: Sequence[str], start: int = 0
+) -> Iterator[tuple[int, tuple[dict[str, Any], Any]]]:
+    """As `read_piece`, less the first `start` rows. Before each value come its `keep` cells, in JSON's types."""
+    piece, name = table.piece(index), printable(name)
+    first = piece.first_row + start
+    if table.format == "parquet":
+        rest = piece._replace(first_row=first, rows=piece.rows - start)
+        return enumerate(parquet.read(file, name, table, rest, keep), first)
+    return enumerate((_with_kept(row, keep) for row in read_text(file, name, table, piece, start)), first)
+
+
+def _with_kept(row: Any, keep: Sequence[str]) -> tuple[dict[str, Any], Any]:
+    try:
+        return {column: _cell(row, column) for column in keep}, row
+    except RecursionError:
+        return dict.fromkeys(keep), ItemError("A value for --keep is nested too deeply to be copied.")
+
+
+def _cell(row: Any, column: str) -> Any:
+    if not isinstance(row, dict):
+        return None
+    try:
+        return storable(row[column if column in row else find_column(row, column)])
+    except ItemError:  # JSON Lines may leave a key out
+        return None
+
+
+def require_keys(file: BinaryIO, name: str, table: Table, wanted: Iterable[str], of_plain_values: str = "") -> None:
+    """Raise an `ItemError` for a key that no row of JSON Lines has. Keys are optional, so it may read all rows.
+
+    `of_plain_values` is the key that a row which is just a string counts as having.
+    """
+    missing = {normalised(key): key for key in wanted}
+    example: dict[str, Any] = {}
+    for index in range(len(table.pieces) if missing else 0):
+        for _, row in read_piece(file, name, table, index):
+            row = {of_plain_values: row} if of_plain_values and isinstance(row, str) else row
+            if isinstance(row, dict):
+                example = example or row
+                for key in row:
+                    missing.pop(normalised(key), None)
+                if not missing:
+                    return
+    for key in missing.values() if table.rows else ():
+        find_column(example, key)

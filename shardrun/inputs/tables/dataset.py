@@ -1,0 +1,153 @@
+"""A folder of Parquet files as one dataset, as pyarrow reads it.
+
+Every row has the columns of the first file, and one for each folder named `key=value`. Both are taken from all of IN,
+whichever files a run has chosen, so that runs agree on them.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from shardrun.errors import ItemError, UsageError, printable
+from shardrun.formats.column_types import ArrowType, arrow
+from shardrun.inputs.scan import Group
+from shardrun.inputs.tables import parquet
+from shardrun.inputs.tables.table import AddedColumn, Table
+from shardrun.inputs.tables.transaction_logs import TransactionLogs
+from shardrun.storage import Storage, join, split
+from shardrun.util.logs import log
+
+_NULL = "=__HIVE_DEFAULT_PARTITION__/"
+
+
+def is_ignored(name: str) -> bool:
+    """Whether pyarrow and Spark pass over this path, as they do `_temporary/0/part.parquet` and `_metadata`."""
+    return "/_" in f"/{name}"
+
+
+def partition_folders(name: str) -> str:
+    """The `key=value/` parts of a file's path."""
+    return "".join(f"{part}/" for part in name.split("/")[:-1] if "=" in part)
+
+
+class Dataset:
+    """Nothing is read until it is needed."""
+
+    def __init__(self, storage: Storage, everything: Iterable[Group], planned: Callable[[], Iterable[Table]]) -> None:
+        """`everything` lists IN without any filter. `planned` gives the tables that the job already has."""
+        self.logs = TransactionLogs(storage)
+        self.chosen: Iterable[str] = ()
+        """This run's files. They are part of the dataset whatever their names."""
+        self._storage = storage
+        self._everything = everything
+        self._planned = planned
+        self._is_parquet: dict[str, bool] = {}
+
+    def is_parquet(self, name: str) -> bool:
+        if name not in self._is_parquet:
+            self._is_parquet[name] = parquet.is_named(name)
+            if not self._is_parquet[name]:
+                with contextlib.suppress(OSError), self._storage.open(name) as file:
+                    self._is_parquet[name] = parquet.has_signature(file)
+        return self._is_parquet[name]
+
+    def has(self, name: str) -> bool:
+        """Whether a file is taken unasked. Hive and Trino give theirs no extension."""
+        return parquet.is_named(name) or ("." not in split(name)[1] and self.is_parquet(name))
+
+    def added_to(self, name: str, own: Mapping[str, ArrowType]) -> dict[str, AddedColumn]:
+        """Return the dataset's columns that a file with these columns lacks."""
+        first, columns = self._first
+        keys = self._keys_of(name)
+        lacking = {key: AddedColumn(kind, None) for key, kind in columns.items() if key not in own and key not in keys}
+        differences = {
+            "%s lacks the column %r of %s. Its rows have null there.": list(lacking),
+            "%s has the column %r, which %s lacks. Only the rows of such files have it.": [
+                key for key in own if key not in columns
+            ],
+            "%s has another type for the column %r than %s. Its values stay as they are.": [
+                key for key in own if columns.get(key, own[key]) != own[key]
+            ],
+        }
+        for message, found in differences.items():
+            if found and first:
+                log.warning(message, name, found[0], first, extra={"once": True})
+        for key in keys.keys() & own.keys():
+            message = "%s has a column %r, and so do the names of the folders. The file's own is used."
+            log.warning(message, name, key, extra={"once": True})
+        return lacking | {key: column for key, column in keys.items() if key not in own}
+
+    @cached_property
+    def _files(self) -> list[str]:
+        names = (join(group.folder, name) for group in self._everything for name in group.names)
+        found = {name for name in names if not is_ignored(name) and self.has(name)}
+        return sorted(found.union(self.chosen))
+
+    @cached_property
+    def _first(self) -> tuple[str, dict[str, ArrowType]]:
+        """A file that cannot be read is passed over here, since it may have been excluded for that reason."""
+        for name in self._files:
+            if not self.logs.table_of(split(name)[0]):
+                with contextlib.suppress(OSError, ItemError), self._storage.open(name) as file:
+                    return name, parquet.columns_of(file, printable(name))
+        return "", {}
+
+    def _keys_of(self, name: str) -> dict[str, AddedColumn]:
+        try:
+            values = _parse(partition_folders(name), self._key_types)
+        except ValueError as error:
+            raise UsageError(
+                f"{name}: a folder's name does not fit the column that it stands for in this job: {error}.\n"
+                "Rename the folder, leave it out with --exclude, or use another output folder."
+            ) from None
+        return {field.name: AddedColumn(field.type, values.get(field.name)) for field in self._key_types}
+
+    @cached_property
+    def _key_types(self) -> Any:
+        """A type that the job's plans have given to a key stays, even if folders have come or gone since."""
+        pa = arrow()
+        folders = list(_valid(dict.fromkeys(map(partition_folders, self._files))))
+        inferred = _infer(folders)
+        filled = {key for one in folders for key, value in _parse(one, inferred).items() if value is not None}
+        planned = {
+            key: pa.string() if isinstance(value, str) else pa.int32()
+            for table in self._planned()
+            for key, value in (table.added or {}).items()
+            if value is not None
+        }
+        types = {key.name: key.type if key.name in filled else pa.null() for key in inferred}
+        return pa.schema((key, planned.get(key, kind)) for key, kind in types.items())
+
+
+def _valid(folders: Iterable[str]) -> Iterator[str]:
+    for one in folders:
+        with contextlib.suppress(ValueError):  # a name that is not UTF-8 is refused once a file in it is planned
+            _parse(one, arrow().schema([]))
+            yield one
+
+
+def _parse(folders: str, types: Any) -> dict[str, Any]:
+    if not folders:
+        return {}
+    import pyarrow.dataset
+
+    return dict(pyarrow.dataset.get_partition_keys(pyarrow.dataset.HivePartitioning(types).parse(folders)))
+
+
+def _infer(folders: list[str]) -> Any:
+    """Have pyarrow discover the keys and their types. It opens only the first path, which is a file with no columns."""
+    pa = arrow()
+    if not any(folders):
+        return pa.schema([])
+    import pyarrow.dataset as ds
+    import pyarrow.fs
+
+    # pyarrow refuses a key that is null throughout, and a zero changes no other key's type.
+    paths = ["empty", *(one.replace(_NULL, "=0/") + "file" for one in folders)]
+    options = ds.FileSystemFactoryOptions(partitioning=ds.HivePartitioning.discover())
+    with tempfile.TemporaryDirectory() as scratch:
+        pa.parquet.write_table(pa.table({}), f"{scratch}/empty")
+        filesystem = pyarrow.fs.SubTreeFileSystem(scratch, pyarrow.fs.LocalFileSystem())
+        return ds.FileSystemDatasetFactory(filesystem, paths, ds.ParquetFileFormat(), options).finish().schema

@@ -1,0 +1,114 @@
+"""The finished lines of unfinished pieces: hidden files beside the outputs, numbered from 1 without a gap.
+
+Each is published like an output, and never changes. Whoever claims a piece reads until a number is missing, so a piece
+that has none costs one look, and no listing.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shardrun.formats.checkpoint_file import Seen, decode_lines
+from shardrun.formats.line_store import LineStore
+from shardrun.formats.piece_file import Line
+from shardrun.job.protocol import layout
+from shardrun.job.sinks.notes import ERRORS_NOTED
+from shardrun.storage import Info, RetryingStorage
+
+
+class Tally(NamedTuple):
+    """How far a piece has come."""
+
+    done: int = 0
+    failed: int = 0
+    errors: tuple[Line, ...] = ()
+    """The first of them, as in an `ErrorNote`."""
+
+    def plus(self, done: int, errors: tuple[Line, ...]) -> "Tally":
+        noted = (self.errors + errors)[:ERRORS_NOTED] if errors else self.errors
+        return Tally(self.done + done, self.failed + len(errors), noted)
+
+
+@dataclass
+class SavedLines:
+    lines: LineStore = field(default_factory=LineStore)
+    seen: dict[int, Seen] = field(default_factory=dict)
+    retried: set[int] = field(default_factory=set)
+    """Parts that have been errors, and are to be tried again."""
+    checkpoints: int = 0
+
+    def add(self, records: bytes) -> None:
+        """A later record replaces an earlier, but only a result replaces a result."""
+        for part, line, seen in decode_lines(records):
+            if "result" not in (line or ()) and "result" in self.lines.get(part, ()):
+                continue
+            self.seen.pop(part, None)
+            if line is None:
+                self.lines.pop(part, None)
+                self.retried.add(part)
+            else:
+                self.lines[part] = line
+            if seen:
+                self.seen[part] = seen
+
+
+class Checkpoints:
+    def __init__(self, storage: RetryingStorage, runner: str) -> None:
+        self._storage = storage
+        self._runner = runner
+
+    def read(self, output: str, plan: str) -> SavedLines:
+        """Read them only after claiming the piece: NFS would remember that there were none."""
+        saved, storage = SavedLines(), self._storage
+        while True:
+            ahead = range(1, min(saved.checkpoints + 1, storage.raw.parallel) + 1)
+            for data in storage.map(storage.read, [layout.checkpoint(output, saved.checkpoints + at) for at in ahead]):
+                if data is None:
+                    return saved
+                saved.checkpoints += 1
+                header, _, records = data.partition(b"\n")
+                if (layout.parse(header) or {}).get("plan") == plan:
+                    saved.add(records)
+
+    def plan_of(self, output: str, number: int) -> str:
+        return str(self._header(output, number).get("plan", ""))
+
+    def tally(self, output: str, number: int) -> Tally:
+        header = self._header(output, number)
+        return Tally(header.get("done", 0), header.get("failed", 0), tuple(header.get("errors", ())))
+
+    def add(self, output: str, plan: str, tally: Tally, records: bytes, after: int) -> int:
+        """Publish one under the first free number `after` that one, and return it. `tally` is the whole piece's."""
+        data, number = _encode(plan, tally, records), after + 1
+        while not self._storage.put(layout.draft(self._runner, output), layout.checkpoint(output, number), data):
+            number += 1  # a runner that was taken for dead is writing too
+        return number
+
+    def start_from(self, published: Info, output: str, plan: str, tally: Tally, records: bytes) -> None:
+        """Keep lines of a published piece that is about to be removed. Until it is, `are_void` spares them."""
+        data = _encode(plan, tally, records, copy_of=[published.size, published.modified])
+        self._storage.put(layout.draft(self._runner, output), layout.checkpoint(output, 1), data, replace=True)
+
+    def are_void(self, output: str, file: str) -> bool:
+        """For a piece that was listed as published in `file`: `retry` may be taking it back, or have done so."""
+        copy_of, published = self._header(output, 1).get("copy_of"), self._storage.info(file)
+        return published is not None and copy_of != [published.size, published.modified]
+
+    def remove(self, output: str, numbers: Iterable[int]) -> None:
+        keys = [layout.checkpoint(output, number) for number in sorted(numbers, reverse=True)]
+        self._storage.map(self._storage.remove_if_allowed, keys)
+
+    def _header(self, output: str, number: int) -> dict[str, Any]:
+        def read() -> bytes:
+            with contextlib.suppress(FileNotFoundError), self._storage.raw.open(key) as file:
+                return file.readline()
+            return b""
+
+        key = layout.checkpoint(output, number)
+        return layout.parse(self._storage.retry(read)) or {}
+
+
+def _encode(plan: str, tally: Tally, records: bytes, **more: object) -> bytes:
+    return json.dumps({"plan": plan, **more, **tally._asdict()}).encode() + b"\n" + records

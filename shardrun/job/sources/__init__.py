@@ -1,0 +1,1 @@
+"""Sources: what a job claims, and which inputs each output comes from."""

@@ -1,0 +1,1 @@
+"""The loops that call `predict`. A worker chooses one when it starts."""
