@@ -8,13 +8,11 @@ from shardrun.errors import UsageError, missing_extra
 from shardrun.formats.encode import can_encode, extension_of
 from shardrun.models.llm.engines import EngineCommand
 from shardrun.models.registry import RUNTIMES
-from shardrun.models.spec import ModelSpec, as_users_module, parse_model, refuse_for_inputs, takes_folders
+from shardrun.models.spec import ModelSpec, parse_model, refuse_for_inputs, takes_folders
 
 
 def read_model(settings: Settings) -> ModelSpec:
     spec = parse_model(settings.model or DEFAULT_MODEL, settings.task, settings.option, settings.command)
-    if spec.is_served and not (settings.serve or settings.endpoint):
-        spec = as_users_module(spec) or spec
     refuse_for_inputs(spec, has_rows=bool(settings.split), has_files=bool(settings.from_ or not settings.split))
     if spec.is_built_in and (module := RUNTIMES[spec.kind].preparer):
         spec = importlib.import_module(module).prepare(spec, bool(settings.split), bool(settings.from_))

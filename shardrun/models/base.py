@@ -62,6 +62,8 @@ class RuntimeTraits:
     """Under `-o precision=auto`, the one to try: "fp16", "bf16", or "" on a device that has neither."""
     overlaps = False
     """`start` returns while the device still computes, so the next batch is worth starting before this one ends."""
+    between_steps: Callable[[], None] | None = None
+    """For the worker to set. A handler may call it within a long batch, and `set_threads` may then be called."""
 
     def free_memory(self) -> None:
         """A batch ran out of memory: free what is cached only for speed."""
@@ -81,8 +83,6 @@ class BuiltIn(Handler, RuntimeTraits):
     """Where the search for a batch size starts."""
     sure_batch = 1
     """Up to this size a larger batch is known to be quicker, though its items may vary too much for timing to tell."""
-    between_steps: Callable[[], None] | None = None
-    """For the worker to set. A handler may call it within a long batch, and `set_threads` may then be called."""
     measure: "Measure | None" = None
     """How results in half precision are compared with its own. Without one, `auto` stays in float32."""
     cutter: "PartCutter | None" = None

@@ -6,8 +6,6 @@ import shutil
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib.machinery import PathFinder
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardrun.errors import UsageError, suggest
@@ -68,17 +66,6 @@ def parse_model(model: Any, task: str | None, options: dict[str, Any], command: 
     return spec
 
 
-def as_users_module(spec: ModelSpec) -> ModelSpec | None:
-    """llm:NAME meant NAME in a module `llm` before it was a prefix, and still does where there is such a thing."""
-    found = PathFinder.find_spec(spec.kind, path := _search_path())
-    if not (found and found.origin and re.fullmatch(r"[\w.]+", spec.target)):
-        return None
-    name = re.escape(os.fsencode(spec.target.partition(".")[0]))
-    if re.search(rb"(def|class|import|as|,)\s+%b\b|\b%b\s*[=:]" % (name, name), Path(found.origin).read_bytes()):
-        return ModelSpec("module", spec.kind, spec.target, spec.task, spec.options, search_path=path)
-    return None
-
-
 def refuse_for_inputs(spec: ModelSpec, has_rows: bool, has_files: bool) -> None:
     """Refuse the options that a built-in model cannot apply to this kind of input. It never learns the kind."""
     if spec.is_built_in and "column" in spec.options and has_files:
@@ -93,9 +80,8 @@ def refuse_for_inputs(spec: ModelSpec, has_rows: bool, has_files: bool) -> None:
 
 
 def takes_folders(command: Sequence[str]) -> bool:
-    """Beside {in} or {out}, such words belong to a script of the user's."""
-    slots = {slot for word in command for slot in FOLDER_SLOT.findall(word)}
-    return len(slots) == 2 and not any("{in}" in word or "{out}" in word for word in command)
+    """Whether a command runs on a batch, by {in_dir} and {out_dir}."""
+    return len({slot for word in command for slot in FOLDER_SLOT.findall(word)}) == 2
 
 
 def _parse_string(model: str) -> dict[str, Any]:
@@ -159,7 +145,8 @@ def _parse_command(words: Sequence[str], options: dict[str, Any]) -> dict[str, A
             raise UsageError(f"Cannot run {words[0]}. Give it as ./{os.path.relpath(words[0])}, after chmod +x.")
         shell = " No shell is involved, so give each word on its own." if " " in words[0] else ""
         raise UsageError(f"The command {words[0]!r} was not found.{shell}")
-    if any(map(FOLDER_SLOT.fullmatch, words)) and not takes_folders(words):
+    lacks_one = any(map(FOLDER_SLOT.fullmatch, words)) and not takes_folders(words)
+    if lacks_one or (takes_folders(words) and any("{in}" in word or "{out}" in word for word in words)):
         raise UsageError("A command takes both {in_dir} and {out_dir}, for a batch; or {in} and {out}, for one item.")
     return {"kind": "command", "command": tuple(words)}
 

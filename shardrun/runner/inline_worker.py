@@ -48,7 +48,7 @@ class InlineWorker:
                 self._saver.save([entry])
 
     def _report(self, entries: list[Entry], outcomes: list[Outcome]) -> None:
-        before, self._counted = self._counted, Counter(self._context.counts)
+        before, self._counted = self._counted, Counter(self._context.traits.counts)
         self._post(Report(outcomes, 1, counts=self._counted - before))
 
     def _predict(self, value: object) -> object:

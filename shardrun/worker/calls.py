@@ -16,14 +16,14 @@ from shardrun.worker.work.base import Context
 
 def predict(context: Context, handler: Handler, values: list[Any]) -> list[Any]:
     """Return one result for each value, or raise."""
-    if context.is_async:
+    if context.traits.loop == "async":
         return [event_loop.run(predict_one(context, value)) for value in values]
     count, results = len(values), handler.predict(values)
-    if not isinstance(handler, BuiltIn):
+    if not context.traits.is_built_in:
         if type(results) is not list:
             _check_kind(results)
         # A handler's own `save` gets its tensors where `predict` left them.
-        to_host = not context.has_own_save
+        to_host = not context.traits.has_own_save
         if to_host and is_a(results, "torch", "Tensor"):
             results = _snapshot(results, to_host)  # one transfer for the whole batch
         results = [_snapshot(result, to_host) for result in results]
@@ -34,7 +34,7 @@ def predict(context: Context, handler: Handler, values: list[Any]) -> list[Any]:
 
 async def predict_one(context: Context, value: Any) -> Any:
     result = await context.handler.predict(value)
-    return result if isinstance(context.handler, BuiltIn) else _snapshot(result, not context.has_own_save)
+    return result if context.traits.is_built_in else _snapshot(result, not context.traits.has_own_save)
 
 
 def close(handler: Handler) -> None:

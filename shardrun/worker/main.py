@@ -70,10 +70,11 @@ class WorkerMain(logging.Handler):
         pipeline = Pipeline(context, self._board, self)
         self._running, self._reported = (context, pipeline), {"cpu": _cpu_seconds()}
         ready = describe(context, suffix, pipeline.sizes.latest.size, pipeline.prefetch)
-        self._send(pipeline.complete(ready))
+        self._send(pipeline.loop.describe(ready))
         start_thread("report", self._keep_reporting, self.abort)
         try:
-            cause: Cause | BaseException | None = pipeline.run()
+            cause: Cause | BaseException | None = pipeline.loop.run()
+            pipeline.queues.stop()
         except BaseException as error:
             cause = error
         if cause is not None:
@@ -118,7 +119,7 @@ class WorkerMain(logging.Handler):
 
         def note(*_: object) -> None:
             if self._running:
-                self._running[1].predictor.interrupted = True
+                self._running[1].loop.interrupted = True
 
         def in_a_child() -> None:  # the handler's own processes must stay easy to terminate
             signal.set_wakeup_fd(-1)
@@ -172,25 +173,24 @@ class WorkerMain(logging.Handler):
             if (now := time.monotonic()) - tended >= _TICK:
                 tended = now
                 pipeline.tend()
-            if self._pending or now - reported >= 0.5 or pipeline.demand != self._demand:
+            if self._pending or now - reported >= 0.5 or pipeline.loop.demand != self._demand:
                 per_item, reported = (now - reported) / max(1, len(self._pending)), now
                 self._report()
 
     def _report(self) -> None:
         assert self._running
         context, pipeline = self._running
+        loop = pipeline.loop
         with self._sending:
             outcomes = self._pending[:]
             del self._pending[: len(outcomes)]
             before, self._reported = self._reported, context.seconds | {"cpu": _cpu_seconds()}
             spent = {name: seconds - before.get(name, 0.0) for name, seconds in self._reported.items()}
-            counted, self._counted, self._demand = self._counted, context.counts, pipeline.demand
+            counted, self._counted, self._demand = self._counted, dict(context.traits.counts), loop.demand
             counts = {name: count - counted.get(name, 0) for name, count in self._counted.items()}
             size, loaders = pipeline.sizes.latest.size, pipeline.queues.loaders
             self._send(
-                messages.Report(
-                    outcomes, size, loaders, spent, counts, self._demand, pipeline.arithmetic, pipeline.threads
-                )
+                messages.Report(outcomes, size, loaders, spent, counts, self._demand, loop.arithmetic, loop.threads)
             )
 
     def _send(self, message: Any) -> None:

@@ -6,38 +6,29 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from shardrun.errors import StorageError, UsageError
 from shardrun.models import faults
-from shardrun.models.base import BuiltIn
-from shardrun.models.user.folder_command import FolderCommand
-from shardrun.util.humanize import counted
 from shardrun.util.logs import log, start_thread
 from shardrun.worker.activity import ActivityBoard, last_parts
 from shardrun.worker.batch_size import Sizes, shape_of
-from shardrun.worker.loops.batches import Predictor
-from shardrun.worker.loops.demand import Demand
-from shardrun.worker.messages import Arithmetic, Cause, DeviceFault, Outcome, Ready, Returned, Share
-from shardrun.worker.queues import LINGER, MOST_AT_ONCE, Queues
+from shardrun.worker.loops.base import Loop, Stages
+from shardrun.worker.loops.batches import BatchLoop
+from shardrun.worker.loops.program import ProgramLoop
+from shardrun.worker.messages import Cause, DeviceFault, Outcome, Returned, Share
+from shardrun.worker.queues import BRIEF_CALL, MOST_AT_ONCE, Queues
 from shardrun.worker.saver import Saver
 from shardrun.worker.thread_limits import ThreadLimits
 from shardrun.worker.tracebacks import failure_of, summary
 from shardrun.worker.work.base import Context, Entry, Work
 
-if TYPE_CHECKING:
-    from shardrun.worker.loops.async_calls import AsyncPredictor
-
 MOST_LOADERS = 128
 _MOST_WAITING_LOADERS = 64
 _QUICK = 0.01
 """A thread takes as many entries at once as it gets through in this time, since each hand-over has a cost."""
-_USUAL_PARTS = 32
 _MOMENT = 0.002
 _CPU_COUNT_EVERY = 0.04
-_BRIEF_CALL = 0.0003
-"""Threads take turns while each of their entries takes fewer seconds than this."""
 _LONGEST_WAIT_FOR_TURN = 0.02
 
 T = TypeVar("T")
@@ -54,109 +45,44 @@ class Listener(Protocol):
 
 class Pipeline:
     def __init__(self, context: Context, board: ActivityBoard, listener: Listener) -> None:
-        config, handler = context.config, context.handler
-        fixed = 1 if context.is_async else config.settings.batch_size or handler.batch_size
+        config, traits, loop = context.config, context.traits, _loop_for(context)
+        fixed = loop.batch_size or config.settings.batch_size or context.handler.batch_size
         is_cut = bool(context.splitters and context.splitters.cutters)
-        reads = (context.has_own_load and not config.model.command) or is_cut or bool(config.settings.from_)
+        reads = (traits.has_own_load and not config.model.command) or is_cut or bool(config.settings.from_)
         light = not reads and not context.root.storage.whole_files
         self.prefetch = not light or fixed != 1
-        self.threads = self._threads = config.placement.threads
-        """Those that `predict` uses. `_threads` is the latest share."""
-        self._has_the_device = threading.Event()
-        self._has_the_device.set()
-        first = sure = 1
-        if isinstance(handler, BuiltIn):
-            first, sure, handler.between_steps = handler.first_batch, handler.sure_batch, self._follow_share
-        self.sizes = Sizes(fixed if isinstance(fixed, int) else None, config.settings.timeout, first=first, sure=sure)
+        self._threads = config.placement.threads
+        size = fixed if isinstance(fixed, int) else None
+        self.sizes = Sizes(size, config.settings.timeout, first=traits.first_batch, sure=traits.sure_batch)
         self._loads_only_paths = light and not context.splitters
         self._parts_are_light = bool(config.settings.split) and not reads
-        self._seconds_each = math.inf
-        linger = math.inf if isinstance(handler, FolderCommand) else LINGER
-        self.queues = Queues(self.sizes, self._loads_only_paths, context.spend, linger)
+        self.queues = Queues(self.sizes, self._loads_only_paths, context.spend, loop.linger)
         self._turn = threading.Lock()
         self._context = context
         self._board = board
         self._listener = listener
-        self.predictor: Predictor | AsyncPredictor
-        self._demand: Demand | None = None
-        if context.is_async:
-            from shardrun.worker.loops import async_calls  # asyncio is slow to import
-
-            self.predictor = async_calls.AsyncPredictor(context, self.queues, board, self._predicted, self._failed)
-            self._demand = Demand(config.settings.split or config.settings.pack or (_USUAL_PARTS if is_cut else 1))
-        else:
-            self.predictor = Predictor(context, self.sizes, board, self._predicted, self._failed, self._make_room)
+        stages = Stages(
+            self.queues, self.sizes, board, self._predicted, self._failed, self._take_turn, listener.crowded
+        )
+        self.loop = loop(context, stages)
         self._saver = Saver(context, board, self._saved, self._failed)
         self._savers = 0
         self._adding_a_saver = threading.Lock()
         self._limits = ThreadLimits(context)
-        least = 8 if context.has_own_save else 2
+        least = 8 if context.traits.has_own_save else 2
         self._most_savers = min(32, max(least, context.storage.raw.parallel, 2 * config.placement.threads))
         self._before: dict[str, float] = {}
         self._light = light
         self._own = threading.local()
         self._add_loaders(config.settings.loaders or self._loaders_for_the_cores())
 
-    @property
-    def demand(self) -> int | None:
-        """The number of tickets to hold, where the runner cannot judge that."""
-        if self._demand is None or isinstance(self.predictor, Predictor):
-            return None
-        return self._demand.tickets(self.predictor.wanted - self.queues.loaded_count)
-
-    @property
-    def arithmetic(self) -> Arithmetic | None:
-        return self.predictor.arithmetic if isinstance(self.predictor, Predictor) else None
-
-    def complete(self, ready: Ready) -> Ready:
-        if isinstance(self.predictor, Predictor):
-            return ready
-        at_once = counted(self.predictor.limit.calls, "request" if self._context.config.model.is_served else "call")
-        return replace(ready, runtime=f"{ready.runtime}, {at_once} at once", demand=self.demand)
-
     def add(self, works: list[Work]) -> None:
-        if self._demand:
-            self._demand.add(works)
+        self.loop.on_added(works)
         self.queues.add(works)
-
-    def run(self) -> Cause | None:
-        """Predict, in the calling thread, until stopped. Return a cause if the worker is to be replaced."""
-        cause = self._run_batches(self.predictor) if isinstance(self.predictor, Predictor) else self.predictor.run()
-        self.queues.stop()
-        return cause
-
-    def _run_batches(self, predictor: Predictor) -> Cause | None:
-        seconds = math.inf
-        while batch := self.queues.next_batch():
-            with self._take_turn(seconds):
-                while batch:
-                    self._follow_share()
-                    seconds = predictor.run(batch)
-                    self._seconds_each = seconds / len(batch)
-                    goes_on = seconds < _BRIEF_CALL or predictor.in_flight
-                    batch = self.queues.next_batch(wait=False) if goes_on else []
-            predictor.finish()
-        self.queues.stop()
-        predictor.close()
-        return None
 
     def set_share(self, share: Share) -> None:
         self._threads = share.threads
-        (self._has_the_device.clear if share.is_shared else self._has_the_device.set)()
-
-    def _follow_share(self) -> None:
-        if self.threads != self._threads and isinstance(self.predictor, Predictor):
-            self.threads = self._threads
-            self.predictor.use_threads(self.threads)
-
-    def _make_room(self) -> bool:
-        """If the runner has put other workers on this device unasked, wait for them to leave, and return True."""
-        if self._has_the_device.is_set():
-            return False
-        self._listener.crowded()
-        while not (self.queues.stopping or self._has_the_device.wait(0.1)):
-            pass
-        return not self.queues.stopping
+        self.loop.on_share(share)
 
     def tend(self) -> None:
         """Called a few times a second."""
@@ -171,12 +97,10 @@ class Pipeline:
         self._limits.watch(self.queues.loaders, self._savers)
 
     def recall(self, keep: int) -> None:
-        begun = 0 if isinstance(self.predictor, Predictor) else self.predictor.in_flight
-        self._settle([Returned(work.ticket.id) for work in self.queues.recall(keep - begun)])
+        self._settle([Returned(work.ticket.id) for work in self.queues.recall(keep - self.loop.in_flight)])
 
     def _settle(self, outcomes: list[Outcome]) -> None:
-        if self._demand:
-            self._demand.settle(outcomes)
+        self.loop.on_settled(outcomes)
         self._listener.outcomes(outcomes)
 
     def _loaders_for_the_cores(self) -> int:
@@ -221,7 +145,7 @@ class Pipeline:
 
         It guards nothing: a thread whose turn does not come soon, since another's call hangs, goes on without it.
         """
-        is_brief = self._loads_only_paths and seconds_each < _BRIEF_CALL
+        is_brief = self._loads_only_paths and seconds_each < BRIEF_CALL
         held = is_brief and self._turn.acquire(timeout=_LONGEST_WAIT_FOR_TURN)
         try:
             yield
@@ -254,7 +178,7 @@ class Pipeline:
         """Where rows take less to load and predict than to hand on, a piece gives all that it can in a moment."""
         if isinstance(task, Entry):
             return [task]
-        are_brief = self._parts_are_light and self._seconds_each < _BRIEF_CALL
+        are_brief = self._parts_are_light and self.loop.seconds_each < BRIEF_CALL
         task.has_begun, entries, until = True, list[Entry](), time.monotonic() + _MOMENT * are_brief
         self._board.show(task.ticket.id, -1, "load")
         while True:
@@ -324,3 +248,11 @@ class Pipeline:
                 if entry.attempts > self._context.settings.retries:
                     entry.work.give_up(entry, failure_of(error, entry.name, stage, entry.attempts))
         self.queues.add(entries, first=True)
+
+
+def _loop_for(context: Context) -> type[Loop]:
+    if context.traits.loop == "async":
+        from shardrun.worker.loops.async_calls import AsyncLoop  # asyncio is slow to import
+
+        return AsyncLoop
+    return ProgramLoop if context.traits.loop == "program" else BatchLoop

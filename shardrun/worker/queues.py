@@ -15,6 +15,8 @@ LINGER = 1.0
 """The longest that a loaded item waits for its batch to fill."""
 MOST_AT_ONCE = 64
 """For a thread to take. As many results may wait, beside two batches."""
+BRIEF_CALL = 0.0003
+"""Threads take turns while each of their entries takes fewer seconds than this."""
 _OVERDUE = 0.05
 _GROUP = 32
 _MOST_BYTES = 256 << 20

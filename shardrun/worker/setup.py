@@ -1,9 +1,7 @@
 """Make a worker's handler, and say what it is."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import cast
 
 from shardrun.config.loading import refuse_for_pieces
 from shardrun.config.parsers import suffix as read_suffix
@@ -39,8 +37,6 @@ def set_up(
         own_suffix = read_suffix(handler.suffix)
     except ValueError as error:
         raise UsageError(f"{name}.suffix cannot be {handler.suffix!r}: {error}.") from None
-    if handler.batch_size is not None and not (isinstance(handler.batch_size, int) and handler.batch_size > 0):
-        raise UsageError(f"{name}.batch_size cannot be {handler.batch_size!r}: it must be 1 or more, or None.")
     handler.suffix = own_suffix if settings.suffix is None else settings.suffix
     pieces = settings.pieces or {"chunk": "-o chunk", "part": f"{name}.parts()", None: None}[_cut_into(handler)]
     outputs = open_outputs(storage, config.runner, settings.placeholder, bool(pieces), has_plans=settings.has_plans)
@@ -51,7 +47,7 @@ def set_up(
     if not pieces:
         return context, own_suffix
     refuse_for_pieces(settings, pieces)
-    if context.has_own_save:
+    if context.traits.has_own_save:
         raise UsageError(f"{name} has a save(), and {pieces} puts many results in one file. Return them instead.")
     from shardrun.worker.splitters import Splitters
 
@@ -84,7 +80,7 @@ def _check_built_in(handler: BuiltIn, config: WorkerConfig, own_suffix: str | No
 def _check_loop(context: Context) -> None:
     """Refuse what belongs to the other predict loop."""
     name, settings = context.config.model.attribute, context.settings
-    if not context.is_async:
+    if context.traits.loop != "async":
         if settings.concurrency:
             raise UsageError(f"--concurrency is for `async def`, which {name} is not. --workers-per-gpu runs several.")
         return
@@ -96,25 +92,18 @@ def _check_loop(context: Context) -> None:
 
 
 def describe(context: Context, suffix: str, batch_size: int = 1, prefetch: bool = False) -> Ready:
-    handler, model = context.handler, context.config.model
-    include = (handler.include,) if isinstance(handler.include, str) else tuple(handler.include or ())
-    cut = _cut_into(handler)
-    if model.outline:
-        return Ready(suffix, model.outline.include, None, None, cast(BuiltIn, handler).runtime, batch_size, prefetch)
-    if isinstance(handler, BuiltIn):
-        runtime = ", ".join((handler.runtime, *handler.fast_paths))
-        ready = Ready(suffix, include, handler.task, handler.weights, runtime, batch_size, prefetch, cut_into=cut)
+    traits, resident = context.traits, 0
+    if traits.is_built_in and not context.config.model.is_served:
         import psutil
 
-        return replace(ready, resident_bytes=psutil.Process().memory_info().rss)
-    runtime = os.path.basename(model.command[0]) if model.command else model.attribute
-    fills = isinstance(handler, FolderCommand)
-    return Ready(suffix, include, None, None, runtime, batch_size, prefetch, cut_into=cut, fills_batches=fills)
+        resident = psutil.Process().memory_info().rss
+    ready = Ready(suffix, traits.include, traits.task, traits.weights, traits.title, batch_size, prefetch, resident)
+    return replace(ready, cut_into=_cut_into(context.handler))
 
 
 def work_for(context: Context, ticket: Ticket) -> Work:
     if ticket.piece is None:
-        return (ProgramWork if isinstance(context.handler, FolderCommand) else FileWork)(context, ticket)
+        return (ProgramWork if context.traits.loop == "program" else FileWork)(context, ticket)
     from shardrun.worker.work.cut_file import CutFileWork
     from shardrun.worker.work.piece import PieceWork
 

@@ -11,14 +11,14 @@ _PYPLOT = "matplotlib.pyplot"
 class ThreadLimits:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._load, self._save = self._asked("load_threads"), self._asked("save_threads")
+        self._load, self._save = context.handler.load_threads, context.handler.save_threads
         self._has_warned = False
 
     def loaders(self, most: int) -> int:
         return min(most, self._load or most)
 
     def savers(self, most: int) -> int:
-        if self._save or not self._context.has_own_save:
+        if self._save or not self._context.traits.has_own_save:
             return min(most, self._save or most)
         if _PYPLOT in sys.modules:
             template = "pyplot is imported, so save() gets one thread. If it does not draw, set save_threads."
@@ -28,9 +28,9 @@ class ThreadLimits:
 
     def watch(self, loaders: int, savers: int) -> None:
         """Warn if pyplot has a figure open while several threads, unasked, run the handler's code."""
-        if savers > 1 and self._context.has_own_save and not self._save:
+        if savers > 1 and self._context.traits.has_own_save and not self._save:
             stage = "save"
-        elif loaders > 1 and self._context.has_own_load and not self._load:
+        elif loaders > 1 and self._context.traits.has_own_load and not self._load:
             stage = "load"
         else:
             return
@@ -38,11 +38,3 @@ class ThreadLimits:
             self._has_warned = True
             template = "The handler uses pyplot, whose figures all threads share. If %s() draws, set %s_threads = 1."
             log.warning(template, stage, stage, extra={"once": True})
-
-    def _asked(self, name: str) -> int | None:
-        count = getattr(self._context.handler, name)
-        if count is None or (isinstance(count, int) and count > 0):
-            return count
-        # Not refused, since an older handler may use the name for something of its own.
-        log.warning("The handler's %s is %r, not 1 or more, so it sets no limit.", name, count, extra={"once": True})
-        return None

@@ -98,10 +98,11 @@ def test_nothing_of_an_interrupted_run_is_published(lab):
     assert results(lab) == {"a.dat": "FINE", "b.dat": "HOLD"}
 
 
-def test_a_released_script_with_such_words_of_its_own_is_left_alone(lab):
+def test_a_command_takes_either_folders_or_one_item(lab):
     lab.inputs({"a.txt": "text"})
-    lab.run("--", "sh", "-c", 'in_dir=x; echo ${in_dir} {in_dir} {out_dir} >"$1"', "{in}", "{out}")
-    assert results(lab) == {"a.txt": "x {in_dir} {out_dir}\n"}
+    lab.run("--", "sh", "-c", 'in_dir=x; echo ${in_dir} ${out_dir} >"$1"', "{in}", "{out}")
+    assert results(lab) == {"a.txt": "x\n"}
+    assert "takes both" in lab.run("--", "ls", "{in_dir}", "{out_dir}", "{out}", code=2).error
     assert "takes both" in lab.run("--", "ls", "{in_dir}", code=2).error
     assert "is for a command with" in lab.run("--produces", "{stem}.x", "--", "cat", code=2).error
 

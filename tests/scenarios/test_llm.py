@@ -359,10 +359,3 @@ def test_collect_openai_is_refused_for_other_jobs(lab, engine):
     lab.run(*ROWS, "--debug")
     assert lab.status()["tokens"]["completion_tokens"] == 90
     assert "for a job that ran a batch file" in lab.command("collect", "out", "a.jsonl", "--openai", code=2).error
-
-
-def test_a_module_of_the_users_that_is_called_llm_still_runs(lab):
-    lab.inputs(["a"])
-    (lab.path / "llm.py").write_text("def label(path):\n    return 5\n")
-    lab.run("--model", "llm:label")
-    assert (lab.result("a"), "tokens" in lab.status()) == (5, False)

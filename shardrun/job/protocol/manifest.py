@@ -92,7 +92,7 @@ class Manifest:
 
     @property
     def is_llm(self) -> bool:
-        return self.title.startswith("llm:") and not self.source  # or it is a module of that name
+        return self.title.startswith("llm:")
 
     @property
     def is_outdated(self) -> bool:

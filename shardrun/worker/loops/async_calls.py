@@ -7,7 +7,7 @@ import resource
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -18,14 +18,15 @@ from shardrun.models.base import ServedModel
 from shardrun.remote.concurrency_limit import ConcurrencyLimit
 from shardrun.util import event_loop
 from shardrun.util.http import backoff
-from shardrun.util.humanize import duration
+from shardrun.util.humanize import counted, duration
 from shardrun.util.logs import log
 from shardrun.util.nbytes import bytes_in
 from shardrun.worker import calls
-from shardrun.worker.activity import ActivityBoard, last_parts
-from shardrun.worker.messages import EngineDeath
-from shardrun.worker.queues import Queues
-from shardrun.worker.work.base import Context, Entry
+from shardrun.worker.activity import last_parts
+from shardrun.worker.loops.base import Loop, Stages
+from shardrun.worker.loops.demand import Demand
+from shardrun.worker.messages import EngineDeath, Outcome, Ready
+from shardrun.worker.work.base import Context, Entry, Work
 
 T = TypeVar("T")
 
@@ -51,28 +52,18 @@ class _TimedOutError(ServerError):
     pass
 
 
-class AsyncPredictor:
+class AsyncLoop(Loop):
     """For one thread, on whose event loop each call is a task. A call that raises goes to `failed`, as a batch does.
 
     A `ServedModel` may also raise what is not the item's fault. After an `UnavailableError` the call is put off, and
     fewer are started. After a `ServerError` or a timeout it is put off too, and at last runs with no other beside it.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        queues: Queues,
-        board: ActivityBoard,
-        succeeded: Callable[[list[Entry]], None],
-        failed: Callable[[list[Entry], str, BaseException], None],
-    ) -> None:
-        self.interrupted = False
-        """A signal came. A program that had it too may have stopped half-way and still have reported success."""
-        self._context = context
-        self._queues = queues
-        self._board = board
-        self._succeeded = succeeded
-        self._failed = failed
+    batch_size = 1
+
+    def __init__(self, context: Context, stages: Stages) -> None:
+        super().__init__(context, stages)
+        self._demand = Demand(context.parts_per_ticket)
         self._model = model = context.handler if isinstance(context.handler, ServedModel) else None
         fixed = context.settings.concurrency or (None if model else DEFAULT_CONCURRENCY)
         first, most = (model.first_concurrency, model.most_concurrency) if model and not fixed else (fixed, fixed)
@@ -97,9 +88,20 @@ class AsyncPredictor:
         return len(self._running)
 
     @property
-    def wanted(self) -> float:
-        """How many entries it could start now and in the next second, beyond those that it has taken."""
-        return 1.125 * self.limit.calls - len(self._unfinished) + self._per_second
+    def demand(self) -> int:
+        """Enough for the calls that could start now and in the next second."""
+        calls = 1.125 * self.limit.calls - len(self._unfinished) + self._per_second
+        return self._demand.tickets(calls - self._queues.loaded_count)
+
+    def describe(self, ready: Ready) -> Ready:
+        at_once = counted(self.limit.calls, "request" if self._model else "call")
+        return replace(ready, runtime=f"{ready.runtime}, {at_once} at once", demand=self.demand)
+
+    def on_added(self, works: list[Work]) -> None:
+        self._demand.add(works)
+
+    def on_settled(self, outcomes: list[Outcome]) -> None:
+        self._demand.settle(outcomes)
 
     def run(self) -> EngineDeath | None:
         """Predict until stopped, or until the model's engine dies."""

@@ -1,37 +1,36 @@
-"""Run batches, keeping one in flight where the model allows it, and deal with those that fail."""
+"""The predict loop for batches. It keeps one in flight where the model allows that, and retries those that fail."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
-from shardrun.errors import HalfPrecisionError, ItemError, UsageError
+from shardrun.errors import HalfPrecisionError, ItemError
 from shardrun.handler import Handler
 from shardrun.models import faults
 from shardrun.models.base import BuiltIn
-from shardrun.models.user.folder_command import BatchError, FolderCommand
 from shardrun.util.logs import log
 from shardrun.worker import calls
-from shardrun.worker.activity import ActivityBoard, last_parts
-from shardrun.worker.batch_size import FailedBatch, Search, Sizes
+from shardrun.worker.activity import last_parts
+from shardrun.worker.batch_size import FailedBatch, Search
 from shardrun.worker.fallback_models import FallbackModels
-from shardrun.worker.messages import Arithmetic
+from shardrun.worker.loops.base import Loop, Stages
+from shardrun.worker.messages import Arithmetic, Share
+from shardrun.worker.queues import BRIEF_CALL
 from shardrun.worker.tracebacks import summary
 from shardrun.worker.work.base import Context, Entry
-from shardrun.worker.work.program_file import ProgramWork
 
 if TYPE_CHECKING:
     from shardrun.worker.auto_precision import AutoPrecision
 
-_MOST_LONE_FAILURES = 3
-"""Once so many more items have failed alone than have passed, a failed batch goes back to the runner."""
 _ROOM_PAUSE = 0.5
 """Before an item that did not fit alone is tried again: a neighbour on the GPU may be about to finish a batch."""
 
 
 @dataclass(slots=True, eq=False)
-class _Call:
+class BatchCall:
     """A batch that has been started. It has a `wait` for its results, or the `error` that starting it raised."""
 
     batch: list[Entry]
@@ -41,107 +40,82 @@ class _Call:
     error: BaseException | None = None
 
 
-class Predictor:
-    """For one thread. A batch is started, then concluded: its entries go to `succeeded` or `failed`, in parts or whole.
+class BatchLoop(Loop):
+    """A batch is started, then concluded: its entries go to `succeeded` or `failed`, in parts or whole.
 
     A model that overlaps has its next batch started before the last is concluded, so the GPU does not wait for Python.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        sizes: Sizes,
-        board: ActivityBoard,
-        succeeded: Callable[[list[Entry]], None],
-        failed: Callable[[list[Entry], str, BaseException], None],
-        make_room: Callable[[], bool],
-    ) -> None:
-        self.interrupted = False
-        """A signal came. A program that had it too may have stopped half-way and still have reported success."""
-        self.in_flight: _Call | None = None
-        self._context = context
-        self._sizes = sizes
-        self._board = board
-        self._succeeded = succeeded
-        self._failed = failed
-        self._make_room = make_room
+    def __init__(self, context: Context, stages: Stages) -> None:
+        super().__init__(context, stages)
+        self._sizes, self._take_turn, self._crowded = stages.sizes, stages.take_turn, stages.crowded
         self._fallbacks = FallbackModels(context.config)
         self._auto = _auto_precision(context.handler, self._fallbacks)
         self._handler = self._auto or context.handler
-        self._overlaps = isinstance(context.handler, BuiltIn) and context.handler.overlaps
-        self._unfinished: list[_Call] = []
+        self._overlaps = context.traits.runtime.overlaps
+        self._share = Share(self.threads, is_shared=False)
+        self._started: BatchCall | None = None
+        self._unfinished: list[BatchCall] = []
         self._has_worked = self._is_broken = False
         self._concluded_at = 0.0
-        self._lone_failures = 0
+        context.traits.runtime.between_steps = self._follow_share
 
     @property
     def arithmetic(self) -> Arithmetic | None:
         return self._auto.arithmetic if self._auto else None
 
-    def use_threads(self, count: int) -> None:
-        if isinstance(self._context.handler, BuiltIn):
-            self._fallbacks.placement = replace(self._fallbacks.placement, threads=count)
-            self._context.handler.set_threads(count)
+    def on_share(self, share: Share) -> None:
+        self._share = share
 
-    def run(self, batch: list[Entry]) -> float:
-        """Return the seconds that it took. The batch may be left `in_flight`, until the next `run` or `finish`."""
-        search = self._sizes.latest = self._sizes.of(batch[0].shape, batch[0].value)
-        if isinstance(handler := self._handler, FolderCommand):
-            began = time.monotonic()
-            for group in handler.separate([entry.value for entry in batch]):
-                self._run_program([batch[at] for at in group], search)
-            search.ran(len(batch), seconds := time.monotonic() - began)
-            return seconds
+    def run(self) -> None:
+        seconds = math.inf
+        while batch := self._queues.next_batch():
+            with self._take_turn(seconds):
+                while batch:
+                    self._follow_share()
+                    search = self._sizes.latest = self._sizes.of(batch[0].shape, batch[0].value)
+                    seconds = self._run(batch, search)
+                    self.seconds_each = seconds / len(batch)
+                    goes_on = seconds < BRIEF_CALL or self._started
+                    batch = self._queues.next_batch(wait=False) if goes_on else []
+            self._conclude_started()
+        self._queues.stop()
+        self._fallbacks.close()
+
+    def _run(self, batch: list[Entry], search: Search) -> float:
+        """Return the seconds that it took. The batch may be left running until the next has started."""
         if self._auto and self._auto.wants_trial:  # not within a call, since it does not count towards --timeout
-            self.finish()
+            self._conclude_started()
             self._auto.run_trial()
-        call = self._start(handler, batch, search)
-        self.finish()
+        call = self._start(self._handler, batch, search)
+        self._conclude_started()
         if self._overlaps and not call.error:
-            self.in_flight = call
+            self._started = call
         else:
             self._conclude(call)
         return time.monotonic() - call.began
 
-    def _run_program(self, batch: list[Entry], search: Search) -> None:
-        """Each start is dear, so a crash is narrowed down by halves, unless nearly every item seems to cause one."""
-        if self.interrupted or (error := self._wait(self._start(self._context.handler, batch, search))) is None:
-            return
-        if isinstance(error, BatchError) and len(batch) > 1:
-            log.info("A batch failed, so it is run again in halves: %s", summary(error), extra={"once": True})
-            for half in batch[: len(batch) // 2], batch[len(batch) // 2 :]:
-                if self._lone_failures < _MOST_LONE_FAILURES:
-                    self._run_program(half, search)
-                    continue
-                for entry in half:
-                    cast(ProgramWork, entry.work).hand_back(entry)
-                self._succeeded(half)
-        elif not self.interrupted:
-            self._lone_failures = min(self._lone_failures + (not batch[0].attempts), 2 * _MOST_LONE_FAILURES)
-            self._program_failed(batch, error)
+    def _follow_share(self) -> None:
+        if self.threads != self._share.threads:
+            self.threads = self._share.threads
+            self._fallbacks.placement = replace(self._fallbacks.placement, threads=self.threads)
+            self._context.traits.runtime.set_threads(self.threads)
 
-    def _program_failed(self, batch: list[Entry], error: BaseException) -> None:
-        """Before a canary's failure is taken for the machine's, see if it only lacks the other files of its case."""
-        entry, work = batch[0], cast(ProgramWork, batch[0].work)
-        if work.ticket.canary and entry.attempts >= self._context.settings.retries:
-            call = _Call(batch, self._sizes.latest, time.monotonic())
-            if others := self._in_view(call, work.passes_with, entry):
-                error = UsageError(
-                    f"{entry.name} passes beside {others[0]} and fails alone: {summary(error)}\n"
-                    "Each file is an item, so it must work alone. Put the files of each case in a folder of their "
-                    "own, and use --folders 1 with {in} and {out}."
-                )
-        self._failed(batch, "predict", error)
+    def _make_room(self) -> bool:
+        """If the runner has put other workers on this device unasked, wait for them to leave, and return True."""
+        if not self._share.is_shared:
+            return False
+        self._crowded()
+        while self._share.is_shared and not self._queues.stopping:
+            time.sleep(0.02)
+        return not self._queues.stopping
 
-    def finish(self) -> None:
-        if call := self.in_flight:
-            self.in_flight = None
+    def _conclude_started(self) -> None:
+        if call := self._started:
+            self._started = None
             self._conclude(call)
 
-    def close(self) -> None:
-        self._fallbacks.close()
-
-    def _conclude(self, call: _Call) -> None:
+    def _conclude(self, call: BatchCall) -> None:
         too_large = self._wait_or_recover(call)
         since, self._concluded_at = max(call.began, self._concluded_at), time.monotonic()
         if too_large is None:
@@ -150,7 +124,7 @@ class Predictor:
             call.search.too_large(too_large)
             log.debug("A batch of %d ran out of memory; going on with %d.", too_large, call.search.size)
 
-    def _wait_or_recover(self, call: _Call, may_widen: bool = True) -> int | None:
+    def _wait_or_recover(self, call: BatchCall, may_widen: bool = True) -> int | None:
         """Return None if all went well; else the smallest batch that ran out of memory, or 0 after another error."""
         if (error := self._wait(call)) is None:
             return None
@@ -174,14 +148,14 @@ class Predictor:
         halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
         return min(self._wait_or_recover(self._start(handler, half, search)) or len(batch) for half in halves)
 
-    def _fail(self, call: _Call, error: BaseException) -> None:
+    def _fail(self, call: BatchCall, error: BaseException) -> None:
         call.search.failed(len(call.batch))
         failed_batch = FailedBatch(call.search, len(call.batch)) if len(call.batch) > 1 else None
         for entry in call.batch:
             entry.failed_batch = failed_batch
         self._failed(call.batch, "predict", error)
 
-    def _too_large_alone(self, call: _Call, message: str) -> None:
+    def _too_large_alone(self, call: BatchCall, message: str) -> None:
         config, entry = self._context.config, call.batch[0]
         on_gpu = config.placement.device != "cpu"
         if entry.attempts < config.settings.retries:
@@ -194,15 +168,15 @@ class Predictor:
         fix = " --cpu-fallback would run it on the CPU." if on_gpu else ""
         self._fail(call, ItemError(f"Out of memory even in a batch of one.{fix} {message}"))
 
-    def _start_on(self, spare: Callable[[], Handler], batch: list[Entry], search: Search) -> _Call:
+    def _start_on(self, spare: Callable[[], Handler], batch: list[Entry], search: Search) -> BatchCall:
         try:
             handler = spare()  # not within a call, since loading a model does not count towards --timeout
         except BaseException as error:
-            return _Call(batch, search, time.monotonic(), error=error)
+            return BatchCall(batch, search, time.monotonic(), error=error)
         return self._start(handler, batch, search)
 
-    def _start(self, handler: Handler, batch: list[Entry], search: Search) -> _Call:
-        call = _Call(batch, search, time.monotonic())
+    def _start(self, handler: Handler, batch: list[Entry], search: Search) -> BatchCall:
+        call = BatchCall(batch, search, time.monotonic())
         values = [entry.value for entry in batch]
         if self._overlaps or len(batch) > 1:  # the board's row names only the first item of one call
             self._unfinished.append(call)
@@ -213,7 +187,7 @@ class Predictor:
             call.wait = partial(calls.predict, self._context, handler, values)
         return call
 
-    def _wait(self, call: _Call) -> BaseException | None:
+    def _wait(self, call: BatchCall) -> BaseException | None:
         """Pass a call's results on, or return its error."""
         if self._is_broken:  # the worker is leaving, and has said why
             return None
@@ -236,16 +210,9 @@ class Predictor:
         return error
 
     def _pass_on(self, batch: list[Entry]) -> None:
-        if isinstance(self._context.handler, FolderCommand):
-            skipped = [each for each in batch if isinstance(each.value, ItemError)]
-            batch = [each for each in batch if each not in skipped]
-            self._lone_failures = max(0, self._lone_failures - len(batch))
-            for entry in skipped:
-                self._program_failed([entry], entry.value)
-        if batch:
-            self._succeeded(batch)
+        self._succeeded(batch)
 
-    def _in_view(self, call: _Call, step: Callable[..., Any], *arguments: object) -> Any:
+    def _in_view(self, call: BatchCall, step: Callable[..., Any], *arguments: object) -> Any:
         """Take one step of a call where the runner can see it, and keep what it raises."""
         self._board.show(call.batch[0].work.ticket.id, call.batch[0].part, "predict")
         began = time.monotonic()

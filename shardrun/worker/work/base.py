@@ -18,9 +18,9 @@ from shardrun.inputs.root import InputRoot
 from shardrun.item import Item
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.protocol.outputs import Outputs
-from shardrun.models.base import BuiltIn, MayBeCut
+from shardrun.models.base import MayBeCut
+from shardrun.models.traits import ModelTraits, traits_of
 from shardrun.storage import RetryingStorage
-from shardrun.util import event_loop
 from shardrun.worker.batch_size import FailedBatch
 from shardrun.worker.messages import Outcome, PartsDone, Resumed, Ticket, WorkerConfig
 
@@ -57,20 +57,13 @@ class Context:
         return Plans(self.storage)
 
     @cached_property
-    def is_async(self) -> bool:
-        return event_loop.is_async(self.handler.predict)
+    def traits(self) -> ModelTraits:
+        return traits_of(self.handler, self.config.model)
 
     @property
-    def counts(self) -> dict[str, int]:
-        return dict(self.handler.counts) if isinstance(self.handler, BuiltIn) else {}
-
-    @cached_property
-    def has_own_load(self) -> bool:
-        return getattr(self.handler.load, "__func__", None) is not Handler.load
-
-    @cached_property
-    def has_own_save(self) -> bool:
-        return getattr(self.handler.save, "__func__", None) is not Handler.save
+    def parts_per_ticket(self) -> int:
+        is_cut = bool(self.splitters and self.splitters.cutters)
+        return self.settings.split or self.settings.pack or (32 if is_cut else 1)
 
     def spend(self, name: str, seconds: float) -> None:
         """Add to a running total. Threads may now and then lose an addition, which a statistic can bear."""
@@ -108,9 +101,9 @@ class Entry:
     """Whether the model cut its input or its answer. It is None for a model that never does."""
 
     def take_result(self, result: Any, began: float = 0.0) -> None:
-        if isinstance(self.value, MayBeCut) and isinstance(handler := self.work.context.handler, BuiltIn):
+        if isinstance(self.value, MayBeCut):
             self.is_cut_off = self.value.is_cut_off
-            handler.counts["cut_off"] += bool(self.is_cut_off)
+            self.work.context.traits.counts["cut_off"] += bool(self.is_cut_off)
         self.value, self.began = result, began
 
 

@@ -78,7 +78,7 @@ class FileWork(Work):
             raise result
         if written and (result is None or (isinstance(result, Path) and result == self._path)):
             self._size = self._check_written()
-        elif context.has_own_save:
+        elif context.traits.has_own_save:
             self._save(entry)
             self._size = self._check_written()
         elif written:

@@ -19,7 +19,6 @@ from shardrun.item import Item
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.sinks.checkpoints import SavedLines, Tally
 from shardrun.job.sinks.outputs import PieceOutputs
-from shardrun.models.base import BuiltIn
 from shardrun.worker.messages import Done, Failed, Outcome, PartsDone, Resumed, Returned, Ticket
 from shardrun.worker.tracebacks import failure_of
 from shardrun.worker.work import resuming
@@ -138,8 +137,8 @@ class PieceWork(Work):
             return Entry(self, self.ticket.claim.item, skip=True)
         part, (self._starts[part], subject) = found
         self.position, self.parts_given = part + 1, self.parts_given + 1
-        if isinstance(handler := self.context.handler, BuiltIn):
-            self._starts[part] |= handler.identify(subject)
+        if identify := self.context.traits.identify:
+            self._starts[part] |= identify(subject)
         entry = Entry(self, self._splitter.name_of(self._starts[part]), subject, part)
         if isinstance(subject, UnprovenError):
             self._unproven[part] = None
@@ -162,7 +161,7 @@ class PieceWork(Work):
         if isinstance(subject, Item):
             return self.context.handler.load(subject)
         row = dict(subject) if isinstance(subject, dict) else subject  # the handler may change it, and then fail
-        return self.context.handler.load(row) if self.context.has_own_load else row  # type: ignore[arg-type]
+        return self.context.handler.load(row) if self.context.traits.has_own_load else row  # type: ignore[arg-type]
 
     def undo(self, entry: Entry, error: BaseException) -> bool:
         if isinstance(entry.subject, StoredItem):
@@ -259,7 +258,7 @@ class PieceWork(Work):
         errors = [line for _, line in sorted(lines.errors.items())]
         made_from = "" if context.settings.has_plans else self._plan
         cut_off = None
-        if isinstance(context.handler, BuiltIn):
+        if context.traits.is_built_in:
             cut_off = [splitter.name_of(line) for _, line in sorted(lines.cut_off.items())]
         try:
             size = self._outputs.publish_piece(claim, data, errors, splitter.describe_error, made_from, cut_off)
