@@ -18,14 +18,16 @@ from shardrun.formats.column_types import ArrowType, arrow
 from shardrun.formats.depth import from_json
 from shardrun.formats.encode import TEXT_EXTENSIONS, extension_of, to_json
 from shardrun.formats.piece_file import Line, Shape
-from shardrun.formats.spool import Spool, spooling
 from shardrun.util.atomic_write import writing
+from shardrun.util.disk_dict import Spool, cannot_write
 from shardrun.util.humanize import counted
 from shardrun.util.logs import log
 
 InputTypes = Mapping[str, Sequence[ArrowType | None]]
 """For a kept column, its types in the inputs. None stands for an input that states none, such as CSV."""
 
+_GROUP_BYTES = 16 << 20
+_GROUP_ROWS = 1 << 14
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"\s*[+-](?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 
@@ -42,18 +44,17 @@ def write_records(
     if suffix == ".parquet":
         arrow()
     try:
-        with writing(path) as file, spooling(path.parent) as spool:
+        with writing(path) as file:
             if suffix == ".jsonl":
                 return _write_json_lines(records, file)
+            # Records wait beside the file, since TMPDIR is often small or held in memory.
             if suffix == ".csv":
-                _write_csv(records, file, spool, flat)
-            else:
-                _write_parquet(records, file, spool, flat, input_types())
-            return spool.count
+                return _write_csv(records, file, Spool(path.parent), flat)
+            return _write_parquet(records, file, Spool(path.parent), flat, input_types())
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Name a file on another disk.") from None
+        raise cannot_write(error, path.parent) from None
 
 
 def _write_json_lines(records: Iterable[Line], file: BinaryIO) -> int:
@@ -69,7 +70,7 @@ def _in_order(shapes: dict[str, Shape], flat: bool) -> dict[str, Shape]:
     return {name: shape for name, shape in ordered.items() if name != "result" or name in shapes or not flat}
 
 
-def _write_csv(records: Iterable[Line], file: BinaryIO, spool: Spool, flat: bool) -> None:
+def _write_csv(records: Iterable[Line], file: BinaryIO, spool: Spool[Line], flat: bool) -> int:
     """The header needs every key, so the rows wait in the spool until the last has been seen."""
     names: dict[str, Shape] = {}
     for record in records:
@@ -80,7 +81,7 @@ def _write_csv(records: Iterable[Line], file: BinaryIO, spool: Spool, flat: bool
     text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
     writer = csv.writer(text)
     guarded = Counter[str]()
-    for cells in chain([{name: name for name in columns}], spool):
+    for cells in chain([{name: name for name in columns}], spool.scan()):
         for name, cell in cells.items():
             if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
                 cells[name] = "'" + cell
@@ -91,6 +92,7 @@ def _write_csv(records: Iterable[Line], file: BinaryIO, spool: Spool, flat: bool
         template = "%s in %s got a leading apostrophe, so that a spreadsheet sees no formula. %s"
         advice = "For exact values, as for a join, collect to .jsonl or .parquet."
         log.warning(template, counted(guarded.total(), "cell"), ", ".join(map(repr, guarded)), advice)
+    return len(spool)
 
 
 def _cell(value: Any, column: str) -> str:
@@ -101,7 +103,7 @@ def _cell(value: Any, column: str) -> str:
     return "" if value is None and column != "result" else to_json(value)
 
 
-def _write_parquet(records: Iterable[Line], file: BinaryIO, spool: Spool, flat: bool, stated: InputTypes) -> None:
+def _write_parquet(records: Iterable[Line], file: BinaryIO, spool: Spool[Line], flat: bool, stated: InputTypes) -> int:
     """The schema comes first in writing, and depends on every record, so they wait in the spool."""
     types = {name: column_types.common_type(kinds) for name, kinds in stated.items() if None not in kinds}
     types = {name: kind for name, kind in types.items() if kind is not None}
@@ -110,7 +112,8 @@ def _write_parquet(records: Iterable[Line], file: BinaryIO, spool: Spool, flat: 
     for record in map(piece_file.storable, records):
         piece_file.add_shapes(shapes, record)
         spool.add(record)
-    for group in spool.groups(len(shapes)) if widened else ():
+    group_rows = max(1, _GROUP_ROWS // max(1, len(shapes) // 16))  # a missing column takes memory too
+    for group in spool.groups(_GROUP_BYTES, group_rows) if widened else ():
         types = {name: kind for name, kind in types.items() if name not in widened or _fits(group, name, kind)}
     shapes = _in_order((shapes or {"item": None}) | dict.fromkeys(types, "typed"), flat)
     for name, shape in shapes.items():
@@ -119,8 +122,9 @@ def _write_parquet(records: Iterable[Line], file: BinaryIO, spool: Spool, flat: 
         elif name in stated and name not in types:
             log.warning("The column %r has different types in the inputs, so it is written as in JSON Lines.", name)
     with arrow().parquet.ParquetWriter(file, piece_file.to_table([], shapes, types).schema) as writer:
-        for group in spool.groups(len(shapes)):
+        for group in spool.groups(_GROUP_BYTES, group_rows):
             writer.write_table(piece_file.to_table(group, shapes, types))
+    return len(spool)
 
 
 def _fits(group: list[Line], name: str, kind: ArrowType) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 from shardrun.errors import UsageError
 from shardrun.formats.piece_file import Line
-from shardrun.formats.spool import spooling
+from shardrun.util.disk_dict import Spool
 from shardrun.util.logs import log
 
 MOST_COLUMNS = 2000
@@ -27,14 +27,13 @@ KeyPath = tuple[str, ...]
 
 def flatten(records: Iterable[Line], top: int | None = None, spool_in: Path | None = None) -> Iterator[Line]:
     """`top` keeps only the best so many of each list of dicts. A record with an error stays as it is."""
-    layout = _Layout(top)
-    with spooling(spool_in) as spool:
-        for record in records:
-            layout.learn(record)
-            spool.add(record)
-        layout.name_columns()
-        for record in spool:
-            yield from layout.rows(record)
+    layout, spool = _Layout(top), Spool[Line](spool_in)
+    for record in records:
+        layout.learn(record)
+        spool.add(record)
+    layout.name_columns()
+    for record in spool.scan():
+        yield from layout.rows(record)
 
 
 def cells_of(value: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:

@@ -16,8 +16,10 @@ from shardrun.errors import ItemError, UsageError
 from shardrun.formats.column_types import ArrowType, arrow, from_values, to_values
 from shardrun.formats.depth import from_json
 from shardrun.formats.encode import SCALAR_TYPES, from_torch, to_json
+from shardrun.util.disk_dict import DiskDict
 
 Line = dict[str, Any]
+LineStore = DiskDict[int, Line]
 Shape = Any
 """None (only nulls so far), the name of a scalar, ["array", dtype, dimensions], ["list", shape] or {key: shape}.
 
@@ -39,7 +41,7 @@ _MAX_LEVELS = 32  # Arrow cannot read a column of 50 nested lists
 _METADATA = b"shardrun"
 
 
-def write_piece(lines: Sequence[Line], suffix: str, like: Line | None = None, types: Types | None = None) -> bytes:
+def write_piece(lines: Iterable[Line], suffix: str, like: Line | None = None, types: Types | None = None) -> bytes:
     """Return the file's content. `like` is any good line of the job: it types the columns that are empty here.
 
     `types` has the columns whose type is known from the input.

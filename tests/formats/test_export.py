@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardrun.errors import ItemError, UsageError
-from shardrun.formats import spool
+from shardrun.formats import export
 from shardrun.formats.encode import encode
 from shardrun.formats.export import can_decode, decode_output, write_records
 
@@ -25,7 +25,7 @@ def load(path):
 
 @pytest.fixture
 def small_groups(monkeypatch):
-    monkeypatch.setattr(spool, "_GROUP_BYTES", 20_000)
+    monkeypatch.setattr(export, "_GROUP_BYTES", 20_000)
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

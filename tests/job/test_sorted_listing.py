@@ -103,4 +103,4 @@ def test_a_listing_of_out_that_breaks_off_starts_again(lab, tiny, monkeypatch):
 def test_a_temporary_folder_that_fails_is_named_and_not_taken_for_an_in_that_is_away(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     with pytest.raises(StorageError, match=r"(?s)missing: No such file.*Set TMPDIR"):
-        sorted_listing.sort_inputs([Listing(list("abcdef"), [])], layout.Naming(".json"))
+        sorted_listing.sort_inputs([Listing(list("abcdef") * 1000, [])], layout.Naming(".json"))

@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardrun.formats.checkpoint_file import Seen, decode_lines
-from shardrun.formats.line_store import LineStore
-from shardrun.formats.piece_file import Line
+from shardrun.formats.piece_file import Line, LineStore
 from shardrun.job.protocol import layout
 from shardrun.job.sinks.notes import ERRORS_NOTED
 from shardrun.storage import Info, RetryingStorage

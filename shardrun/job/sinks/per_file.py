@@ -1,10 +1,10 @@
 """The outputs of a job in which each input file is a piece: `a.mp4` becomes `a.mp4.jsonl`."""
 
-from shardrun.formats.line_store import MOST_HELD
 from shardrun.job.protocol.outputs import Survey
 from shardrun.job.sinks.notes import FORMATS
 from shardrun.job.sinks.outputs import PieceOutputs
 from shardrun.storage import RetryingStorage
+from shardrun.util.disk_dict import MOST_HELD
 
 
 class PerFileOutputs(PieceOutputs):

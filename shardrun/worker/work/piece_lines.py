@@ -1,35 +1,34 @@
 """The finished lines of one piece, from which its file is made. One odd value costs only its own line."""
 
 import contextlib
+import json
 import math
 import tempfile
 from collections.abc import Iterator
 from typing import IO
 
-from shardrun.errors import StorageError
 from shardrun.formats import piece_file
 from shardrun.formats.checkpoint_file import Seen, encode_line
 from shardrun.formats.encode import to_json
-from shardrun.formats.line_store import LineStore
 from shardrun.formats.piece_file import Line, Types, storable
-from shardrun.util.nbytes import bytes_in
+from shardrun.util.disk_dict import MOST_HELD, DiskDict, cannot_write
 from shardrun.worker.tracebacks import summary
 
-_ROW_GROUP = 1 << 20
-"""Writing one takes about ten times its size."""
-_LEAST_LINE = 2000
-"""The bytes that Python needs for a line, beside its arrays and texts."""
+_GROUP_BYTES = 1 << 20
+"""Writing a row group takes about ten times its size."""
+_GROUP_ROWS = 512
 
 
 class PieceLines:
-    """Threads may add lines at once."""
+    """A piece's lines by their numbers. Threads may add lines at once."""
 
     def __init__(self, is_bounded: bool) -> None:
         """`is_bounded` says that the user has chosen the piece's size, so that it may stay in memory."""
         self.errors: dict[int, Line] = {}
         self.cut_off: dict[int, Line] = {}
         """The lines whose results a model has cut off, without those results."""
-        self._lines = LineStore(math.inf) if is_bounded else LineStore()
+        self._lines = DiskDict[int, bytes | Line](math.inf if is_bounded else MOST_HELD)
+        """A line that JSON holds exactly is kept as that text."""
 
     def __contains__(self, part: int) -> bool:
         return part in self._lines
@@ -42,7 +41,7 @@ class PieceLines:
         self._note(part, line)
 
     def add_result(self, part: int, line: Line, seen: Seen | None) -> bytes:
-        """Return its record for a checkpoint, or raise if no file can hold it."""
+        """Add the line and return its record for a checkpoint. Raise if no file can hold it."""
         record, self._lines[part] = encode_line(part, line, seen)
         self._note(part, line)
         return record
@@ -60,13 +59,15 @@ class PieceLines:
             return self.add_result(part, _without_kept_values(line), seen)
 
     def first_result(self) -> Line:
-        return next((self._lines[part] for part in self._lines if part not in self.errors), {})
+        return next((_parsed(self._lines[part]) for part in self._lines if part not in self.errors), {})
 
     def encode(self, extension: str, like: Line, types: Types) -> bytes | IO[bytes]:
         """Return the file's content. Lines that its format cannot hold become errors."""
+        assert max(self._lines, default=-1) == len(self._lines) - 1, "a part has no line"
         with contextlib.suppress(Exception):
             return self._encode(extension, like, types)
-        for part, line in self._lines.items():
+        for part in range(len(self._lines)):
+            line = _parsed(self._lines[part])
             if (error := _error_of(line, extension, types)) is None:
                 continue
             start = {name: value for name, value in line.items() if name not in ("result", "error")}
@@ -78,32 +79,29 @@ class PieceLines:
         return self._encode(extension, {}, types)  # `like` may be such a line
 
     def _encode(self, extension: str, like: Line, types: Types) -> bytes | IO[bytes]:
-        lines, parts = self._lines, range(len(self._lines))
-        texts = (lines.as_json(part) or to_json(lines[part]).encode() for part in parts)
-        if not lines.is_large:
+        texts = (line if isinstance(line, bytes) else to_json(line).encode() for line in self._lines.scan())
+        if not self._lines.is_on_disk:
             if extension == ".jsonl":
                 return b"\n".join([*texts, b""])
-            return piece_file.write_piece([lines[part] for part in parts], extension, like, types)
+            return piece_file.write_piece(map(_parsed, self._lines.scan()), extension, like, types)
         try:
             file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller reads it)
             if extension == ".jsonl":
                 file.writelines(text + b"\n" for text in texts)
             else:
-                piece_file.write_parquet(file, self._groups, like, types)
+                piece_file.write_parquet(file, self._row_groups, like, types)
             file.flush()
         except OSError as error:
-            raise StorageError(f"A large output cannot be put together in {tempfile.gettempdir()}: {error}.") from None
+            raise cannot_write(error) from None
         return file
 
-    def _groups(self) -> Iterator[list[Line]]:
-        group, size = list[Line](), 0
-        for part in range(len(self._lines)):
-            if size > _ROW_GROUP:
-                yield group
-                group, size = [], 0
-            group.append(line := storable(self._lines[part]))
-            size += _LEAST_LINE + bytes_in(line)
-        yield group
+    def _row_groups(self) -> Iterator[list[Line]]:
+        for group in self._lines.groups(_GROUP_BYTES, _GROUP_ROWS):
+            yield [storable(_parsed(line)) for line in group]
+
+
+def _parsed(line: bytes | Line) -> Line:
+    return json.loads(line) if isinstance(line, bytes) else line
 
 
 def _error_of(line: Line, extension: str, types: Types) -> str | None:
