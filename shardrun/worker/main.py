@@ -73,8 +73,7 @@ class WorkerMain(logging.Handler):
         self._send(pipeline.loop.describe(ready))
         start_thread("report", self._keep_reporting, self.abort)
         try:
-            cause: Cause | BaseException | None = pipeline.loop.run()
-            pipeline.queues.stop()
+            cause: Cause | BaseException | None = pipeline.run()
         except BaseException as error:
             cause = error
         if cause is not None:

@@ -80,6 +80,12 @@ class Pipeline:
         self.loop.on_added(works)
         self.queues.add(works)
 
+    def run(self) -> Cause | None:
+        """Predict, in the calling thread, until stopped. Return a cause if the worker is to be replaced."""
+        cause = self.loop.run()
+        self.queues.stop()
+        return cause
+
     def set_share(self, share: Share) -> None:
         self._threads = share.threads
         self.loop.on_share(share)

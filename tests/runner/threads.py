@@ -17,7 +17,8 @@ class ThreadWorker:
         self.board, self._post = ActivityBoard(), post
         self._context, suffix = set_up(config, post, self.board)
         self._pipeline = Pipeline(self._context, self.board, self)
-        post(describe(self._context, suffix, self._pipeline.sizes.latest.size, self._pipeline.prefetch))
+        ready = describe(self._context, suffix, self._pipeline.sizes.latest.size, self._pipeline.prefetch)
+        post(self._pipeline.loop.describe(ready))
         threading.Thread(target=self._run, daemon=True).start()
 
     def _run(self):
@@ -29,7 +30,7 @@ class ThreadWorker:
         self._post(Exited(0))
 
     def give(self, tickets):
-        self._pipeline.queues.add(work_for(self._context, ticket) for ticket in tickets)
+        self._pipeline.add([work_for(self._context, ticket) for ticket in tickets])
 
     def stop(self):
         threading.Thread(target=self._pipeline.queues.stop, daemon=True).start()
