@@ -9,7 +9,7 @@ from shardrun.storage.base import Info, Listing, Storage, join, split
 from shardrun.storage.posix import PosixStorage
 from shardrun.storage.retrying import FAULTS, RetryingStorage
 from shardrun.storage.secrets import HIDDEN, holds_secret, redact, without_secrets
-from shardrun.storage.urls import has_secret, is_url, scrub
+from shardrun.storage.urls import has_secret, is_url, scrub, store_of
 
 __all__ = [
     "FAULTS",
@@ -44,7 +44,12 @@ def open_input(location: str) -> Storage:
 def open_output(location: str, fsync: bool = True) -> RetryingStorage:
     """Open OUT, which need not exist yet. Nothing is written."""
     if _is_remote(location):
-        return RetryingStorage(_open_store(location))
+        if store_of(location):
+            return RetryingStorage(open_input(location))
+        raise UsageError(
+            f"{scrub(location)} cannot be OUT: it has no conditional write, so two runners could make the same file.\n"
+            "OUT is a folder, or an s3://, gs:// or az:// URL."
+        )
     storage = PosixStorage(_local_path(location), fsync)
     if scheme := mounts.bucket_scheme(storage.filesystem):
         raise UsageError(
@@ -54,17 +59,6 @@ def open_output(location: str, fsync: bool = True) -> RetryingStorage:
     if os.path.lexists(storage.location) and not os.path.isdir(storage.location):
         raise UsageError(f"OUT must be a folder, and {location} is not one.")
     return RetryingStorage(storage)
-
-
-def _open_store(url: str) -> Storage:
-    from shardrun.storage.remote.connect import connect, store_of
-
-    if not store_of(url):
-        raise UsageError(
-            f"{scrub(url)} cannot be OUT: it has no conditional write, so two runners could make the same file.\n"
-            "OUT is a folder, or an s3://, gs:// or az:// URL."
-        )
-    return connect(url)
 
 
 def _is_remote(location: str) -> bool:

@@ -85,55 +85,57 @@ class Storage(ABC):
     def local(self, key: str, spare: Path) -> Path:
         """Return the key as a local path. Remote storage copies it into the folder `spare`, which it makes."""
 
-    @abstractmethod
+    # Only storage that can be OUT has the methods below.
+
     def create(self, key: str, data: bytes) -> bool:
         """Make a file unless the name is taken. Of any number of callers, one gets True.
 
         A reader may find the file empty for a moment, or for ever if its maker dies.
         """
+        raise NotImplementedError
 
     def create_marker(self, key: str, data: bytes) -> bool:
         """`create` one of many files that hold the same bytes, and that no one ever changes."""
         return self.create(key, data)
 
-    @abstractmethod
     def overwrite(self, key: str, data: bytes) -> None:
         """Write over a file's start, making it if need be. A reader may get a mix of old and new."""
+        raise NotImplementedError
 
-    @abstractmethod
     def remove(self, key: str) -> None:
         """Remove a file, if it is there."""
+        raise NotImplementedError
 
-    @abstractmethod
     def remove_tree(self, key: str) -> None:
         """Remove a file or a whole folder, if it is there."""
+        raise NotImplementedError
 
     # A draft is a result on its way to being published. It has a key, but only its writer uses it.
 
-    @abstractmethod
     def draft_path(self, draft: str) -> Path:
         """Return the local path at which to write a draft, as a file or a folder. Its parent exists."""
+        raise NotImplementedError
 
-    @abstractmethod
     def write_draft(self, draft: str, data: bytes) -> None:
         """Write a draft anew, and flush it."""
+        raise NotImplementedError
 
     def start_draft(self, draft: str, data: bytes) -> bool:
         """Write a draft anew. Return True if the waiting is left to `flush_draft`, for several drafts to share."""
         self.write_draft(draft, data)
         return False
 
-    @abstractmethod
     def flush_draft(self, draft: str) -> None:
         """Flush what was written or started. A failure is final: a second try would report a false success."""
+        raise NotImplementedError
 
-    @abstractmethod
     def discard_draft(self, draft: str) -> None:
         """Remove a draft, or a folder of drafts, if it is there."""
+        raise NotImplementedError
 
-    @abstractmethod
     def publish(self, draft: str, key: str, replace: bool = False) -> bool:
         """Give a draft the name `key` in one step, and discard it. Return False if the name was taken."""
+        raise NotImplementedError
 
     def remove_if_empty(self, key: str, draft: str) -> None:
         """Remove a zero-byte file, but not one that is filled at the same moment. `draft` is a name to work with."""

@@ -31,6 +31,11 @@ def links(url: str) -> list[str]:
     return _LINK.split(url)
 
 
+def store_of(url: str) -> str | None:
+    """Return "s3", "gcs" or "azure" for a bucket's URL, and None for any other, or for a chain."""
+    return STORES.get(scheme(url)) if len(links(url)) == 1 else None
+
+
 def has_secret(url: str) -> bool:
     """Whether a location holds a password or a token."""
     return scrub(url) != url

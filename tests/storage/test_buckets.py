@@ -65,8 +65,7 @@ def test_parallel_calls_are_in_flight_together(bucket, proxy):
 
 
 def test_a_listing_of_several_pages_is_whole_although_one_is_throttled(bucket, store, proxy, monkeypatch):
-    client = store._client
-    monkeypatch.setattr(client, "page", lambda *asked, page=client.page: page(*asked[:-1], 30))
+    monkeypatch.setattr(store, "_page", lambda *asked, page=store._page: page(*asked[:-1], 30))
     names = [f"{number:04} +%" for number in range(50)]
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(bucket.put, [*names, "0020/inside", "last/inside"]))

@@ -2,46 +2,49 @@
 
 import importlib.metadata
 import os
-from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import IO, Any, TypeVar, cast
+from typing import IO, Any
 
+import fsspec  # type: ignore[import-untyped]
 from azure.core import MatchConditions
 from azure.storage.blob import BlobBlock, ContentSettings
 from azure.storage.blob.aio import BlobPrefix
-from fsspec.asyn import sync  # type: ignore[import-untyped]
 
 from shardrun.errors import UsageError
 from shardrun.storage.base import Info, Listing
-from shardrun.storage.remote.bucket import CONNECT_TIMEOUT, READ_TIMEOUT, BucketClient, content_type, send_parts
-from shardrun.storage.remote.client import Send
+from shardrun.storage.remote.bucket import CONNECT_TIMEOUT, READ_TIMEOUT, BucketStorage, content_type, send_parts
+from shardrun.storage.remote.connection import Send
 from shardrun.storage.remote.ranged import Stored, whole_size
-
-T = TypeVar("T")
+from shardrun.storage.remote.storage import NO_CACHE
 
 _LOWEST_SDK = (12, 26)
-"""The first that can leave a gzip-encoded blob packed. adlfs allows older ones."""
+"""The first release of the SDK that can leave a gzip-encoded blob packed. adlfs allows older ones."""
 
 
-class AzureClient(BucketClient):
-    def __init__(self, filesystem: Any) -> None:
+class AzureStorage(BucketStorage):
+    def __init__(self, url: str, root: str) -> None:
         version = importlib.metadata.version("azure-storage-blob")
         if tuple(map(int, version.split(".")[:2])) < _LOWEST_SDK:
             raise UsageError(
                 f"azure-storage-blob {version} is too old to read every blob rightly.\n"
                 "Upgrade it with: pip install 'shardrun[azure]'"
             )
-        super().__init__(filesystem)
+        # The host names the container, the account or both. adlfs would cut the rest at a "#".
+        host, _, rest = root.partition("/")
+        filesystem, container = fsspec.url_to_fs(f"abfs://{host}", **NO_CACHE)
+        if not (container or rest):
+            raise UsageError(f"{url} names no container. Is a shell variable not set?")
+        super().__init__(url, "/".join(filter(None, (container, rest))), filesystem)
         ours = {"connection_timeout": CONNECT_TIMEOUT, "read_timeout": READ_TIMEOUT}
         timeouts = {name: int(filesystem.storage_options.get(name) or value) for name, value in ours.items()}
         # The SDK's own retries are 15 s and more apart, and one of a put would lose the race against itself.
         self._options = {"retry_total": 0, **timeouts}
 
-    def head(self, path: str) -> Info:
-        found = self._run(lambda: self._blob(path).get_blob_properties(**self._options))
-        return Info(found.size, found.last_modified.timestamp(), _is_folder(found))
+    def _info(self, path: str) -> Info:
+        found = self._run(self._blob(path).get_blob_properties, **self._options)
+        return Info(found.size, found.last_modified.timestamp(), _marks_a_folder(found))
 
-    def get(self, path: str, start: int, end: int, sink: IO[bytes]) -> Stored:
+    def _get(self, path: str, start: int, end: int, sink: IO[bytes]) -> Stored:
         async def get() -> Stored:
             reply = await self._blob(path).download_blob(start, end - start, decompress=False, **self._options)
             sink.write(await reply.readall())
@@ -51,15 +54,15 @@ class AzureClient(BucketClient):
 
         return self._run(get)
 
-    def page(self, bucket: str, prefix: str, token: str | None, most: int | None) -> tuple[Listing, str | None]:
+    def _page(self, bucket: str, prefix: str, token: str | None, most: int | None) -> tuple[Listing, str | None]:
         async def page() -> tuple[Listing, str | None]:
-            container = self.filesystem.service_client.get_container_client(bucket)
+            container = self._filesystem.service_client.get_container_client(bucket)
             walk = container.walk_blobs(prefix or None, ["metadata"], results_per_page=most, **self._options)
             pages, listing = walk.by_page(token), Listing([], [])
             async for each in await anext(pages):
                 if isinstance(each, BlobPrefix):
                     listing.folders.append(each.name)
-                elif _is_folder(each) and not each.name.endswith("/"):
+                elif _marks_a_folder(each) and not each.name.endswith("/"):
                     listing.folders.append(f"{each.name}/")
                 else:
                     listing.files.append(each.name)
@@ -67,39 +70,33 @@ class AzureClient(BucketClient):
 
         return self._run(page)
 
-    def put_whole(self, path: str, data: bytes, exclusive: bool) -> None:
-        self._run(lambda: self._blob(path).upload_blob(data, overwrite=not exclusive, **self._headers(path)))
+    def _put_whole(self, path: str, data: bytes, exclusive: bool) -> None:
+        self._run(self._blob(path).upload_blob, data, overwrite=not exclusive, **self._headers(path))
 
-    def put_in_parts(self, path: str, content: Path, exclusive: bool, send: Send) -> None:
+    def _put_in_parts(self, path: str, content: Path, exclusive: bool, send: Send) -> None:
         """Staged blocks belong to the name and not to an upload, so each writer's ids must be its own."""
         blob, upload = self._blob(path), os.urandom(12).hex()
 
         def send_part(number: int, body: bytes) -> BlobBlock:
             block = BlobBlock(f"{upload}-{number:05}")
-            send(lambda: self._run(lambda: blob.stage_block(block.id, body, **self._options)))
+            send(lambda: self._run(blob.stage_block, block.id, body, **self._options))
             return block
 
         blocks = send_parts(content, send_part)
         condition = {"match_condition": MatchConditions.IfMissing} if exclusive else {}
-        send(lambda: self._run(lambda: blob.commit_block_list(blocks, **condition, **self._headers(path))))
+        send(lambda: self._run(blob.commit_block_list, blocks, **condition, **self._headers(path)))
 
-    def remove(self, path: str) -> None:
-        self._run(lambda: self._blob(path).delete_blob(**self._options))
+    def _delete(self, path: str) -> None:
+        self._run(self._blob(path).delete_blob, **self._options)
 
     def _headers(self, path: str) -> dict[str, object]:
         return {"content_settings": ContentSettings(content_type(path)), **self._options}
 
     def _blob(self, path: str) -> Any:
-        return self.filesystem.service_client.get_blob_client(*self.split(path))
-
-    def _run(self, request: Callable[[], Awaitable[T]]) -> T:
-        async def run() -> T:
-            return await request()
-
-        return cast(T, sync(self.filesystem.loop, run))
+        return self._filesystem.service_client.get_blob_client(*self._split(path))
 
 
-def _is_folder(blob: Any) -> bool:
+def _marks_a_folder(blob: Any) -> bool:
     """Data Lake, Hadoop and adlfs keep an empty blob for each folder, and say so in its metadata."""
     marks = {name.lower(): str(value).lower() for name, value in (blob.metadata or {}).items()}
     return not blob.size and "true" in (marks.get("hdi_isfolder"), marks.get("is_directory"))

@@ -1,22 +1,28 @@
-"""What S3, GCS and Azure have in common: one request a call, which no library retries or reads as a glob."""
+"""What S3, GCS and Azure have in common. Writing relies on a conditional put, which fails if the key exists."""
 
 import contextlib
 import mimetypes
+import os
+import stat
+import tempfile
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
 import aiohttp.client
 
+from shardrun.errors import UsageError
 from shardrun.storage.base import Info, Listing, join
+from shardrun.storage.posix import PosixStorage
 from shardrun.storage.remote import ranged
-from shardrun.storage.remote.client import Send
-from shardrun.storage.remote.error_kinds import ErrorKind, diagnose
+from shardrun.storage.remote.connection import Send
 
 T = TypeVar("T")
+Content = TypeVar("Content", bytes, Path)
 
 CONNECT_TIMEOUT = 3
 READ_TIMEOUT = 30
@@ -27,80 +33,183 @@ _MAX_PARTS = 10_000
 vars(aiohttp.client)["IDEMPOTENT_METHODS"] = vars(aiohttp.client).get("IDEMPOTENT_METHODS", set()) - {"PUT"}
 
 
-class BucketClient(ranged.RangedClient):
-    """A path is the bucket's name, a slash and the key, taken as it stands."""
+class BucketStorage(ranged.RangedStorage):
+    """A path is the bucket's name, a slash and the key. No library retries a request, or reads a path as a glob."""
+
+    holds_empty_placeholders = False
+    access_advice = "The credentials must allow listing, reading, writing and deleting under it."
 
     @abstractmethod
-    def head(self, path: str) -> Info:
+    def _info(self, path: str) -> Info:
         """Describe the object of exactly this name."""
 
     @abstractmethod
-    def page(self, bucket: str, prefix: str, token: str | None, most: int | None) -> tuple[Listing, str | None]:
+    def _page(self, bucket: str, prefix: str, token: str | None, most: int | None) -> tuple[Listing, str | None]:
         """Return the whole keys and prefixes on one page of a listing, and the next page's token."""
 
     @abstractmethod
-    def put_whole(self, path: str, data: bytes, exclusive: bool) -> None: ...
+    def _put_whole(self, path: str, data: bytes, exclusive: bool) -> None: ...
 
-    def path(self, root: str, key: str) -> str:
-        return join(root, key) if key else root
+    @abstractmethod
+    def _put_in_parts(self, path: str, content: Path, exclusive: bool, send: Send) -> None: ...
 
-    def split(self, path: str) -> tuple[str, str]:
+    @abstractmethod
+    def _delete(self, path: str) -> None: ...
+
+    def _address(self, key: str) -> str:
+        return join(self._root, key) if key else self._root
+
+    def _split(self, path: str) -> tuple[str, str]:
         bucket, _, key = path.partition("/")
         return bucket, key
 
-    def info(self, path: str) -> Info:
-        found = None
-        with _unless(ErrorKind.ABSENT):
-            found = self.head(path)
+    def info(self, key: str) -> Info | None:
+        if not key:
+            return self._root_info()
+        found = super().info(key)
         if found is None:
-            return self._folder_info(path)
-        if not found.size and not found.is_folder:  # an empty object may be only a folder marker
-            with _unless(ErrorKind.ABSENT, ErrorKind.DENIED):
-                return self._folder_info(path)
+            return self._folder_info(key)
+        if not found.size and not found.is_folder:  # an empty object may be only a folder's marker
+            with contextlib.suppress(PermissionError):
+                return self._folder_info(key) or found
         return found
 
-    def root_info(self, path: str) -> Info:
-        if not self.split(path)[1]:
-            return self._folder_info(path)
+    def _root_info(self) -> Info | None:
+        if not self._split(self._root)[1]:
+            return self._folder_info("")
         # A policy may grant the prefix and not the bare name, or one object and no listing.
-        with _unless(ErrorKind.ABSENT, ErrorKind.DENIED):
-            return self._folder_info(path)
-        return self.head(path)
+        with contextlib.suppress(PermissionError):
+            if found := self._folder_info(""):
+                return found
+        return super().info("")
 
-    def file_info(self, path: str) -> Info:
-        if (found := self.head(path)).is_folder:
-            raise FileNotFoundError(path)
-        return found
+    def _folder_info(self, key: str) -> Info | None:
+        """A folder exists if any key begins with its name, or if it is the whole bucket."""
+        path = self._path(key)
+        with contextlib.suppress(FileNotFoundError):
+            if any(files or folders for files, folders in self._pages(path, most=1)) or not self._split(path)[1]:
+                return Info(0, 0.0, is_folder=True)
+        return None
 
-    def _folder_info(self, path: str) -> Info:
-        pages = self.list_pages(path, lambda request: request(), most=1)
-        if any(files or folders for files, folders in pages) or not self.split(path)[1]:
-            return Info(0, 0.0, is_folder=True)
-        raise FileNotFoundError(path)
-
-    def list(self, path: str, send: Send) -> Listing:
-        listing = Listing([], [])
-        for files, folders in self.list_pages(path, send):
-            listing.files.extend(files)
-            listing.folders.extend(folders)
-        return listing
-
-    def list_pages(self, path: str, send: Send, most: int | None = None) -> Iterator[Listing]:
+    def _pages(self, path: str, most: int | None = None) -> Iterator[Listing]:
         """A page may be empty and still not be the last."""
-        (bucket, key), token = self.split(path), None
+        (bucket, key), token = self._split(path), None
         prefix = f"{key}/" if key else ""
         while True:
-            (keys, prefixes), token = send(partial(self.page, bucket, prefix, token, most))
+            (keys, prefixes), token = self._send(partial(self._page, bucket, prefix, token, most))
             yield Listing([each[len(prefix) :] for each in keys], [each[len(prefix) : -1] for each in prefixes])
             if not token:
                 return
 
-    def put(self, path: str, content: bytes | Path, exclusive: bool, send: Send) -> None:
+    def _put(self, path: str, content: bytes | Path, exclusive: bool, send: Send) -> None:
         if isinstance(content, Path) and content.stat().st_size > ranged.PART:
-            self.put_in_parts(path, content, exclusive, send)
+            self._put_in_parts(path, content, exclusive, send)
         else:
             data = content.read_bytes() if isinstance(content, Path) else content
-            send(lambda: self.put_whole(path, data, exclusive))
+            send(lambda: self._put_whole(path, data, exclusive))
+
+    def create(self, key: str, data: bytes) -> bool:
+        return self._put_new(key, data, self._put)
+
+    def overwrite(self, key: str, data: bytes) -> None:
+        self._put(self._path(key), data, False, self._send)
+
+    def remove(self, key: str) -> None:
+        self._request_or_none(self._delete, key)
+
+    def remove_tree(self, key: str) -> None:
+        files, folders = self.list(key)
+        for name in folders:
+            self.remove_tree(join(key, name))
+        with ThreadPoolExecutor(self.parallel, "remove") as threads:
+            tuple(threads.map(self.remove, [join(key, name) for name in files]))
+        if key:
+            self.remove(key)
+
+    @cached_property
+    def _drafts(self) -> PosixStorage:
+        """Results wait for their upload in a private folder in TMPDIR, which all of one user's runs share."""
+        path = os.path.join(tempfile.gettempdir(), f"shardrun-drafts-{os.getuid()}")
+        os.makedirs(path, 0o700, exist_ok=True)
+        found = os.lstat(path)
+        # Anyone can guess the name, and whoever could write there could choose what is published.
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
+            raise UsageError(f"{path} is not a folder of yours alone.\nRemove it, or point TMPDIR somewhere else.")
+        return PosixStorage(path, fsync=False)  # the store makes a result durable, not this disk
+
+    def draft_path(self, draft: str) -> Path:
+        return self._drafts.draft_path(draft)
+
+    def write_draft(self, draft: str, data: bytes) -> None:
+        try:
+            self._drafts.write_draft(draft, data)
+        except OSError as error:
+            raise OSError(error.errno, f"{error.strerror} in {self._drafts.location}, where results wait") from None
+
+    def flush_draft(self, draft: str) -> None:
+        self._file_of(draft)
+
+    def discard_draft(self, draft: str) -> None:
+        self._drafts.discard_draft(draft)
+
+    def publish(self, draft: str, key: str, replace: bool = False) -> bool:
+        file, first = self._file_of(draft), True
+        if replace:
+            self._put(self._path(key), file, False, self._send)
+        elif not file.exists() and self.exists(key):
+            first = False
+        else:
+            first = self._put_new(key, file, self._put)
+        self.discard_draft(draft)
+        return first
+
+    def _file_of(self, draft: str) -> Path:
+        path = Path(self._drafts.location, draft)
+        if path.is_dir():
+            self.discard_draft(draft)
+            raise UsageError(
+                f"A result is a folder, and {self.location} cannot show a folder's files all at once.\n"
+                "Write one file for each item, such as a .zip or a .tar, or use an OUT on a filesystem."
+            )
+        return path
+
+    def verify(self, scratch_key: str) -> None:
+        try:
+            self.create(scratch_key, b"first")
+            self.write_draft(scratch_key, b"second")
+            second = self.draft_path(scratch_key)
+            # A large result is a multipart upload, and a server may check the condition on only one kind of put.
+            replaced = self.create(scratch_key, b"second") or self._put_new(scratch_key, second, self._put_in_parts)
+            kept = not replaced and self.read(scratch_key) == b"first"
+        finally:
+            self.discard_draft(scratch_key)
+        self.remove(scratch_key)
+        if not kept:
+            raise UsageError(
+                f"{self.location} let a second writer replace a file: it ignores conditional writes.\n"
+                "Runners could not share work or keep results safe there. Use another store, or a filesystem."
+            )
+
+    def _put_new(self, key: str, content: Content, put: Callable[[str, Content, bool, Send], None]) -> bool:
+        retried = threading.Event()
+        try:
+            put(self._path(key), content, True, partial(self._send, on_retry=retried.set))
+        except (FileExistsError, FileNotFoundError) as error:
+            # After a lost reply, the retry is refused because of the first try's object, or its upload has ended.
+            if retried.is_set() and (found := self.info(key)):
+                return self._content_equals(key, found.size, content)
+            if isinstance(error, FileNotFoundError):
+                raise
+            return False
+        return True
+
+    def _content_equals(self, key: str, size: int, content: bytes | Path) -> bool:
+        if not isinstance(content, Path):
+            return self.read(key) == content
+        if size != content.stat().st_size:
+            return False
+        with self.open(key) as theirs, content.open("rb") as ours:
+            return all(theirs.read(len(block)) == block for block in iter(lambda: ours.read(2**22), b""))
 
 
 def content_type(path: str) -> str:
@@ -120,13 +229,3 @@ def send_parts(content: Path, send_part: Callable[[int, bytes], T]) -> list[T]:
 
     with ThreadPoolExecutor(ranged.PARTS_AT_ONCE, "upload") as threads:
         return list(threads.map(read_and_send, range(0, total, size)))
-
-
-@contextlib.contextmanager
-def _unless(*kinds: ErrorKind) -> Iterator[None]:
-    """Suppress errors of these kinds."""
-    try:
-        yield
-    except Exception as error:
-        if diagnose(error)[0] not in kinds:
-            raise

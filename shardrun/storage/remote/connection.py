@@ -4,13 +4,15 @@ import errno
 import random
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from shardrun.errors import ShardrunError, StorageError, UsageError
 from shardrun.storage import secrets, urls
 from shardrun.storage.remote.error_kinds import ErrorKind, absent, diagnose
 
 T = TypeVar("T")
+Send = Callable[[Callable[[], Any]], Any]
+"""Makes a request, and retries it after a transient error."""
 
 _PAUSES = (0.1, 0.2, 0.5, 1.0, 2.0, 4.0, 8.0, 12.0, 12.0)
 _RETRIES_IF_NEVER_REACHED = 2
@@ -28,9 +30,8 @@ _CREDENTIALS = {
 class Connection:
     """An error for one file is an `OSError`. One for the whole store is a `ShardrunError`, so no item is blamed."""
 
-    def __init__(self, url: str, sleep: Callable[[float], None] = time.sleep) -> None:
+    def __init__(self, url: str) -> None:
         self._url = url
-        self._sleep = sleep
         self._answered = False
 
     def call(self, request: Callable[[], T], on_retry: Callable[[], None] = lambda: None) -> T:
@@ -51,7 +52,7 @@ class Connection:
                 self._answered = True
                 return result
             on_retry()
-            self._sleep(pauses[tries] * random.uniform(0.5, 1))  # jitter, so throttled runners do not retry together
+            time.sleep(pauses[tries] * random.uniform(0.5, 1))  # jitter, so throttled runners do not retry together
             tries += 1
 
     def _explain(self, error: Exception, kind: ErrorKind, cause: str) -> Exception:

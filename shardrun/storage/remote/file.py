@@ -4,7 +4,7 @@ import io
 import os
 from typing import TYPE_CHECKING, BinaryIO
 
-from shardrun.storage.remote.client import Send
+from shardrun.storage.remote.connection import Send
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer

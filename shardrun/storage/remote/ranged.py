@@ -1,4 +1,4 @@
-"""Reading over HTTP by ranges of the stored bytes: all of them, of one version, unpacked in one place."""
+"""Reads an object over HTTP by ranges of its stored bytes, and checks that they are complete and of one version."""
 
 import contextlib
 import errno
@@ -6,16 +6,21 @@ import io
 import shutil
 import tempfile
 import threading
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, BinaryIO, NamedTuple, cast
+from typing import IO, Any, BinaryIO, NamedTuple, TypeVar, cast
 
+from fsspec.asyn import sync  # type: ignore[import-untyped]
 from fsspec.spec import AbstractBufferedFile  # type: ignore[import-untyped]
 
 from shardrun.storage.remote import content_encoding
-from shardrun.storage.remote.client import BLOCK, Client
 from shardrun.storage.remote.error_kinds import http_status
+from shardrun.storage.remote.storage import BLOCK, RemoteStorage
+
+T = TypeVar("T")
 
 PART = 16 * 2**20
 """A larger file travels in parts of this size."""
@@ -34,51 +39,56 @@ class Stored(NamedTuple):
     encoding: str = ""
 
 
-class RangedClient(Client, ABC):
-    """The libraries unpack some replies and not others, and then cut them to the stored size. So none may unpack."""
+class RangedStorage(RemoteStorage):
+    """Unpacks objects itself, because the libraries unpack only some replies and then cut them to the stored size."""
 
     @abstractmethod
-    def get(self, path: str, start: int, end: int, sink: IO[bytes]) -> Stored:
+    def _get(self, path: str, start: int, end: int, sink: IO[bytes]) -> Stored:
         """Write the stored bytes from `start` up to `end`, or all of them if the server ignores ranges."""
 
-    def name(self, path: str) -> str:
+    def _name(self, path: str) -> str:
         return path
 
-    def read(self, path: str) -> bytes:
+    def _run(self, call: Callable[..., Awaitable[T]], *arguments: object, **options: object) -> T:
+        """Run a coroutine function on fsspec's event loop, and wait for its result."""
+        return cast(T, sync(self._filesystem.loop, call, *arguments, **options))
+
+    def _read(self, path: str) -> bytes:
         content = io.BytesIO()
-        self._finish(path, self._get(path, 0, PART, content), content)
+        self._finish(path, self._get_range(path, 0, PART, content), content)
         return content.getvalue()
 
-    def download(self, path: str, target: Path) -> None:
+    def _copy(self, path: str, target: Path) -> None:
         with target.open("w+b") as file:
-            self._finish(path, self._get(path, 0, PART, file), file)
+            self._finish(path, self._get_range(path, 0, PART, file), file)
 
-    def open(self, path: str) -> BinaryIO:
+    def _open(self, path: str) -> BinaryIO:
         """Opening gets the first block, which for most inputs is all of it."""
         with contextlib.ExitStack() as unless_returned:
             file = unless_returned.enter_context(tempfile.SpooledTemporaryFile(BLOCK))
-            stored = self._get(path, 0, BLOCK, file)
+            stored = self._get_range(path, 0, BLOCK, file)
             if file.tell() < stored.size and not content_encoding.compression(stored.encoding):
                 file.seek(0)
-                return cast(BinaryIO, _Object(self, path, stored, file.read()))
+                more = partial(self._get_more, path, stored)
+                return cast(BinaryIO, _Object(self._filesystem, path, stored.size, file.read(), more))
             self._finish(path, stored, file)
             file.seek(0)
             unless_returned.pop_all()
         return cast(BinaryIO, file)
 
-    def get_more(self, path: str, stored: Stored, start: int, end: int) -> bytes:
+    def _get_more(self, path: str, stored: Stored, start: int, end: int) -> bytes:
         """Return exactly this range of the object that an earlier reply described."""
         part = io.BytesIO()
         while (at := start + part.tell()) < end:  # a server may send less than was asked for
-            if self._get(path, at, end, part) != stored:
+            if self._get_range(path, at, end, part) != stored:
                 raise OSError(errno.EIO, "The object was replaced while it was being read")
             if not at < start + part.tell() <= end:
                 raise OSError(errno.EIO, "The server did not send the range that was asked for")
         return part.getvalue()
 
-    def _get(self, path: str, start: int, end: int, sink: IO[bytes]) -> Stored:
+    def _get_range(self, path: str, start: int, end: int, sink: IO[bytes]) -> Stored:
         try:
-            return self.get(path, start, end, sink)
+            return self._get(path, start, end, sink)
         except Exception as error:
             if http_status(error) != _BEYOND_THE_END:
                 raise
@@ -89,7 +99,7 @@ class RangedClient(Client, ABC):
         packed, writing = content_encoding.compression(stored.encoding), threading.Lock()
 
         def add_part(start: int) -> None:
-            part = self.get_more(path, stored, start, min(start + PART, stored.size))
+            part = self._get_more(path, stored, start, min(start + PART, stored.size))
             with writing:
                 file.seek(start)
                 file.write(part)
@@ -103,17 +113,17 @@ class RangedClient(Client, ABC):
                 shutil.copyfileobj(file, copy)
                 file.seek(0)
                 file.truncate()
-                file.writelines(content_encoding.unpack(copy, packed, self.name(path)))
+                file.writelines(content_encoding.unpack(copy, packed, self._name(path)))
 
 
 class _Object(AbstractBufferedFile):  # type: ignore[misc]
-    def __init__(self, client: RangedClient, path: str, stored: Stored, first: bytes) -> None:
-        self._client, self._stored, self._first = client, stored, first
-        super().__init__(client.filesystem, path, block_size=BLOCK, size=stored.size)
+    def __init__(self, filesystem: Any, path: str, size: int, first: bytes, more: Callable[[int, int], bytes]) -> None:
+        self._first, self._more = first, more
+        super().__init__(filesystem, path, block_size=BLOCK, size=size)
 
     def _fetch_range(self, start: int, end: int) -> bytes:
         known = self._first[start:end]
-        return known + self._client.get_more(self.path, self._stored, start + len(known), min(end, self.size))
+        return known + self._more(start + len(known), min(end, self.size))
 
 
 def range_header(start: int, end: int) -> str:

@@ -3,18 +3,18 @@
 import contextlib
 import io
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import fsspec.config  # type: ignore[import-untyped]
-from fsspec.asyn import sync  # type: ignore[import-untyped]
 from s3fs import S3FileSystem  # type: ignore[import-untyped]
 
 from shardrun.errors import ShardrunError
 from shardrun.storage.base import Info, Listing
-from shardrun.storage.remote.bucket import CONNECT_TIMEOUT, READ_TIMEOUT, BucketClient, content_type, send_parts
-from shardrun.storage.remote.client import NO_CACHE, Send
+from shardrun.storage.remote.bucket import CONNECT_TIMEOUT, READ_TIMEOUT, BucketStorage, content_type, send_parts
+from shardrun.storage.remote.connection import Send
 from shardrun.storage.remote.error_kinds import ErrorKind, diagnose
 from shardrun.storage.remote.ranged import CHUNK, Stored, range_header, whole_size
+from shardrun.storage.remote.storage import NO_CACHE, PARALLEL
 from shardrun.util.logs import log
 
 _IF_NEW = {True: {"IfNoneMatch": "*"}, False: {}}
@@ -24,45 +24,47 @@ class _Filesystem(S3FileSystem):  # type: ignore[misc]
     retries = 1  # a put retried inside s3fs would make a runner lose the race against itself
 
 
-class S3Client(BucketClient):
-    def __init__(self, connections: int) -> None:
-        ours = {"max_pool_connections": connections, "connect_timeout": CONNECT_TIMEOUT, "read_timeout": READ_TIMEOUT}
+class S3Storage(BucketStorage):
+    def __init__(self, url: str, root: str) -> None:
+        # Beside the `parallel` calls there are the heartbeat, loaders, and parts of large files.
+        ours = {"max_pool_connections": 4 * PARALLEL, "connect_timeout": CONNECT_TIMEOUT, "read_timeout": READ_TIMEOUT}
         users = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        super().__init__(_Filesystem(config_kwargs=ours | users | {"retries": {"total_max_attempts": 1}}, **NO_CACHE))
+        config = ours | users | {"retries": {"total_max_attempts": 1}}
+        super().__init__(url, root, _Filesystem(config_kwargs=config, **NO_CACHE))
 
-    def head(self, path: str) -> Info:
+    def _info(self, path: str) -> Info:
         try:
             found = self._call("head_object", path)
         except OSError as error:
             # A reply to HEAD has no body, so only a GET tells expired credentials from one forbidden object.
             if diagnose(error)[0] in (ErrorKind.DENIED, ErrorKind.OTHER):
-                self.get(path, 0, 1, io.BytesIO())
+                self._get(path, 0, 1, io.BytesIO())
             raise
         return Info(found["ContentLength"], found["LastModified"].timestamp())
 
-    def get(self, path: str, start: int, end: int, sink: IO[bytes]) -> Stored:
+    def _get(self, path: str, start: int, end: int, sink: IO[bytes]) -> Stored:
         async def get() -> Stored:
-            reply = await self.filesystem._call_s3("get_object", Range=range_header(start, end), **self._address(path))
+            reply = await self._filesystem._call_s3("get_object", Range=range_header(start, end), **self._object(path))
             with contextlib.closing(reply["Body"]) as body:
                 while chunk := await body.read(CHUNK):
                     sink.write(chunk)
             size = whole_size(reply.get("ContentRange"), sink.tell())
             return Stored(size, reply.get("ETag"), reply.get("ContentEncoding", ""))
 
-        return cast(Stored, sync(self.filesystem.loop, get))
+        return self._run(get)
 
-    def page(self, bucket: str, prefix: str, token: str | None, most: int | None) -> tuple[Listing, str | None]:
+    def _page(self, bucket: str, prefix: str, token: str | None, most: int | None) -> tuple[Listing, str | None]:
         asked: dict[str, object] = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
         asked |= {name: value for name, value in (("ContinuationToken", token), ("MaxKeys", most)) if value}
-        page = self.filesystem.call_s3("list_objects_v2", **asked, **self.filesystem.req_kw)
+        page = self._filesystem.call_s3("list_objects_v2", **asked, **self._filesystem.req_kw)
         keys = [each["Key"] for each in page.get("Contents", ())]
         prefixes = [each["Prefix"] for each in page.get("CommonPrefixes", ())]
         return Listing(keys, prefixes), page["NextContinuationToken"] if page.get("IsTruncated") else None
 
-    def put_whole(self, path: str, data: bytes, exclusive: bool) -> None:
+    def _put_whole(self, path: str, data: bytes, exclusive: bool) -> None:
         self._call("put_object", path, Body=data, **self._content_type(path), **_IF_NEW[exclusive])
 
-    def put_in_parts(self, path: str, content: Path, exclusive: bool, send: Send) -> None:
+    def _put_in_parts(self, path: str, content: Path, exclusive: bool, send: Send) -> None:
         """Each part is retried on its own. Only the last request creates the object, so it carries the condition."""
         upload = send(lambda: self._call("create_multipart_upload", path, **self._content_type(path)))["UploadId"]
 
@@ -77,7 +79,7 @@ class S3Client(BucketClient):
             self._abort(path, upload, send)
             raise
 
-    def remove(self, path: str) -> None:
+    def _delete(self, path: str) -> None:
         self._call("delete_object", path)
 
     def _abort(self, path: str, upload: str, send: Send) -> None:
@@ -90,16 +92,16 @@ class S3Client(BucketClient):
             log.warning("Could not abort the upload of s3://%s. %s", path, advice, extra={"once": True})
 
     def _content_type(self, path: str) -> dict[str, str]:
-        return {"ContentType": self.filesystem.s3_additional_kwargs.get("ContentType") or content_type(path)}
+        return {"ContentType": self._filesystem.s3_additional_kwargs.get("ContentType") or content_type(path)}
 
     def _call(self, method: str, path: str, **more: object) -> Any:
-        return self.filesystem.call_s3(method, **self._address(path), **more)
+        return self._filesystem.call_s3(method, **self._object(path), **more)
 
-    def _address(self, path: str) -> dict[str, Any]:
-        bucket, key = self.split(path)
-        return {"Bucket": bucket, "Key": key, **self.filesystem.req_kw}
+    def _object(self, path: str) -> dict[str, Any]:
+        bucket, key = self._split(path)
+        return {"Bucket": bucket, "Key": key, **self._filesystem.req_kw}
 
-    def split(self, path: str) -> tuple[str, str]:
+    def _split(self, path: str) -> tuple[str, str]:
         """s3fs knows that an access point's ARN has a slash in it, but would cut a key at "?versionId="."""
-        bucket, key, _ = self.filesystem.split_path(path.replace("?", "\0"))
+        bucket, key, _ = self._filesystem.split_path(path.replace("?", "\0"))
         return bucket, key.replace("\0", "?")

@@ -1,19 +1,19 @@
-"""HTTP, where names are escaped, a folder is an index page, and the query goes with every request."""
+"""Reads from a web server. Names are escaped, a folder is an index page, and the query goes with every request."""
 
 import errno
 import html
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, Self
 from urllib.parse import quote, unquote
 
 import aiohttp
 import fsspec  # type: ignore[import-untyped]
-from fsspec.asyn import sync  # type: ignore[import-untyped]
 
-from shardrun.storage.base import Info, Listing, join, split
-from shardrun.storage.remote.client import NO_CACHE, Send, modified
-from shardrun.storage.remote.ranged import RangedClient, Stored, range_header, receive
+from shardrun.storage.base import Listing, join
+from shardrun.storage.remote.ranged import RangedStorage, Stored, range_header, receive
+from shardrun.storage.remote.storage import NO_CACHE
 from shardrun.util.http import exact_url, reply_options
 
 _HREF = re.compile(r"""<a\s[^>]*?href=(["'])(.*?)\1""", re.IGNORECASE)
@@ -24,45 +24,46 @@ class _ExactRequest(aiohttp.ClientRequest):
         super().__init__(method, exact_url(str(url)), **options)
 
 
-class WebClient(RangedClient):
-    def __init__(self, query: str) -> None:
+class WebStorage(RangedStorage):
+    def __init__(self, url: str) -> None:
         session = fsspec.config.conf.get("http", {}).get("client_kwargs", {}) | reply_options()
         session |= {"request_class": _ExactRequest, "requote_redirect_url": False}
-        super().__init__(fsspec.filesystem("http", client_kwargs=session, encoded=True, **NO_CACHE))
-        self._as_given: dict[tuple[str, str], str] = {}
+        root, _, query = url.partition("?")
+        filesystem = fsspec.filesystem("http", client_kwargs=session, encoded=True, **NO_CACHE)
+        super().__init__(url, root.rstrip("/"), filesystem)
         self._query = f"?{query}" if query else ""
+        self._as_given: dict[str, str] = {}  # a signature covers the user's own way of escaping a name
 
-    def path(self, root: str, key: str) -> str:
-        return (self._as_given.get((root, key), join(root, quote(key))) if key else root) + self._query
+    def parent(self) -> tuple[Self, str]:
+        parent, name = super().parent()
+        parent._as_given = {unquote(name): self._root}
+        return parent, unquote(name)
 
-    def name(self, path: str) -> str:
+    def _address(self, key: str) -> str:
+        return (self._as_given.get(key, join(self._root, quote(key))) if key else self._root) + self._query
+
+    def _name(self, path: str) -> str:
         return path.removesuffix(self._query)
 
-    def parent(self, root: str) -> tuple[str, str]:
-        folder, name = split(root)
-        self._as_given[folder, unquote(name)] = root
-        return folder, unquote(name)
+    def _is_folder(self, found: dict[str, Any]) -> bool:
+        address: str = found["url"].partition("?")[0]  # servers redirect a folder to its name with a slash
+        return address.endswith("/") or address.count("/") == 2
 
-    def info(self, path: str) -> Info:
-        found = self.filesystem.info(path)
-        address = found.get("url", path).partition("?")[0]  # servers redirect a folder to its name with a slash
-        return Info(found.get("size") or 0, modified(found), address.endswith("/") or address.count("/") == 2)
-
-    def list(self, path: str, send: Send) -> Listing:
-        page = send(lambda: self.read(self.name(path) + "/" + self._query)).decode(errors="replace")
+    def _pages(self, path: str) -> Iterator[Listing]:
+        page = self._send(lambda: self._read(self._name(path) + "/" + self._query)).decode(errors="replace")
         # Only relative links to what lies directly inside: an index also links to its parent and to sorted views.
         targets = {html.unescape(match[1]).removeprefix("./") for match in _HREF.findall(page)}
         inside = [each for each in targets if each.strip("/") and not set(each.removesuffix("/")) & set("/?#:")]
         names = [unquote(each) for each in inside]
-        return Listing([n for n in names if not n.endswith("/")], [n[:-1] for n in names if n.endswith("/")])
+        yield Listing([n for n in names if not n.endswith("/")], [n[:-1] for n in names if n.endswith("/")])
 
-    def get(self, path: str, start: int, end: int, sink: IO[bytes]) -> Stored:
+    def _get(self, path: str, start: int, end: int, sink: IO[bytes]) -> Stored:
         async def get(asked: dict[str, str]) -> Stored:
             # A server that compresses as it sends would count ranges in the compressed bytes.
-            headers = self.filesystem.kwargs.get("headers", {}) | asked | {"Accept-Encoding": "identity"}
-            options = self.filesystem.kwargs | {"headers": headers}
-            session = await self.filesystem.set_session()
-            async with session.get(self.filesystem.encode_url(path), **options) as reply:
+            headers = self._filesystem.kwargs.get("headers", {}) | asked | {"Accept-Encoding": "identity"}
+            options = self._filesystem.kwargs | {"headers": headers}
+            session = await self._filesystem.set_session()
+            async with session.get(self._filesystem.encode_url(path), **options) as reply:
                 reply.raise_for_status()
                 sent = reply.headers.get("Content-Range", "")
                 if asked and sent.endswith("*"):  # a range of an unstated size
@@ -72,8 +73,8 @@ class WebClient(RangedClient):
                 # Not the ETag, which may differ among the machines behind one address.
                 return await receive(reply, sink, "Last-Modified")
 
-        return cast(Stored, sync(self.filesystem.loop, get, {"Range": range_header(start, end)}))
+        return self._run(get, {"Range": range_header(start, end)})
 
-    def download(self, path: str, target: Path) -> None:
-        self.file_info(path)  # a folder would be copied as its index page
-        super().download(path, target)
+    def _copy(self, path: str, target: Path) -> None:
+        self._file_info(path)  # a folder would be copied as its index page
+        super()._copy(path, target)
