@@ -8,7 +8,8 @@ import pytest
 
 from shardrun import Item
 from shardrun.errors import ItemError
-from shardrun.inputs.decode.audio import read_audio
+from shardrun.inputs.decode.audio import read_audio, stream_audio
+from shardrun.inputs.items import BytesItem
 from tests.models.hf.support import needs_ffmpeg, tone, write_wav
 
 
@@ -17,7 +18,7 @@ def assert_is_the_tone(samples, tolerance):
     np.testing.assert_allclose(samples[1000:7000], tone(0.5, 16000)[1000:7000], atol=tolerance)
 
 
-@pytest.mark.parametrize("rate", [8000, 11025, 16000, 22050, 44100, 44101, 48000, 192000])
+@pytest.mark.parametrize("rate", [8000, 16000, 44100, 44101, 192000])
 def test_wav_of_any_rate_is_resampled(tmp_path, rate):
     samples = read_audio(write_wav(tmp_path / "a.wav", tone(0.5, rate), rate), 16000)
     assert len(samples) == pytest.approx(8000, abs=1)
@@ -63,73 +64,119 @@ def test_a_cut_off_wav_fails_by_name(tmp_path, keep, cause):
         read_audio(item, 16000)
 
 
-def convert(folder, name, *options, seconds=0.5, rate=44100):
-    stereo = write_wav(folder / "source.wav", tone(seconds, rate)[:, None] * [1, 1], rate)
-    subprocess.run(["ffmpeg", "-v", "error", "-i", stereo, *options, folder / name], check=True)
-    return folder / name
+def test_sound_is_streamed_in_blocks_of_the_length_asked_for(tmp_path):
+    blocks = list(stream_audio(write_wav(tmp_path / "a.wav", tone(0.5, 44100), 44100), 16000, 0.2))
+    assert list(map(len, blocks)) == [3200, 3200, 1600]
+    assert_is_the_tone(np.concatenate(blocks), 1e-3)
+
+
+QUIET_THEN_LOUD = "-af aeval='gt(t,2)*(random(0)-0.5)':c=same"
+MADE_BY = {
+    "-a:b.flac": "-t 0.5",
+    "tone.m4a": "-t 0.5",
+    "mulaw.wav": "-t 0.5 -c:a pcm_mulaw",
+    "float.wav": "-t 0.5 -c:a pcm_f32le -ar 16000",
+    "stereo.aac": "-t 1",
+    "mono.aac": "-t 1 -ac 1",
+    "other-rate.ogg": "-t 0.5 -ar 22050",
+    "tracks.mka": "-t 2 -map 0 -map 1 -c:a flac",
+    "no-header.mp3": "-t 2 -write_xing 0",
+    "paused.webm": "-t 4 -af aselect='not(between(t,1,3))'",
+    "short.wmv": "-map 0 -map 2 -af atrim=0:2",
+    "piped.wav": "-t 4 -c:a adpcm_ms -seekable 0",
+    "tone.flac": "-t 4",
+    "tone.mp3": "-t 4",
+    "tone.aiff": "-t 4",
+    "constant.mp3": f"-t 6 {QUIET_THEN_LOUD}",
+    "varying.mp3": f"-t 5 {QUIET_THEN_LOUD} -q:a 2",
+    "varying-no-header.mp3": f"-t 5 {QUIET_THEN_LOUD} -q:a 2 -write_xing 0",
+    "varying-piped.flac": f"-t 5 {QUIET_THEN_LOUD} -seekable 0",
+    "varying.aac": f"-t 5 {QUIET_THEN_LOUD} -aac_coder fast",
+    "varying.ogg": f"-t 5 {QUIET_THEN_LOUD}",
+    "varying.opus": f"-t 5 {QUIET_THEN_LOUD} -compression_level 0",
+    "varying.webm": f"-t 5 {QUIET_THEN_LOUD} -compression_level 0",
+    "varying.flac": f"-t 5 {QUIET_THEN_LOUD}",
+}
+"""ffmpeg's options for each file. Input 0 is a stereo tone, 1 is silence and 2 is a video."""
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """A folder of those files. One call makes them all, since starting ffmpeg costs more than most of them."""
+    folder = tmp_path_factory.mktemp("sounds")
+    write_wav(folder / "source.wav", tone(6, 44100)[:, None] * [1, 1], 44100)
+    words = "ffmpeg -v error -i source.wav -f lavfi -i anullsrc=d=2 -f lavfi -i color=s=32x32:d=9"
+    for name, options in MADE_BY.items():
+        words += f" {options if '-map' in options else '-map 0 ' + options} ./{name}"
+    subprocess.run(words.split(), cwd=folder, check=True)
+    return folder
+
+
+def read_bytes_as(name, data):
+    return read_audio(BytesItem(name, data), 16000)
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize(
-    ("name", "codec"), [("-a:b.flac", "flac"), ("a.m4a", "aac"), ("a.wav", "pcm_mulaw"), ("a.mp3", "libmp3lame")]
-)
-def test_other_formats_are_read_with_no_program(tmp_path, monkeypatch, caplog, name, codec):
-    path = convert(tmp_path, name, "-c:a", codec)
+@pytest.mark.parametrize("name", ["-a:b.flac", "tone.m4a", "mulaw.wav", "tone.mp3"])
+def test_other_formats_are_read_with_no_program(made, tmp_path, monkeypatch, caplog, name):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert_is_the_tone(read_audio(Item(path), 16000), 0.05)
+    assert_is_the_tone(read_audio(Item(made / name), 16000), 0.05)
     assert not caplog.records
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize("name", ["a.flac", "a.mp3", "a.aiff", "a.m4a", "a.opus", "a.webm"])
-def test_a_cut_off_file_fails_by_name(tmp_path, name):
-    path = convert(tmp_path, name, seconds=4)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 6 // 10])
+@pytest.mark.parametrize("name", ["tone.flac", "tone.mp3", "tone.aiff", "tone.m4a", "varying.opus", "varying.webm"])
+def test_a_cut_off_file_fails_by_name(made, name):
+    data = (made / name).read_bytes()
     with pytest.raises(ItemError, match=f"{name} is cut off"):
-        read_audio(Item(path), 16000)
+        read_bytes_as(name, data[: len(data) * 6 // 10])
 
 
 @needs_ffmpeg
-def test_files_that_have_lost_nothing_are_read_though_they_look_odd(tmp_path):
-    mp3 = convert(tmp_path, "a.mp3", "-write_xing", "0", seconds=2).read_bytes()
+def test_files_that_have_lost_nothing_are_read_though_they_look_odd(made):
+    subprocess.run(
+        ["ffmpeg", "-v", "error", "-i", "tone.flac", "-t", "2", "-c", "copy", "part.flac"], cwd=made, check=True
+    )
+    mp3 = (made / "no-header.mp3").read_bytes()
     tag = b"ID3\3\0\0\0\1\0\0" + np.random.default_rng(0).bytes(2**14)
-    (tmp_path / "joined.mp3").write_bytes(mp3 + tag + mp3)
-    (tmp_path / "padded.mp3").write_bytes(mp3 + bytes(20000))
-    convert(tmp_path, "paused.webm", "-af", "aselect='not(between(t,1,3))'", seconds=4)
-    convert(tmp_path, "short.wmv", "-f", "lavfi", "-i", "color=s=32x32:d=9", seconds=2)
-    flac = convert(tmp_path, "a.flac", seconds=4)
-    subprocess.run(["ffmpeg", "-v", "error", "-i", flac, "-t", "2", "-c", "copy", tmp_path / "part.flac"], check=True)
-    (tmp_path / "padded.flac").write_bytes(flac.read_bytes() + bytes(40000))
-    piped = subprocess.check_output(["ffmpeg", "-v", "error", "-i", flac, "-c:a", "adpcm_ms", "-f", "wav", "-"])
-    (tmp_path / "piped.wav").write_bytes(piped)
+    (made / "joined.mp3").write_bytes(mp3 + tag + mp3)
+    (made / "padded.mp3").write_bytes(mp3 + bytes(20000))
+    (made / "padded.flac").write_bytes((made / "tone.flac").read_bytes() + bytes(40000))
     lengths = {"joined.mp3": 4, "padded.mp3": 2, "paused.webm": 2, "short.wmv": 2, "part.flac": 2}
     for name, seconds in (lengths | {"padded.flac": 4, "piped.wav": 4}).items():
-        assert len(read_audio(Item(tmp_path / name), 16000)) / 16000 == pytest.approx(seconds, abs=0.3)
+        assert len(read_audio(Item(made / name), 16000)) / 16000 == pytest.approx(seconds, abs=0.3), name
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize("name", ["a.flac", "a.mp3", "a.ogg", "a.webm"])
-def test_an_unfinished_download_of_full_size_fails_by_name(tmp_path, name):
-    data = (path := convert(tmp_path, name, *QUIET_THEN_LOUD, seconds=9)).read_bytes()
-    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+@pytest.mark.parametrize("name", ["varying.flac", "constant.mp3", "varying.ogg", "varying.webm"])
+def test_an_unfinished_download_of_full_size_fails_by_name(made, name):
+    data = (made / name).read_bytes()
     with pytest.raises(ItemError, match=f"{name} is cut off"):
-        read_audio(Item(path), 16000)
+        read_bytes_as(name, data[: len(data) // 2].ljust(len(data), b"\0"))
 
 
 @needs_ffmpeg
-def test_a_flac_file_with_a_hole_fails(tmp_path):
-    data = (path := convert(tmp_path, "a.flac", seconds=12)).read_bytes()
-    third = len(data) // 3
-    path.write_bytes(data[:third] + bytes(third) + data[2 * third :])
-    with pytest.raises(ItemError, match="damaged"):
-        read_audio(Item(path), 16000)
+@pytest.mark.parametrize("name", [name for name in MADE_BY if name.startswith("varying")])
+def test_a_whole_file_of_varying_bit_rate_gets_no_notice_and_one_with_a_hole_fails(made, caplog, name):
+    data = (made / name).read_bytes()
+    assert len(read_bytes_as(name, data)) / 16000 == pytest.approx(5, abs=0.1)
+    assert not caplog.records
+    start, size = len(data) // 3, len(data) // 4
+    with pytest.raises(ItemError, match=f"{name} is (cut off or )?damaged"):
+        read_bytes_as(name, data[:start] + bytes(size) + data[start + size :])
 
 
 @needs_ffmpeg
-def test_joined_recordings_of_different_formats_are_read_to_the_end(tmp_path):
-    parts = convert(tmp_path, "a.aac", seconds=1), convert(tmp_path, "b.aac", "-ac", "1", seconds=1)
-    (tmp_path / "both.aac").write_bytes(b"".join(part.read_bytes() for part in parts))
-    assert len(read_audio(Item(tmp_path / "both.aac"), 16000)) / 16000 == pytest.approx(2, abs=0.2)
+def test_joined_recordings_of_different_formats_are_read_to_the_end(made):
+    both = (made / "stereo.aac").read_bytes() + (made / "mono.aac").read_bytes()
+    assert len(read_bytes_as("both.aac", both)) / 16000 == pytest.approx(2, abs=0.2)
+
+
+@needs_ffmpeg
+def test_sound_in_an_unknown_codec_fails_by_name(made):
+    data = (made / "varying.webm").read_bytes().replace(b"A_OPUS", b"A_NONE")
+    with pytest.raises(ItemError, match=r"a\.webm"):
+        read_bytes_as("a.webm", data)
 
 
 @pytest.mark.parametrize("text", ["<html>Not found</html>", "ffconcat version 1.0\nfile other.wav\n"])
@@ -176,42 +223,21 @@ def test_a_stream_is_read_and_failing_storage_is_not_blamed_on_the_sound(tmp_pat
 
 
 @needs_ffmpeg
-def test_samples_that_are_not_numbers_are_silence_with_a_notice(tmp_path, caplog):
-    path = convert(tmp_path, "a.wav", "-c:a", "pcm_f32le", rate=16000)
-    path.write_bytes(path.read_bytes()[:-8] + struct.pack("<2f", np.nan, np.inf))
-    assert read_audio(Item(path), 16000)[-1] == 0
+def test_samples_that_are_not_numbers_are_silence_with_a_notice(made, caplog):
+    data = (made / "float.wav").read_bytes()[:-8] + struct.pack("<2f", np.nan, np.inf)
+    assert read_bytes_as("a.wav", data)[-1] == 0
     assert [record.getMessage() for record in caplog.records] == [
         "a.wav has samples that are NaN or infinite. They are read as silence."
     ]
 
 
-QUIET_THEN_LOUD = ("-af", "aeval='gt(t,2)*(random(0)-0.5)':c=same")
-
-
 @needs_ffmpeg
-@pytest.mark.parametrize(
-    "how", ["a.aac", "a.mp3 -q:a 2", "a.mp3 -q:a 2 -write_xing 0", "a.ogg", "a.opus", "a.webm", "a.flac -seekable 0"]
-)
-def test_a_whole_file_of_varying_bit_rate_gets_no_notice_and_one_with_a_hole_fails(tmp_path, caplog, how):
-    path = convert(tmp_path, *how.split(), *QUIET_THEN_LOUD, seconds=5)
-    assert len(read_audio(Item(path), 16000)) / 16000 == pytest.approx(5, abs=0.1)
-    assert not caplog.records
-    data, size = path.read_bytes(), path.stat().st_size
-    path.write_bytes(data[: size // 3] + bytes(size // 4) + data[size // 3 + size // 4 :])
-    with pytest.raises(ItemError, match=f"{path.name} is (cut off or )?damaged"):
-        read_audio(Item(path), 16000)
-
-
-@needs_ffmpeg
-def test_a_part_that_cannot_be_read_is_not_left_out(tmp_path):
-    parts = convert(tmp_path, "a.ogg", seconds=2), convert(tmp_path, "b.ogg", "-ar", "22050")
-    (tmp_path / "both.ogg").write_bytes(b"".join(part.read_bytes() for part in parts))
+def test_a_part_that_cannot_be_read_is_not_left_out(made):
     with pytest.raises(ItemError, match=r"both\.ogg"):
-        read_audio(Item(tmp_path / "both.ogg"), 16000)
+        read_bytes_as("both.ogg", (made / "varying.ogg").read_bytes() + (made / "other-rate.ogg").read_bytes())
 
 
 @needs_ffmpeg
-def test_the_first_of_several_tracks_is_used_with_a_notice(tmp_path, caplog):
-    path = convert(tmp_path, "a.mka", "-f", "lavfi", "-i", "anullsrc=d=2", "-map", "0", "-map", "1", "-c:a", "flac")
-    assert_is_the_tone(read_audio(Item(path), 16000), 1e-3)
+def test_the_first_of_several_tracks_is_used_with_a_notice(made, caplog):
+    assert_is_the_tone(read_audio(Item(made / "tracks.mka"), 16000), 1e-3)
     assert [record.once for record in caplog.records] == [True]

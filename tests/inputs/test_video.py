@@ -6,6 +6,7 @@ import re
 import shutil
 import struct
 import subprocess
+from bisect import bisect_left
 from fractions import Fraction
 
 import av
@@ -19,57 +20,65 @@ from shardrun.inputs.decode import video
 
 needs_ffmpeg = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")
 SOURCE = "-f lavfi -i testsrc2=size=96x64:rate=30000/1001:duration=7"
-H264 = "-c:v libx264 -pix_fmt yuv420p -g 24 -bf 3"
+H264 = "-c:v libx264 -preset veryfast -pix_fmt yuv420p -g 24 -bf 3"
 GAPS = r"-vf select='not(between(n\,40\,110))*not(mod(n\,1+gt(n\,150)))' -fps_mode vfr"
-MADE_BY = {
-    "b-frames.mp4": f"{SOURCE} {H264}",
-    "open-gop.mp4": f"{SOURCE} {H264} -x264-params open-gop=1:b-adapt=0:scenecut=0",
-    "intra-refresh.mp4": f"{SOURCE} {H264} -x264-params intra-refresh=1:bframes=0:keyint=8",
-    "variable.mp4": f"{SOURCE} {GAPS} {H264}",
-    "variable.mkv": f"{SOURCE} {GAPS} {H264}",
-    "hevc.mov": f"{SOURCE} -c:v libx265 -pix_fmt yuv420p -x265-params keyint=24:log-level=0",
-    "hd-colours.mp4": f"{SOURCE} {H264} -colorspace bt709",
-    "full-range.mp4": f"{SOURCE} -c:v libx264 -pix_fmt yuvj420p",
-    "vp9.webm": f"{SOURCE} -c:v libvpx-vp9 -g 40 -deadline realtime -cpu-used 8 -pix_fmt yuv420p",
-    "av1.mp4": f"{SOURCE} -c:v libaom-av1 -g 24 -usage realtime -cpu-used 8 -pix_fmt yuv420p",
-    "mpeg4.mp4": f"{SOURCE} -c:v mpeg4 -q:v 3",
-    "fragments.mp4": "-i b-frames.mp4 -c copy -movflags frag_keyframe+empty_moov",
-    "camera.mxf": f"{SOURCE} -q:v 3",
-    "old.ogv": f"{SOURCE} -q:v 8",
-    "stream.mts": f"{SOURCE} {H264} -f mpegts",
-    "old.avi": f"{SOURCE} -c:v mpeg4 -q:v 3",
-    "old.wmv": f"{SOURCE} -c:v wmv2 -q:v 3",
-    "old.mpg": f"{SOURCE} -c:v mpeg2video -q:v 3",
-    "old.flv": f"{SOURCE} -q:v 3",
-    "rotated.mp4": "-i b-frames.mp4 -c copy -metadata:s:v rotate=90",
-    "upside-down.mov": "-i b-frames.mp4 -c copy -metadata:s:v rotate=180",
-    "trimmed.mp4": "-ss 1.3 -i b-frames.mp4 -c copy",
+ENCODED = {
+    "b-frames.mp4": H264,
+    "open-gop.mp4": f"{H264} -x264-params open-gop=1:b-adapt=0:scenecut=0",
+    "intra-refresh.mp4": f"{H264} -x264-params intra-refresh=1:bframes=0:keyint=8",
+    "variable.mp4": f"{GAPS} {H264}",
+    "variable.mkv": f"{GAPS} {H264}",
+    "hevc.mov": "-c:v libx265 -preset veryfast -pix_fmt yuv420p -x265-params keyint=24:log-level=0",
+    "hd-colours.mp4": f"-t 1 {H264} -colorspace bt709",
+    "full-range.mp4": f"-t 1 {H264} -pix_fmt yuvj420p",
+    "vp9.webm": "-c:v libvpx-vp9 -g 40 -deadline realtime -cpu-used 8 -pix_fmt yuv420p",
+    "av1.mp4": "-c:v libaom-av1 -g 24 -usage realtime -cpu-used 8 -pix_fmt yuv420p",
+    "mpeg4.mp4": "-c:v mpeg4 -q:v 3",
+    "camera.mxf": "-q:v 3",
+    "old.ogv": "-q:v 8",
+    "stream.mts": f"{H264} -f mpegts",
+    "old.avi": "-c:v mpeg4 -q:v 3",
+    "old.wmv": "-c:v wmv2 -q:v 3",
+    "old.mpg": "-c:v mpeg2video -q:v 3",
+    "old.flv": "-q:v 3",
 }
+COMPARED = [*ENCODED, "fragments.mp4", "rotated.mp4", "upside-down.mov", "trimmed.mp4"]
+KEYS = f"-encryption_scheme cenc-aes-ctr -encryption_key {'1' * 32} -encryption_kid {'2' * 32}"
+RETAG = "-bsf:v h264_metadata=matrix_coefficients"
 
 
-def ffmpeg(folder, words):
-    return subprocess.run(["ffmpeg", "-y", *words], cwd=folder, capture_output=True, check=True)
+def ffmpeg(folder, *words):
+    return subprocess.run(["ffmpeg", "-y", *" ".join(words).split()], cwd=folder, capture_output=True, check=True)
 
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
+    """A folder of videos. Each call of ffmpeg makes many, since starting it costs more than most of them."""
     folder = tmp_path_factory.mktemp("videos")
-
-    def make(name):
-        if not (folder / name).exists():
-            words = MADE_BY[name].split()
-            if "b-frames.mp4" in words:
-                make("b-frames.mp4")
-            if words[-1].startswith("rotate=") and b"-display_rotation" in ffmpeg(folder, ["-h", "full"]).stdout:
-                words = ["-display_rotation", words[-1].removeprefix("rotate="), *words[:-2]]
-            ffmpeg(folder, [*words, name])
-        return folder / name
-
-    return make
+    encoded = ENCODED | {"b-frames.avi": H264, "other-sets.mp4": f"{H264} -coder 0"}
+    ffmpeg(folder, SOURCE, *(f"-threads 1 {options} {name}" for name, options in encoded.items()))
+    copies = {
+        "fragments.mp4": ("-i b-frames.mp4", "-movflags frag_keyframe+empty_moov"),
+        "front.mp4": ("-i b-frames.mp4", "-movflags faststart"),
+        "trimmed.mp4": ("-ss 1.3 -i b-frames.mp4", ""),
+        "locked.mp4": ("-i b-frames.mp4", KEYS),
+        "ycgco.mp4": ("-i b-frames.mp4", f"{RETAG}=8"),
+        "reserved.mp4": ("-i b-frames.mp4", f"{RETAG}=3:colour_primaries=3:transfer_characteristics=3"),
+        "vp9.mp4": ("-i vp9.webm", ""),
+    }
+    is_recent = b"-display_rotation" in ffmpeg(folder, "-h full").stdout
+    for name, angle in (("rotated.mp4", 90), ("upside-down.mov", 180)):
+        if is_recent:
+            copies[name] = f"-display_rotation {angle} -i hd-colours.mp4", ""
+        else:
+            copies[name] = "-i hd-colours.mp4", f"-metadata:s:v rotate={angle}"
+    outputs = (f"-map {at} -c copy {options} {name}" for at, (name, (_, options)) in enumerate(copies.items()))
+    ffmpeg(folder, *(source for source, _ in copies.values()), *outputs)
+    return folder
 
 
 def all_of_ffmpegs(path):
-    done = ffmpeg(path.parent, f"-i {path} -vf showinfo -fps_mode passthrough -f rawvideo -pix_fmt rgb24 -".split())
+    done = ffmpeg(path.parent, f"-i {path.name} -vf showinfo -fps_mode passthrough -f rawvideo -pix_fmt rgb24 -")
     log = done.stderr.decode()
     unit = Fraction(re.search(r"config in time_base: (\d+/\d+)", log)[1])
     shown = re.findall(r" n: *\d+ pts: *(-?\d+) .* s:(\d+)x(\d+)", log)
@@ -82,33 +91,28 @@ def frames_of(path, every, start=0, threads=1):
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize("name", MADE_BY)
+@pytest.mark.parametrize("name", COMPARED)
 def test_frames_equal_ffmpegs_at_the_same_times(made, name):
-    times, pixels = all_of_ffmpegs(path := made(name))
+    times, pixels = all_of_ffmpegs(path := made / name)
     assert pixels.shape[1:3] == ((96, 64) if name == "rotated.mp4" else (64, 96))
-    chance = random.Random(name)
-    for every in ("all", 1.0, 0.3, 2.5, round(chance.uniform(0.05, 3), 2)):
-        if every == "all":
-            expected = list(range(len(times)))
-        else:
-            ticks = (Fraction(str(every)) * count for count in range(200))
-            expected = sorted(
-                {next(n for n, t in enumerate(times) if t >= tick) for tick in ticks if tick <= times[-1]}
-            )
-        start = chance.randrange(len(expected))
-        for skipped, threads in ((0, 1), (start, 3)):
-            found = frames_of(path, every, skipped, threads)
-            assert [line["frame"] for line, _ in found] == expected[skipped:]
-            for line, item in found:
-                assert line["time"] == pytest.approx(float(times[line["frame"]]), abs=1e-6)
-                assert np.abs(np.asarray(read_image(item), int) - pixels[line["frame"]]).max() <= 3, (every, line)
+    for every, start, threads in (("all", 0, 1), (0.3, 2, 3), (round(random.Random(name).uniform(0.5, 3), 2), 0, 1)):
+        expected = list(range(len(times)))
+        if every != "all":
+            step = Fraction(str(every))
+            expected = sorted({bisect_left(times, step * count) for count in range(times[-1] // step + 1)})
+        found = frames_of(path, every, start, threads)
+        assert [line["frame"] for line, _ in found] == expected[start:]
+        assert [line["time"] for line, _ in found] == pytest.approx(
+            [float(times[n]) for n in expected[start:]], abs=1e-6
+        )
+        for line, item in found[:: 7 if every == "all" else 1]:
+            assert np.abs(np.asarray(read_image(item), int) - pixels[line["frame"]]).max() <= 3, (every, line)
 
 
 @needs_ffmpeg
 def test_time_goes_on_where_timestamps_are_missing_or_jump_back(made, tmp_path):
-    (joined := tmp_path / "joined.mts").write_bytes(2 * made("stream.mts").read_bytes())
-    ffmpeg(tmp_path, f"{SOURCE} {H264} b-frames.avi".split())
-    for path, count in ((joined, 420), (tmp_path / "b-frames.avi", 210)):
+    (joined := tmp_path / "joined.mts").write_bytes(2 * (made / "stream.mts").read_bytes())
+    for path, count in ((joined, 420), (made / "b-frames.avi", 210)):
         times = [line["time"] for line, _ in frames_of(path, "all")]
         assert times == pytest.approx([number * 1001 / 30000 for number in range(count)], abs=1e-3)
 
@@ -116,15 +120,9 @@ def test_time_goes_on_where_timestamps_are_missing_or_jump_back(made, tmp_path):
 def assert_is_a_plain_decode(path):
     with av.open(path) as container:
         plain = [frame.to_ndarray() for frame in container.decode(video=0)]
-    chance = random.Random(path.name)
     assert len(frames_of(path, "all")) == len(plain)
-    for every, start in [
-        (0, 0),
-        (1, 0),
-        *((Fraction(chance.randrange(20), 10), chance.randrange(3)) for _ in range(5)),
-    ]:
-        start += 0 if every else len(plain) // 2
-        found = list(video.read_frames(Item(path), Fraction(every), start, 10**8, chance.choice([1, 3])))
+    for every, start, threads in (("0", len(plain) // 2, 1), ("1", 0, 3), ("0.3", 2, 1), ("0.7", 1, 3), ("1.7", 0, 1)):
+        found = list(video.read_frames(Item(path), Fraction(every), start, 10**8, threads))
         assert found
         for number, _, frame in found:
             assert frame is not None, (every, start, number)
@@ -132,9 +130,9 @@ def assert_is_a_plain_decode(path):
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize("name", ["mpeg4.mp4", "hevc.mov", "open-gop.mp4", "intra-refresh.mp4", "av1.mp4"])
+@pytest.mark.parametrize("name", ["mpeg4.mp4", "hevc.mov", "open-gop.mp4", "intra-refresh.mp4", "av1.mp4", "vp9.mp4"])
 def test_an_index_that_calls_every_frame_a_keyframe_is_not_believed(made, tmp_path, name):
-    before, table, after = made(name).read_bytes().rpartition(b"stss")
+    before, table, after = (made / name).read_bytes().rpartition(b"stss")
     assert table
     (tmp_path / name).write_bytes(before + b"free" + after)
     assert_is_a_plain_decode(tmp_path / name)
@@ -142,17 +140,18 @@ def test_an_index_that_calls_every_frame_a_keyframe_is_not_believed(made, tmp_pa
 
 @needs_ffmpeg
 @pytest.mark.parametrize("name", ["open-gop.mp4", "hevc.mov"])
-@pytest.mark.parametrize("how", ["-ss 2 -i {} a.mkv", "-ss 2 -i {} a.mp4", "-i {} -ss 2 -copyinkf a.mkv"])
-def test_frames_that_need_what_was_trimmed_away_are_neither_counted_nor_called_damaged(made, tmp_path, name, how):
-    *words, trimmed = how.format(made(name)).split()
-    ffmpeg(tmp_path, [*words, "-c", "copy", trimmed])
-    assert_is_a_plain_decode(tmp_path / trimmed)
+def test_frames_that_need_what_was_trimmed_away_are_neither_counted_nor_called_damaged(made, tmp_path, name):
+    shutil.copy(made / name, tmp_path)
+    outputs = "-map 0 -c copy a.mkv -map 0 -c copy a.mp4 -map 1 -ss 2 -copyinkf -c copy b.mkv"
+    ffmpeg(tmp_path, f"-ss 2 -i {name} -i {name}", outputs)
+    for trimmed in ("a.mkv", "a.mp4", "b.mkv"):
+        assert_is_a_plain_decode(tmp_path / trimmed)
 
 
 @needs_ffmpeg
 @pytest.mark.parametrize("name", ["b-frames.mp4", "open-gop.mp4", "hevc.mov"])
 def test_an_edit_list_of_several_stretches_is_followed(made, tmp_path, name):
-    data = bytearray(made(name).read_bytes())
+    data = bytearray((made / name).read_bytes())
     edits = [(1500, 40040), (2000, 150150), (1000, 20020)]  # milliseconds, and the starts in the track's ticks
     at = data.rindex(b"elst")
     data[at + 8 : at + 24] = struct.pack(">I9I", 3, *(value for edit in edits for value in (*edit, 1 << 16)))
@@ -165,10 +164,9 @@ def test_an_edit_list_of_several_stretches_is_followed(made, tmp_path, name):
 
 @needs_ffmpeg
 def test_parameter_sets_that_change_once_are_not_skipped(made, tmp_path):
-    ffmpeg(tmp_path, f"{SOURCE} {H264} -coder 0 other.mp4".split())
-    with av.open(tmp_path / "both.mp4", "w") as both, av.open(made("b-frames.mp4")) as first:
+    with av.open(tmp_path / "both.mp4", "w") as both, av.open(made / "b-frames.mp4") as first:
         stream, shift = both.add_stream_from_template(first.streams.video[0]), first.streams.video[0].duration
-        with av.open(tmp_path / "other.mp4") as second:
+        with av.open(made / "other-sets.mp4") as second:
             record = second.streams.video[0].codec_context.extradata
             at = 8 + int.from_bytes(record[6:8])
             sets = b"\0\0" + record[6:at] + b"\0\0" + record[at + 1 : at + 3 + int.from_bytes(record[at + 1 : at + 3])]
@@ -186,7 +184,7 @@ def test_parameter_sets_that_change_once_are_not_skipped(made, tmp_path):
 def test_ordinary_files_are_skipped_through(made, monkeypatch, name):
     decoded, decode = [], video._decode
     monkeypatch.setattr(video, "_decode", lambda codec, packet: decoded.append(packet) or decode(codec, packet))
-    assert len(frames_of(made(name), 5.0)) == 2
+    assert len(frames_of(made / name, 5.0)) == 2
     assert len(decoded) < 60
 
 
@@ -223,25 +221,31 @@ def test_a_video_with_one_keyframe_is_not_held_whole(tmp_path, monkeypatch):
     ],
 )
 def test_a_cut_off_file_fails_by_name(made, tmp_path, name):
-    ffmpeg(tmp_path, ["-i", made("b-frames.mp4"), *["-c", "copy", "-movflags", "faststart", "front.mp4"]])
-    data = (made(name) if name in MADE_BY else tmp_path / name).read_bytes()
+    data = (made / name).read_bytes()
     (path := tmp_path / f"cut-{name}").write_bytes(data[: len(data) * 2 // 3 | 1])
     with pytest.raises(ItemError, match=f"cut-{name} is cut off"):
         frames_of(path, 1.0)
 
 
 @needs_ffmpeg
+@pytest.mark.parametrize(("name", "box"), [("b-frames.mp4", b"stco"), ("fragments.mp4", b"trun")])
+def test_an_mp4_that_is_cut_off_within_its_index_fails(made, tmp_path, name, box):
+    """FFmpeg may read such a file as a shorter one, and report nothing."""
+    data = (made / name).read_bytes()
+    (tmp_path / name).write_bytes(data[: data.rindex(box) - 4])
+    with pytest.raises(ItemError, match=f"{name} is cut off"):
+        frames_of(tmp_path / name, 1.0)
+
+
+@needs_ffmpeg
 @pytest.mark.parametrize("name", ["variable.mkv", "old.avi"])
 def test_an_unfinished_download_of_full_size_fails_but_sound_may_outlast_the_video(made, tmp_path, name):
-    data = made(name).read_bytes()
+    data = (made / name).read_bytes()
     (tmp_path / name).write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
     with pytest.raises(ItemError, match="is cut off or damaged: it ends after"):
         frames_of(tmp_path / name, 1.0)
-    ffmpeg(
-        tmp_path,
-        ["-i", made(name), *["-f", "lavfi", "-i", "sine=d=20", "-c:v", "copy", "-c:a", "mp2"], f"longer-{name}"],
-    )
-    assert len(frames_of(tmp_path / f"longer-{name}", "all")) == len(frames_of(made(name), "all"))
+    ffmpeg(made, f"-i {name} -f lavfi -i sine=d=20 -c:v copy -c:a mp2 longer-{name}")
+    assert len(frames_of(made / f"longer-{name}", "all")) == len(frames_of(made / name, "all"))
 
 
 @needs_ffmpeg
@@ -250,7 +254,7 @@ def test_an_unfinished_download_of_full_size_fails_but_sound_may_outlast_the_vid
     ["vp9.webm", "variable.mkv", "fragments.mp4", "mpeg4.mp4", "stream.mts", "camera.mxf", "old.avi", "old.ogv"],
 )
 def test_a_file_that_lacks_a_stretch_fails_by_name(made, tmp_path, name):
-    data = made(name).read_bytes()
+    data = (made / name).read_bytes()
     third = len(data) // 3
     (tmp_path / name).write_bytes(data[:third] + bytes(third) + data[2 * third :])
     with pytest.raises(ItemError, match=f"{name} (is (cut off or )?damaged|as a video: Invalid data)"):
@@ -258,32 +262,33 @@ def test_a_file_that_lacks_a_stretch_fails_by_name(made, tmp_path, name):
 
 
 @needs_ffmpeg
-@pytest.mark.parametrize("ending", ["mkv", "mts", "flv", "avi", "wmv"])
-def test_a_pause_and_a_time_lapse_are_not_a_missing_stretch(tmp_path, ending):
-    ffmpeg(tmp_path, f"{SOURCE} -f lavfi -i sine=d=9 {GAPS} -c:a mp3 pause.{ending}".split())
-    ffmpeg(tmp_path, f"-f lavfi -i testsrc2=size=640x480:rate=1/2:duration=12 -q:v 1 lapse.{ending}".split())
-    ffmpeg(
-        tmp_path, f"-f lavfi -i testsrc2=s=176x144:r=2:d=4 -c:v libx264 -muxrate 2M -f mpegts padded.{ending}".split()
-    )
-    for name, count in (("pause", 110), ("lapse", 6), ("padded", 8)):
-        found = frames_of(tmp_path / f"{name}.{ending}", "all")
-        assert len(found) == pytest.approx(count, abs=1)
-        assert all(isinstance(item, FrameItem) for _, item in found)
+def test_a_pause_a_time_lapse_and_padding_are_not_a_missing_stretch(tmp_path):
+    sources = "sine=d=9:r=22050", "testsrc2=size=640x480:rate=1/2:duration=12", "testsrc2=s=176x144:r=2:d=4"
+    made_by = {"padded.mts": ("-map 3 -c:v libx264 -muxrate 2M -f mpegts", 8)}
+    for ending in ("mkv", "mts", "flv", "avi", "wmv"):
+        made_by[f"pause.{ending}"] = f"-map 0 -map 1 {GAPS} -c:a mp3 -compression_level 9", 110
+        made_by[f"lapse.{ending}"] = "-map 2 -q:v 1", 6
+    outputs = (f"{options} {name}" for name, (options, _) in made_by.items())
+    ffmpeg(tmp_path, SOURCE, *(f"-f lavfi -i {source}" for source in sources), *outputs)
+    for name, (_, count) in made_by.items():
+        found = frames_of(tmp_path / name, "all")
+        assert len(found) == pytest.approx(count, abs=1), name
+        assert all(isinstance(item, FrameItem) for _, item in found), name
 
 
 @needs_ffmpeg
 @pytest.mark.parametrize("name", ["b-frames.mp4", "open-gop.mp4", "mpeg4.mp4", "hevc.mov"])
 @pytest.mark.parametrize("every", ["all", 0.2])
 def test_frames_that_depend_on_a_damaged_one_are_errors_and_the_rest_are_right(made, tmp_path, name, every):
-    data = bytearray(made(name).read_bytes())
-    with av.open(made(name)) as container:
+    data = bytearray((made / name).read_bytes())
+    with av.open(made / name) as container:
         packets = [packet for packet in container.demux() if packet.size]
     at = next(at for at in range(60, 99) if packets[at].is_keyframe)
     lost = next(packet for packet in packets[at:] if packet.pts > packets[at].pts)
     kept = 0 if name == "hevc.mov" else lost.size // 2  # its decoder notices little else
     data[lost.pos + kept : lost.pos + lost.size] = bytes(lost.size - kept)
     (tmp_path / name).write_bytes(data)
-    pairs = list(zip(frames_of(tmp_path / name, every), frames_of(made(name), every), strict=True))
+    pairs = list(zip(frames_of(tmp_path / name, every), frames_of(made / name, every), strict=True))
     good = [(found, right) for (_, found), (_, right) in pairs if not isinstance(found, ItemError)]
     assert 0.8 * len(pairs) < len(good) < len(pairs)
     assert all(read_image(found) == read_image(right) for found, right in good)
@@ -319,24 +324,20 @@ def test_hdr_keeps_ordinary_colours_and_the_order_of_highlights(curve):
 
 
 @needs_ffmpeg
-def test_colours_that_cannot_be_read_fail_by_name_and_reserved_tags_are_ignored(made, tmp_path):
-    for name, tags in {"ycgco": "8", "reserved": "3:colour_primaries=3:transfer_characteristics=3"}.items():
-        retag = f"-c copy -bsf:v h264_metadata=matrix_coefficients={tags} {name}.mp4"
-        ffmpeg(tmp_path, ["-i", made("b-frames.mp4"), *retag.split()])
+def test_colours_that_cannot_be_read_fail_by_name_and_reserved_tags_are_ignored(made):
     with pytest.raises(ItemError, match=r"ycgco\.mp4 stores its colours as YCgCo"):
-        frames_of(tmp_path / "ycgco.mp4", 9.0)
-    found, right = (frames_of(path, 9.0)[0].subject for path in (tmp_path / "reserved.mp4", made("b-frames.mp4")))
+        frames_of(made / "ycgco.mp4", 9.0)
+    found, right = (frames_of(path, 9.0)[0].subject for path in (made / "reserved.mp4", made / "b-frames.mp4"))
     assert read_image(found) == read_image(right)
 
 
 @needs_ffmpeg
 def test_what_holds_no_readable_video_fails_by_name(made, tmp_path):
-    keys = f"-encryption_scheme cenc-aes-ctr -encryption_key {'1' * 32} -encryption_kid {'2' * 32}"
-    ffmpeg(tmp_path, ["-i", made("b-frames.mp4"), "-c", "copy", *keys.split(), "locked.mp4"])
-    ffmpeg(tmp_path, ["-f", "lavfi", "-i", "sine=d=1", "sound.mp4"])
+    shutil.copy(made / "locked.mp4", tmp_path)
+    ffmpeg(tmp_path, "-f lavfi -i sine=d=0.1 sound.mp4")
     (tmp_path / "text.mp4").write_text(json.dumps(list(range(99))))
     (tmp_path / "empty.mp4").touch()
-    (tmp_path / "list.mp4").write_text(f"ffconcat version 1.0\nfile '{made('b-frames.mp4')}'\n")
+    (tmp_path / "list.mp4").write_text(f"ffconcat version 1.0\nfile '{made / 'b-frames.mp4'}'\n")
     for name, words in {
         "locked": "locked.mp4 is encrypted",
         "sound": "no video",

@@ -1,10 +1,8 @@
 """Decode audio to mono float32 at a model's rate, through PyAV."""
 
 import importlib.util
-import io
 import itertools
 import math
-import os
 import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
@@ -13,18 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardrun.errors import ItemError, missing_extra
-from shardrun.inputs.decode.containers import LEAST_LOST_SECONDS, open_media, refuse_if_cut_off, whole_packets
+from shardrun.inputs.decode.containers import LEAST_LOST_SECONDS, open_media, read_at, whole_packets
 from shardrun.item import Item
 from shardrun.util.logs import log
 
 Samples = NDArray[np.float32]
 
-
-_SIZE_UNKNOWN_FROM = 0x7FFF0000  # what programs that write WAV to a pipe put in its header
 _ZEROS = bytes(2**15)
 _BARE = ("mp3", "aac", "ac3", "eac3", "flac")
+"""These formats are a row of frames, with no container around them."""
 _TAGS = re.compile(rb"ID3[\2-\4]\0|APETAGEX|LYRICSBEGIN")
 _CANCELLED = 0.1
+_LONGEST_BLOCK = 2**23
 
 
 def read_audio(item: Item, rate: int) -> Samples:
@@ -32,37 +30,20 @@ def read_audio(item: Item, rate: int) -> Samples:
 
 
 def stream_audio(item: Item, rate: int, seconds: float) -> Iterator[Samples]:
-    """Yield it in blocks of about so many seconds."""
+    """Yield an item's sound in blocks of at most so many seconds."""
     if importlib.util.find_spec("av") is None:
         raise missing_extra("Reading sound", "hf")
     has_sound = False
-    with item.open() as opened:
-        file = opened if opened.seekable() else io.BytesIO(opened.read())
-        ends_in_zeros = _check_ends(file, item.name)
-        with open_media(file, f"Cannot read sound from {item.name}") as container:
-            for block in _resample(_decode(container, file, item.name, ends_in_zeros), rate, seconds * rate):
-                has_sound = True
-                yield _to_mono(block, item.name)
+    with open_media(item, f"Cannot read sound from {item.name}") as (container, file):
+        for block in _resample(_decode(container, file, item.name), rate, int(min(seconds * rate, _LONGEST_BLOCK))):
+            has_sound = True
+            yield _to_mono(block, item.name)
     if not has_sound:
         raise ItemError(f"{item.name} holds no sound. Leave it out with --exclude.")
 
 
-def _check_ends(file: BinaryIO, name: str) -> bool:
-    """Refuse a file that is cut off, and return whether it ends in zeros, as an unfinished download does."""
-    refuse_if_cut_off(file, name)
-    head, size = file.read(2**16), file.seek(0, os.SEEK_END)
-    if head[:4] == b"RIFF" and size + 1 < int.from_bytes(head[4:8], "little") < _SIZE_UNKNOWN_FROM:
-        at = head.find(b"data") + 8  # some programs overstate the whole, and not the samples
-        if at < 8 or at + int.from_bytes(head[at - 4 : at], "little") > size:
-            raise ItemError(f"{name} is cut off. Copy or export it again.")
-    file.seek(max(size - len(_ZEROS), 0))
-    tail = file.read()
-    file.seek(0)
-    return tail == _ZEROS
-
-
-def _decode(container: Any, file: BinaryIO, name: str, ends_in_zeros: bool) -> Iterator[Any]:
-    """Yield the frames. A lost stretch is an error, and a click or a pause in the timestamps gets a notice."""
+def _decode(container: Any, file: BinaryIO, name: str) -> Iterator[Any]:
+    """Yield the first track's frames. A lost stretch is an error, and slighter damage or a pause gets a notice."""
     import av
 
     if not container.streams.audio:
@@ -76,7 +57,7 @@ def _decode(container: Any, file: BinaryIO, name: str, ends_in_zeros: bool) -> I
             frames = packet.decode()
         except av.FFmpegError:
             refused += (packet.duration or 1) * float(stream.time_base)
-            has_tags |= bool(_TAGS.search(packet))  # FFmpeg tries to decode those between joined MP3 files
+            has_tags |= bool(packet.size and _TAGS.search(packet))  # joined MP3 files have tags between them
             continue
         start = packet.pos if start is None else start
         used, reach = used + packet.size, max(reach, (packet.pos or 0) + packet.size)
@@ -87,15 +68,16 @@ def _decode(container: Any, file: BinaryIO, name: str, ends_in_zeros: bool) -> I
     if not seconds:
         return
     kind, stated = container.format.name, _stated_seconds(container, stream, container.size - (start or 0))
+    ends_in_zeros = read_at(file, container.size - len(_ZEROS), len(_ZEROS)) == _ZEROS  # as an unfinished download does
     if kind not in _BARE:
         lost = max(refused, 0.98 * stated - max([seconds, *times]))
     elif stated:  # ffmpeg leaves the old length in a FLAC file that it trims, but no broken frame at its end
         is_trimmed = kind == "flac" and not (refused or ends_in_zeros)
         lost = 0.98 * (max(times, default=0) - min(times, default=0) if is_trimmed else stated) - seconds
-    elif ends_in_zeros:  # not even silence is zeros in these
+    elif ends_in_zeros:  # these formats do not store even silence as zeros
         lost = math.inf
     else:
-        reach = container.size if kind == "aac" and refused else reach  # its positions leave out what was passed over
+        reach = container.size if kind == "aac" and refused else reach  # AAC's positions omit skipped bytes
         lost = 0 if has_tags else ((reach - (start or 0)) / used - 1) * seconds
     if lost > LEAST_LOST_SECONDS:
         raise ItemError(f"{name} is cut off or damaged: only {seconds:.1f} s of it can be read. Copy it again.")
@@ -104,7 +86,7 @@ def _decode(container: Any, file: BinaryIO, name: str, ends_in_zeros: bool) -> I
 
 
 def _stated_seconds(container: Any, stream: Any, size: int) -> float:
-    """The length that the file's header gives, or 0. Beside a video, the sound may be shorter than the file."""
+    """Return the length that the file's header gives, or 0. A video gives 0, since its sound may be shorter."""
     if stream.duration is None or any(each.average_rate for each in container.streams.video):
         return 0
     seconds = float(stream.duration * stream.time_base)
@@ -115,25 +97,15 @@ def _stated_seconds(container: Any, stream: Any, size: int) -> float:
     return 0 if is_a_guess or kind in ("aac", "ac3", "eac3", "amr") else seconds
 
 
-def _resample(frames: Iterator[Any], rate: int, block: float) -> Iterator[Samples]:
-    """Yield samples x channels in blocks, each of one format: joined recordings can change it."""
+def _resample(frames: Iterator[Any], rate: int, block_size: int) -> Iterator[Samples]:
+    """Yield blocks of samples x channels. Joined recordings can change format, which takes a new resampler."""
     import av
 
-    for (_, _, _, channels), alike in itertools.groupby(frames, _format_of):
-        resampler = av.AudioResampler("flt", rate=rate)
-        resampled = itertools.chain.from_iterable(map(resampler.resample, itertools.chain(alike, [None])))
-        arrays, count = list[Any](), 0
-        for frame in itertools.chain(resampled, [None]):
-            if frame is not None:
-                arrays.append(frame.to_ndarray())
-                count += frame.samples
-            if count and (frame is None or count >= block):
-                yield np.concatenate(arrays, axis=1).reshape(-1, channels)
-                arrays, count = [], 0
-
-
-def _format_of(frame: Any) -> tuple[str, str, int, int]:
-    return frame.format.name, frame.layout.name, frame.rate, len(frame.layout.channels)
+    for _, alike in itertools.groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.rate)):
+        resampler = av.AudioResampler("flt", rate=rate, frame_size=block_size)
+        for frame in itertools.chain(alike, [None]):
+            for block in resampler.resample(frame):
+                yield np.asarray(block.to_ndarray(), np.float32).reshape(block.samples, -1)
 
 
 def _to_mono(channels: Samples, name: str) -> Samples:

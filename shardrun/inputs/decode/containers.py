@@ -1,16 +1,22 @@
-"""Open a file of sound or video with PyAV, and tell one that is not whole, which FFmpeg takes for a short one."""
+"""Open a file of sound or video with PyAV, and refuse one that is cut off or lacks a stretch.
+
+FFmpeg reads such a file as a shorter one, and for most formats it also shortens the duration that it reports. So the
+size in the file's header is checked first, and the packets' times and positions are checked as they are read.
+"""
 
 import contextlib
+import io
 import math
 import os
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from shardrun.errors import ItemError
+from shardrun.item import Item
 
 _MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _ASF_FILE_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
-_SIZE_UNKNOWN = 0xFFFFFFFF
+_AVI_SIZE_UNKNOWN, _WAV_SIZE_UNKNOWN_FROM = 0xFFFFFFFF, 0x7FFF0000  # what programs write when they write to a pipe
 _MOST_BOXES = 1000
 _OGG_PAGE, _LAST_OGG_PAGE = 2**16, 4
 _STATE_A_LENGTH = ("matroska", "avi", "asf", "flv", "mxf")
@@ -19,20 +25,27 @@ LEAST_LOST_SECONDS, _NEAR_SECONDS = 0.25, 2
 
 
 @contextlib.contextmanager
-def open_media(file: BinaryIO, cannot: str) -> Iterator[Any]:
-    """No protocol is allowed, since a playlist may name URLs and other files."""
+def open_media(item: Item, cannot: str) -> Iterator[tuple[Any, BinaryIO]]:
+    """Yield PyAV's container and the file under it. `cannot` begins the message if FFmpeg fails."""
     import av
 
-    own = {"protocol_whitelist": "none"}
-    try:
-        with av.open(file, "r", container_options=own, metadata_errors="replace", buffer_size=1 << 18) as container:
-            yield container
-    except av.FFmpegError as error:
-        raise ItemError(f"{cannot}: {error.strerror}.") from None
+    own = {"protocol_whitelist": "none"}  # a playlist may name URLs and other files
+    with item.open() as opened:
+        file = opened if opened.seekable() else io.BytesIO(opened.read())
+        if not (size := file.seek(0, os.SEEK_END)):
+            raise ItemError(f"{item.name} is empty. Copy it again, or leave it out with --exclude.")
+        if (stated := _stated_size(file, size)) > size:
+            raise ItemError(f"{item.name} is cut off: it has {size:,} bytes, of {stated:,} or more. Copy it again.")
+        file.seek(0)
+        try:
+            with av.open(file, "r", container_options=own, metadata_errors="replace", buffer_size=1 << 18) as container:
+                yield container, file
+        except av.FFmpegError as error:
+            raise ItemError(f"{cannot}: {error.strerror}.") from None
 
 
 def whole_packets(container: Any, file: BinaryIO, stream: Any, name: str) -> Iterator[Any]:
-    """Yield a stream's packets, and raise if the file lacks a stretch, as an unfinished download of full size does.
+    """Yield a stream's packets, and raise if the file ends early or lacks a stretch, as an unfinished download may.
 
     A pause in the timestamps is a loss only where FFmpeg has just passed over bytes, or found a packet broken.
     """
@@ -47,11 +60,7 @@ def whole_packets(container: Any, file: BinaryIO, stream: Any, name: str) -> Ite
     with contextlib.suppress(IndexError):  # PyAV raises it at the end, if a stream has appeared on the way
         for packet in container.demux():
             unread = math.inf if packet.is_corrupt else (packet.pos or 0) - reach
-            if (
-                kind == "mpegts"
-                and padding < unread < math.inf
-                and _is_transport_stream(file, reach + int(unread) // 2)
-            ):
+            if kind == "mpegts" and padding < unread < math.inf and _is_transport_stream(file, reach + unread // 2):
                 unread = 0  # a stream of constant rate is padded
             if unread > padding and reach and not kind.startswith("mov"):  # MP4's index leaves no packet out
                 hole, hole_time = unread, own_end
@@ -69,51 +78,55 @@ def whole_packets(container: Any, file: BinaryIO, stream: Any, name: str) -> Ite
                 count += 1
                 yield packet
     stated = (container.duration or 0) / 1e6 if kind.startswith(_STATE_A_LENGTH) else 0
-    is_in_fragments = kind.startswith("mov") and not stream.frames  # its length is just that of the ones found
+    is_in_fragments = kind.startswith("mov") and not stream.frames  # its duration covers only the fragments found
     tail = container.size - reach - count * _INDEX_ENTRY_BYTES
     missing = stated - max(end, own_end + gap)  # a time-lapse's last frame may not say how long it lasts
     if missing > 0.05 * stated + 1 or is_lost(missing, max(hole, tail)) or (is_in_fragments and is_lost(1, tail)):
         raise ItemError(f"{name} is cut off or damaged: it ends after {end:.1f} s. Copy it again.")
 
 
-def _is_transport_stream(file: BinaryIO, at: int) -> bool:
-    """Whether MPEG-TS's packets of 188 or 192 bytes lie at this place. The file is left where it was."""
+def read_at(file: BinaryIO, at: float, size: int) -> bytes:
+    """Return the bytes at a position, and leave the file where it was, since FFmpeg may be reading it."""
     before = file.tell()
-    file.seek(at)
-    data = file.read(1200)
+    file.seek(max(int(at), 0))
+    data = file.read(size)
     file.seek(before)
+    return data
+
+
+def _is_transport_stream(file: BinaryIO, at: float) -> bool:
+    """Return whether MPEG-TS packets lie at this position. Each has 188 or 192 bytes, and begins with a G."""
+    data = read_at(file, at, 1200)
     return any(data[start::size].startswith(b"GGGGG") for size in (188, 192) for start in range(size))
 
 
-def refuse_if_cut_off(file: BinaryIO, name: str) -> None:
-    """MP4, Matroska, WMV and AVI state their sizes, and MPEG-TS and Ogg those of their last packets."""
-    head, size = file.read(1024), file.seek(0, os.SEEK_END)
-    if not size:
-        raise ItemError(f"{name} is empty. Copy it again, or leave it out with --exclude.")
+def _stated_size(file: BinaryIO, size: int) -> int:
+    """Return the least size that the file must have by its own account, or 0 if it does not say."""
+    head = read_at(file, 0, 1 << 16)
+    riff_size = int.from_bytes(head[4:8], "little")
     if head[4:8] == b"ftyp":
-        stated = _end_of_boxes(file, size)
-    elif head.startswith(_MATROSKA):
-        stated = _end_of_segment(head)
-    elif (at := head.find(_ASF_FILE_PROPERTIES)) > 0:
-        stated = int.from_bytes(head[at + 40 : at + 48], "little")
-    elif b"GGGGG" in (head[:940:188], head[4:960:192]):
-        file.seek(size - 188)
-        stated = size + (file.read(1) != b"G")
-    elif head.startswith(b"OggS"):
-        stated = size + _ends_within_a_page(file, size)
-    else:
-        stated = int.from_bytes(head[4:8], "little") % _SIZE_UNKNOWN if head[8:12] == b"AVI " else 0
-    file.seek(0)
-    if stated > size:
-        raise ItemError(f"{name} is cut off: it has {size:,} bytes, of {stated:,} or more. Copy or export it again.")
+        return _end_of_boxes(file, size)
+    if head.startswith(_MATROSKA):
+        return _end_of_segment(head)
+    if (at := head.find(_ASF_FILE_PROPERTIES, 0, 1024)) > 0:
+        return int.from_bytes(head[at + 40 : at + 48], "little")
+    if b"GGGGG" in (head[:940:188], head[4:960:192]):  # MPEG-TS, whose last packet must be whole
+        return size + (read_at(file, size - 188, 1) != b"G")
+    if head.startswith(b"OggS"):
+        return size + _ends_within_a_page(read_at(file, size - _OGG_PAGE, _OGG_PAGE))
+    if head[8:12] == b"AVI ":
+        return riff_size % _AVI_SIZE_UNKNOWN
+    if head.startswith(b"RIFF") and riff_size < _WAV_SIZE_UNKNOWN_FROM:
+        at = head.find(b"data") + 8  # some programs overstate the whole file's size, but not that of the samples
+        return riff_size if at < 8 else min(riff_size - 1, at + int.from_bytes(head[at - 4 : at], "little"))
+    return 0
 
 
 def _end_of_boxes(file: BinaryIO, size: int) -> int:
-    """Some phones append other data, so only the boxes that hold the video count."""
+    """Return where an MP4's last box ends. Some phones append other data, so only boxes of the video count."""
     at = 0
     for _ in range(_MOST_BOXES):
-        file.seek(at)
-        length = int.from_bytes((header := file.read(16))[:4])
+        length = int.from_bytes((header := read_at(file, at, 16))[:4])
         at += (length := int.from_bytes(header[8:]) if length == 1 else length)
         if length < 8 or at >= size:
             return at if header[4:8] in (b"mdat", b"moov", b"moof") else 0
@@ -121,17 +134,17 @@ def _end_of_boxes(file: BinaryIO, size: int) -> int:
 
 
 def _end_of_segment(head: bytes) -> int:
-    if not 4 <= (at := head.find(_SEGMENT) + 4) < len(head) or not head[at]:
+    """Return where a Matroska file's segment ends."""
+    if not 4 <= (at := head.find(_SEGMENT, 0, 1024) + 4) < len(head) or not head[at]:
         return 0
     width = 9 - head[at].bit_length()
-    unknown = (1 << 7 * width) - 1  # as a live recording has it
+    unknown = (1 << 7 * width) - 1  # the size that a live recording states
     return at + width + (int.from_bytes(head[at : at + width]) & unknown) % unknown
 
 
-def _ends_within_a_page(file: BinaryIO, size: int) -> bool:
-    """Some recorders never mark an Ogg file's last page, and some taggers append bytes to a marked one."""
-    file.seek(max(size - _OGG_PAGE, 0))
-    page = b"OggS\0" + file.read().rpartition(b"OggS\0")[2]
+def _ends_within_a_page(tail: bytes) -> bool:
+    """Return whether an Ogg file's last page is incomplete. Taggers may append bytes to a page that is marked last."""
+    page = b"OggS\0" + tail.rpartition(b"OggS\0")[2]
     header = 27 + sum(page[26:27])
     excess = len(page) - header - sum(page[27:header])
     return excess < 0 or (excess > 0 and not page[5] & _LAST_OGG_PAGE)

@@ -72,7 +72,7 @@ class PdfFile:
 
     @classmethod
     def of(cls, item: Item) -> Self:
-        """PDFium would rebuild a cut-off file from what is left, and say nothing."""
+        """Open an item's PDF. A cut-off file is refused here, since PDFium would silently rebuild what is left."""
         with item.open() as file:
             head = file.read(_HEAD)
             file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL))
@@ -125,7 +125,7 @@ class PdfFile:
 
 
 def _may_have_units(file: BinaryIO) -> bool:
-    """Search the file for the name, since copying a page is slow where all pages share their pictures."""
+    """Return whether the file may name /UserUnit. If not, no page need be copied to find its unit, which is slow."""
     for start in range(0, file.seek(0, os.SEEK_END), _BLOCK):
         file.seek(start)
         data = file.read(_BLOCK + _BLOCK // 4)

@@ -22,7 +22,7 @@ _EAST_ASIAN = re.compile("[\u3040-\u9fff]")
 
 
 def _quick(function: Any, result: Any = ctypes.c_int) -> Any:
-    """Make a function keep the GIL, or each character could wait 5 ms for a busy thread."""
+    """Return a PDFium function that keeps the GIL. Otherwise each character could wait 5 ms for a busy thread."""
     return ctypes.PYFUNCTYPE(result, *function.argtypes)(ctypes.cast(function, ctypes.c_void_p).value or 0)
 
 
@@ -36,24 +36,26 @@ _object, _transform = _quick(raw.FPDFPage_GetObject, raw.FPDF_PAGEOBJECT), _quic
 def page_text(page: Any, name: str) -> str:
     """Return a page's text. Its rotation and crop box are changed meanwhile."""
     fields, seen, rotation = list(_fields(page)), page.get_bbox(), page.get_rotation()
-    if not raw.FPDFPage_CountObjects(page):  # on other pages, fields with no text would pass for the whole of a scan
+    if not raw.FPDFPage_CountObjects(page):  # fields count as the whole text only on a blank page, never on a scan
         return _tidied("\n".join(text for _, text in fields), name)
     try:
         page.set_rotation(0)
-        with closing(page.get_textpage()) as sheet:
-            # PDFium takes a sparse table for vertical writing, and joins its rows. On a tiny page it never does.
-            if not _EAST_ASIAN.search(sheet.get_text_range()):
-                page.set_cropbox(*seen[:2], seen[0] + 2, seen[1] + 2)
-        return _tidied(_read(page, seen, fields), name)
+        # PDFium takes a sparse table for vertical writing, and joins its rows. On a tiny page it never does.
+        page.set_cropbox(*seen[:2], seen[0] + 2, seen[1] + 2)
+        if _EAST_ASIAN.search((sheet := page.get_textpage()).get_text_range()):  # this may really be vertical
+            sheet.close()
+            page.set_cropbox(*seen)
+            sheet = page.get_textpage()
+        return _tidied(_read(page, sheet, seen, fields), name)
     finally:
         page.set_rotation(rotation)
         page.set_cropbox(*seen)
 
 
-def _read(page: Any, seen: _Box, fields: list[tuple[_Box, str]]) -> str:
-    """PDFium jumbles text that is not upright, so the content is turned to read each direction."""
+def _read(page: Any, sheet: Any, seen: _Box, fields: list[tuple[_Box, str]]) -> str:
+    """Return a page's text with its fields. PDFium jumbles text that is not upright, so such content is turned."""
     runs, turned = [], 0
-    with closing(page.get_textpage()) as sheet:
+    with closing(sheet):
         owners = _each(_owner, sheet)
         places = {owner: at for at, owner in enumerate(owners) if owner}
         directions = {owner: _direction(sheet, at) for owner, at in places.items()}

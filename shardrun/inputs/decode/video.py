@@ -1,7 +1,6 @@
 """Choose a video's frames by their timestamps, and decode as few others as possible, through PyAV."""
 
 import heapq
-import io
 import itertools
 import math
 from collections import deque
@@ -16,12 +15,12 @@ from av.video.frame import PictureType
 
 from shardrun.errors import ItemError
 from shardrun.inputs.decode.bitstream import Role, read_packet
-from shardrun.inputs.decode.containers import open_media, refuse_if_cut_off, whole_packets
+from shardrun.inputs.decode.containers import open_media, whole_packets
 from shardrun.inputs.decode.request import ImageRequest
 from shardrun.item import Item
 
 _INDEXED_FORMATS = ("mov", "matroska")
-"""In these, a packet is one frame and has that frame's time, so frames can be chosen without decoding them."""
+"""In these formats a packet is one frame and has that frame's time, so frames can be chosen without decoding."""
 _STARTS = (Role.START, Role.OPEN_START)
 _DECODE_TIMES_ONLY = ("avi", "asf")
 _MOST_REORDERED = 32
@@ -33,11 +32,11 @@ class TimedFrame(NamedTuple):
     number: int
     time: Fraction
     frame: Any
-    """None if it is damaged."""
+    """PyAV's frame, or None if it is damaged."""
 
 
 class _Chooser:
-    """It is shown every frame's time in order, and takes the first at or after each multiple of `every`."""
+    """Chooses the first frame at or after each multiple of `every`. It must be asked about every frame, in order."""
 
     def __init__(self, every: Fraction, skipped: int) -> None:
         self.number = -1
@@ -55,28 +54,25 @@ class _Chooser:
 def read_frames(item: Item, every: Fraction, start: int, max_pixels: int, threads: int) -> Iterator[TimedFrame]:
     """Yield the chosen frames, less the first `start`. Time counts from the file's beginning, as a player shows it."""
     chooser = _Chooser(every, start)
-    with item.open() as opened:
-        file = opened if opened.seekable() else io.BytesIO(opened.read())
-        refuse_if_cut_off(file, item.name)
-        with open_media(file, f"Cannot read {item.name} as a video") as container:
-            stream = container.streams.best("video")
-            if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
-                raise ItemError(f"{item.name} holds no video. Leave it out with --exclude.")
-            if (codec := stream.codec_context) is None:
-                raise ItemError(f"{item.name} is encrypted, or in a codec that PyAV cannot decode.")
-            ImageRequest(item.name, max_pixels, None, None).check_size(codec.width, codec.height)
-            codec.thread_type, codec.thread_count = "AUTO", min(threads, 8)
-            zero = round(Fraction(container.start_time or 0, av.time_base) / _unit(stream))
-            first = list(itertools.islice(packets := _packets(container, file, stream, item.name), 2))
-            packets = itertools.chain(first, packets)
-            if _can_skip(container, codec, first):
-                decoded = _decode_chosen(codec, _choose(codec, packets, chooser, zero, _unit(stream)))
-            else:
-                decoded = _decode_all(stream, packets, chooser, zero, item.name)
-            has_any = bool(start)
-            for each in _without_damage(decoded):
-                has_any |= each.frame is not None
-                yield each
+    with open_media(item, f"Cannot read {item.name} as a video") as (container, file):
+        stream = container.streams.best("video")
+        if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
+            raise ItemError(f"{item.name} holds no video. Leave it out with --exclude.")
+        if (codec := stream.codec_context) is None:
+            raise ItemError(f"{item.name} is encrypted, or in a codec that PyAV cannot decode.")
+        ImageRequest(item.name, max_pixels, None, None).check_size(codec.width, codec.height)
+        codec.thread_type, codec.thread_count = "AUTO", min(threads, 8)
+        zero = round(Fraction(container.start_time or 0, av.time_base) / _unit(stream))
+        first = list(itertools.islice(packets := _packets(container, file, stream, item.name), 2))
+        packets = itertools.chain(first, packets)
+        if _can_skip(container, codec, first):
+            decoded = _decode_chosen(codec, _choose(codec, packets, chooser, zero, _unit(stream)))
+        else:
+            decoded = _decode_all(stream, packets, chooser, zero, item.name)
+        has_any = bool(start)
+        for each in _without_damage(decoded):
+            has_any |= each.frame is not None
+            yield each
     if not has_any:
         raise ItemError(f"No frame of {item.name} can be decoded: it is encrypted or damaged.")
 
@@ -90,7 +86,7 @@ def _packets(container: Any, file: BinaryIO, stream: Any, name: str) -> Iterator
 
 
 def _can_skip(container: Any, codec: Any, first: list[Any]) -> bool:
-    """Whether each packet gives a frame. Interlaced video may have two packets for one, and a bad start gives none."""
+    """Return whether packets can be counted as frames. They cannot in interlaced video, or before the first start."""
     if not container.format.name.startswith(_INDEXED_FORMATS) or (codec.name == "h264" and codec.field_order > 1):
         return False
     return bool(first) and first[-1].pts is not None and read_packet(codec, first[0])[0] in _STARTS
@@ -109,7 +105,7 @@ def _decode(codec: Any, packet: Any) -> list[Any]:
 
 
 _Decoded = tuple[TimedFrame | None, Any]
-"""A frame's place, if it is chosen; and the frame, or None if it is lost."""
+"""A frame's number and time (None if it is not chosen), and the frame itself (None if it is lost)."""
 
 
 def _without_damage(decoded: Iterator[_Decoded]) -> Iterator[TimedFrame]:
@@ -131,6 +127,8 @@ def _without_damage(decoded: Iterator[_Decoded]) -> Iterator[TimedFrame]:
 
 @dataclass(slots=True)
 class _Coded:
+    """A packet that is not yet decoded, with what is known about its frame."""
+
     packet: Any
     role: Role
     is_needed: bool
@@ -143,7 +141,7 @@ class _Coded:
 
 
 def _choose(codec: Any, packets: Iterator[Any], chooser: _Chooser, zero: int, unit: Fraction) -> Iterator[_Coded]:
-    """Packets come in the order of decoding, and are judged in the order of showing."""
+    """Yield the packets in decoding order, with the chosen ones marked. The chooser sees them in display order."""
     waiting, unjudged, known = deque[_Coded](), list[tuple[int, int, _Coded]](), b""
     pts = earliest = latest = zero
 
@@ -175,7 +173,7 @@ def _choose(codec: Any, packets: Iterator[Any], chooser: _Chooser, zero: int, un
 
 
 def _decode_chosen(codec: Any, packets: Iterator[_Coded]) -> Iterator[_Decoded]:
-    """Packets wait undecoded until a later one is needed, or a new start makes them needless."""
+    """Decode only what the chosen frames need. A packet waits until a later one is needed, or a start drops it."""
     undecoded, size, has_skipped, earliest = list[_Coded](), 0, False, -math.inf
     awaited: list[tuple[int, int, TimedFrame | None]] = []
     order = itertools.count()
@@ -211,7 +209,7 @@ def _decode_chosen(codec: Any, packets: Iterator[_Coded]) -> Iterator[_Decoded]:
 
 
 def _decode_all(stream: Any, packets: Iterator[Any], chooser: _Chooser, zero: int, name: str) -> Iterator[_Decoded]:
-    """Where timestamps are missing or jump back, as in joined recordings, time goes on at the usual rate."""
+    """Decode every frame. Where timestamps are missing or jump back, time goes on at the usual rate."""
     unit, rate = _unit(stream), stream.guessed_rate
     step = Fraction(rate.denominator, rate.numerator) if rate else Fraction(1, 25)
     before, offset, refused = -step, -zero * unit, 0
@@ -231,11 +229,13 @@ def _decode_all(stream: Any, packets: Iterator[Any], chooser: _Chooser, zero: in
 
 
 def _with_ticks(stream: Any, packets: Iterator[Any]) -> Iterator[tuple[int | None, Any]]:
+    """Yield each frame with its timestamp. Formats that store only decoding times give those, in their order."""
     lacks_times, sent = stream.container.format.name in _DECODE_TIMES_ONLY, deque[int | None](maxlen=_MOST_REORDERED)
-    while True:
-        if (packet := next(packets, None)) is not None:
+    for packet in itertools.chain(packets, [None]):
+        if packet is not None:
             sent.append(packet.dts)
         for frame in _decode(stream.codec_context, packet):
-            yield (sent.popleft() if sent else None) if lacks_times else frame and frame.pts, frame
-        if packet is None:
-            return
+            if lacks_times:
+                yield sent.popleft() if sent else None, frame
+            else:
+                yield frame and frame.pts, frame
