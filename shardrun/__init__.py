@@ -2,7 +2,7 @@
 
 from shardrun._version import __version__
 from shardrun.api import results, run, status
-from shardrun.errors import ItemError, ShardrunError, UnfinishedError, UsageError
+from shardrun.errors import ItemError, ShardrunError, UnavailableError, UnfinishedError, UsageError
 from shardrun.handler import Handler, PartsHandler
 from shardrun.inputs.decode.images import read_image
 from shardrun.inputs.decode.text import read_text
@@ -16,6 +16,7 @@ __all__ = [
     "PartsHandler",
     "ShardrunError",
     "Summary",
+    "UnavailableError",
     "UnfinishedError",
     "UsageError",
     "__version__",

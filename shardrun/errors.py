@@ -40,11 +40,11 @@ class TempFolderError(StorageError):
 
 
 class UnavailableError(UnfinishedError):
-    """A server is busy or out of reach. That is no item's fault, and it may pass."""
+    """A server is busy or out of reach, which is no item's fault. `retry_after` is the seconds that it asks to wait."""
 
     def __init__(self, message: str, retry_after: float | None = None) -> None:
         super().__init__(message)
-        self.retry_after = retry_after
+        self.retry_after = None if retry_after is None else min(float(retry_after), 1e9)
 
 
 class ItemError(ShardrunError):
@@ -66,7 +66,7 @@ class ServerError(ItemError):
 
 
 class DroppedError(UnavailableError, ServerError):
-    """A request got no reply, or a gateway's. Most likely the server is away, but one request may always end so."""
+    """A request got no reply, or only a gateway's. The server is probably away, but the item may be the cause."""
 
 
 class BadAnswerError(ItemError):
@@ -78,7 +78,7 @@ class BadAnswerError(ItemError):
 
 
 def message_of(error: BaseException) -> str:
-    """`str(error)`, which is the user's code too, and may raise."""
+    """Return the error's message, or nothing if a user's `__str__` raises."""
     try:
         return str(error).strip()
     except Exception:

@@ -118,8 +118,6 @@ class ServedModel(BuiltIn):
     most_concurrency: int
     deadline: float
     """Stands in for `--timeout`, since a request may never end."""
-    patience: float
-    """The seconds for which an engine may refuse every request."""
     has_own_engine: bool
     """The worker started it, so a new worker has a new one."""
 

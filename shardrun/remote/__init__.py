@@ -1,1 +1,1 @@
-"""`--from`: the files that a table's cells give."""
+"""Calls to servers: the gate that every such call passes, and the downloads of `--from`."""

@@ -1,10 +1,7 @@
-"""How many calls to keep in flight: enough to fill a server, and fewer while it refuses them. No clock, no I/O."""
+"""A gate's limit on the calls in flight, found by AIMD: it grows with answers, and falls with refusals."""
 
 import math
 
-from shardrun.util.http import backoff
-
-_SHORTEST_PAUSE = 0.05
 _GROW_EVERY = 5.0
 
 
@@ -20,20 +17,15 @@ class ConcurrencyLimit:
 
     def __init__(self, first: int, most: int) -> None:
         self.calls = self._safe = self._highest = min(first, most)
-        self.paused_until = -math.inf
-        self.unavailable_since: float | None = None
-        """When the first refusal since the latest answer came."""
+        self.has_recovered = True
+        """Whether the server has answered a call that began after its refusals did."""
         self._most = most
         self._quickest = math.inf
-        self._pauses = 0
-        self._has_recovered = True
         self._lowered_at = self._grown_at = -math.inf
 
     def on_answer(self, now: float, began: float, beside: int) -> None:
         """`beside` is how many others were in flight when the call began."""
-        self.on_reply()
-        if began >= self._lowered_at:  # an earlier call says nothing of whether new ones are accepted
-            self._has_recovered, self._pauses = True, 0
+        self.has_recovered |= began >= self._lowered_at
         self._quickest = min(self._quickest, seconds := now - began)
         if self.calls < self._safe:
             self.calls += 1
@@ -43,23 +35,14 @@ class ConcurrencyLimit:
         elif beside >= 0.9 * (self.calls - 1) and seconds < 2 * self._quickest:
             self.calls = self._highest = min(self._most, self.calls + 1)
 
-    def on_reply(self) -> None:
-        """The server is there, whatever it has said of the item."""
-        self.unavailable_since = None
-
-    def on_refusal(self, now: float, others: int, retry_after: float | None) -> None:
-        """`others` are still in flight."""
-        if self.unavailable_since is None:
-            self.unavailable_since = now
-        if self._has_recovered:
+    def on_refusal(self, now: float, others: int) -> None:
+        """`others` is how many calls are still in flight."""
+        if self.has_recovered:
             self._safe = max(1, 3 * min(self.calls, others + 1) // 4)
-            self._lowered_at, self._has_recovered = now, False
+            self._lowered_at, self.has_recovered = now, False
         self.calls, self._grown_at = max(1, min(self.calls - 1, others)), now
-        self._pauses += now >= self.paused_until
-        pause = backoff(self._pauses) if retry_after is None else max(retry_after, _SHORTEST_PAUSE)
-        self.paused_until = max(self.paused_until, now + pause)
 
     def on_timeout(self, now: float) -> None:
-        """It may have waited in the server's queue. One fewer for each leaves as many as were answered in time."""
+        """The call may have waited in the server's queue. One fewer for each leaves those that are answered in time."""
         self.calls = self._safe = max(1, self.calls - 1)
         self._grown_at = now

@@ -9,7 +9,6 @@ import socket
 import tempfile
 import time
 import weakref
-from collections import OrderedDict
 from collections.abc import AsyncIterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -20,16 +19,18 @@ import aiohttp
 from yarl import URL
 
 from shardrun._version import __version__
-from shardrun.errors import ItemError, StorageError
+from shardrun.errors import ItemError, ServerError, StorageError, UnavailableError
 from shardrun.inputs.items import HeldItem
 from shardrun.remote.addresses import beside_public, is_private_address, is_public
+from shardrun.remote.caller import Caller, NotSentError
 from shardrun.remote.charsets import codec_of
-from shardrun.remote.hosts import Host, NoAnswerError, NotSentError, Reachability
+from shardrun.remote.gate import Call
+from shardrun.remote.hosts import Host, Network
 from shardrun.storage import redact, scrub
 from shardrun.storage.remote import content_encoding
 from shardrun.util import humanize
 from shardrun.util.http import exact_url, proxy_for, reply_options, retry_after
-from shardrun.util.logs import start_thread
+from shardrun.util.logs import log, start_thread
 
 LARGEST = 1 << 30
 _CONNECT_WITHIN, _DEADLINE, _SLOWEST = 10.0, 30.0, 50_000
@@ -45,7 +46,7 @@ _MOST_REDIRECTS = 10
 class _Wanted(NamedTuple):
     url: URL
     public_host: str
-    """If the URL's column names such a host, no request for it may reach a private address."""
+    """A public host that the URL's column names, if any. Then no request may reach a private address."""
 
 
 class _Body(NamedTuple):
@@ -85,15 +86,16 @@ class DownloadedItem(HeldItem):
 
 
 class Downloads:
-    """One for each worker. Any thread may ask for items."""
+    """The downloads of one worker. Any thread may ask for items."""
 
     def __init__(self, spare: Path, timeout: float | None) -> None:
         self.ahead = _FIRST_AHEAD
-        """How many a piece should ask for before they are needed."""
+        """How many items a piece should ask for before they are needed."""
         self._spare, self._timeout = spare, timeout
         self._mean_size = 0.0
-        self._hosts: OrderedDict[str, Host] = OrderedDict()
-        self._reachability = Reachability(self._probe)
+        network = Network()
+        self._host = functools.lru_cache(_HOSTS_KEPT)(lambda name, port: Host(network))
+        self._caller = Caller(self._download, lambda host, _: self._download(host.answered, reads=False), _warn)
         self._session = functools.cache(_new_session)
         self._lookups = ThreadPoolExecutor(32, "lookups")
         self._loop = asyncio.new_event_loop()
@@ -105,23 +107,14 @@ class Downloads:
     async def _fetch(self, address: str, public_host: str) -> _Body:
         try:
             wanted = _Wanted(_parse(address), public_host)
-            return await self._reachability.insist(self._host(wanted.url), wanted, lambda: self._download(wanted))
-        except (ItemError, StorageError) as error:
-            raise type(error)(f"{scrub(address).partition('#')[0][:300]}: {error}") from None
-
-    def _host(self, url: URL) -> Host:
-        name = f"{url.raw_host}:{url.port}"
-        self._hosts[name] = host = self._hosts.pop(name, None) or Host(name)
-        if len(self._hosts) > _HOSTS_KEPT:
-            self._hosts.popitem(last=False)
-        return host
-
-    async def _probe(self, wanted: _Wanted) -> None:
-        with contextlib.suppress(ItemError):
-            await self._download(wanted, reads=False)
+            body: _Body = await self._caller.insist(self._host(wanted.url.raw_host, wanted.url.port), Call(wanted))
+            return body
+        except (ItemError, StorageError, UnavailableError) as error:
+            kind = StorageError if isinstance(error, UnavailableError) else type(error)
+            raise kind(f"{scrub(address).partition('#')[0][:300]}: {error}") from None
 
     async def _download(self, wanted: _Wanted, reads: bool = True) -> _Body:
-        """Raise `ItemError` for an answer that is final, and `NoAnswerError` for all that may pass."""
+        """Try once. A failure that may pass is an `UnavailableError` if the host is busy, or else a `ServerError`."""
         began, url = time.monotonic(), wanted.url
         try:
             async with asyncio.timeout(self._timeout or _DEADLINE) as deadline:
@@ -135,13 +128,13 @@ class Downloads:
         except _PrivateAddressError:
             raise NotSentError(f"it leads to a private address, {beside_public(wanted.public_host)}") from None
         except TimeoutError:
-            raise NoAnswerError(f"no whole answer came in {humanize.duration(time.monotonic() - began)}") from None
+            raise ServerError(f"no whole answer came in {humanize.duration(time.monotonic() - began)}.") from None
         except aiohttp.ClientSSLError as error:
             raise ItemError(f"{_cause(error, url)}.") from None
         except ValueError as error:
             raise NotSentError(f"{_cause(error, url)}.") from None
         except (aiohttp.ClientError, ConnectionError) as error:
-            raise NoAnswerError(_cause(getattr(error, "os_error", error), url) or "it hung up") from None
+            raise ServerError(f"{_cause(getattr(error, 'os_error', error), url) or 'it hung up'}.") from None
 
     async def _get(self, url: URL, is_guarded: bool) -> aiohttp.ClientResponse:
         proxy = proxy_for(url.scheme, host := url.raw_host or "")
@@ -191,6 +184,11 @@ class Downloads:
         return file
 
 
+def _warn(call: Call) -> None:
+    url = call.request.url
+    log.warning("%s:%s is busy or away: %s Waiting for it.", url.raw_host, url.port, call.error, extra={"once": True})
+
+
 def _new_session(is_guarded: bool) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(
@@ -210,7 +208,7 @@ async def _unpacked(body: _Body, kind: str) -> AsyncIterator[bytes]:
                 yield block
                 await asyncio.sleep(0)
     except OSError as error:
-        raise NoAnswerError(str(error.strerror)) from None
+        raise ServerError(f"{error.strerror}.") from None
 
 
 def _check_size(size: int) -> None:
@@ -235,12 +233,12 @@ def _cause(error: BaseException, url: URL) -> str:
 
 
 def _check_status(response: aiohttp.ClientResponse) -> None:
-    said = redact(f"HTTP {response.status} {response.reason or ''}".strip(), str(response.url))
+    said = redact(f"HTTP {response.status} {response.reason or ''}".strip(), str(response.url)) + "."
     wait = retry_after(response.headers)
     if response.status == 429 or (response.status == 503 and wait is not None):
-        raise NoAnswerError(said, is_busy=True, retry_after=wait)
+        raise UnavailableError(said, wait)
     if response.status == 408 or response.status >= 500:
-        raise NoAnswerError(said)
+        raise ServerError(said)
     whole = re.fullmatch(r"bytes 0-(\d+)/(\d+)", response.headers.get("Content-Range", ""))
     if response.status != 200 and not (response.status == 206 and whole and int(whole[1]) + 1 == int(whole[2])):
-        raise ItemError(f"{said}.")
+        raise ItemError(said)

@@ -1,4 +1,4 @@
-"""What the clients of engines and of downloads share."""
+"""HTTP helpers that the clients of engines, downloads and web storage share."""
 
 import contextlib
 import functools
@@ -14,7 +14,6 @@ from urllib.parse import quote
 if TYPE_CHECKING:
     from yarl import URL
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
 _ORIGIN = re.compile(r"[^:/?#]+://[^/?#]*|")
 
 
@@ -36,12 +35,8 @@ def reply_options() -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in known}
 
 
-def backoff(failures: int) -> float:
-    """The seconds to wait after so many failures in a row."""
-    return min(_LONGEST_PAUSE, _FIRST_PAUSE * 2.0 ** min(failures - 1, 16))
-
-
 def retry_after(headers: Mapping[str, str]) -> float | None:
+    """Return the seconds that a reply asks to wait, if it does."""
     from email.utils import parsedate_to_datetime
 
     for name, unit in (("Retry-After-Ms", 0.001), ("Retry-After", 1.0)):
@@ -55,7 +50,7 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
 
 @functools.lru_cache(1024)
 def proxy_for(scheme: str, host: str) -> str | None:
-    """aiohttp's `trust_env` would read .netrc too, ask in a thread for each request, and proxy even loopback."""
+    """Return the proxy that the environment names. aiohttp's `trust_env` would send .netrc too, and proxy loopback."""
     import urllib.request
 
     if host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(host):

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
-from shardrun.errors import StorageError, UsageError
+from shardrun.errors import StorageError, UnavailableError, UsageError
 from shardrun.models import faults
 from shardrun.util.logs import log, start_thread
 from shardrun.worker.activity import ActivityBoard, last_parts
@@ -236,7 +236,7 @@ class Pipeline:
 
     def _failed(self, entries: list[Entry], stage: str, error: BaseException) -> None:
         """Try again, or give up. A batch's entries are loaded afresh, since `predict` may have changed them."""
-        if isinstance(error, StorageError | UsageError):
+        if isinstance(error, StorageError | UnavailableError | UsageError):
             raise error
         if faults.is_sticky_cuda_error(error):
             self.queues.stopping = True

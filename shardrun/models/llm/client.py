@@ -1,7 +1,7 @@
 """One HTTP client for the OpenAI protocol. It talks to one address, and the key is in nothing that it raises."""
 
 import asyncio
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import aiohttp
@@ -17,11 +17,11 @@ _CONNECT_WITHIN = 30.0
 _IDLE_FOR = 2.0
 """Engines close an idle connection after three seconds or more."""
 _MOST_BYTES = 256 << 20
-"""Of all the replies that are being read. The one that passes it fails, and is tried again, at last alone."""
+"""The limit on all the replies that are being read. One that passes it is tried again, and in the end alone."""
 
 
 class EngineClient:
-    """Make it, use it and close it on one event loop."""
+    """A client for one engine. It must be made, used and closed on one event loop."""
 
     def __init__(self, address: str, key: str, socket: str | None = None) -> None:
         """With the path of a Unix `socket`, the address only names the engine."""
@@ -31,8 +31,7 @@ class EngineClient:
         path = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self.address = scrub(str(url.with_path(path)))
         self._given, self._key = address, key
-        self._base, self._query = url.with_path(path), url.query
-        self._urls: dict[str, URL] = {}
+        self._url = cache(lambda route: (url.with_path(path) / route).with_query(url.query))
         self._proxy = proxy_for(url.scheme, url.host or "")
         self._has_connected = False
         self._bytes_held = 0
@@ -61,7 +60,7 @@ class EngineClient:
         return read_reply(route, response.status, response.headers, data, self._clean)
 
     async def look_up(self, route: str, seconds: float = 5.0) -> dict[str, Any]:
-        """For what is good to know, and which not every engine tells: empty after any failure."""
+        """Ask for something that not every engine tells. After any failure the answer is empty."""
         try:
             async with asyncio.timeout(seconds):
                 response, data = await self._send("GET", self._url(route), None)
@@ -71,11 +70,6 @@ class EngineClient:
 
     def _clean(self, text: str) -> str:
         return redact(text.replace(self._key, "***") if len(self._key) > 5 else text, self._given)
-
-    def _url(self, route: str) -> URL:
-        if route not in self._urls:
-            self._urls[route] = (self._base / route).with_query(self._query)
-        return self._urls[route]
 
     async def _send(self, method: str, url: URL, body: bytes | None) -> tuple[aiohttp.ClientResponse, bytes]:
         async with self._session.request(method, url, data=body, allow_redirects=False, proxy=self._proxy) as response:

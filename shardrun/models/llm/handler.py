@@ -1,7 +1,6 @@
 """The handler of `llm:`: send an item's request, and make a result of the reply."""
 
 import asyncio
-import os
 from typing import TYPE_CHECKING, Any
 
 from shardrun.errors import ItemError, UsageError
@@ -24,7 +23,6 @@ class LlmHandler(ServedModel):
     deadline = 1800.0
 
     def __init__(self, options: LlmOptions, client: EngineClient, engine: "EngineProcess | None") -> None:
-        self.patience = float(os.environ.get("_SHARDRUN_PATIENCE", 300))  # tests cannot wait that long
         self.has_own_engine = engine is not None
         self._requests = RequestMaker(options, client.address)
         self._prompt_check = PromptCheck(client, self._post)

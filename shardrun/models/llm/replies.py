@@ -33,7 +33,7 @@ _STATUS_OF_CODE = {
     "invalid_prompt": 400,
     "invalid_request_error": 400,
 }
-"""For an error inside a 200, which names its kind where it does not give a status."""
+"""The status for each kind of error, since an error inside a 200 may give only its kind."""
 _TOO_LONG = re.compile(
     r"context.(size|length|window)|maximum (allowed|model) length|prompt (has \d+ tokens|is too long)"
     r"|request too large",
@@ -48,7 +48,7 @@ _WHOLE = re.compile(r"(none|stop|eos|end|complete|finish|tool|function_call$)", 
 _BESIDE_TEXT = ("tool_calls", "function_call", "audio", "images")
 """A message that has one of these needs no text."""
 _TOKENS = {"prompt_tokens": "input_tokens", "completion_tokens": "output_tokens"}
-"""With the names that /v1/responses has for them."""
+"""Maps the counts of tokens to their names in /v1/responses."""
 _LONGEST_READ, _LONGEST_MESSAGE = 20_000, 500
 
 
@@ -104,7 +104,7 @@ class Reply:
 
 
 def read_reply(route: str, status: int, headers: Mapping[str, str], data: bytes, clean: Callable[[str], str]) -> Reply:
-    """`clean` takes the secrets out of the engine's words. A `UsageError` is for the job as a whole."""
+    """Return the reply, or raise the error that it stands for. `clean` takes secrets out of the engine's words."""
 
     def quote(words: object) -> str:
         return " ".join(clean(str(words)[:_LONGEST_READ]).split())
@@ -202,7 +202,7 @@ def _text_of(content: Any) -> str:
 
 
 def _error_in(body: dict[str, Any]) -> dict[str, Any]:
-    """It may be the whole body, or be under "error", there or in a choice."""
+    """Return a reply's error, which is the whole body, or is under "error" in the body or in a choice."""
     for place in (body, *_objects(body.get("choices"))):
         if error := place.get("error"):
             return error if isinstance(error, dict) else {"message": error}
@@ -219,7 +219,7 @@ def _status_of(error: dict[str, Any]) -> int:
 
 
 def _words_of(error: dict[str, Any]) -> str:
-    """A gateway's message is always the same, and its provider's is under "metadata"."""
+    """Return an error's message. A gateway keeps its provider's message under "metadata"."""
     words, raw = error.get("message") or error.get("detail") or error, _object(error.get("metadata")).get("raw")
     return f"{words}: {raw}" if raw else str(words)
 
