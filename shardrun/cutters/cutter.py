@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardrun.errors import ItemError, StorageError, UsageError, message_of
+from shardrun.errors import ItemError, StorageError, UnavailableError, UsageError, message_of
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.items import HeldItem
 from shardrun.inputs.split.splitter import Part, Splitter
@@ -98,8 +98,8 @@ class Cut(Splitter):
                     part.part = (getattr(subject, "part", None) or {}) | fields
                 yield from self._cut(Part(line | fields, part), cutters[1:])
         except Exception as error:
-            if not line or isinstance(error, UsageError | StorageError):  # the piece fails as a whole
-                raise
+            if not line or isinstance(error, UsageError | StorageError | UnavailableError):
+                raise  # the piece fails as a whole
             problem = ItemError(f"{name}: {type(error).__name__}: {message_of(error)}")
             yield Part(line, error if isinstance(error, ItemError) else problem)
 

@@ -25,7 +25,7 @@ from shardrun.remote.addresses import beside_public, is_private_address, is_publ
 from shardrun.remote.caller import Caller, NotSentError
 from shardrun.remote.charsets import codec_of
 from shardrun.remote.gate import Call
-from shardrun.remote.hosts import Host, Network
+from shardrun.remote.hosts import AllHosts, Host
 from shardrun.storage import redact, scrub
 from shardrun.storage.remote import content_encoding
 from shardrun.util import humanize
@@ -93,7 +93,7 @@ class Downloads:
         """How many items a piece should ask for before they are needed."""
         self._spare, self._timeout = spare, timeout
         self._mean_size = 0.0
-        network = Network()
+        network = AllHosts()
         self._host = functools.lru_cache(_HOSTS_KEPT)(lambda name, port: Host(network))
         self._caller = Caller(self._download, lambda host, _: self._download(host.answered, reads=False), _warn)
         self._session = functools.cache(_new_session)

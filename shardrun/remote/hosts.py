@@ -12,7 +12,9 @@ _MANY = 20
 
 
 @dataclass
-class Network:
+class AllHosts:
+    """What the hosts of one worker share."""
+
     latest: "Host | None" = None
     """The host that replied last."""
 
@@ -24,7 +26,7 @@ class Host(Gate):
     After that its rows are blamed, provided that another host shows that the network works.
     """
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: AllHosts) -> None:
         super().__init__(AT_ONCE_PER_HOST, AT_ONCE_PER_HOST)
         self.answered: Any = None
         """The latest request that got a reply."""

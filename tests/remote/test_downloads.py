@@ -107,12 +107,13 @@ def column(tmp_path, network):
 
 
 @pytest.fixture
-def fetch(web, column):
+def fetch(web, column, monkeypatch):
     """Serve one reply, at a host that has answered before."""
+    monkeypatch.setattr("shardrun.remote.hosts.backoff", lambda _: 0)
+    column("http://web.example/good")
 
     def fetch(*reply):
         web.script = lambda request: b"fine" if request.path == "/good" else reply
-        column("http://web.example/good")
         return column("http://web.example/a.txt")[0]
 
     return fetch

@@ -9,7 +9,7 @@ import pytest
 
 from shardrun.errors import DroppedError, ServerError, UnavailableError, UnprovenError
 from shardrun.remote.gate import Call, Gate, Step
-from shardrun.remote.hosts import AT_ONCE_PER_HOST, Host, Network
+from shardrun.remote.hosts import AT_ONCE_PER_HOST, AllHosts, Host
 
 BUSY, FAULT, DROP = UnavailableError("Busy."), ServerError("Oops."), DroppedError("No reply.")
 
@@ -100,7 +100,7 @@ def test_a_probe_that_fails_takes_back_the_proofs_and_pauses(error):
 
 
 def test_a_host_that_the_job_depends_on_is_its_own_witness_and_another_only_for_a_while():
-    network = Network()
+    network = AllHosts()
     major, minor, unknown, other = (Host(network) for _ in range(4))
     answer(major, 0, times=20), answer(minor, 0), answer(other, 0)
     witnesses = [[fail(host, Call(None), FAULT, now).witness for host in (major, minor, unknown)] for now in (1, 32)]
@@ -108,7 +108,7 @@ def test_a_host_that_the_job_depends_on_is_its_own_witness_and_another_only_for_
 
 
 def test_a_long_dead_host_does_not_make_a_short_outage_of_the_network_end_the_run():
-    dead, other, call = Host(network := Network()), Host(network), Call(None)
+    dead, other, call = Host(network := AllHosts()), Host(network), Call(None)
     answer(other, 0)
     fail(dead, Call(None), FAULT, 0)
     fail(dead, call, FAULT, 1000)
@@ -118,7 +118,7 @@ def test_a_long_dead_host_does_not_make_a_short_outage_of_the_network_end_the_ru
 
 
 def test_a_host_gets_fewer_downloads_while_it_refuses_and_all_again_once_its_rows_are_blamed():
-    host, other = Host(network := Network()), Host(network)
+    host, other = Host(network := AllHosts()), Host(network)
     answer(other, 0)
     fail(host, Call(None), BUSY, 0)
     assert host.limit.calls == 1
@@ -128,8 +128,8 @@ def test_a_host_gets_fewer_downloads_while_it_refuses_and_all_again_once_its_row
 
 
 def test_with_no_answer_from_anywhere_a_fault_is_unproven_sooner_than_a_refusal():
-    fail(broken := Host(Network()), Call(None), FAULT, 0)
-    fail(busy := Host(Network()), Call(None), BUSY, 0)
+    fail(broken := Host(AllHosts()), Call(None), FAULT, 0)
+    fail(busy := Host(AllHosts()), Call(None), BUSY, 0)
     fail(busy, Call(None), BUSY, 31)
     for host, error, now in ((broken, FAULT, 31), (busy, BUSY, 301)):
         with pytest.raises(UnprovenError):
@@ -187,7 +187,7 @@ def simulate(gate, items, outcome_of, seconds_of):
 def test_whatever_the_outage_only_bad_items_are_blamed_and_only_a_long_one_ends_the_run(kind):
     for seed in range(150):
         chance = random.Random(seed)
-        gate = Gate(chance.randint(1, 16), 16) if kind == "engine" else Host(Network())
+        gate = Gate(chance.randint(1, 16), 16) if kind == "engine" else Host(AllHosts())
         answer(gate, 0, times=20)
         bad = {item: chance.choice([FAULT, DROP] if kind == "engine" else [FAULT]) for item in range(0, 60, 17)}
         start, length = chance.uniform(0, 6), chance.choice([0, chance.uniform(0, 5), chance.uniform(5, 250), math.inf])

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from shardrun.errors import ItemError, StorageError, UnprovenError, UsageError
+from shardrun.errors import ItemError, StorageError, UnavailableError, UnprovenError, UsageError
 from shardrun.formats import column_types
 from shardrun.formats.checkpoint_file import Seen
 from shardrun.formats.piece_file import Line
@@ -127,7 +127,7 @@ class PieceWork(Work):
     def _fail(self, error: Exception) -> None:
         """As a whole, unless the fault is the job's or the storage's."""
         self.context.root.require_present()
-        if isinstance(error, UsageError | StorageError):
+        if isinstance(error, UsageError | StorageError | UnavailableError):
             raise error
         self._unreadable = failure_of(error, self.ticket.claim.item, "load")
 
