@@ -1,13 +1,13 @@
 """Read the files in a tar or zip archive one after another, without unpacking it."""
 
-import itertools
+import contextlib
 import stat
 import struct
 import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import BinaryIO, Self
+from typing import IO, BinaryIO, Self, cast
 
 from shardrun.errors import ItemError, printable
 from shardrun.inputs.scan import without_litter
@@ -18,7 +18,8 @@ ARCHIVE_GLOBS = ("*.tar", "*.tgz", *(f"*.tar{suffix}" for suffix in streams.COMP
 MAX_MEMBER_BYTES = 1 << 30
 
 Member = tuple[str, bytes | ItemError]
-_Unread = tuple[str, Callable[[], bytes | ItemError]]
+_Entry = tuple[str, bool, int, Callable[[], bytes | ItemError]]
+"""A member's path, whether it is a link, its size, and a function that reads it before the next one is listed."""
 _ZIP_START, _ZIP_END = b"PK\x03\x04", b"PK\x05\x06"
 
 
@@ -27,33 +28,31 @@ def read_members(file: BinaryIO, name: str, wanted: Callable[[str], bool], skip:
 
     A member that cannot be read has an `ItemError` as its content. If members may be missing, one is raised.
     """
-
-    def is_wanted(path: str) -> bool:
-        parts = [part for part in path.split("/") if part != ".."]  # harmless here, where nothing is written
-        return bool(path) and without_litter(parts) == parts and wanted(path)
-
-    is_zip = streams.peek(file, 4) in (_ZIP_START, _ZIP_END)
+    list_entries = _list_zip if streams.peek(file, 4) in (_ZIP_START, _ZIP_END) else _list_tar
     name = printable(name)
     with streams.reporting_damage(name, tarfile.TarError, zipfile.BadZipFile):
-        members = (_list_zip if is_zip else _list_tar)(file, name, is_wanted)
-        yield from ((path, read()) for path, read in itertools.islice(members, skip, None))
+        for path, is_link, size, read in list_entries(file, name):
+            parts = [part for part in path.split("/") if part != ".."]  # harmless here, where nothing is written
+            if not path or without_litter(parts) != parts or not wanted(path):
+                continue
+            if is_link:
+                message = "%s holds links, such as %s. They are left out."
+                log.warning(message, name, printable(path), extra={"once": True})
+            elif skip:
+                skip -= 1
+            elif size > MAX_MEMBER_BYTES:
+                problem = f"{printable(path)} in {name} is larger than {MAX_MEMBER_BYTES / (1 << 30):g} GiB"
+                yield path, ItemError(f"{problem}. Unpack it, and run it as a file.")
+            else:
+                yield path, read()
 
 
 def _tidy(path: str) -> str:
     return "/".join(part for part in path.split("/") if part not in ("", "."))
 
 
-def _too_large(name: str, path: str) -> ItemError:
-    limit = f"{MAX_MEMBER_BYTES / (1 << 30):g} GiB"
-    return ItemError(f"{printable(path)} in {name} is larger than {limit}. Unpack it, and run it as a file.")
-
-
-def _skip_link(name: str, path: str) -> None:
-    log.warning("%s holds links, such as %s. They are left out.", name, printable(path), extra={"once": True})
-
-
 def _strict_headers(name: str) -> type[tarfile.TarInfo]:
-    """tarfile takes a bad or missing header for the end of the archive. Only blocks of zeros may come last."""
+    """Return a header class that lets only zeros end an archive. tarfile takes any bad header for the end."""
     after_zeros = False
 
     class Header(tarfile.TarInfo):
@@ -76,27 +75,23 @@ def _strict_headers(name: str) -> type[tarfile.TarInfo]:
     return Header
 
 
-def _list_tar(file: BinaryIO, name: str, wanted: Callable[[str], bool]) -> Iterator[_Unread]:
-    kind = streams.compression(file)
-    stream = streams.unpacked(file, kind)
+def _list_tar(file: BinaryIO, name: str) -> Iterator[_Entry]:
+    stream = streams.unpacked(file, streams.compression(file))
     # Reading on past zeros finds the rest of archives joined with `cat`, and reaches a compressed file's checksum.
     with tarfile.open(
         fileobj=stream, mode="r|", tarinfo=_strict_headers(name), ignore_zeros=True, encoding="utf-8"
     ) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # or it would grow with every member
-            path = _tidy(member.name)
-            if member.isdir() or not wanted(path):
-                continue
-            if member.islnk() or member.issym():
-                _skip_link(name, path)
-            elif member.isreg() and member.size > MAX_MEMBER_BYTES:
-                yield path, partial(_too_large, name, path)
-            elif member.isreg() and (content := archive.extractfile(member)):
-                yield path, content.read
+            if member.isreg() or member.islnk() or member.issym():
+                yield _tidy(member.name), not member.isreg(), member.size, partial(_read_tar, archive, member)
 
 
-def _list_zip(file: BinaryIO, name: str, wanted: Callable[[str], bool]) -> Iterator[_Unread]:
+def _read_tar(archive: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    return cast(IO[bytes], archive.extractfile(member)).read()
+
+
+def _list_zip(file: BinaryIO, name: str) -> Iterator[_Entry]:
     stated = _stated_count(file)
     try:
         archive = zipfile.ZipFile(streams.buffered(file))
@@ -109,16 +104,13 @@ def _list_zip(file: BinaryIO, name: str, wanted: Callable[[str], bool]) -> Itera
         if starts_late or stated not in (len(members) % 0x10000, 0xFFFF):
             raise streams.damaged(name, "its list of members is incomplete")
         for member in members:
-            path = _zip_path(member)
-            if member.filename.endswith(("/", "\\")) or not wanted(path):
-                continue
-            if stat.S_ISLNK(member.external_attr >> 16):
-                _skip_link(name, path)
-            else:
-                yield path, partial(_zip_content, archive, member, name, path)
+            if not member.filename.endswith(("/", "\\")):
+                path, is_link = _zip_path(member), stat.S_ISLNK(member.external_attr >> 16)
+                yield path, is_link, member.file_size, partial(_read_zip, archive, member, name, path)
 
 
 def _stated_count(file: BinaryIO) -> int | None:
+    """Return the number of members that a zip's last record states, which zipfile does not check."""
     file.seek(0, 2)
     file.seek(max(0, file.tell() - 0x10000 - 22))  # the last record, and the longest comment after it
     _, found, record = file.read().rpartition(_ZIP_END)
@@ -128,17 +120,13 @@ def _stated_count(file: BinaryIO) -> int | None:
 def _zip_path(member: zipfile.ZipInfo) -> str:
     path = member.filename
     if not member.flag_bits & 0x800:  # macOS and Info-ZIP write UTF-8 without setting this flag for it
-        try:
+        with contextlib.suppress(UnicodeError):
             path = path.encode("cp437").decode()
-        except UnicodeError:
-            path = member.filename
     return _tidy(path.replace("\\", "/") if member.create_system == 0 else path)  # as older Windows tools write it
 
 
-def _zip_content(archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str, path: str) -> bytes | ItemError:
+def _read_zip(archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str, path: str) -> bytes | ItemError:
     where = f"{printable(path)} in {name}"
-    if member.file_size > MAX_MEMBER_BYTES:
-        return _too_large(name, path)
     if member.flag_bits & 1:
         return ItemError(f"{where} needs a password. Unpack the archive first.")
     try:
