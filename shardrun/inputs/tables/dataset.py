@@ -5,10 +5,9 @@ whichever files a run has chosen, so that runs agree on them.
 """
 
 import contextlib
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from urllib.parse import unquote_to_bytes
 
 from shardrun.errors import ItemError, UsageError, printable
 from shardrun.formats.column_types import ArrowType, arrow
@@ -19,7 +18,7 @@ from shardrun.inputs.tables.transaction_logs import TransactionLogs
 from shardrun.storage import Storage, join, split
 from shardrun.util.logs import log
 
-_NULL = "=__HIVE_DEFAULT_PARTITION__/"
+_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def is_ignored(name: str) -> bool:
@@ -33,7 +32,7 @@ def partition_folders(name: str) -> str:
 
 
 class Dataset:
-    """Nothing is read until it is needed."""
+    """The Parquet files of IN, and the columns that they share. Nothing is read until it is needed."""
 
     def __init__(self, storage: Storage, everything: Iterable[Group], planned: Callable[[], Iterable[Table]]) -> None:
         """`everything` lists IN without any filter. `planned` gives the tables that the job already has."""
@@ -54,7 +53,7 @@ class Dataset:
         return self._is_parquet[name]
 
     def has(self, name: str) -> bool:
-        """Whether a file is taken unasked. Hive and Trino give theirs no extension."""
+        """Whether a file counts as Parquet without --include. Hive and Trino give theirs no extension."""
         return parquet.is_named(name) or ("." not in split(name)[1] and self.is_parquet(name))
 
     def added_to(self, name: str, own: Mapping[str, ArrowType]) -> dict[str, AddedColumn]:
@@ -87,7 +86,7 @@ class Dataset:
 
     @cached_property
     def _first(self) -> tuple[str, dict[str, ArrowType]]:
-        """A file that cannot be read is passed over here, since it may have been excluded for that reason."""
+        """The name and columns of the first readable file. An unreadable one may have been excluded from the run."""
         for name in self._files:
             if not self.logs.table_of(split(name)[0]):
                 with contextlib.suppress(OSError, ItemError), self._storage.open(name) as file:
@@ -96,58 +95,42 @@ class Dataset:
 
     def _keys_of(self, name: str) -> dict[str, AddedColumn]:
         try:
-            values = _parse(partition_folders(name), self._key_types)
+            texts = dict(reversed(_parse(partition_folders(name))))  # of a repeated key, the first counts
+            return {
+                key: AddedColumn(kind, arrow().scalar(texts.get(key)).cast(kind).as_py())
+                for key, kind in self._key_types.items()
+            }
         except ValueError as error:
             raise UsageError(
                 f"{name}: a folder's name does not fit the column that it stands for in this job: {error}.\n"
                 "Rename the folder, leave it out with --exclude, or use another output folder."
             ) from None
-        return {field.name: AddedColumn(field.type, values.get(field.name)) for field in self._key_types}
 
     @cached_property
-    def _key_types(self) -> Any:
-        """A type that the job's plans have given to a key stays, even if folders have come or gone since."""
-        pa = arrow()
-        folders = list(_valid(dict.fromkeys(map(partition_folders, self._files))))
-        inferred = _infer(folders)
-        filled = {key for one in folders for key, value in _parse(one, inferred).items() if value is not None}
+    def _key_types(self) -> dict[str, ArrowType]:
+        """The type of each key. One that the job's plans have given stays, even if folders have come or gone since."""
+        found: dict[str, list[str | None]] = {}
+        for folders in dict.fromkeys(map(partition_folders, self._files)):
+            with contextlib.suppress(ValueError):  # a name that is not UTF-8 is refused once a file in it is planned
+                for key, text in _parse(folders):
+                    found.setdefault(key, []).append(text)
         planned = {
-            key: pa.string() if isinstance(value, str) else pa.int32()
+            key: arrow().string() if isinstance(value, str) else arrow().int32()
             for table in self._planned()
             for key, value in (table.added or {}).items()
             if value is not None
         }
-        types = {key.name: key.type if key.name in filled else pa.null() for key in inferred}
-        return pa.schema((key, planned.get(key, kind)) for key, kind in types.items())
+        return {key: planned.get(key, _type_of(texts)) for key, texts in found.items()}
 
 
-def _valid(folders: Iterable[str]) -> Iterator[str]:
-    for one in folders:
-        with contextlib.suppress(ValueError):  # a name that is not UTF-8 is refused once a file in it is planned
-            _parse(one, arrow().schema([]))
-            yield one
+def _parse(folders: str) -> list[tuple[str, str | None]]:
+    pairs = ([unquote_to_bytes(side).decode() for side in part.split("=", 1)] for part in folders.split("/")[:-1])
+    return [(key, None if text == _NULL else text) for key, text in pairs]
 
 
-def _parse(folders: str, types: Any) -> dict[str, Any]:
-    if not folders:
-        return {}
-    import pyarrow.dataset
-
-    return dict(pyarrow.dataset.get_partition_keys(pyarrow.dataset.HivePartitioning(types).parse(folders)))
-
-
-def _infer(folders: list[str]) -> Any:
-    """Have pyarrow discover the keys and their types. It opens only the first path, which is a file with no columns."""
-    pa = arrow()
-    if not any(folders):
-        return pa.schema([])
-    import pyarrow.dataset as ds
-    import pyarrow.fs
-
-    # pyarrow refuses a key that is null throughout, and a zero changes no other key's type.
-    paths = ["empty", *(one.replace(_NULL, "=0/") + "file" for one in folders)]
-    options = ds.FileSystemFactoryOptions(partitioning=ds.HivePartitioning.discover())
-    with tempfile.TemporaryDirectory() as scratch:
-        pa.parquet.write_table(pa.table({}), f"{scratch}/empty")
-        filesystem = pyarrow.fs.SubTreeFileSystem(scratch, pyarrow.fs.LocalFileSystem())
-        return ds.FileSystemDatasetFactory(filesystem, paths, ds.ParquetFileFormat(), options).finish().schema
+def _type_of(texts: list[str | None]) -> ArrowType:
+    """Return int32 if all of a key's values fit it, as pyarrow does, or else text. Nulls alone leave it open."""
+    column = arrow().array(texts)
+    with contextlib.suppress(ValueError):
+        column = column.cast("int32") if any(texts) else column
+    return column.type

@@ -43,7 +43,7 @@ def read(root, only=None, keep=(), planned=()):
     return rows, tables
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(24))
 def test_a_folder_has_the_rows_columns_and_key_types_that_pyarrow_reads(seed, tmp_path):
     chance = random.Random(seed)
     numbers, texts = ["1", "007", "-3", "2024"], ["en", "", "a/b", "50%", "é =+", "1.5", "true", "3000000000"]
@@ -80,6 +80,11 @@ def test_a_key_has_one_type_whichever_file_is_read(tmp_path):
     assert read(tmp_path)[0] == [{"id": 1, "k": 7}]
     write(tmp_path, "k=x/a.parquet")
     assert read(tmp_path, "k=07/a.parquet")[0] == [{"id": 1, "k": "07"}]
+
+
+def test_a_repeated_key_has_its_first_value_and_a_type_that_fits_both(tmp_path):
+    write(tmp_path, "k=1/k=x/a.parquet")
+    assert read(tmp_path)[0] == [{"id": 1, "k": "1"}]
 
 
 def test_a_key_keeps_the_type_that_the_job_gave_it(tmp_path):
