@@ -49,7 +49,7 @@ class _Listings:
         self._roots = {join(storage.location, ""), os.path.join(os.path.realpath(storage.location), "")}
 
     def find(self, line: str) -> str | None:
-        """Return the path under IN that a line names: as typed if there is such a file, or else as it was meant."""
+        """Return the path under IN for the first of a line's spellings that names a file."""
         for spelling in _spellings(line):
             if path := self.inside(spelling):
                 folder, name = split(path)
@@ -75,11 +75,10 @@ class _Listings:
 
 
 def _spellings(line: str) -> Iterator[str]:
+    """Yield the line as typed, then without spaces and quotes around it, then with forward slashes."""
     yield line
     trimmed = line.strip()
-    if (
-        len(trimmed) > 1 and trimmed[0] == trimmed[-1] == '"' and "\r" not in trimmed
-    ):  # a spreadsheet, or "Copy as path"
+    if re.fullmatch(r'"[^\r]*"', trimmed):  # from a spreadsheet, or from "Copy as path"
         trimmed = next(csv.reader([trimmed]))[0]
     yield trimmed
     yield trimmed.replace("\\", "/")

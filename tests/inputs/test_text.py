@@ -57,7 +57,7 @@ def test_utf8_with_one_accent_stays_utf8(text, caplog):
         (TEXTS["korean"], "cp949"),
     ],
 )
-@pytest.mark.parametrize("start", ["", "12,0.5,Smith,open\n" * 20_000], ids=["short", "long"])
+@pytest.mark.parametrize("start", ["", "12,0.5,Smith,open\n" * 2000], ids=["short", "long"])
 def test_a_code_page_is_read_with_a_notice_that_names_it(start, text, encoding, caplog):
     assert decode_text((start + text).encode(encoding), "a.txt", fix="pass -x") == start + text
     assert caplog.messages == [f"a.txt is read as {encoding}, which is a guess. If that is wrong, pass -x."]

@@ -101,7 +101,7 @@ def best_code_page(data: bytes, likely: str, lead: float) -> str:
 
 
 def warn_of_guess(encoding: str, name: str, fix: str) -> None:
-    """Only UTF-8 and a byte-order mark are certain: NUL-padded 8-bit text can pass for UTF-16."""
+    """Log a notice unless the file is UTF-8 or has a byte-order mark. NUL-padded text can pass for UTF-16."""
     if encoding not in ("utf-8", *WITH_BOM):
         # The encoding is part of the template, since a worker logs each template once.
         message = f"%s is read as {encoding}, which is a guess. If that is wrong, {fix}."
@@ -125,7 +125,7 @@ def read_user_bytes(path: Path, what: str) -> bytes:
 
 
 def decode_user_file(data: bytes, name: str) -> str:
-    """For a file that a setting names, where any error stops the run."""
+    """Decode a file that a setting names. An error in it is a `UsageError`, which stops the run."""
     try:
         return decode_text(data, name)
     except ItemError as error:

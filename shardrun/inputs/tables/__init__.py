@@ -11,16 +11,13 @@ from shardrun.inputs.tables.columns import find_column, normalised
 from shardrun.inputs.tables.headers import NotAppendedError
 from shardrun.inputs.tables.planning import plan_text
 from shardrun.inputs.tables.reading import is_intact, read_text
-from shardrun.inputs.tables.records import MAX_ROW_BYTES
 from shardrun.inputs.tables.streams import COMPRESSED_SUFFIXES
-from shardrun.inputs.tables.table import RowRange, Table, TableOptions
+from shardrun.inputs.tables.table import Table, TableOptions
 
 __all__ = [
-    "MAX_ROW_BYTES",
     "TABLE_GLOBS",
     "TEXT_GLOBS",
     "NotAppendedError",
-    "RowRange",
     "Table",
     "TableOptions",
     "extend_text",
@@ -46,8 +43,6 @@ def plan_table(
     add_columns: parquet.AddColumns | None = None,
 ) -> Table:
     """Cut the file into pieces of `rows` rows, or raise a `UsageError` that says why not."""
-    if rows < 1:
-        raise UsageError(f"--split takes the number of rows in a piece, 1 or more, not {rows}.")
     try:
         if parquet.is_named(name) or parquet.has_signature(file):
             return parquet.plan(file, printable(name), rows, keep, add_columns)
@@ -66,8 +61,8 @@ def read_piece(file: BinaryIO, name: str, table: Table, index: int) -> Iterator[
 def read_rows(
     file: BinaryIO, name: str, table: Table, index: int, keep: Sequence[str], start: int = 0
 ) -> Iterator[tuple[int, tuple[dict[str, Any], Any]]]:
-    """As `read_piece`, less the first `start` rows. Before each value come its `keep` cells, in JSON's types."""
-    piece, name = table.piece(index), printable(name)
+    """Yield each row's number, its `keep` cells in JSON's types, and its value. The first `start` rows are skipped."""
+    piece, name = table.pieces[index], printable(name)
     first = piece.first_row + start
     if table.format == "parquet":
         rest = piece._replace(first_row=first, rows=piece.rows - start)
@@ -94,7 +89,7 @@ def _cell(row: Any, column: str) -> Any:
 def require_keys(file: BinaryIO, name: str, table: Table, wanted: Iterable[str], of_plain_values: str = "") -> None:
     """Raise an `ItemError` for a key that no row of JSON Lines has. Keys are optional, so it may read all rows.
 
-    `of_plain_values` is the key that a row which is just a string counts as having.
+    A row that is just a string counts as having the key `of_plain_values`.
     """
     missing = {normalised(key): key for key in wanted}
     example: dict[str, Any] = {}

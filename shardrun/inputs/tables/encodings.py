@@ -1,4 +1,4 @@
-"""Choose the bytes of a table that chardet is shown. The first accent may come after a gigabyte of ASCII."""
+"""Find a table's encoding. chardet is shown chosen rows, since the first accent may follow a gigabyte of ASCII."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -38,7 +38,7 @@ def from_head(head: bytes, name: str, stated: str | None) -> tuple[str | None, i
 
 
 def from_rows(rows: Iterable[bytes], name: str) -> str:
-    """Guess from the first row, which identifies a binary file, and the first non-ASCII rows, each taken whole."""
+    """Guess the encoding from the first rows that are not ASCII. The very first row serves to tell a binary file."""
     rows = iter(rows)
     sample, size = [next(rows, b"")], 0
     for row in filterfalse(bytes.isascii, rows):

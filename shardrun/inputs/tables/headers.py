@@ -32,7 +32,7 @@ def repeats_header(raw: bytes, cells: Sequence[str], columns: Sequence[str]) -> 
 
 
 def under_one_header(found: Iterable[Record], layout: Layout, start: int = 0) -> Iterator[Record]:
-    """Pass the records on, and raise at a header with other columns. Those before offset `start` are only compared."""
+    """Pass the records on, and raise at a header with other columns. Records before offset `start` are not judged."""
     names, above = [normalised(name) for name in layout.names], list[list[str]]()
     typed = ",".join(names).encode() + b"\n"
     longest, allows_number = 8 * len(typed) + 100, _has_number(typed)
@@ -66,7 +66,7 @@ def under_one_header(found: Iterable[Record], layout: Layout, start: int = 0) ->
 
 
 def _signs_of_header(cells: list[str], names: list[str], above: list[list[str]], has_mark: bool) -> int:
-    """Count the columns' names in a row, a byte-order mark, and words where numbers were. Data has one at times."""
+    """Count the signs that a row is a header: the columns' names, a byte-order mark, and words under numbers."""
     words = set(cells) - {""}
     if len(words) > 1 and words >= set(names) - {""}:
         return 2

@@ -14,7 +14,7 @@ from shardrun.inputs.tables.table import Dialect, TableOptions
 from shardrun.util.logs import log
 
 ReadRows = Callable[[Dialect], Iterator[Record]]
-"""Reads the rows at the start of the file in a dialect."""
+"""A function that reads the file's rows from its start, in a given dialect."""
 
 _SAMPLE_ROWS = 200
 _DELIMITERS = {",": "','", ";": "';'", "\t": "tab", "|": "'|'"}
@@ -39,6 +39,8 @@ class _Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """What the first rows of a text table show: its dialect, its header, and where its data begins."""
+
     dialect: Dialect
     width: int = 0
     header: Record | None = None
@@ -60,8 +62,6 @@ class Layout:
 
 
 def find_layout(scan: ReadRows, base: Dialect, name: str, options: TableOptions, is_tsv: bool) -> Layout:
-    if options.header is not None and options.header < 0:
-        raise UsageError(f"--header takes a line's number, or 0 for no header, not {options.header}.")
     opening = next((text_of(record[-1], base, "replace") for record in scan(replace(base, quotes=False))), "")
     hint = re.fullmatch(r'"?sep=([\t -~])"?[,;\t]*', opening, re.IGNORECASE)  # Excel's delimiter hint
     start = options.header or (2 if hint else 1)
@@ -126,22 +126,23 @@ def _sample(scan: ReadRows, dialect: Dialect, start: int, name: str) -> list[_Ro
 
 
 def _find_delimiter(scan: ReadRows, base: Dialect, name: str, start: int, is_tsv: bool) -> str:
-    """Pick the one that splits most rows into the same number of fields."""
+    """Return the delimiter that splits most rows into the same number of fields."""
     shares = {}
     for delimiter in _DELIMITERS:
         rows = _sample(scan, replace(base, delimiter=delimiter, spaced=True), start, name)
         widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1 and row.record[0] < Kind.MISQUOTED)
         share = max(widths.values(), default=0) / max(len(rows), 1)
         cuts_first = bool(rows) and len(rows[0].cells) > 1
-        if is_tsv and delimiter == "\t" and (cuts_first or share >= 0.5):
+        is_plausible = cuts_first or share >= 0.5
+        if is_tsv and delimiter == "\t" and is_plausible:
             return delimiter
-        if (share == 1) if is_tsv else (cuts_first or share >= 0.5):
+        if share == 1 or (is_plausible and not is_tsv):
             shares[delimiter] = (share, cuts_first)
     best = [delimiter for delimiter, share in shares.items() if share == max(shares.values())]
     if len(best) > 1:
         choices = " or ".join(f"--delimiter {_DELIMITERS[delimiter]}" for delimiter in best)
         raise UsageError(f"{name}, line {start}: more than one character could separate the columns.\nPass {choices}.")
-    return best[0] if best else "\t" if is_tsv else ","
+    return next(iter(best), "\t" if is_tsv else ",")
 
 
 def _is_spaced(row: _Row, dialect: Dialect) -> bool:
@@ -175,7 +176,7 @@ def _find_header(rows: list[_Row], name: str) -> int:
 
 
 def _comments(rows: list[_Row], width: int) -> list[bool]:
-    """Flag leading # rows. One that is as wide as the data and directly above it is the header."""
+    """Say for each row whether it is a leading # comment. One as wide as the data and just above it is the header."""
     end = next((at for at, row in enumerate(rows) if not row.cells[0].startswith("#")), 0)
     is_apart = width == 1 or rows[end].after_blank
     return [at < end and (is_apart or len(row.cells) != width) for at, row in enumerate(rows)]

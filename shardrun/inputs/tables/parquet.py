@@ -9,16 +9,16 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from shardrun.errors import ItemError, missing_extra
+from shardrun.errors import ItemError
 from shardrun.formats import column_types
-from shardrun.formats.column_types import ArrowType
+from shardrun.formats.column_types import ArrowType, arrow
 from shardrun.inputs.tables import streams
 from shardrun.inputs.tables.columns import find_column, unique_names
 from shardrun.inputs.tables.reading import changed
 from shardrun.inputs.tables.table import AddedColumn, RowRange, Table
 
 AddColumns = Callable[[Mapping[str, ArrowType]], Mapping[str, AddedColumn]]
-"""Given a file's own columns, it returns those that the file has from its dataset."""
+"""A function that takes a file's own columns, and returns those that its dataset adds."""
 
 SUFFIXES = (".parquet", ".parq", ".pq")
 KEEP_BYTES = 64 << 20
@@ -35,7 +35,7 @@ class _Batch(NamedTuple):
 
 
 _kept: tuple[str, list[_Batch]] = ("", [])
-"""A plan's token, and consecutive batches of its file. Replaced whole and never changed, so threads need no lock."""
+"""The batches that were decoded ahead, with their plan's token. It is only ever replaced, so it needs no lock."""
 
 
 def is_named(name: str) -> bool:
@@ -84,13 +84,8 @@ def read(
 
 
 def _open(file: BinaryIO, name: str) -> Any:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise missing_extra("Reading Parquet", "tables") from None
-    with streams.reporting_damage(name, pyarrow.ArrowInvalid):
-        return pyarrow.parquet.ParquetFile(
+    with streams.reporting_damage(name, arrow().ArrowInvalid):
+        return arrow().parquet.ParquetFile(
             file,
             buffer_size=1 << 20,  # or a column of a row group is fetched whole
             pre_buffer=False,
@@ -118,16 +113,14 @@ def _decode(file: BinaryIO, name: str, table: Table, start: int, end: int) -> It
 
 
 def _batches(reader: Any, name: str, start: int, end: int) -> Iterator[_Batch]:
-    """Decode the row groups that hold any of those rows."""
-    import pyarrow
-
+    """Decode the row groups that hold any of the rows from `start` up to `end`."""
     group_start = 0
     for index in range(reader.num_row_groups):
         group = reader.metadata.row_group(index)
         if group_start < end and start < group_start + group.num_rows:
             size = max(1, min(8192, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
             position = group_start
-            with streams.reporting_damage(name, pyarrow.ArrowInvalid):
+            with streams.reporting_damage(name, arrow().ArrowInvalid):
                 for data in reader.iter_batches(size, row_groups=[index], use_threads=False):
                     yield _Batch(position, data)
                     position += len(data)
@@ -163,7 +156,7 @@ def _cells(column: Any, convert: Callable[[Any], list[Any]], first: int = 0) -> 
     """Return the cells, with None for those that cannot be read, and the cause for each of those."""
     try:
         if re.search(r"time\d\d\[", str(column.type)):  # Python would turn 25:00 into 01:00
-            column_types.arrow().concat_arrays([column]).validate(full=True)  # a slice of a list keeps all members
+            arrow().concat_arrays([column]).validate(full=True)  # a slice of a list keeps all members
         return convert(column), {}
     except (ValueError, KeyError, OverflowError, NotImplementedError) as error:  # bad UTF-8, a time zone, year 10000
         if len(column) == 1:
@@ -174,16 +167,15 @@ def _cells(column: Any, convert: Callable[[Any], list[Any]], first: int = 0) -> 
 
 
 def _to_python(column: Any) -> list[Any]:
-    """Python's times have no nanoseconds, and Arrow raises rather than truncate."""
+    """Return the cells as Python values. Nanoseconds are cut off first, or Arrow would refuse them."""
     coarser = column_types.replace_leaves(column.type, _in_microseconds)
     return list((column if coarser == column.type else column.cast(coarser, safe=False)).to_pylist())
 
 
 def _in_microseconds(kind: ArrowType) -> ArrowType:
-    import pyarrow
-
     if getattr(kind, "unit", None) != "ns":
         return kind
-    if pyarrow.types.is_timestamp(kind):
-        return pyarrow.timestamp("us", kind.tz)
-    return pyarrow.time64("us") if pyarrow.types.is_time(kind) else pyarrow.duration("us")
+    pa = arrow()
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    return pa.time64("us") if pa.types.is_time(kind) else pa.duration("us")

@@ -11,13 +11,13 @@ from shardrun.inputs.tables import streams
 from shardrun.inputs.tables.headers import repeats_header
 from shardrun.inputs.tables.records import Kind, Record, fields_of, records, refusal, text_of
 from shardrun.inputs.tables.table import RowRange, Table
+from shardrun.util.humanize import counted
 
 
 def read_text(file: BinaryIO, name: str, table: Table, piece: RowRange, start: int = 0) -> Iterator[Any]:
     count = 0
     with streams.reporting_damage(name):
-        for record in _rows(file, name, table, piece):
-            count += 1
+        for count, record in enumerate(_rows(file, name, table, piece), 1):
             if count > piece.rows:
                 break
             if count > start:
@@ -27,9 +27,7 @@ def read_text(file: BinaryIO, name: str, table: Table, piece: RowRange, start: i
 
 
 def is_intact(file: BinaryIO, table: Table, piece: RowRange) -> bool:
-    """Whether the piece's rows are known to be as they were planned, whatever has happened to the rest of the file."""
-    if piece.checksum is None:
-        return False
+    """Whether the piece's rows still have their planned checksum, whatever has happened to the rest of the file."""
     checksum = 0
     with contextlib.suppress(ItemError), streams.reporting_damage(""):
         for record in _rows(file, "", table, piece):
@@ -77,8 +75,7 @@ def _by_column(raw: bytes, fields: list[str], table: Table) -> dict[str, str]:
         fix = f". Put quotes around a field that holds {table.dialect.delimiter!r}" if extra else ""
         if len(columns) == 1 and table.dialect.delimiter != "\t":
             fix += ", or pass --delimiter tab"
-        fields_counted = f"{len(fields)} field{'s' * (len(fields) != 1)}"
-        raise ValueError(f"the row has {fields_counted} where the table has {len(columns)}{fix}")
+        raise ValueError(f"the row has {counted(len(fields), 'field')} where the table has {len(columns)}{fix}")
     if repeats_header(raw, fields, columns):
         raise ValueError("the row repeats the header, as happens when files are joined")
     return dict(zip(columns, fields, strict=False))

@@ -22,7 +22,7 @@ _INSIDE_QUOTES = r'[^"]*+(?:""[^"]*+)*+'
 
 
 class Kind(enum.IntEnum):
-    """The first four are the groups of `_row_pattern`."""
+    """What a row is like. The first four values are the numbers of the groups in `_row_pattern`."""
 
     BLANK = 1
     PLAIN = 2
@@ -118,7 +118,7 @@ def text_of(raw: bytes, dialect: Dialect, errors: str = "strict") -> str:
 
 
 def fields_of(text: str, dialect: Dialect) -> list[str]:
-    """Not the csv module: its limit on a field's size is set for the whole process, the user's handler included."""
+    """Split a row into fields. The csv module would need its size limit raised for the user's code too."""
     if dialect.quotes and '"' in text:
         found = _field_pattern(dialect).findall(text + dialect.delimiter)
     elif dialect.spaced:

@@ -54,18 +54,19 @@ class _Borrowed(io.RawIOBase):
         return len(data)
 
 
-def buffered(file: BinaryIO, size: int = BLOCK) -> BinaryIO:
-    """Return the file from its start, to be fetched at least `size` bytes at a time."""
+def buffered(file: BinaryIO) -> BinaryIO:
+    """Return the file from its start, to be fetched a block at a time."""
     file.seek(0)
-    return io.BufferedReader(cast(io.RawIOBase, borrowed(file)), size)
+    return io.BufferedReader(cast(io.RawIOBase, borrowed(file)), BLOCK)
 
 
 def peek(file: BinaryIO, size: int) -> bytes:
-    return buffered(file, size).read(size)
+    file.seek(0)
+    return file.read(size)
 
 
 def compression(file: BinaryIO) -> str | None:
-    """Use the magic bytes: a download is often decompressed but keeps its extension."""
+    """Return the compression that the first bytes show. A download is often unpacked but keeps its extension."""
     head = peek(file, 10)
     return next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, head)), None)
 
@@ -98,21 +99,17 @@ def blocks(file: BinaryIO, offset: int = 0, size: int | None = None) -> Iterator
         yield block
 
 
-def is_damage(error: BaseException) -> bool:
-    """bz2 and Arrow report bad data as a bare OSError, while disk and network errors have an errno or a subclass."""
-    if type(error) is OSError:
-        return error.errno is None
-    return isinstance(error, EOFError | gzip.BadGzipFile | zlib.error | lzma.LZMAError)
-
-
 @contextmanager
 def reporting_damage(name: str, *signs: type[Exception]) -> Iterator[None]:
+    """Turn a decompressor's error, or one of `signs`, into an `ItemError`. Errors of the storage pass through."""
     try:
         yield
     except Exception as error:
-        if not (is_damage(error) or isinstance(error, signs)):
-            raise
-        raise damaged(name, str(error)) from None
+        # bz2 and Arrow report bad data as a bare OSError, while disk and network errors have an errno or a subclass.
+        is_bare = type(error) is OSError and error.errno is None
+        if is_bare or isinstance(error, (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, *signs)):
+            raise damaged(name, str(error)) from None
+        raise
 
 
 def damaged(name: str, cause: str) -> ItemError:

@@ -38,7 +38,7 @@ class RowRange(NamedTuple):
     first_row: int
     rows: int
     offset: int = 0
-    """Text only: bytes after decompression, like `size`."""
+    """Where a piece of text starts. Like `size`, it counts bytes after decompression."""
     size: int = 0
     line: int = 0
     checksum: int | None = None
@@ -50,7 +50,7 @@ class RowRange(NamedTuple):
 
 
 class AddedColumn(NamedTuple):
-    """A column that a file has from its dataset, with one value for all its rows."""
+    """A column that a Parquet file gets from its dataset. It has one value for all the file's rows."""
 
     type: Any
     value: int | str | None
@@ -75,13 +75,9 @@ class Table:
         """Whether rows can be appended to the file, and leave the bytes before them as they are."""
         return self.format != "parquet" and bool(self.pieces)
 
-    def piece(self, index: int) -> RowRange:
-        """After `only(n)`, both n and 0 give that piece."""
-        is_alone = len(self.pieces) == 1 and self.pieces[0].number == index
-        return self.pieces[0 if is_alone else index]
-
     def only(self, index: int) -> Self:
-        return dataclasses.replace(self, pieces=[self.piece(index)])
+        """Return the plan with just that piece in it, for the worker that reads it."""
+        return dataclasses.replace(self, pieces=[self.pieces[index]])
 
     def to_record(self) -> dict[str, Any]:
         record = {**vars(self), "pieces": list(map(list, self.pieces)), "dialect": dataclasses.asdict(self.dialect)}

@@ -63,7 +63,7 @@ class LoggedTable(NamedTuple):
 
 
 class TransactionLogs:
-    """Looks in each folder once."""
+    """Finds the tables with a log in, at and above IN. It looks in each folder once."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage

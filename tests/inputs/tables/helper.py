@@ -26,7 +26,7 @@ def read(data, name="t.csv", rows=2, **options):
     table, found = plan(data, name, rows, **options), []
     for index, piece in enumerate(table.pieces):
         sent = Table.from_record(json.loads(json.dumps(table.only(index).to_record())))
-        numbered = list(read_piece(io.BytesIO(as_bytes(data)), name, sent, index))
+        numbered = list(read_piece(io.BytesIO(as_bytes(data)), name, sent, 0))
         assert len(numbered) == piece.rows == min(rows, table.rows - piece.first_row)
         found += numbered
     assert [number for number, _ in found] == list(range(table.rows))

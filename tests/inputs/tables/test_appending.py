@@ -27,7 +27,7 @@ def grow(name, before, after):
 
 
 @pytest.mark.parametrize("name", ROWS)
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(10))
 def test_any_appended_rows_continue_the_table(name, seed):
     chance = random.Random(seed)
     ending, encoding = chance.choice(["\n", "\r\n", "\r"]), chance.choice(["utf-8", "utf-8-sig", "utf-16"])

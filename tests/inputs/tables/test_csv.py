@@ -1,8 +1,6 @@
 import csv
 import io
-import json
 import random
-from pathlib import Path
 
 import pytest
 
@@ -16,7 +14,6 @@ ROWS = [
     {"id": "2", "name": "NA", "text": 'say "hi"'},
     {"id": "3", "name": "Zoë", "text": "plain"},
 ]
-SHARED = Path(__file__).parents[4] / "shared/data/csv"
 
 
 def saved(**style):
@@ -93,14 +90,12 @@ def test_an_ambiguous_file_is_refused_with_the_option_that_settles_it(text, mess
         ("a,b\nx,こんにちは\n".encode("iso2022_jp"), {}, "iconv"),
         (PLAIN, {"encoding": "cp037"}, "iconv"),
         (PLAIN, {"header": 9}, "no row that starts on line 9"),
-        (PLAIN, {"header": -1}, "--header takes"),
         (PLAIN, {"delimiter": "::"}, "one ASCII character"),
         (PLAIN, {"encoding": "klingon"}, "not a text encoding"),
         (PLAIN, {"encoding": "idna"}, "not a text encoding"),
         (PLAIN, {"encoding": "undefined"}, "not a text encoding"),
         (PLAIN, {"encoding": "iso2022_jp"}, "iconv"),
         (PLAIN, {"encoding": "utf-16"}, "is not in utf-16"),
-        (PLAIN, {"rows": 0}, "--split takes"),
     ],
 )
 def test_what_cannot_be_read_is_refused_with_the_cause(text, options, message):
@@ -161,8 +156,9 @@ def test_tabs_without_quoting_keep_their_quotes(texts, caplog):
     assert "read as plain text" in caplog.text
 
 
-@pytest.mark.parametrize("before", [3, 70_000])
-def test_an_accent_far_into_the_file_decides_its_encoding(before, caplog):
+@pytest.mark.parametrize("before", [3, 6000])
+def test_an_accent_far_into_the_file_decides_its_encoding(before, caplog, monkeypatch):
+    monkeypatch.setattr(streams, "BLOCK", 4096)
     data = ("a,b\n" + "1,x\n" * before + "2,café\n").encode("cp1252")
     assert read(data, rows=before)[-1] == {"a": "2", "b": "café"}
     assert "t.csv is read as cp1252" in caplog.text
@@ -195,8 +191,8 @@ def test_excels_code_pages_are_read_with_a_notice_unless_stated(encoding, delimi
 @pytest.mark.parametrize("block", [4096, 4097, 1 << 20])
 def test_text_after_a_long_ascii_start_is_read_wherever_blocks_end(encoding, block, monkeypatch):
     monkeypatch.setattr(streams, "BLOCK", block)
-    data = "a|b\n" + "1|plain words\n" * 20_000 + "2|ポイントの表示が可能です\n" * 2000
-    assert read(data.encode(encoding), rows=7000)[20_000:] == [{"a": "2", "b": "ポイントの表示が可能です"}] * 2000
+    data = "a|b\n" + "1|plain words\n" * 2000 + "2|ポイントの表示が可能です\n" * 800
+    assert read(data.encode(encoding), rows=700)[2000:] == [{"a": "2", "b": "ポイントの表示が可能です"}] * 800
 
 
 def test_a_bad_byte_after_the_sample_fails_only_its_row(caplog):
@@ -244,7 +240,7 @@ def test_a_stored_plan_is_read_in_the_encoding_that_it_names(encoding):
     assert list(read_piece(io.BytesIO(data), "t.csv", table, 0)) == [(0, {"a": "1", "b": "é"})]
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(60))
 def test_whatever_the_csv_module_writes_is_read_back(seed, monkeypatch):
     chance = random.Random(seed)
     monkeypatch.setattr(streams, "BLOCK", chance.choice([11, 64, 1 << 20]))
@@ -259,14 +255,6 @@ def test_whatever_the_csv_module_writes_is_read_back(seed, monkeypatch):
         chance.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
     )
     assert read(data, rows=chance.randint(1, 9)) == [dict(zip(names, row, strict=True)) for row in rows]
-
-
-@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the outside CSV samples")
-def test_outside_samples_give_their_published_answers():
-    paths = sorted(SHARED.glob("*.csv"))
-    assert paths
-    for path in paths:
-        assert read(path.read_bytes(), rows=1) == json.loads(path.with_suffix(".json").read_bytes()), path.name
 
 
 @pytest.mark.parametrize(

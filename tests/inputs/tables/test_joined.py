@@ -65,6 +65,11 @@ def test_the_same_header_again_is_one_error(appended, first, again):
     assert [row if row == ERROR else list(row.values()) for row in rows] == [["1", "a"], ERROR, ["2", "b"]]
 
 
+def test_a_final_total_gets_a_notice(appended, caplog):
+    appended("item,price\ntea,2\n", "Total,2\n")
+    assert "looks like a total" in caplog.text
+
+
 def test_a_lone_columns_name_is_a_value_unless_a_mark_precedes_it(appended):
     assert texts(appended("text\na\n", "text\n\ufefftext\nb\n")) == ["a", "text", ERROR, "b"]
 

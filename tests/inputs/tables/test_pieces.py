@@ -15,7 +15,6 @@ import pytest
 from shardrun.errors import ItemError, UsageError
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.tables import (
-    MAX_ROW_BYTES,
     TABLE_GLOBS,
     TableOptions,
     cutting,
@@ -23,6 +22,7 @@ from shardrun.inputs.tables import (
     plan_table,
     read_piece,
     read_rows,
+    records,
     streams,
 )
 from tests.inputs.tables.helper import Metered, error_of, plan, read
@@ -97,19 +97,22 @@ def test_a_large_compressed_file_is_cut_into_few_pieces_or_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "start", "filler", "message"),
     [
-        ("t.csv", b'a,b\n1,x\n2,"open\n', b"3,y\n", "line 3: a quote is not closed within 16 MiB"),
-        ("t.csv", b"a,b\n1,x\n2,", b"yyyy", "line 3: the row is larger than 16 MiB"),
-        ("t.jsonl", b"[", b"1,2,", "line 1: the row is larger than 16 MiB.*\n.*jq"),
+        ("t.csv", b'a,b\n1,x\n2,"open\n', b"3,y\n", "line 3: a quote is not closed within 1 MiB"),
+        ("t.csv", b"a,b\n1,x\n2,", b"yyyy", "line 3: the row is larger than 1 MiB"),
+        ("t.jsonl", b"[", b"1,2,", "line 1: the row is larger than 1 MiB.*\n.*jq"),
     ],
 )
-def test_a_row_past_the_limit_is_refused_without_reading_on(name, start, filler, message):
+def test_a_row_past_the_limit_is_refused_without_reading_on(name, start, filler, message, monkeypatch):
+    monkeypatch.setattr(records, "MAX_ROW_BYTES", 1 << 20)
+    monkeypatch.setattr(streams, "BLOCK", 600_000)
+
     class Tracked(io.BytesIO):
         def read(self, size=-1):
-            assert self.tell() < MAX_ROW_BYTES + 2 * streams.BLOCK
+            assert self.tell() < records.MAX_ROW_BYTES + streams.BLOCK
             return super().read(size)
 
     with pytest.raises(UsageError, match=message):
-        plan_table(Tracked(start + filler * (MAX_ROW_BYTES // 2)), name, 10, TableOptions())
+        plan_table(Tracked(start + filler * records.MAX_ROW_BYTES), name, 10, TableOptions())
 
 
 def test_planning_is_one_pass_and_a_piece_costs_only_its_own_bytes():
@@ -123,9 +126,10 @@ def test_planning_is_one_pass_and_a_piece_costs_only_its_own_bytes():
 
 
 def test_ten_times_the_rows_take_no_more_memory_to_plan(monkeypatch):
-    monkeypatch.setattr(streams, "BLOCK", 1 << 16)
+    monkeypatch.setattr(streams, "BLOCK", 1 << 14)
+    plan(numbered(3))  # what is loaded once is not counted
     peaks = []
-    for data in (numbered(2000, 100), numbered(20_000, 100)):
+    for data in (numbered(250, 400), numbered(2500, 400)):
         tracemalloc.start()
         plan(data, rows=1000)
         peaks.append(tracemalloc.get_traced_memory()[1])
