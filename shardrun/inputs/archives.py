@@ -1,6 +1,5 @@
 """Read the files in a tar or zip archive one after another, without unpacking it."""
 
-import contextlib
 import stat
 import struct
 import tarfile
@@ -120,8 +119,10 @@ def _stated_count(file: BinaryIO) -> int | None:
 def _zip_path(member: zipfile.ZipInfo) -> str:
     path = member.filename
     if not member.flag_bits & 0x800:  # macOS and Info-ZIP write UTF-8 without setting this flag for it
-        with contextlib.suppress(UnicodeError):
+        try:
             path = path.encode("cp437").decode()
+        except UnicodeError:
+            path = member.filename
     return _tidy(path.replace("\\", "/") if member.create_system == 0 else path)  # as older Windows tools write it
 
 

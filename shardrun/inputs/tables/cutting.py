@@ -29,10 +29,6 @@ def add_pieces(
     blank = None if table.format == "lines" else Kind.BLANK.value
     plain, first_line = Kind.PLAIN.value, layout.first_line
     count, start, start_line, checksum, last_offset, last = 0, 0, 0, 0, 0, b""
-
-    def piece(end: int) -> RowRange:
-        return RowRange(len(pieces), total, count, offset=start, size=end - start, line=start_line, checksum=checksum)
-
     for record in found:
         kind, offset, line, _, raw = record
         if wanted > 0 and not raw.isascii():
@@ -43,7 +39,7 @@ def add_pieces(
         if kind == blank or line < first_line:
             continue
         if count == size:
-            pieces.append(piece(offset))
+            pieces.append(RowRange(len(pieces), total, count, start, offset - start, start_line, checksum))
             total, count = total + size, 0
         if not count:
             if compression and len(pieces) >= MAX_COMPRESSED_PIECES and offset > MAX_COMPRESSED_OFFSET:
@@ -55,7 +51,7 @@ def add_pieces(
         count, checksum, last_offset, last = count + 1, zlib.crc32(raw, checksum), offset, raw
     quoting.finish()
     if count:
-        pieces.append(piece(last_offset + len(last)))
+        pieces.append(RowRange(len(pieces), total, count, start, last_offset + len(last) - start, start_line, checksum))
     if table.format == "csv" and _TOTAL.match(text_of(last, layout.dialect, "replace")):
         log.warning("%s ends in what looks like a total. It is read as a row.", name, extra={"once": True})
     return replace(table, rows=total + count, pieces=pieces, dialect=layout.dialect), sample
