@@ -40,6 +40,8 @@ _TESTS_OF_THE_EXTRAS = (
     "tests/inputs/test_audio.py",
     "tests/inputs/test_images.py",
     "tests/inputs/test_pages.py",
+    "tests/inputs/test_png.py",
+    "tests/inputs/test_tiff.py",
     "tests/inputs/test_video.py",
     "tests/models/hf/test_load.py",
     "tests/models/llm",

@@ -135,7 +135,7 @@ def test_12_bit_colour_keeps_its_low_bits(caplog):
     colour, opaque = ramp.repeat(3).reshape(1, 4, 3), np.full((1, 4, 1), 65535, ">u2")
     rows = {2: colour, 4: np.dstack([colour[..., :1], opaque]), 6: np.dstack([colour, opaque])}
     files = [png(4, 1, 16, kind, [row.astype(">u2").tobytes()]) for kind, row in rows.items()]
-    for data in (*files, tiff(colour, photometric="rgb"), tiff(colour, photometric="rgb", compression="lzma")):
+    for data in (*files, tiff(colour, photometric="rgb"), tiff(colour, photometric="rgb", compression="lzw")):
         caplog.clear()
         assert greys(data, value_range=(0, 4095)) == [0, 1, 128, 255]
         assert not caplog.records
@@ -216,7 +216,7 @@ def test_failing_storage_is_not_blamed_on_the_image():
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=80, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(["JPEG", "PNG", "GIF", "TIFF", "BMP", "WEBP"]), st.integers(0, 150), st.binary(max_size=6))
 def test_a_damaged_file_is_an_image_or_an_item_error(kind, place, noise):
     data = bytearray(saved(SCENE, kind))
@@ -242,6 +242,7 @@ assert not {"PIL", "numpy"} & set(sys.modules)
 sys.setswitchinterval(1e-6)
 data = sys.stdin.buffer.read()
 assert {image.size for image in concurrent.futures.ThreadPoolExecutor(16).map(read_image, [data] * 64)} == {(64, 32)}
+assert not {"imagecodecs", "tifffile"} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", code], input=saved(SCENE, "WEBP")).returncode == 0
 

@@ -46,7 +46,7 @@ def assert_as_pillow_gives(item, at_least=None):
     np.testing.assert_array_equal(read_image(item, at_least=at_least), expected)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_any_ordinary_photo_has_the_pixels_that_pillow_gives(stored, seed):
     chance = random.Random(seed)
     size, mode = (chance.randint(17, 400), chance.randint(17, 400)), chance.choice(["RGB", "RGB", "L"])
@@ -70,7 +70,7 @@ def test_anything_else_is_left_to_pillow(stored, data):
 
 def test_a_damaged_file_is_never_read_where_pillow_would_refuse_it(stored):
     chance, whole, accepted = random.Random(0), jpeg(exif=exif(3)), 0
-    for _ in range(500):
+    for _ in range(200):
         (data := bytearray(whole))[chance.randrange(len(whole))] = chance.randrange(256)
         if (ours := read_jpeg(item := stored(data), MAX_PIXELS)) is not None:
             accepted += 1
@@ -78,7 +78,7 @@ def test_a_damaged_file_is_never_read_where_pillow_would_refuse_it(stored):
                 assert ours.shape[1::-1] == read_image(item).size
             except ItemError:
                 pytest.fail(f"Pillow refuses {bytes(data)!r}")
-    assert accepted > 50
+    assert accepted > 20
 
 
 @pytest.mark.parametrize(

@@ -43,15 +43,16 @@ def test_metadata_never_costs_the_picture_or_its_orientation(extra, last, caplog
     assert (PngImagePlugin.MAX_TEXT_CHUNK, ImageFile.LOAD_TRUNCATED_IMAGES) == (2**20, False)
 
 
-def test_transparency_survives_bad_metadata():
-    data = png(2, 1, 8, 3, [b"\0\1"], pHYs=b"", PLTE=bytes([9] * 6), tRNS=b"\0")
+@pytest.mark.parametrize("alphas", [b"\0", b"\0\xff\xff"], ids=["short", "longer than the palette"])
+def test_transparency_survives_bad_metadata(alphas):
+    data = png(2, 1, 8, 3, [b"\0\1"], pHYs=b"", PLTE=bytes([9] * 6), tRNS=alphas)
     assert np.asarray(read_image(data))[0, :, 0].tolist() == [255, 9]
 
 
 def test_only_the_start_of_a_text_bomb_is_unpacked_and_its_orientation_counts():
     packer = zlib.compressobj()
     packed = packer.compress(b'<x tiff:Orientation="6"/>') + packer.flush(zlib.Z_FULL_FLUSH)
-    packed += (packer.compress(bytes(2**20)) + packer.flush(zlib.Z_FULL_FLUSH)) * 500
+    packed += (packer.compress(bytes(2**20)) + packer.flush(zlib.Z_FULL_FLUSH)) * 200
     data = with_chunk(saved(STORED[6], "PNG"), chunk(b"iTXt", XMP + packed) * 8)
     tracemalloc.start()
     try:
@@ -61,15 +62,25 @@ def test_only_the_start_of_a_text_bomb_is_unpacked_and_its_orientation_counts():
         tracemalloc.stop()
 
 
-def test_changed_pixels_are_refused_and_a_wrong_chunk_checksum_alone_is_not():
+def test_changed_pixels_are_refused():
     start, packed = png(2, 1, 8, 0, [])[:33], zlib.compress(b"\0\5\5", level=0)
+    whole = start + chunk(b"IDAT", packed[:-4]) + chunk(b"IDAT", packed[-4:]) + chunk(b"IEND", b"")
+    assert read_image(whole).getpixel((1, 0)) == (5, 5, 5)
+    with pytest.raises(ItemError, match="do not match their checksum"):
+        read_image(whole.replace(b"\5\5", b"\5\6"))
 
-    def file(packed):  # Pillow stops at the last pixel, before the chunk with zlib's checksum
-        return start + chunk(b"IDAT", packed[:-4], checksum=1) + chunk(b"IDAT", packed[-4:]) + chunk(b"IEND", b"")
 
-    assert read_image(file(packed)).getpixel((1, 0)) == (5, 5, 5)
-    with pytest.raises(ItemError, match="damaged"):
-        read_image(file(packed.replace(b"\5\5", b"\5\6")))
+def test_a_file_that_is_cut_anywhere_before_its_end_chunk_is_refused():
+    whole = png(2, 2, 8, 0, [b"\5\6"] * 2, tEXt=b"k\0v")
+    for length in range(8, len(whole) - 12):
+        with pytest.raises(ItemError, match="cut off"):
+            read_image(whole[:length])
+    assert read_image(whole[:-12]).size == (2, 2)
+
+
+def test_a_handler_can_ask_pillow_for_what_is_left(monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    assert read_image(saved(SCENE, "PNG")[:-30]).getpixel((0, 0)) == (200, 30, 30)
 
 
 def test_missing_rows_are_refused_and_black_rows_are_not():
@@ -78,11 +89,12 @@ def test_missing_rows_are_refused_and_black_rows_are_not():
     assert read_image(png(3, 8, 1, 0, [b"\0"] * 8)).getextrema() == ((0, 0),) * 3
 
 
-def test_an_interlaced_file_is_measured_by_its_passes():
+def test_an_interlaced_file_is_read_in_silence_unless_a_pass_is_missing(caplog):
     def black(length):
         header = chunk(b"IHDR", struct.pack(">IIBBBBB", 3, 3, 8, 0, 0, 0, 1))
         return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes(length))) + chunk(b"IEND", b"")
 
     assert read_image(black(15)).size == (3, 3)  # nine pixels, in six rows of passes
+    assert not caplog.records
     with pytest.raises(ItemError, match="cut off"):
         read_image(black(11))

@@ -1,15 +1,17 @@
+import contextlib
 import io
 import itertools
 import logging
 import struct
-import zlib
+import tracemalloc
 
 import numpy as np
 import pytest
 import tifffile
+from PIL import Image
 
 from shardrun import ItemError, read_image
-from tests.inputs.test_images import SCENE, STORED, greys, tiff
+from tests.inputs.test_images import SCENE, STORED, assert_shows, greys, saved, tiff
 
 LEVELS = np.random.default_rng(0).integers(0, 256, (21, 37, 4))
 TYPES = ["uint8", "int8", "uint16", "int16", "uint32", "int32", "float16", "float32", "float64"]
@@ -35,33 +37,45 @@ def stored(dtype, channels, planar, **layout):
     return data, None if dtype in ("uint8", "uint16") else (low, high), shown
 
 
-@pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("compression", [None, "zlib", "lzma"])
-def test_every_layout_shows_what_was_saved_or_fails_by_name(dtype, compression, caplog):
-    for case in itertools.product((1, 2, 3, 4), (False, True), "<>", (None, (16, 32))):
-        channels, planar, byteorder, tile = case
-        data, ends, shown = stored(dtype, channels, planar, byteorder=byteorder, tile=tile, compression=compression)
-        if compression != "lzma" or is_for_pillow(dtype, channels, planar, byteorder):
-            assert abs(np.asarray(read_image(data, value_range=ends)) - shown).max() <= 2, case
-        else:
-            with pytest.raises(ItemError, match=r"(?s)a kind of TIFF.*no compression"):
-                read_image(data, value_range=ends)
-    assert not [record for record in caplog.records if record.name == "shardrun"]
+@pytest.mark.parametrize(
+    ("dtype", "compression"),
+    [
+        *itertools.product(TYPES, [None]),
+        *itertools.product(["uint8", "uint16", "float32"], ["zlib", "lzw"]),
+        ("uint16", "packbits"),
+        ("int16", "zstd"),
+    ],
+)
+def test_every_layout_shows_what_was_saved(dtype, compression, caplog):
+    layouts = itertools.product((1, 2, 3, 4), (False, True), [("<", None), (">", None), (">", (16, 32))])
+    for channels, planar, (byteorder, tile) in layouts:
+        layout = {"byteorder": byteorder, "tile": tile, "compression": compression, "predictor": compression == "lzw"}
+        data, ends, shown = stored(dtype, channels, planar, **layout)
+        assert abs(np.asarray(read_image(data, value_range=ends)) - shown).max() <= 2, (channels, planar, layout)
+    assert not caplog.records
 
 
-def is_for_pillow(dtype, channels, planar, byteorder):
-    if channels == 1:
-        return dtype not in ("float16", "float64") and (dtype, byteorder) != ("uint32", ">")
-    return dtype in ("uint8", "uint16") if channels > 2 else dtype == "uint8" and not planar
+@pytest.mark.parametrize(
+    ("mode", "compression"), [("1", "group4"), ("P", "raw"), ("RGB", "jpeg"), ("YCbCr", "jpeg"), ("RGBA", "tiff_lzw")]
+)
+def test_faxes_palettes_and_jpeg_are_read(mode, compression):
+    image = Image.fromarray(SCENE).convert(mode)
+    assert_shows(read_image(saved(image, "TIFF", compression=compression)), np.asarray(image.convert("RGB")))
 
 
-def test_planes_of_which_only_the_upper_bits_can_be_read_get_a_notice(caplog):
-    data, _, shown = stored("uint16", 3, True, compression="lzma")
-    assert abs(np.asarray(read_image(data, value_range=(0, 65535))) - shown).max() <= 1
-    assert "only the upper 8 bits" in caplog.text
+def test_packed_12_bit_samples_are_scaled_from_their_own_range():
+    data = tiff(np.array([[0x000F, 0xFF80, 0x0000, 0]], ">u2"), byteorder=">")
+    assert greys(rewritten(data, BitsPerSample=12, StripByteCounts=6)) == [0, 255, 128, 0]
 
 
-@pytest.mark.parametrize("compression", [None, "lzma"])
+def test_a_kind_that_neither_library_reads_correctly_fails_by_name():
+    palette_and_alpha = rewritten(stored("uint8", 2, True, compression="lzw")[0], PhotometricInterpretation=3)
+    for data in (palette_and_alpha, tiff(SCENE.astype("uint16"), photometric="cielab")):
+        with pytest.raises(ItemError, match="a kind of TIFF"):
+            read_image(data)
+
+
+@pytest.mark.parametrize("compression", [None, "lzw"])
 @pytest.mark.parametrize("grey", [False, True])
 def test_a_deep_image_is_turned_upright_once(compression, grey):
     deep = (STORED[6][..., 0] if grey else STORED[6]).astype("uint16") * 257
@@ -85,7 +99,7 @@ def test_further_channels_are_left_out_with_a_notice(caplog):
     assert "has 6 channels" in caplog.text
 
 
-@pytest.mark.parametrize("compression", [None, "lzma"])
+@pytest.mark.parametrize("compression", [None, "lzw"])
 @pytest.mark.parametrize("tag", [(700, "s", 0, "<x/>"), (700, "H", 2, (1, 2)), (34665, "I", 1, 10**7)], ids=str)
 @pytest.mark.filterwarnings("ignore")
 def test_odd_metadata_does_not_cost_the_picture(tag, compression, caplog):
@@ -103,12 +117,20 @@ def rewritten(data, **tags):
     return file.getvalue()
 
 
-@pytest.mark.parametrize("layout", [{}, {"compression": "zlib"}, {"tile": (16, 16)}], ids=str)
+@pytest.mark.parametrize("layout", [{}, {"compression": "zlib"}, {"compression": "lzw"}, {"tile": (16, 16)}], ids=str)
 def test_missing_pixels_are_refused(layout):
     data, _, _ = stored("uint16", 3, True, **layout)
-    for damaged in (data[:-700], rewritten(data, ImageLength=99)):
+    for damaged in (data[:-700], rewritten(data, ImageLength=99), rewritten(data, ImageWidth=74)):
         with pytest.raises(ItemError, match="cut off"):
             read_image(damaged)
+
+
+@pytest.mark.parametrize("compression", ["zlib", "lzw"])
+def test_the_last_strip_may_be_padded_and_no_other_may_be_short(compression):
+    data = tiff(SCENE.astype("uint16") * 257, compression=compression, rowsperstrip=8)
+    np.testing.assert_array_equal(read_image(rewritten(data, ImageLength=27)), SCENE[:27])
+    with pytest.raises(ItemError, match="cut off"):
+        read_image(rewritten(data, RowsPerStrip=9, ImageLength=35))
 
 
 @pytest.mark.parametrize("size", [0, 7])
@@ -140,9 +162,18 @@ def test_sizes_are_checked_before_anything_is_unpacked():
         read_image(data, max_pixels=2000)
     with pytest.raises(ItemError, match="samples"):
         read_image(tiff(np.zeros((4, 4, 99), "uint8"), photometric="minisblack", planarconfig="contig"), max_pixels=16)
-    packer = zlib.compressobj()
-    first, more = (packer.compress(bytes(2**20)) + packer.flush(zlib.Z_FULL_FLUSH) for _ in range(2))
-    bomb = first + more * 400
-    head = rewritten(data, StripOffsets=len(data) + 64, StripByteCounts=len(bomb)).ljust(len(data) + 64, b"\0")
-    with pytest.raises(ItemError, match="far more than its pixels"):
-        read_image(head + bomb)
+
+
+@pytest.mark.parametrize("compression", ["zlib", "lzw", "packbits", "lzma", "zstd"])
+def test_a_strip_is_never_unpacked_beyond_its_pixels(compression):
+    large = tiff(np.zeros((1024, 1024), "uint16"), compression=compression, rowsperstrip=1024)
+    bomb = rewritten(large, ImageWidth=4, ImageLength=4)
+    with contextlib.suppress(ItemError):
+        read_image(bomb)  # so that nothing is imported while memory is traced
+    tracemalloc.start()
+    try:
+        with contextlib.suppress(ItemError):
+            read_image(bomb)
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()

@@ -111,7 +111,7 @@ def _to_rgb(image: Image) -> Image:
 
 
 def orientation_of(image: Image) -> object:
-    """Call after decoding: a PNG may keep its EXIF last, and Pillow turns a TIFF itself and drops the tag."""
+    """Return the EXIF orientation, or None. Call it after decoding, since Pillow turns a TIFF itself."""
     try:
         return image.getexif().get(_EXIF_ORIENTATION)
     except Exception:  # viewers show a photo with damaged EXIF as it is stored

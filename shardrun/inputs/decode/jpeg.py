@@ -1,6 +1,6 @@
-"""A fast path for ordinary JPEG files, with the same pixels as `read_image`.
+"""Decode an ordinary JPEG straight to the array that a model's resizer takes, with the same pixels as `read_image`.
 
-Anything else is left to `read_image`, which reads more and has the error messages.
+This saves copying the pixels into a Pillow image and out again. Any other file is left to `read_image`.
 """
 
 import io

@@ -31,7 +31,7 @@ _DOUBTFUL = re.compile("extraneous bytes|Inconsistent progression")
 
 
 def decode_ordinary(data: bytes, layout: str, max_pixels: int, at_least: int | None) -> NDArray[np.uint8] | None:
-    """The pixels that Pillow would give, as "RGB" or "RGBX". None if the file is unusual, or libjpeg warns of it."""
+    """Return the pixels that Pillow would give, as "RGB" or "RGBX", or None if the file is unusual or damaged."""
     if not IS_INSTALLED:
         return None
     try:
@@ -41,7 +41,7 @@ def decode_ordinary(data: bytes, layout: str, max_pixels: int, at_least: int | N
         shrink = max(by for by in (1, 2, 4, 8) if by == 1 or min(height, width) // at_least >= by) if at_least else 1
         height, width = -(-height // shrink), -(-width // shrink)
         pixels = simplejpeg.decode_jpeg(data, layout, min_height=height, min_width=width, min_factor=shrink)
-    except (ValueError, KeyError):  # the second is for a subsampling that simplejpeg has no name for
+    except (ValueError, KeyError):  # KeyError means a subsampling that simplejpeg has no name for
         return None
     has_every_scan = any(kind == _LAST_SCAN for kind, _ in _segments(data))  # libjpeg does not check that
     return pixels if has_every_scan and pixels.shape[:2] == (height, width) else None
@@ -53,7 +53,10 @@ def has_metadata(data: bytes) -> bool:
 
 
 def check_jpeg(data: bytes, name: str, looks_the_same: Callable[[bytes], bool]) -> None:
-    """Raise ValueError if part of the picture is lost, and give a notice if it may be."""
+    """Raise ValueError if part of the picture is lost, and give a notice if it may be.
+
+    `looks_the_same` says whether an altered copy of the file decodes to the same pixels.
+    """
     parts = list(_segments(data))
     if parts[-1][1] != _END:
         raise ValueError("it ends before its last scan")
@@ -65,7 +68,8 @@ def check_jpeg(data: bytes, name: str, looks_the_same: Callable[[bytes], bool]) 
     # Bytes that are left over are padding, or show that the decoder lost its place and finished early.
     *head, (kind, scan), end = parts
     unpadded = scan.rstrip(b"\0")
-    unpadded += b"\0" if unpadded.endswith(b"\xff") else b""  # in a scan, a zero belongs after each 0xFF
+    if unpadded.endswith(b"\xff"):  # in a scan, a zero belongs after each 0xFF
+        unpadded += b"\0"
     if "extraneous" in warning or data.endswith(scan):
         parts[-2] = kind, scan[: len(unpadded) + 1]  # the picture itself may end in a zero
     if not looks_the_same(_joined([(kind, _filled(part) if kind == _HUFFMAN_DATA else part) for kind, part in parts])):
@@ -118,7 +122,7 @@ def _filled(scan: bytes) -> bytes:
 
 
 def _first_warning(data: bytes) -> str:
-    """Decoding at an eighth of the size reads every coefficient, and skips most of the other work."""
+    """Return libjpeg's first warning, if any. Decoding at an eighth of the size is quick, and reads all the data."""
     if not IS_INSTALLED:
         return "simplejpeg is not installed"
     try:

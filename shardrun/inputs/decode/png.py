@@ -1,71 +1,70 @@
-"""A PNG's chunks: Pillow refuses a file for a bad chunk of metadata, and does not check the chunks of pixels."""
+"""Decode a PNG with libpng, which keeps all 16 bits and notices missing or changed pixels. Pillow does neither."""
 
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from PIL.Image import Image
+import numpy as np
+from PIL import Image
+
+from shardrun.inputs.decode.request import ImageRequest, without_decoder_logs
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_NEEDED = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND", b"acTL", b"fcTL", b"fdAT")
+_END = b"\0\0\0\0IEND\xaeB`\x82"
+_NEEDED = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"acTL", b"fcTL")
 _ORIENTATION_TEXTS = (b"XML:com.adobe.xmp", b"Raw profile type exif")
 _MAX_TEXT = 2**24
-_SAMPLES = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
-_INTERLACED_PASSES = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2))
 
 
-def bare_png(data: bytes) -> tuple[bytes, dict[str, object]]:
-    """The file without its metadata, and those entries of Pillow's `info` that can hold an orientation."""
-    kept, info = [SIGNATURE], dict[str, object]()
-    for kind, chunk in _chunks(data):
+def split_metadata(data: bytes) -> tuple[bytes, dict[str, object]]:
+    """Return the file without its metadata, and those entries of Pillow's `info` that can hold an orientation.
+
+    The file is always given an end, since imagecodecs would read on past the last byte of one that is cut off.
+    """
+    kept, info = list[memoryview](), dict[str, object]()
+    for kind, chunk in _whole_chunks(data):
         if kind in _NEEDED:
-            kept.append(bytes(chunk))
+            kept.append(chunk)
         elif kind == b"eXIf":
             info["exif"] = bytes(chunk[8:-4])
         elif kind in (b"tEXt", b"zTXt", b"iTXt"):
             key, _, rest = bytes(chunk[8:-4]).partition(b"\0")
             if key in _ORIENTATION_TEXTS and key.decode() not in info:
                 info[key.decode()] = _text(kind, rest).decode("latin-1")
-    return b"".join(kept), info
+    return b"".join([SIGNATURE, *kept, _END]), info
 
 
-def check_png(data: bytes, image: Image) -> None:
-    """Raise ValueError if the pixels that `image` was decoded from are damaged or too few."""
-    chunks = [chunk for kind, chunk in _chunks(data) if kind == b"IDAT"]
-    is_intact = all(zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:]) for chunk in chunks)
-    # Pillow leaves zeros in rows that never come.
-    last_rows = (image.crop((0, row, image.width, row + 1)) for row in (image.height - 1, max(image.height - 2, 0)))
-    if is_intact and all(any(row.tobytes()) for row in last_rows):
-        return
-    # Only now is it worth unpacking the data again, to measure it and to have zlib test its own checksum.
-    needed = _unpacked_size(data)
-    size = inflated_size((chunk[8 : 8 + int.from_bytes(chunk[:4])] for chunk in chunks), needed + 1)
-    if size < needed:
-        raise ValueError("its last rows are missing")
-    if size > needed and not is_intact:
-        raise ValueError("its pixels do not match their checksum")
+@without_decoder_logs()
+def decode_png(data: bytes, request: ImageRequest) -> Image.Image:
+    """Return the first frame in 8 bits. A palette is applied, and a transparent colour becomes an alpha channel."""
+    import imagecodecs
+
+    try:
+        samples = imagecodecs.png_decode(data)
+    except (imagecodecs.PngError, UnicodeDecodeError):  # imagecodecs garbles some of libpng's messages
+        raise ValueError("its last rows are missing, or its pixels do not match their checksum") from None
+    if samples.dtype == np.uint8:
+        return Image.fromarray(samples)
+    if samples.ndim == 2:
+        return Image.fromarray(request.to_8_bits(samples))
+    pixels = (samples >> 8).astype(np.uint8)  # as in Pillow, the upper byte is enough unless the picture is very dark
+    colours = np.s_[..., : 1 if samples.shape[2] == 2 else 3]
+    if request.value_range is not None or pixels[colours].max() < 16:
+        pixels[colours] = request.to_8_bits(samples[colours])
+    return Image.fromarray(pixels)
 
 
-def inflated_size(parts: Iterable[bytes | memoryview], enough: int) -> int:
-    """How long a zlib stream is when unpacked, counted only until that is `enough`, and in little memory."""
-    stream, size = zlib.decompressobj(), 0
-    for part in parts:
-        for start in range(0, len(part), 2**14):
-            size += len(stream.decompress(part[start : start + 2**14]))
-            if size >= enough or stream.eof:
-                return size
-    return size
-
-
-def _chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
+def _whole_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
     at, kind = len(SIGNATURE), b""
     while at + 8 <= len(data) and kind != b"IEND":
         length, kind = struct.unpack_from(">I4s", data, at)
-        yield kind, memoryview(data)[at : (at := at + length + 12)]
+        start, at = at, at + length + 12
+        if at <= len(data):
+            yield kind, memoryview(data)[start:at]
 
 
 def _text(kind: bytes, rest: bytes) -> bytes:
-    """The start of a text chunk's value, given what follows its key."""
+    """Return the start of a text chunk's value, given what follows its key."""
     if kind == b"tEXt":
         return rest
     is_packed, value = (True, rest[1:]) if kind == b"zTXt" else (rest[:1] == b"\1", rest[2:].split(b"\0", 2)[-1])
@@ -73,11 +72,3 @@ def _text(kind: bytes, rest: bytes) -> bytes:
         return zlib.decompressobj().decompress(value, _MAX_TEXT) if is_packed else value
     except zlib.error:
         return b""
-
-
-def _unpacked_size(data: bytes) -> int:
-    header = next(chunk for kind, chunk in _chunks(data) if kind == b"IHDR")
-    width, height, depth, colours, is_interlaced = struct.unpack_from(">IIBBxxB", header, 8)
-    passes = _INTERLACED_PASSES if is_interlaced else ((0, 0, 1, 1),)
-    sizes = ((len(range(left, width, across)), len(range(top, height, down))) for left, top, across, down in passes)
-    return sum(rows * (1 + (columns * depth * _SAMPLES[colours] + 7) // 8) for columns, rows in sizes if columns)

@@ -1,5 +1,9 @@
-"""One call of `read_image`, with the rules that hold whichever library decodes the file."""
+"""The arguments of one call of `read_image`, and the rules that hold whichever library decodes the file."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +15,20 @@ from shardrun.util.logs import log
 
 _STATE_THE_RANGE = "-o value_range=BLACK,WHITE (in a handler: read_image's value_range)"
 
+_is_decoding = ContextVar("is_decoding", default=False)
+for _library in ("tifffile", "imagecodecs"):
+    logging.getLogger(_library).addFilter(lambda record: not _is_decoding.get())
+
+
+@contextmanager
+def without_decoder_logs() -> Iterator[None]:
+    """Drop what the libraries log about harmless oddities, which names no file. A handler's own calls still log."""
+    token = _is_decoding.set(True)
+    try:
+        yield
+    finally:
+        _is_decoding.reset(token)
+
 
 @dataclass(frozen=True)
 class ImageRequest:
@@ -19,7 +37,7 @@ class ImageRequest:
     at_least: int | None
     value_range: tuple[float, float] | None
     page: int | None = None
-    """Of a TIFF, from 0."""
+    """The page of a TIFF to read, counted from 0."""
 
     def too_large(self, what: str) -> ItemError:
         return ItemError(
@@ -37,7 +55,7 @@ class ImageRequest:
             log.warning(message, self.name, extra={"once": True})
 
     def to_8_bits(self, values: NDArray[Any], bits: int = 16) -> NDArray[np.uint8]:
-        """Scale grey or colour samples. `bits` is how many a uint16 has in the file."""
+        """Scale grey or colour samples. `bits` says how many bits of a uint16 the file stores."""
         return values if values.dtype == np.uint8 else scaled(values, *self.value_range or self._range(values, bits))
 
     def _range(self, values: NDArray[Any], bits: int) -> tuple[float, float]:
@@ -56,8 +74,9 @@ class ImageRequest:
 
 
 def scaled(values: NDArray[Any], black: float, white: float) -> NDArray[np.uint8]:
-    """Pillow's own conversion clips at 255, which turns nearly every 16-bit image white."""
+    """Map `black` to 0 and `white` to 255. Pillow's own conversion would clip at 255, and not scale."""
     levels = np.subtract(values, black, dtype=np.result_type(values.dtype, np.float32))
     levels *= 255 / (white - black)
-    np.rint(np.nan_to_num(levels.clip(0, 255, out=levels), copy=False), out=levels)
+    np.fmin(np.fmax(levels, 0, out=levels), 255, out=levels)  # unlike clip, this turns NaN into 0
+    np.rint(levels, out=levels)
     return np.asarray(levels, np.uint8)
