@@ -56,7 +56,7 @@ def _both(rig: Rig, model: Sequence[Any], more: Sequence[Any], add: Callable[...
 def _vectors_agree(
     rig: Rig, model: Sequence[Any], precision: str | None = "fp32", *more: Any, add: Any = add_photos, says: str = ""
 ) -> str:
-    capabilities = [unit.capability for gpu in survey().gpus for unit in gpu.units if unit.uuid == rig.device.pin]
+    capabilities = [unit.capability for unit in survey().units if unit.pin == rig.device.pin]
     if precision == "bf16" and any(each and each < (8, 0) for each in capabilities):
         raise SkippedError("this GPU has no bfloat16")
     more += ("-o", f"precision={precision}") if precision else ()

@@ -46,10 +46,10 @@ def pinning(rig: Rig) -> str:
 def numbering(rig: Rig) -> str:
     rig.require_a_gpu()
     pins = {device.pin for device in rig.devices}
-    if not (whole := [gpu for gpu in survey().gpus if gpu.uuid in pins]):
+    if not (whole := [gpu for gpu in survey().gpus if gpu.pin in pins]):
         raise SkippedError("there are only MIG instances")
-    _whereabouts(rig, str(whole[-1].index), 1, Counter([whole[-1].uuid]))
-    return f"--gpus {whole[-1].index} is {whole[-1].uuid}"
+    _whereabouts(rig, str(whole[-1].index), 1, Counter([whole[-1].pin]))
+    return f"--gpus {whole[-1].index} is {whole[-1].pin}"
 
 
 def _only_failure(lab: TimedLab, item: str, words: str, done: int) -> None:

@@ -34,15 +34,13 @@ def submit(source: str, out: str, scheduler: str | None, dry_run: bool, **option
     """
     from shardrun.cluster.checks import agree_on_gpus
     from shardrun.cluster.resources import Resources
-    from shardrun.cluster.submission import Submission
+    from shardrun.cluster.submission import submit_job
     from shardrun.console import messages
 
     typed = {each.name: options.pop(each.name) for each in fields(Resources)}
     resources = Resources.read(typed)
     settings = read_settings(given(options))
     with messages(settings.quiet, settings.verbose):
-        submission = Submission(source, out, *agree_on_gpus(settings, resources, typed["gpus_per_task"] is not None))
-        if dry_run:
-            click.echo(os.fsencode(submission.rehearse(scheduler)), nl=False)
-        else:
-            click.echo(submission.queue(scheduler))
+        settings, resources = agree_on_gpus(settings, resources, typed["gpus_per_task"] is not None)
+        text = submit_job(source, out, settings, resources, scheduler, dry_run)
+        click.echo(os.fsencode(text), nl=not dry_run)

@@ -22,7 +22,7 @@ _CURRENT_JOB_VARIABLES = re.compile(
 )
 
 
-def find_scheduler() -> Scheduler | None:
+def _find_scheduler() -> Scheduler | None:
     """Three schedulers have a `qsub`, and Slurm has a fourth that imitates Torque's."""
     if shutil.which("qsub"):
         if os.environ.get("SGE_ROOT"):
@@ -34,15 +34,18 @@ def find_scheduler() -> Scheduler | None:
     return SCHEDULERS["slurm"] if shutil.which("sbatch") else None
 
 
-def require_scheduler(name: str | None) -> Scheduler:
-    scheduler = SCHEDULERS[name] if name else find_scheduler()
+def choose_scheduler(name: str | None, dry_run: bool) -> Scheduler:
+    scheduler = SCHEDULERS[name] if name else _find_scheduler()
+    if scheduler is None and dry_run:
+        log.info("No scheduler was found, so this script is for Slurm. --scheduler names another.")
+        return SCHEDULERS["slurm"]
     if scheduler is None:
         found = "This qsub is none that shardrun knows" if shutil.which("qsub") else "There is no sbatch or qsub here"
         raise UsageError(
             f"{found}.\nSubmit from a login node, name the scheduler with --scheduler {'|'.join(SCHEDULERS)}, "
             "or print the script with --dry-run."
         )
-    if not shutil.which(scheduler.command[0]):
+    if not dry_run and not shutil.which(scheduler.command[0]):
         raise UsageError(
             f"{scheduler.title}'s {scheduler.command[0]} is not on the PATH.\n"
             "Submit from a login node, or print the script with --dry-run."
@@ -50,8 +53,8 @@ def require_scheduler(name: str | None) -> Scheduler:
     return scheduler
 
 
-def submit_script(scheduler: Scheduler, resources: Resources, script: bytes, secrets: Mapping[str, str]) -> str:
-    """Queue the script with this environment, and return the job's id."""
+def submit_script(scheduler: Scheduler, resources: Resources, script: bytes, secrets: Mapping[str, str]) -> list[str]:
+    """Queue the script with this environment, and return the lines of the scheduler's reply."""
     left_out = scheduler.overriding(resources) | set(filter(_CURRENT_JOB_VARIABLES.fullmatch, os.environ))
     environment = {name: value for name, value in os.environ.items() if name not in left_out}
     try:
@@ -63,25 +66,21 @@ def submit_script(scheduler: Scheduler, resources: Resources, script: bytes, sec
     if reply.returncode:
         reason = "\n".join(output) or f"{scheduler.command[0]} exited with status {reply.returncode}"
         raise UsageError(f"{scheduler.title} refused the job: {reason}\n{_fix(reason, resources)}")
-    return _job_id(scheduler, output)
+    return output
 
 
-def _job_id(scheduler: Scheduler, output: list[str]) -> str:
-    """Sites wrap the id in notices of their own, which the user should see."""
+def job_id(scheduler: Scheduler, output: list[str]) -> str:
+    """Return the id in a scheduler's reply, and show the user any notices that the site has put around it."""
     ids = [found for line in output if (found := re.fullmatch(scheduler.reply, line))]
     for line in output:
         if not ids or line != ids[-1][0]:
             log.warning("%s", line, extra={"plain": True})
     if not ids:
-        raise UnknownJobError(
+        raise UsageError(
             f"{scheduler.command[0]} reported no error, and no job's id either.\n"
             f"The job may be queued: look with {scheduler.watch.split()[0]} before you submit it again."
         )
     return str(ids[-1][1])
-
-
-class UnknownJobError(UsageError):
-    """The scheduler may have taken the job."""
 
 
 def _fix(reason: str, resources: Resources) -> str:

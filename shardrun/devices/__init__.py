@@ -3,7 +3,7 @@
 from shardrun.devices.choose import Busy, Choice, choose_devices
 from shardrun.devices.device import CPU, Device, Grant
 from shardrun.devices.limits import allotted_cpus
-from shardrun.devices.nvml import Gpu, Machine, sample, survey
+from shardrun.devices.nvml import Machine, sample, survey
 from shardrun.devices.request import GpuRequest, parse_gpus
 
 __all__ = [
@@ -11,7 +11,6 @@ __all__ = [
     "Busy",
     "Choice",
     "Device",
-    "Gpu",
     "GpuRequest",
     "Grant",
     "Machine",

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 
 from shardrun.devices.device import CPU, Device, Grant
 from shardrun.devices.idle import Use, describe_process
-from shardrun.devices.nvml import Gpu, Machine, survey
+from shardrun.devices.nvml import Machine, survey
 from shardrun.devices.request import GpuRequest
 from shardrun.devices.reserve import Reservation
-from shardrun.devices.visible import VARIABLE, Candidate, Unidentified, matching, permitted
+from shardrun.devices.visible import VARIABLE, matching, permitted
 from shardrun.errors import UsageError, printable
 from shardrun.util.logs import log
 
 
 @dataclass
 class Choice:
-    """The devices to run on, never empty. Keep this object for as long as they should stay reserved."""
+    """The devices to run on, at least one. They stay reserved for as long as this object is kept."""
 
     devices: list[Device]
     _reservations: list[Reservation] = field(default_factory=list, repr=False)
@@ -41,7 +41,9 @@ def choose_devices(
 
     The number of GPUs that are chosen is a multiple of `per_worker`.
     """
-    needed_by = "--require-gpu" if require_gpu else "--gpus-per-worker" if per_worker > 1 else None
+    needed_by = "--gpus-per-worker" if per_worker > 1 else None
+    if require_gpu:
+        needed_by = "--require-gpu"
     if request and request.kind == "none":
         if needed_by:
             raise UsageError(f"--gpus none and {needed_by} contradict each other.\nLeave one of them out.")
@@ -58,21 +60,22 @@ def choose_devices(
     if not usable:
         cause = "; ".join(_faults(candidates)) or _why_none(machine, grant)
         if request and request.kind == "named":
-            raise UsageError(f"--gpus {request} cannot be used: {cause}.\nChoose another GPU, or --gpus none.")
+            names = ",".join(request.names)
+            raise UsageError(f"--gpus {names} cannot be used: {cause}.\nChoose another GPU, or --gpus none.")
         return _without_gpu(cause, needed_by)
     _check_groups(usable, request.count if request else None, per_worker)
     if request and request.kind == "idle":
-        if any(isinstance(each, Unidentified) for each in usable):
+        if any(each.index is None for each in usable):
             raise _unidentified_error("idle", machine)
-        return _take_idle([each.device for each in usable], request.count, per_worker)
+        return _take_idle(usable, request.count, per_worker)
     if spare := len(usable) % per_worker:
-        labels = ", ".join(each.device.label for each in usable[-spare:])
+        labels = ", ".join(each.label for each in usable[-spare:])
         _warn_once(f"--gpus-per-worker {per_worker} leaves {labels} unused.")
     return _take_all(usable[: len(usable) - spare])
 
 
-def _check_groups(usable: list[Candidate], most: int | None, per_worker: int) -> None:
-    if per_worker > 1 and any(each.device.pin.startswith("MIG-") for each in usable):
+def _check_groups(usable: list[Device], most: int | None, per_worker: int) -> None:
+    if per_worker > 1 and any(each.pin.startswith("MIG-") for each in usable):
         raise UsageError("--gpus-per-worker cannot join MIG instances, since a process can use only one of them.")
     if (count := min(len(usable), most or len(usable))) < per_worker:
         raise UsageError(f"--gpus-per-worker {per_worker} needs that many GPUs, and this run may use {count}.")
@@ -84,6 +87,7 @@ def _warn_once(message: str) -> None:
 
 
 def names_no_gpu(grant: Grant) -> bool:
+    """Whether this is a scheduler's job that can see all of the machine's GPUs, and was given none by name."""
     return bool(grant.scheduler) and not grant.isolated and grant.gpus is None and VARIABLE not in os.environ
 
 
@@ -109,15 +113,15 @@ def _why_none(machine: Machine, grant: Grant) -> str:
     return "; ".join([f"none is within {describe_limits(grant)}", *_faults(machine.gpus)])
 
 
-def _faults(candidates: Sequence[Candidate]) -> list[str]:
-    return [f"{each.label} {each.problem}" for each in candidates if isinstance(each, Gpu) and each.problem]
+def _faults(candidates: Sequence[Device]) -> list[str]:
+    return [f"{each.label} {each.problem}" for each in candidates if each.problem]
 
 
-def _usable(candidates: list[Candidate], machine: Machine) -> list[Candidate]:
-    usable = [each for each in candidates if isinstance(each, Unidentified) or not each.problem]
+def _usable(candidates: list[Device], machine: Machine) -> list[Device]:
+    usable = [each for each in candidates if not each.problem]
     if usable:
         # A lost GPU has no UUID to tell whether an inherited list meant it.
-        lost = [gpu for gpu in machine.gpus if not gpu.uuid and os.environ.get(VARIABLE, "").startswith("GPU-")]
+        lost = [gpu for gpu in machine.gpus if not gpu.pin and os.environ.get(VARIABLE, "").startswith("GPU-")]
         for fault in _faults([*candidates, *lost]):
             _warn_once(f"{fault}; going on without it.")
         if machine.problem:
@@ -125,22 +129,22 @@ def _usable(candidates: list[Candidate], machine: Machine) -> list[Candidate]:
     return usable
 
 
-def _find(name: str, candidates: list[Candidate], machine: Machine, grant: Grant) -> list[Candidate]:
-    # An inherited number is CUDA's and a typed one is nvidia-smi's, so they are equal only where nvidia-smi has none.
-    as_inherited = [each for each in candidates if isinstance(each, Unidentified) and each.entry == name]
+def _find(name: str, candidates: list[Device], machine: Machine, grant: Grant) -> list[Device]:
+    # CUDA_VISIBLE_DEVICES has CUDA's numbers and --gpus has nvidia-smi's, so numbers are compared only without NVML.
+    as_inherited = [each for each in candidates if each.index is None and each.pin == name]
     if as_inherited and (machine.problem or not name.isdecimal()):
-        return list(as_inherited)
+        return as_inherited
     if machine.problem and candidates:
         raise _outside_error(name, candidates, grant)
     units = _one_gpu(name, machine, grant).units
     if inside := [each for each in candidates if each in units]:
-        return list(inside)
-    if any(isinstance(each, Unidentified) for each in candidates):
+        return inside
+    if any(each.index is None for each in candidates):
         raise _unidentified_error(name, machine)
     raise _outside_error(name, candidates, grant)
 
 
-def _one_gpu(name: str, machine: Machine, grant: Grant) -> Gpu:
+def _one_gpu(name: str, machine: Machine, grant: Grant) -> Device:
     matches = matching(name, machine)
     if len(matches) == 1:
         return matches[0]
@@ -156,8 +160,8 @@ def _one_gpu(name: str, machine: Machine, grant: Grant) -> Gpu:
     )
 
 
-def _outside_error(name: str, candidates: list[Candidate], grant: Grant) -> UsageError:
-    inside = ", ".join(each.device.label for each in candidates)
+def _outside_error(name: str, candidates: list[Device], grant: Grant) -> UsageError:
+    inside = ", ".join(each.label for each in candidates)
     fix = f"Choose among {inside}, or leave out --gpus." if inside else "No GPU is within it: widen it, or use the CPU."
     return UsageError(f"--gpus {name} is outside {describe_limits(grant)}.\n{fix}")
 
@@ -171,13 +175,13 @@ def _unidentified_error(request: str, machine: Machine) -> UsageError:
     )
 
 
-def _take_all(usable: list[Candidate]) -> Choice:
+def _take_all(usable: list[Device]) -> Choice:
     """Take the GPUs even if they are in use, and reserve those that can be, so that `idle` jobs keep off them."""
-    reservations = [Reservation(each.device) for each in usable if isinstance(each, Gpu)]
+    reservations = [Reservation(each) for each in usable if each.index is not None]
     for reservation in reservations:
         with suppress(OSError):
             reservation.acquire()
-    return Choice([each.device for each in usable], reservations)
+    return Choice(usable, reservations)
 
 
 def _take_idle(devices: list[Device], count: int | None, per_worker: int) -> Choice | Busy:

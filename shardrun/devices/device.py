@@ -6,19 +6,26 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Device:
+    """The CPU, a GPU, a MIG instance of one, or a group of GPUs for one worker."""
+
     label: str
     """For logs: "cpu", "gpu 0", "gpu 0 MIG-1a2b3c4d", or "cuda 1" when only CUDA knows which GPU that is."""
     pin: str
-    """The worker's CUDA_VISIBLE_DEVICES."""
+    """The worker's CUDA_VISIBLE_DEVICES. For a GPU that NVML lists, it is the UUID, or "" if the GPU is lost."""
     name: str
     memory: int | None = None
-    """Total bytes."""
+    """Total bytes. A group has those of its smallest member."""
     exclusive: bool = False
     """Only one process may use it."""
     number: str | None = None
     """Its `pin` as CUDA's numbers under CUDA_DEVICE_ORDER=PCI_BUS_ID, where those are certain."""
     members: tuple["Device", ...] = ()
-    """For `--gpus-per-worker`, the GPUs that it stands for. Its `memory` is that of the smallest."""
+    """The GPUs of a group, or the MIG instances of a GPU."""
+    index: int | None = None
+    """The number that nvidia-smi shows; an instance has its GPU's. It is None if only CUDA knows which GPU this is."""
+    capability: tuple[int, int] | None = None
+    problem: str | None = None
+    """Why nothing can run on it, as a phrase that follows its label."""
 
     @classmethod
     def group(cls, gpus: Sequence["Device"]) -> "Device":
@@ -26,13 +33,13 @@ class Device:
             return gpus[0]
         numbers = [each.number for each in gpus if each.number]
         return cls(
-            ", ".join(each.label for each in gpus),
-            ",".join(each.pin for each in gpus),
-            " and ".join(dict.fromkeys(each.name for each in gpus)),
-            min(each.memory or 0 for each in gpus) or None,
-            any(each.exclusive for each in gpus),
-            ",".join(numbers) if len(numbers) == len(gpus) else None,
-            tuple(gpus),
+            label=", ".join(each.label for each in gpus),
+            pin=",".join(each.pin for each in gpus),
+            name=" and ".join(dict.fromkeys(each.name for each in gpus)),
+            memory=min(each.memory or 0 for each in gpus) or None,
+            exclusive=any(each.exclusive for each in gpus),
+            number=",".join(numbers) if len(numbers) == len(gpus) else None,
+            members=tuple(gpus),
         )
 
     @property

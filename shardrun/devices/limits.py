@@ -1,5 +1,6 @@
 """The CPUs and memory that this process was given, often far less than the machine has. It reads cgroups v1 and v2."""
 
+import contextlib
 import math
 import os
 import resource
@@ -51,14 +52,6 @@ def data_limit() -> int | None:
     return None if limit == resource.RLIM_INFINITY else limit
 
 
-def _cgroup_folders(controller: str, proc: Path) -> list[Path]:
-    """Return the folders of the process's cgroup for "cpu" or "memory", and of its ancestors."""
-    try:
-        return list(_folders(controller, proc))
-    except (OSError, ValueError):  # no /proc, or a sandbox's imitation of it
-        return []
-
-
 def _read_numbers(folder: Path, *names: str) -> list[int]:
     """Return the numbers in these files, or none if a file belongs to the other cgroup version, or says "max"."""
     try:
@@ -67,21 +60,19 @@ def _read_numbers(folder: Path, *names: str) -> list[int]:
         return []
 
 
-def _folders(controller: str, proc: Path) -> Iterator[Path]:
-    groups = {}
-    for line in _lines(proc / "cgroup"):
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
-    for line in _lines(proc / "mountinfo"):
-        mount, _, filesystem = line.partition(" - ")
-        kind, options = filesystem.partition(" ")[0], filesystem.rpartition(" ")[2].split(",")
-        if kind in groups and (kind == "cgroup2" or controller in options):
-            root, point = mount.split(" ")[3:5]
-            # A container mounts its own group as the top, while /proc may give the path from the host's.
-            below = groups[kind].relative_to(root) if groups[kind].is_relative_to(root) else PurePosixPath()
-            yield from (Path(point, each) for each in (below, *below.parents))
-
-
-def _lines(path: Path) -> list[str]:
-    return os.fsdecode(path.read_bytes()).splitlines()
+def _cgroup_folders(controller: str, proc: Path) -> Iterator[Path]:
+    """Yield the folders of the process's cgroup for "cpu" or "memory", and of its ancestors."""
+    with contextlib.suppress(OSError, ValueError):  # no /proc, or a sandbox's imitation of it
+        groups = {}
+        for line in os.fsdecode((proc / "cgroup").read_bytes()).splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+        for line in os.fsdecode((proc / "mountinfo").read_bytes()).splitlines():
+            mount, _, filesystem = line.partition(" - ")
+            kind, options = filesystem.partition(" ")[0], filesystem.rpartition(" ")[2].split(",")
+            if kind in groups and (kind == "cgroup2" or controller in options):
+                root, point = mount.split(" ")[3:5]
+                # A container mounts its own group as the top, while /proc may give the path from the host's.
+                below = groups[kind].relative_to(root) if groups[kind].is_relative_to(root) else PurePosixPath()
+                yield from (Path(point, each) for each in (below, *below.parents))

@@ -1,6 +1,7 @@
 """All queries to NVML, NVIDIA's management library. It ignores CUDA_VISIBLE_DEVICES and opens no CUDA context."""
 
 import functools
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,45 +14,18 @@ _THROTTLING = {0x04: "power cap", 0x08: "hardware slowdown", 0x20 | 0x40: "tempe
 
 
 @dataclass(frozen=True)
-class Gpu:
-    """A GPU, or a MIG instance of one."""
-
-    index: int
-    """The number that nvidia-smi shows; an instance has its GPU's."""
-    uuid: str = ""
-    name: str = "unknown GPU"
-    memory: int | None = None
-    capability: tuple[int, int] | None = None
-    exclusive: bool = False
-    problem: str | None = None
-    """Why nothing can run on it, as a phrase that follows its label."""
-    instances: tuple["Gpu", ...] = ()
-    is_numbered: bool = False
-    """CUDA, counting by bus, gives it its `index` too. Not so beside MIG instances, or a GPU that CUDA may skip."""
-
-    @property
-    def label(self) -> str:
-        return f"gpu {self.index} {self.uuid[:12]}" if self.uuid.startswith("MIG-") else f"gpu {self.index}"
-
-    @property
-    def units(self) -> tuple["Gpu", ...]:
-        """The parts that a process can be pinned to."""
-        return self.instances or (self,)
-
-    @property
-    def device(self) -> Device:
-        number = str(self.index) if self.is_numbered else None
-        return Device(self.label, self.uuid, self.name, self.memory, self.exclusive, number)
-
-
-@dataclass(frozen=True)
 class Machine:
-    gpus: tuple[Gpu, ...] = ()
+    gpus: tuple[Device, ...] = ()
     driver: str | None = None
     cuda: tuple[int, int] | None = None
     """The newest CUDA that the driver supports."""
     problem: str | None = None
     """Why NVML could not be asked."""
+
+    @property
+    def units(self) -> list[Device]:
+        """The whole GPUs and the MIG instances, which are what a process can be pinned to."""
+        return [unit for gpu in self.gpus for unit in gpu.units]
 
 
 def survey() -> Machine:
@@ -66,9 +40,11 @@ def survey() -> Machine:
         return Machine(problem=f"NVIDIA's management library says: {error}")
     cuda = _call("SystemGetCudaDriverVersion")
     gpus = [_describe(index) for index in range(count)]
-    is_numbered = not any(gpu.instances or gpu.problem for gpu in gpus)
+    # Counting by bus, CUDA gives nvidia-smi's numbers, unless there are MIG instances or a GPU that it may skip.
+    if not any(gpu.members or gpu.problem for gpu in gpus):
+        gpus = [replace(gpu, number=str(gpu.index)) for gpu in gpus]
     return Machine(
-        gpus=tuple(replace(gpu, is_numbered=is_numbered) for gpu in gpus),
+        gpus=tuple(gpus),
         driver=_call("SystemGetDriverVersion"),
         cuda=(cuda // 1000, cuda % 1000 // 10) if cuda else None,
     )
@@ -110,15 +86,18 @@ def _library() -> Any:
     return pynvml
 
 
-def _call(function: str, *arguments: Any) -> Any:
-    """Call nvml<function>, or return None if this GPU, driver or release of nvidia-ml-py has no answer."""
+def _call(names: str, *arguments: Any) -> Any:
+    """Call nvml<name>, or return None if this GPU, driver or release of nvidia-ml-py has no answer.
+
+    "New Old" tries each name that a function has had: old drivers lack the new one, and the old one is deprecated.
+    """
     import pynvml
 
-    try:
-        call = getattr(_library(), f"nvml{function}", None)
-        return call(*arguments) if call else None
-    except (pynvml.NVMLError, UnicodeDecodeError):  # some WSL drivers return a name that is not text
-        return None
+    for name in names.split():
+        with suppress(pynvml.NVMLError, UnicodeDecodeError):  # some WSL drivers return a name that is not text
+            if call := getattr(_library(), f"nvml{name}", None):
+                return call(*arguments)
+    return None
 
 
 def _handle(device: Device) -> Any:
@@ -132,45 +111,41 @@ def _memory(handle: Any) -> Any:
 
 def _board_metrics(board: Any) -> dict[str, Any]:
     power, limit = _call("DeviceGetPowerUsage", board), _call("DeviceGetEnforcedPowerLimit", board)
-    mask = _first(("DeviceGetCurrentClocksEventReasons", "DeviceGetCurrentClocksThrottleReasons"), board)
+    mask = _call("DeviceGetCurrentClocksEventReasons DeviceGetCurrentClocksThrottleReasons", board)
     return {
         "power": None if power is None else power / 1000,
         "power_limit": None if limit is None else limit / 1000,
-        "temperature": _first(("DeviceGetTemperatureV", "DeviceGetTemperature"), board, 0),
+        "temperature": _call("DeviceGetTemperatureV DeviceGetTemperature", board, 0),
         "throttling": None if mask is None else [reason for bits, reason in _THROTTLING.items() if mask & bits],
     }
 
 
-def _first(functions: tuple[str, ...], *arguments: Any) -> Any:
-    """Try each name that a function has had: old drivers lack the new one, and the old one is deprecated."""
-    answers = (_call(function, *arguments) for function in functions)
-    return next((answer for answer in answers if answer is not None), None)
-
-
-def _describe(index: int) -> Gpu:
+def _describe(index: int) -> Device:
     import pynvml
 
+    gpu = Device(label=f"gpu {index}", pin="", name="unknown GPU", index=index)
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        uuid = pynvml.nvmlDeviceGetUUID(handle)
+        gpu = _identify(gpu, handle, pynvml.nvmlDeviceGetUUID(handle))
     except pynvml.NVMLError as error:
-        return Gpu(index, problem=f"does not answer ({error})")
+        return replace(gpu, problem=f"does not answer ({error})")
     mode = _call("DeviceGetComputeMode", handle)
-    gpu = Gpu(
-        index,
+    gpu = replace(
+        gpu,
         capability=_call("DeviceGetCudaComputeCapability", handle),
         exclusive=mode in _EXCLUSIVE_MODES,
         problem="is in the prohibited compute mode" if mode == _PROHIBITED else None,
     )
-    return _with_instances(_identify(gpu, handle, uuid), handle)
+    return _with_instances(gpu, handle)
 
 
-def _identify(gpu: Gpu, handle: Any, uuid: str) -> Gpu:
+def _identify(gpu: Device, handle: Any, uuid: str) -> Device:
+    label = f"{gpu.label} {uuid[:12]}" if uuid.startswith("MIG-") else gpu.label
     name = _call("DeviceGetName", handle) or gpu.name
-    return replace(gpu, uuid=uuid, name=name, memory=getattr(_memory(handle), "total", None))
+    return replace(gpu, label=label, pin=uuid, name=name, memory=getattr(_memory(handle), "total", None))
 
 
-def _with_instances(gpu: Gpu, handle: Any) -> Gpu:
+def _with_instances(gpu: Device, handle: Any) -> Device:
     current, _pending = _call("DeviceGetMigMode", handle) or (0, 0)
     slots = _call("DeviceGetMaxMigDeviceCount", handle) if current else None
     if slots is None:
@@ -182,4 +157,4 @@ def _with_instances(gpu: Gpu, handle: Any) -> Gpu:
     )
     if not instances:
         return replace(gpu, problem="is in MIG mode and has no instance")
-    return replace(gpu, instances=instances)
+    return replace(gpu, members=instances)

@@ -18,10 +18,6 @@ class GpuRequest:
     count: int | None = None
     """The most idle GPUs to take."""
 
-    def __str__(self) -> str:
-        """Return the text that `parse_gpus` reads back as this request."""
-        return ",".join(self.names) or (f"idle:{self.count}" if self.count else self.kind)
-
 
 def parse_gpus(text: str) -> GpuRequest:
     """Read a value of --gpus, without looking at the machine."""

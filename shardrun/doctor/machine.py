@@ -1,15 +1,15 @@
-"""The scheduler, the CPUs, the driver and the GPUs."""
+"""Checks the scheduler, the CPUs, the driver and the GPUs."""
 
 import os
 import platform
 from collections.abc import Generator, Iterator
 
 from shardrun._version import __version__
-from shardrun.devices import Device, Gpu, Grant, Machine, allotted_cpus, sample, survey
+from shardrun.devices import Device, Grant, Machine, allotted_cpus, sample, survey
 from shardrun.devices.choose import describe_limits, names_no_gpu
 from shardrun.devices.idle import Use
 from shardrun.devices.limits import data_limit
-from shardrun.devices.visible import Candidate, permitted
+from shardrun.devices.visible import permitted
 from shardrun.doctor.finding import Finding
 from shardrun.util.humanize import counted
 
@@ -34,10 +34,10 @@ def gpus(grant: Grant) -> Generator[Finding, None, list[Device]]:
     allowed = permitted(machine, grant, os.environ)
     yield _driver(machine, allowed)
     # An inherited number that only CUDA can resolve may mean any of them.
-    placed = all(isinstance(each, Gpu) for each in allowed)
-    for gpu in (unit for each in machine.gpus for unit in each.units):
+    placed = all(each.index is not None for each in allowed)
+    for gpu in machine.units:
         yield from _gpu(gpu, gpu in allowed or not placed)
-    devices = [each.device for each in allowed if not (isinstance(each, Gpu) and each.problem)]
+    devices = [each for each in allowed if not each.problem]
     if devices and names_no_gpu(grant):
         text = f"{grant.scheduler} named no GPU for this job, and those here may be other people's. {_FOR_THE_CPU}"
         yield Finding("note", "GPUs", text, "Ask the scheduler for a GPU, or say which to use with --gpus.")
@@ -47,22 +47,23 @@ def gpus(grant: Grant) -> Generator[Finding, None, list[Device]]:
     return devices
 
 
-def _driver(machine: Machine, allowed: list[Candidate]) -> Finding:
+def _driver(machine: Machine, allowed: list[Device]) -> Finding:
     if machine.problem and not any(words in machine.problem for words in _NO_GPU_HERE):
         fix = "Run nvidia-smi for the details. After a driver update, restart the machine."
         return Finding("problem", "driver", machine.problem, fix)
     if not machine.gpus:
         cause = machine.problem or "the NVIDIA driver lists none"
-        return Finding("note", "driver", f"no GPU was found: {cause}." + f" {_FOR_THE_CPU}" * (not allowed))
+        text = f"no GPU was found: {cause}."
+        return Finding("note", "driver", text if allowed else f"{text} {_FOR_THE_CPU}")
     cuda = f", for CUDA up to {machine.cuda[0]}.{machine.cuda[1]}" if machine.cuda else ""
     return Finding("ok", "driver", f"NVIDIA {machine.driver or 'of an unknown version'}{cuda}")
 
 
-def _gpu(gpu: Gpu, allowed: bool) -> Iterator[Finding]:
+def _gpu(gpu: Device, allowed: bool) -> Iterator[Finding]:
     if gpu.problem:
         # A lost GPU has no UUID, so nothing says that it was someone else's.
         fix = "Runs skip it. Show its administrator the output of nvidia-smi -q."
-        yield Finding("problem" if allowed or not gpu.uuid else "note", gpu.label, gpu.problem, fix)
+        yield Finding("problem" if allowed or not gpu.pin else "note", gpu.label, gpu.problem, fix)
         return
     facts = [gpu.name]
     facts += [f"{gpu.memory / 2**30:.1f} GiB"] if gpu.memory else []
@@ -70,7 +71,7 @@ def _gpu(gpu: Gpu, allowed: bool) -> Iterator[Finding]:
     if not allowed:
         yield Finding("ok", gpu.label, f"{', '.join(facts)}; not among this job's")
         return
-    use = Use.of(gpu.device)
+    use = Use.of(gpu)
     if use.is_idle:
         yield Finding("ok", gpu.label, f"{', '.join(facts)}; idle")
     else:
@@ -78,7 +79,7 @@ def _gpu(gpu: Gpu, allowed: bool) -> Iterator[Finding]:
     if gpu.exclusive:
         fix = "For more, ask the scheduler for shared mode, or the administrator for nvidia-smi -c DEFAULT."
         yield Finding("note", gpu.label, "is in exclusive mode, so it gets one worker", fix)
-    if reasons := [each for each in sample(gpu.device).get("throttling", ()) if each != "power cap"]:
+    if reasons := [each for each in sample(gpu).get("throttling", ()) if each != "power cap"]:
         yield Finding("note", gpu.label, f"is slowed by: {', '.join(reasons)}", "Check its cooling and power.")
 
 

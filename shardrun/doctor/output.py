@@ -32,9 +32,9 @@ def examine(out: str, under_scheduler: bool) -> Iterator[Finding]:
         if isinstance(storage.raw, PosixStorage):
             yield _filesystem(storage.raw.filesystem, under_scheduler)
             storage = open_output(_nearest_folder(storage.location))
-            yield from _free_space(storage.location, "")
+            yield from (_space(storage.location), _inodes(storage.location))
         else:
-            yield from _free_space(tempfile.gettempdir(), f" in {tempfile.gettempdir()}, where results wait for upload")
+            yield _space(tempfile.gettempdir(), f" in {tempfile.gettempdir()}, where results wait for upload")
         yield from _storage_checks(storage)
     except ShardrunError as error:
         yield Finding.from_error("OUT", error)
@@ -50,7 +50,7 @@ def _content(storage: RetryingStorage) -> Finding:
 
 
 def _nearest_folder(path: str) -> str:
-    """Where a run would make OUT. Trying there leaves no empty OUT behind."""
+    """Return OUT, or the folder in which a run would make it, so that the checks leave no empty OUT behind."""
     while not os.path.lexists(path):
         path = os.path.dirname(path)
     return path
@@ -67,24 +67,24 @@ def _filesystem(kind: str, under_scheduler: bool) -> Finding:
     return Finding("ok", "filesystem", text)
 
 
-def _free_space(path: str, where: str) -> Iterator[Finding]:
+def _space(path: str, where: str = "") -> Finding:
     found = os.statvfs(path)
     free = found.f_bavail * found.f_frsize
     if not found.f_blocks:
-        yield Finding("ok", "space", f"not reported{where}")
-    elif free < _MIN_BYTES:
-        yield Finding("problem", "space", f"only {humanize.size(free)} free{where}", "Make room, or use another disk.")
-    else:
-        yield Finding("ok", "space", f"{humanize.size(free)} free{where}")
-    if where:
-        return
+        return Finding("ok", "space", f"not reported{where}")
+    if free < _MIN_BYTES:
+        return Finding("problem", "space", f"only {humanize.size(free)} free{where}", "Make room, or use another disk.")
+    return Finding("ok", "space", f"{humanize.size(free)} free{where}")
+
+
+def _inodes(path: str) -> Finding:
+    found = os.statvfs(path)
     if not found.f_files:
-        yield Finding("ok", "inodes", "no limit is reported")
-    elif found.f_favail < _MIN_INODES:
+        return Finding("ok", "inodes", "no limit is reported")
+    if found.f_favail < _MIN_INODES:
         fix = "Remove files, or put many results in one with --pack 1000."
-        yield Finding("problem", "inodes", f"room for only {humanize.counted(found.f_favail, 'file')}", fix)
-    else:
-        yield Finding("ok", "inodes", f"room for {found.f_favail:,} files")
+        return Finding("problem", "inodes", f"room for only {humanize.counted(found.f_favail, 'file')}", fix)
+    return Finding("ok", "inodes", f"room for {found.f_favail:,} files")
 
 
 def _storage_checks(storage: RetryingStorage) -> Iterator[Finding]:

@@ -4,28 +4,32 @@ import json
 import sys
 from pathlib import Path
 
+from shardrun.doctor.finding import Finding
 from shardrun.errors import UsageError
 from shardrun.models import faults
 from shardrun.models.base import Placement
 
 
-def main(runtime: str, device: str, folder: str) -> None:
-    """Write the answer to a file, since runtimes print to stdout. An unexpected error writes none."""
+def main(runtime: str, device: str, where: str, folder: str) -> None:
+    """Write the finding to a file, since runtimes print to stdout. An unexpected error writes none."""
     placement = Placement(device)
     try:
-        answer = {"works": _torch(placement) if runtime == "torch" else _onnx(placement, Path(folder))}
+        build = _torch(placement) if runtime == "torch" else _onnx(placement, Path(folder))
+        finding = Finding("ok", runtime, f"computes on {where} ({build})")
     except UsageError as error:
-        answer = {"refused": str(error)}
+        # A run's error recommends `shardrun doctor`, which is no help inside it.
+        finding = Finding.from_error(runtime, str(error).replace("with `shardrun doctor`", "with nvidia-smi"))
     except Exception as error:
         if faults.is_out_of_memory(error) or "busy or unavailable" in str(error):
-            answer = {"busy": "it is full, or held in exclusive mode"}
+            text = f"could not be tried on {where}: it is full, or held in exclusive mode"
+            finding = Finding("note", runtime, text, "Ask again once it is free.")
         elif faults.is_sticky_cuda_error(error):
-            cause = faults.first_line(error)
-            answer = {"refused": f"The GPU fails: {cause}\nHave it looked at, and choose the others with --gpus."}
+            fix = "Have it looked at, and choose the others with --gpus."
+            finding = Finding("problem", runtime, f"The GPU fails: {faults.first_line(error)}", fix)
         else:
             raise
     draft = Path(folder, "draft")
-    draft.write_text(json.dumps(answer))
+    draft.write_text(json.dumps(vars(finding)))
     draft.rename(draft.with_name("answer"))
 
 

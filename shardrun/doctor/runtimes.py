@@ -38,19 +38,10 @@ def examine(devices: list[Device]) -> Iterator[Finding]:
 def ask(runtime: str, device: Device, timeout: float = TIMEOUT) -> Finding:
     where = device.label if device.is_gpu else "the CPU"
     with tempfile.TemporaryDirectory(prefix="shardrun-doctor-", ignore_cleanup_errors=True) as folder:
-        status = _run_probe(runtime, device, Path(folder), timeout)
-        file = Path(folder, "answer")
-        answer = json.loads(file.read_text()) if file.exists() else {}
+        status = _run_probe(runtime, device, where, Path(folder), timeout)
+        if (answer := Path(folder, "answer")).exists():
+            return Finding(**json.loads(answer.read_text()))
         exit_cause = Path(folder, "output").read_text(errors="replace").strip().rpartition("\n")[2][:300]
-    if "works" in answer:
-        return Finding("ok", runtime, f"computes on {where} ({answer['works']})")
-    if "busy" in answer:
-        text = f"could not be tried on {where}: {answer['busy']}"
-        return Finding("note", runtime, text, "Ask again once it is free.")
-    if "refused" in answer:
-        # A run's error recommends `shardrun doctor`, which is no help inside it.
-        text = answer["refused"].replace("with `shardrun doctor`", "with nvidia-smi")
-        return Finding.from_error(runtime, text)
     if status is None:
         fix = "See whether nvidia-smi answers, and whether the filesystem that holds Python's packages does."
         return Finding("problem", runtime, f"gave no answer on {where} within {duration(timeout)}", fix)
@@ -58,11 +49,12 @@ def ask(runtime: str, device: Device, timeout: float = TIMEOUT) -> Finding:
     return Finding("problem", runtime, f"failed on {where}: {cause}", f"Reinstall {runtime} in a new environment.")
 
 
-def _run_probe(runtime: str, device: Device, folder: Path, timeout: float) -> int | None:
+def _run_probe(runtime: str, device: Device, where: str, folder: Path, timeout: float) -> int | None:
     """Return the exit status, or None if the time ran out."""
+    arguments = [runtime, "cuda:0" if device.is_gpu else "cpu", where, str(folder)]
     with (folder / "output").open("wb") as output:
         process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, _HOME, runtime, "cuda:0" if device.is_gpu else "cpu", str(folder)],
+            [sys.executable, "-P", "-c", _START, _HOME, *arguments],
             env=os.environ | {"CUDA_VISIBLE_DEVICES": device.pin, "TMPDIR": str(folder)},
             stdin=subprocess.DEVNULL,
             stdout=output,

@@ -55,7 +55,7 @@ class Storage(ABC):
         """List one folder; a missing one is empty. On a network the answer may be old: see `refresh`."""
 
     def list_pages(self, folder: str) -> Iterator[Listing]:
-        """As `list`, some names at a time. A bucket's marker for a folder may come as a file of the folder's name."""
+        """List one folder in pages. A bucket's marker for a folder may come as a file of the folder's name."""
         yield self.list(folder)
 
     def refresh(self, folder: str) -> None:  # noqa: B027 (most storage has nothing to do)
@@ -66,7 +66,7 @@ class Storage(ABC):
         """Describe a file or folder, or return None if there is none."""
 
     def exists(self, key: str) -> bool:
-        """Behind a URL this sees files and the root only: a folder would cost a second request."""
+        """Whether the key exists. Behind a URL no folder but the root is seen, since that takes another request."""
         return self.info(key) is not None
 
     @abstractmethod
@@ -95,7 +95,7 @@ class Storage(ABC):
         raise NotImplementedError
 
     def create_marker(self, key: str, data: bytes) -> bool:
-        """`create` one of many files that hold the same bytes, and that no one ever changes."""
+        """Like `create`, for one of many files that hold the same bytes and are never changed."""
         return self.create(key, data)
 
     def overwrite(self, key: str, data: bytes) -> None:

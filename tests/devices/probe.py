@@ -1,7 +1,4 @@
-"""A job as far as its GPUs go. NVML is found when a process starts, so each simulated machine needs a new one.
-
-It reads one JSON request a line, and answers with one JSON line.
-"""
+"""A job as far as its GPUs go. As a process, it reads one JSON request a line, and answers with one JSON line."""
 
 import json
 import logging

@@ -7,10 +7,10 @@ A, B, C = (gpu_uuid(index) for index in range(3))
 
 def test_by_default_every_gpu_is_used_and_pinned_by_uuid(job, fake_gpus):
     answer = job(fake_gpus("gpu name=Tesla_T4 total=15360", "gpu util=99 mode=3")).choose()
-    assert [(each.pop("number"), each.pop("members")) for each in answer["devices"]] == [("0", []), ("1", [])]
-    assert answer["devices"] == [
-        {"label": "gpu 0", "pin": A, "name": "Tesla T4", "memory": 15360 << 20, "exclusive": False},
-        {"label": "gpu 1", "pin": B, "name": "NVIDIA Fake GPU", "memory": 16384 << 20, "exclusive": True},
+    fields = ("label", "pin", "name", "memory", "exclusive", "number", "members")
+    assert [[each[field] for field in fields] for each in answer["devices"]] == [
+        ["gpu 0", A, "Tesla T4", 15360 << 20, False, "0", []],
+        ["gpu 1", B, "NVIDIA Fake GPU", 16384 << 20, True, "1", []],
     ]
     assert answer["notices"] == []
 

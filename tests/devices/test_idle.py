@@ -16,7 +16,7 @@ A, B, C, D = (gpu_uuid(index) for index in range(4))
 
 def test_jobs_started_together_take_different_idle_gpus(job, fake_gpus):
     machine = fake_gpus("gpu util=97 used=9000", "gpu", "gpu used=16000", "gpu")
-    jobs = [job(machine), job(machine)]
+    jobs = [job(machine, process=True) for _ in range(2)]
     for each in jobs:
         each.call("survey")
     for each in jobs:
@@ -61,7 +61,7 @@ def test_a_waiting_job_is_told_who_holds_each_gpu_and_gets_the_first_to_be_freed
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer:
         trainer.stdout.readline()
         machine = fake_gpus(f"gpu util=97 used=9000 pids={trainer.pid}:8000,99999999", "gpu used=16000", "gpu")
-        holder, waiter = job(machine), job(machine)
+        holder, waiter = job(machine, process=True), job(machine)
         assert holder.choose("idle")["pins"] == [C]
         lines = waiter.choose("idle")["busy"].splitlines()
         trainer.communicate(b"\n")
@@ -77,7 +77,7 @@ def test_a_waiting_job_is_told_who_holds_each_gpu_and_gets_the_first_to_be_freed
 
 def test_a_reservation_ends_with_release_or_death(job, fake_gpus):
     machine = fake_gpus("gpu")
-    first, second = job(machine), job(machine)
+    first, second = job(machine), job(machine, process=True)
     first.choose("idle")
     first.call("release")
     assert second.choose("idle")["pins"] == [A]
@@ -89,7 +89,7 @@ def test_a_reservation_ends_with_release_or_death(job, fake_gpus):
 
 def test_a_named_gpu_is_kept_from_idle_jobs_but_not_from_others_that_name_it(job, fake_gpus):
     machine = fake_gpus("gpu", "gpu")
-    assert job(machine).choose("0")["pins"] == [A]
+    assert job(machine, process=True).choose("0")["pins"] == [A]
     assert job(machine).choose("0")["pins"] == [A]
     assert job(machine).choose("idle")["pins"] == [B]
 
@@ -121,7 +121,7 @@ def test_reservations_hold_between_users_with_private_umasks(job, fake_gpus):
         os.chmod(sticky, 0o1777)
         gpus = shutil.copy(machine["FAKE_NVML_FILE"], sticky)
         os.chmod(gpus, 0o644)
-        ada, bob = users = job(machine, TMPDIR="/var/tmp"), job(machine)
+        ada, bob = users = job(machine, process=True, TMPDIR="/var/tmp"), job(machine, process=True)
         for uid, user in enumerate(users, 54321):
             user.call("become", uid=uid, umask=0o077)
             user.call("setenv", FAKE_NVML_FILE=gpus, _SHARDRUN_RESERVATIONS=f"{sticky}/reservations")

@@ -40,6 +40,6 @@ def test_a_survey_lists_hidden_and_broken_gpus_too(job, fake_gpus):
     found = job(machine, "", FAKE_NVML_DRIVER="550.54.15", FAKE_NVML_CUDA="12040").call("survey")
     assert (found["driver"], found["cuda"], found["problem"]) == ("550.54.15", [12, 4], None)
     old, lost, partitioned = found["gpus"]
-    assert (old["uuid"], old["capability"], old["memory"], old["problem"]) == (gpu_uuid(0), [7, 0], None, None)
+    assert (old["pin"], old["capability"], old["memory"], old["problem"]) == (gpu_uuid(0), [7, 0], None, None)
     assert "lost" in lost["problem"]
-    assert [each["uuid"] for each in partitioned["instances"]] == [mig_uuid(2, 1)]
+    assert [each["pin"] for each in partitioned["members"]] == [mig_uuid(2, 1)]

@@ -43,6 +43,7 @@ def test_the_variable_is_read_as_cuda_reads_it(job, fake_gpus, visible, pins):
         assert f"CUDA_VISIBLE_DEVICES={visible!r}" in answer["notices"][0]
 
 
+@pytest.mark.slow
 def test_torch_counts_the_same_gpus(fake_gpus):
     code = (
         "import json, os, sys, torch\n"

@@ -14,7 +14,7 @@ from shardrun.doctor import output, runtimes
 from shardrun.doctor.machine import host
 from shardrun.storage import mounts
 from shardrun.storage.posix import PosixStorage
-from tests.lab import is_running
+from tests.lab import ROOT, is_running
 from tests.services.nvml import gpu_uuid
 from tests.services.s3 import s3, s3_server  # noqa: F401
 
@@ -31,7 +31,7 @@ def stand_ins(folder, source):
     for name in ("torch", "onnxruntime"):
         (folder / "stand-ins" / name).mkdir(parents=True)
         (folder / "stand-ins" / name / "__init__.py").write_text(source)
-    return {"PYTHONPATH": str(folder / "stand-ins")}
+    return {"PYTHONPATH": f"{folder / 'stand-ins'}{os.pathsep}{ROOT}"}
 
 
 def on(out):
@@ -50,24 +50,26 @@ def test_no_gpu_is_only_a_note_and_nothing_is_left_behind(lab, fake_gpus):
     assert (sorted(os.listdir(lab.path)), os.listdir(temporary)) == (["runs", "tmp"], [])
 
 
+@pytest.mark.slow
 def test_a_gpu_that_the_runtimes_cannot_reach_is_a_problem_with_a_fix(lab, fake_gpus):
-    machine = fake_gpus("gpu name=Tesla_T4 total=15360 cc=75 util=97", "gpu name=Tesla_T4 mode=3", "gpu lost=1")
+    machine = fake_gpus("gpu")
     run = lab.command("doctor", env=machine, code=1)
-    assert "580.65.06" in said(run, "ok", "driver")[0]
-    assert "Tesla T4, 15.0 GiB, compute capability 7.5; 97% busy" in said(run, "note", "gpu 0")[0]
-    assert "exclusive mode" in said(run, "note", "gpu 1")[0]
-    assert "does not answer" in said(run, "problem", "gpu 2")[0]
     for runtime in ("torch", "onnxruntime"):
         (problem,) = said(run, "problem", runtime)
         assert "cannot use the GPU" in problem and "--gpus none" in problem and "shardrun doctor" not in problem
-    assert not Path(machine["_SHARDRUN_RESERVATIONS"]).exists()
 
 
-def test_each_kind_of_card_is_tried_once_on_its_emptiest_within_the_job(lab, fake_gpus):
+def test_each_card_is_described_and_each_kind_is_tried_once_on_its_emptiest_within_the_job(lab, fake_gpus):
     note = f"import os; print(os.environ['CUDA_VISIBLE_DEVICES'], file=open('pins', 'a'), flush=True); {QUICK_TORCH}"
-    machine = fake_gpus("gpu name=A used=9000", "gpu name=A used=10", "gpu name=B", "gpu name=C")
+    busy = "gpu name=T4 total=15360 cc=75 util=97 used=9000"
+    machine = fake_gpus(busy, "gpu name=T4 used=10 mode=3", "gpu name=B", "gpu name=C", "gpu lost=1")
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(map(gpu_uuid, range(3)))}
-    run = lab.command("doctor", env=machine | visible | stand_ins(lab.path, note))
+    run = lab.command("doctor", env=machine | visible | stand_ins(lab.path, note), code=1)
+    assert "580.65.06" in said(run, "ok", "driver")[0]
+    assert "T4, 15.0 GiB, compute capability 7.5; 97% busy" in said(run, "note", "gpu 0")[0]
+    assert "exclusive mode" in said(run, "note", "gpu 1")[0]
+    assert "does not answer" in said(run, "problem", "gpu 4")[0]
+    assert not Path(machine["_SHARDRUN_RESERVATIONS"]).exists()
     assert sorted((lab.path / "pins").read_text().split()) == [gpu_uuid(1)] * 2 + [gpu_uuid(2)] * 2
     assert "not among this job's" in said(run, "ok", "gpu 3")[0]
     assert "it is full" in said(run, "note", "torch")[0]

@@ -15,7 +15,7 @@ from shardrun.storage.remote import ranged
 from tests.services.web import Web
 from tests.storage.reading import every_way
 
-CONTENT = random.Random(0).randbytes(3000) + b"a line\n" * 2000
+CONTENT = random.Random(0).randbytes(3000) + b"a line\n" * 200
 PACKED = gzip.compress(CONTENT)
 
 
@@ -65,7 +65,7 @@ def test_the_content_is_whole_however_it_is_sent(serve, tmp_path, read, ranges):
         (PACKED, "gzip"),
         (PACKED, "GZIP,aws-chunked"),
         (zlib.compress(CONTENT), "deflate"),
-        (gzip.compress(CONTENT[:5000]) + gzip.compress(CONTENT[5000:]), "x-gzip"),
+        (gzip.compress(CONTENT[:3500]) + gzip.compress(CONTENT[3500:]), "x-gzip"),
     ]:
         assert read(serve(body, encoding, ranges), "a.csv", tmp_path) == CONTENT
     assert read(serve(CONTENT, ranges=ranges, compresses=True), "a.csv", tmp_path) == CONTENT

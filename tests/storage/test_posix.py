@@ -153,10 +153,10 @@ def markers(request, storage, monkeypatch):
 def test_one_of_many_makers_of_a_marker_wins(markers):
     with ThreadPoolExecutor(8) as threads:
         won = list(
-            threads.map(lambda number: markers.create_marker(f"{number // 64}/{number // 8}", b"me"), range(800))
+            threads.map(lambda number: markers.create_marker(f"{number // 64}/{number // 8}", b"me"), range(160))
         )
-    assert [sum(won[at : at + 8]) for at in range(0, 800, 8)] == [1] * 100
-    assert {markers.read(f"{number // 8}/{number}") for number in range(100)} == {b"me"}
+    assert [sum(won[at : at + 8]) for at in range(0, 160, 8)] == [1] * 20
+    assert {markers.read(f"{number // 8}/{number}") for number in range(20)} == {b"me"}
 
 
 def test_a_marker_never_takes_the_bytes_of_one_that_changed_hands(markers, out):

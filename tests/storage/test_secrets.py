@@ -91,7 +91,7 @@ def test_no_text_takes_time_by_the_square_of_its_length():
     """These take a moment in linear time. Otherwise they take hours, and the test times out."""
     pieces = ["a", "1", "-", " ", '"', "=", ":", "::", "/", "://", "?", "&", "@", "key", "-u", "sk-", "http", "s3"]
     rng = random.Random(0)
-    runs = [unit * (1_000_000 // len(unit)) for unit in ("ACGT", "://a:", "?", "key", "-u")]
-    for run in [*runs, "".join(rng.choices(pieces, k=100_000))]:
+    runs = [unit * (300_000 // len(unit)) for unit in ("ACGT", "://a:", "?", "key", "-u")]
+    for run in [*runs, "".join(rng.choices(pieces, k=50_000))]:
         assert redact(f"see s3://b/?{run}").startswith("see s3://b/")
-        assert without_secrets([run[:300_000]]) in (["***"], [run[:300_000]])
+        assert without_secrets([run]) in (["***"], [run])

@@ -15,6 +15,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from fsspec.registry import _registry as registered
 
 from shardrun.errors import StorageError, UsageError
 from shardrun.storage import has_secret, open_input, open_output, redact, scrub
@@ -105,13 +106,12 @@ def test_a_bad_url_is_refused(url, said):
 
 
 @pytest.mark.parametrize(("scheme", "extra"), [("s3", "s3"), ("gs", "gcs"), ("az", "azure")])
-def test_a_missing_extra_is_named(scheme, extra):
-    code = (
-        "import sys; sys.modules.update(s3fs=None, gcsfs=None, adlfs=None)\n"
-        f"import shardrun.storage; shardrun.storage.open_output('{scheme}://bucket/out')"
-    )
-    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert said.endswith(f"pip install 'shardrun[{extra}]'\n")
+def test_a_missing_extra_is_named(scheme, extra, monkeypatch):
+    monkeypatch.delitem(registered, scheme, raising=False)
+    for library in ("s3fs", "gcsfs", "adlfs"):
+        monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(UsageError, match=rf"pip install 'shardrun\[{extra}\]'\Z"):
+        open_output(f"{scheme}://bucket/out")
 
 
 def test_an_azure_sdk_that_is_too_old_is_refused(closed_port, monkeypatch):
