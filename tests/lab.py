@@ -13,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from tests import forks
+
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 PATIENCE = 120
@@ -65,14 +67,22 @@ def is_running(pid):
 class Run:
     """One command in a process group of its own, which stands for its machine."""
 
-    def __init__(self, words, cwd, env, stem, stdin=None, **more):
+    def __init__(self, words, cwd, env, stem, stdin=None, workers_from=None, **more):
+        """With `workers_from`, a fork server's name, the words start Python, and are run by a fork."""
         self._out, self._err = stem.with_suffix(".out"), stem.with_suffix(".err")
-        with self._out.open("wb") as out, self._err.open("wb") as err:
-            self.process = subprocess.Popen(
-                words, cwd=cwd, env=env, stdin=subprocess.PIPE, stdout=out, stderr=err, start_new_session=True, **more
-            )
-        self.process.stdin.write((stdin or "").encode())
-        self.process.stdin.close()
+        read_end, write_end = os.pipe()
+        with open(read_end, "rb") as typed, self._out.open("wb") as out, self._err.open("wb") as err:
+            if workers_from:
+                fds = {0: typed.fileno(), 1: out.fileno(), 2: err.fileno()}
+                self.process = forks.Forked(
+                    forks.address("plain"), words[1:], cwd, env, fds, workers_from=forks.address(workers_from)
+                )
+            else:
+                self.process = subprocess.Popen(
+                    words, cwd=cwd, env=env, stdin=typed, stdout=out, stderr=err, start_new_session=True, **more
+                )
+        with open(write_end, "wb") as keyboard:
+            keyboard.write((stdin or "").encode())
         self.pid = self.process.pid
 
     @property
@@ -112,7 +122,9 @@ class Run:
 
 
 class Lab:
-    def __init__(self, path):
+    def __init__(self, path, workers_from="plain"):
+        """`workers_from` names a server of tests/forks.py. With None, every command is a new interpreter."""
+        self._workers_from = workers_from if forks.FOLDER in os.environ else None
         self.path = Path(path)
         self.inp, self.out = self.path / "in", self.path / "out"
         self.env = {"SHARDRUN_GPUS": "none"}
@@ -150,8 +162,14 @@ class Lab:
         self._runs.append(Run([str(word) for word in words], self.path, merged, stem, **more))
         return self._runs[-1]
 
+    def start_python(self, *words, **more):
+        """Start `python WORDS`, which begin with -m or -c, with the package already imported where that can be."""
+        if more.keys() <= {"env", "stdin"}:  # Popen's other keywords need Popen
+            more["workers_from"] = self._workers_from
+        return self.start_program(sys.executable, *words, **more)
+
     def start_command(self, *words, **more):
-        return self.start_program(sys.executable, "-m", "shardrun", *words, **more)
+        return self.start_python("-m", "shardrun", *words, **more)
 
     def command(self, *words, code=0, **more):
         """Run `shardrun WORDS` to its end."""
@@ -164,9 +182,7 @@ class Lab:
     def start_checkpointing(self, *options, every=0.2, out=None, **more):
         """As `start`, with a checkpoint every so many seconds."""
         script = f"import shardrun.cli, shardrun.job.sinks.checkpoint_writer as w; w.INTERVAL = {every}; "
-        return self.start_program(
-            sys.executable, "-c", script + "shardrun.cli.main()", self.inp, out or self.out, *options, **more
-        )
+        return self.start_python("-c", script + "shardrun.cli.main()", self.inp, out or self.out, *options, **more)
 
     def run(self, *options, code=0, **more):
         return self.start(*options, **more).wait(code)

@@ -38,7 +38,8 @@ def fake_gpus(tmp_path_factory):
         pytest.skip("simulated GPUs need a C compiler")
     library = tmp_path_factory.mktemp("nvml") / "libnvidia-ml.so.1"
     source = Path(__file__).with_name("fake_nvml.c")
-    subprocess.run([compiler, "-shared", "-fPIC", "-O1", "-o", library, source], check=True)
+    named = f"-Wl,-soname,{library.name}"
+    subprocess.run([compiler, "-shared", "-fPIC", "-O1", named, "-o", library, source], check=True)
 
     def machine(*lines):
         folder = tmp_path_factory.mktemp("gpus")
