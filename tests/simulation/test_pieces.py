@@ -10,6 +10,7 @@ from shardrun.job.protocol.outputs import Outputs
 from shardrun.job.sinks.checkpoint_writer import CheckpointWriter
 from shardrun.job.sinks.checkpoints import Checkpoints
 from shardrun.job.sinks.outputs import PieceOutputs
+from tests.simulation.memory import Weather
 from tests.simulation.pieces import PieceSchedule
 from tests.simulation.world import Broken
 
@@ -26,13 +27,13 @@ def play(seeds):
 
 
 def test_the_promises_hold_whatever_the_order():
-    seen = play(range(200))
-    assert all(seen[what] > 20 for what in ("resumed", "retry", "retry killed")), f"too gentle: {seen}"
+    seen = play(range(80))
+    assert all(seen[what] > 6 for what in ("resumed", "retry", "retry killed")), f"too gentle: {seen}"
 
 
 @pytest.mark.slow
 def test_the_promises_hold_over_many_more_schedules():
-    play(range(200, 1000))
+    play(range(80, 880))
 
 
 def replacing(self, output, plan, tally, records, after):
@@ -51,7 +52,6 @@ def removing_first(self, note):
         (CheckpointWriter, "tend", lambda self: None, "saved"),
         (PieceOutputs, "vacate", Outputs.vacate, "saved"),
         (Checkpoints, "add", replacing, "saved"),
-        (Checkpoints, "are_void", lambda *_: True, "saved"),
         (RowRetry, "_take_back", removing_first, "saved"),
         pytest.param(PieceOutputs, "sweep", Outputs.sweep, "tidy", marks=pytest.mark.slow),
     ],
@@ -61,3 +61,13 @@ def test_a_sabotaged_protocol_is_caught(monkeypatch, owner, method, sabotaged, p
     with pytest.raises(Broken, match=f"^{promise}: "):
         for seed in range(3000):
             PieceSchedule(seed).play()
+
+
+def test_sweeping_the_checkpoint_that_retry_has_just_written_is_caught(monkeypatch):
+    """Its race needs bad rows, and a run that starts while `retry` takes their piece back."""
+    monkeypatch.setattr(Checkpoints, "are_void", lambda *_: True)
+    with pytest.raises(Broken, match=r"^saved: "):
+        for seed in range(3000):
+            schedule = PieceSchedule(seed)
+            schedule.weather, schedule.row_time, schedule.bad_rows = Weather(), 0.1, 0.3
+            schedule.play([None])

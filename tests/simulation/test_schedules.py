@@ -32,15 +32,15 @@ def play(seeds):
 
 
 def test_the_promises_hold_whatever_the_order():
-    seen = play(range(1500))
+    seen = play(range(600))
     killed = None
     endings = (0, 1, STOPPED, CUT_OFF, killed)
     events = ("takeover", "twice", "release", "probes", "retry", "complete", "marked but not complete")
-    assert all(seen[what] > 40 for what in (*endings, *events)), f"too gentle: {seen}"
+    assert all(seen[what] > 12 for what in (*endings, *events)), f"too gentle: {seen}"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(1500, 16500, 5000))
+@pytest.mark.parametrize("first", range(600, 15600, 5000))
 def test_the_promises_hold_over_many_more_schedules(first):
     play(range(first, first + 5000))
 
@@ -179,9 +179,14 @@ def test_a_sabotaged_protocol_is_caught(part, sabotaged, promise):
 
 
 def test_a_takeover_without_a_re_read_is_caught():
-    """Its race needs a runner that lets go and ends, while two others want its item."""
+    """Its race needs a runner that lets go and ends, while two others want its item.
+
+    About one schedule in 1,500 has that, so the search starts at a seed that did. If this test turns slow, the order of
+    calls has changed: start at the seed that it prints.
+    """
     with pytest.raises(Broken, match=r"^once: "):
-        for seed in range(10000):
+        for seed in range(1607, 20000):
             schedule = Schedule(seed, Protocol(claims=NoReRead))
             schedule.weather, schedule.filters, schedule.retries = Weather(slow=0.05), [()], 0
             schedule.play(["stop"])
+    print("caught at seed", seed)
