@@ -36,7 +36,7 @@ class Caller:
         try:
             while True:
                 try:
-                    answer = await self._in_turn(gate, call, self.send)
+                    answer = await self._in_turn(gate, call, self.send, is_probe=False)
                 except (ServerError, UnavailableError) as error:
                     await self._recover(gate, call, error)
                 except Exception as error:
@@ -64,23 +64,23 @@ class Caller:
         """Return the probe's failure. An `ItemError` is a reply, so with that it has passed."""
         with contextlib.suppress(ItemError):
             try:
-                await self._in_turn(witness, call, partial(self.probe, witness))
+                await self._in_turn(witness, call, partial(self.probe, witness), is_probe=True)
             except (ServerError, UnavailableError) as error:
                 return error
         return None
 
-    async def _in_turn(self, gate: Gate, call: Call, send: Callable[[Any], Awaitable[Any]]) -> Any:
+    async def _in_turn(self, gate: Gate, call: Call, send: Callable[[Any], Awaitable[Any]], is_probe: bool) -> Any:
         try:
             if call not in gate.running:
                 turn = self._turns[call] = asyncio.Event()
-                gate.join(call)
+                gate.join(call, is_probe)
                 self._admit(gate)
                 await turn.wait()
             return await send(call.request)
         finally:
             self._turns.pop(call, None)
             gate.release(call)
-            if gate.waiting:  # not yet: the outcome may pause the gate
+            if gate.waiting:  # only once the gate has the outcome, which may pause it
                 asyncio.get_running_loop().call_soon(self._admit, gate)
 
     def _admit(self, gate: Gate) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -42,7 +43,7 @@ class Gate:
     A *refusal* (`UnavailableError`) is the server's doing. It lowers the limit and pauses every call. After `patience`
     seconds with no reply, the gate gives up by raising `UnavailableError`.
 
-    A *fault* (`ServerError`) may be the item's. A call that has had several runs with no other in flight, and each
+    A *fault* (`ServerError`) may be the item's. After three failures the call runs with no other in flight, and each
     further fault is followed by a *probe*: a request that a working server answers. Once `proofs` probes in a row
     have passed, the gate blames the item by raising `ServerError`.
     """
@@ -51,7 +52,7 @@ class Gate:
         self.limit = ConcurrencyLimit(first, most)
         self.patience = float(os.environ.get("_SHARDRUN_PATIENCE", 300))  # tests cannot wait that long
         self.running: set[Call] = set()
-        self.waiting: dict[Call, None] = {}
+        self.waiting = OrderedDict[Call, None]()
         self.paused_until = -math.inf
         self.silent_since = math.inf
         """When the first refusal since the latest reply came."""
@@ -66,9 +67,10 @@ class Gate:
         """Whether a new call may `start` at once."""
         return not (self.waiting or self._suspects) and self._has_a_place(now)
 
-    def join(self, call: Call) -> None:
-        """Queue a call until `next_call` gives it."""
+    def join(self, call: Call, is_probe: bool = False) -> None:
+        """Queue a call until `next_call` gives it. A probe goes to the front."""
         self.waiting[call] = None
+        self.waiting.move_to_end(call, last=not is_probe)
 
     def next_call(self, now: float) -> Call | None:
         """Start and return the call whose turn has come, if any."""

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardrun.errors import ServerError, UnavailableError, UnprovenError
-from shardrun.remote.concurrency_limit import ConcurrencyLimit
 from shardrun.remote.gate import Call, Gate, Step, backoff, pause_for
 
 AT_ONCE_PER_HOST = 16
@@ -20,7 +19,9 @@ class AllHosts:
 
 
 class Host(Gate):
-    """A probe asks again for a URL that was answered, and a call need not run alone before it is blamed.
+    """A gate whose probe asks again for a URL that was answered. A call need not run alone before it is blamed.
+
+    A URL that is still refused after a tenth of the patience, while probes pass, is blamed too.
 
     The job depends on a host that has replied `_MANY` times. Any other is waited for only a tenth of the patience.
     After that its rows are blamed, provided that another host shows that the network works.
@@ -34,9 +35,9 @@ class Host(Gate):
         self._grace = self.patience / 10
         self._rows = self._replies = 0
 
-    def join(self, call: Call) -> None:
+    def join(self, call: Call, is_probe: bool = False) -> None:
         self._rows += not call.failures
-        super().join(call)
+        super().join(call, is_probe)
 
     def on_reply(self, call: Call) -> None:
         super().on_reply(call)
@@ -56,7 +57,7 @@ class Host(Gate):
             raise self._outage(call)
         witness = self if self._replies else None
         if self._replies < _MANY and (is_overdue or (not self._replies and self._rows < _MANY)):
-            witness = self._network.latest
+            witness, self.limit.calls = self._network.latest, AT_ONCE_PER_HOST  # so that its rows fail side by side
         if witness is None:
             call.proofs = 0
         return Step(min(backoff(call.failures), self._grace / 2), witness)
@@ -67,7 +68,9 @@ class Host(Gate):
             return self._on_refusal(call, now)
         if error is None:
             Gate.on_reply(witness, call)  # without making this call's URL the one to probe with
-        elif now - max(self.silent_since, call.first_failed_at) > self.patience:
+        else:
+            witness.silent_since = min(witness.silent_since, now)
+        if now - max(self.silent_since, witness.silent_since) > self.patience:
             raise self._outage(call)
         if call.proofs >= self._proofs:
             raise ServerError(str(call.error))
@@ -77,7 +80,7 @@ class Host(Gate):
         is_proven = call.proofs > self._proofs or (call.proofs and self._is_last_try(call, now))
         is_minor = self._replies < _MANY and self._network.latest not in (None, self)
         if is_proven or (is_minor and max(pause_for(call, 1), now - self.silent_since) > self._grace):
-            self.limit = ConcurrencyLimit(AT_ONCE_PER_HOST, AT_ONCE_PER_HOST)  # it was not the load that was refused
+            self.limit.calls = AT_ONCE_PER_HOST  # it was not the load that was refused
             raise ServerError(str(call.error))
         self._slow_down(call, now)
         return Step(min(backoff(call.failures), self._grace / 2))

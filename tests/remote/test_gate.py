@@ -99,6 +99,29 @@ def test_a_probe_that_fails_takes_back_the_proofs_and_pauses(error):
     assert (call.proofs, gate.has_room(0), gate.has_room(1)) == (0, False, True)
 
 
+def test_a_probe_that_fails_clears_the_other_suspects_too():
+    gate = Gate(8, 8)
+    call, _ = suspect(gate), suspect(gate)
+    gate.on_probe(call, gate, FAULT, 0)
+    assert gate.has_room(1)
+
+
+def test_after_a_long_run_of_refusals_a_hosts_probe_keeps_its_place_through_a_pause():
+    answer(host := Host(AllHosts()), 0, times=20)
+    fail(host, call := Call(None), BUSY, 0)
+    fail(host, Call(None), BUSY, 31)
+    assert (fail(host, call, BUSY, 31), host.running) == (Step(witness=host), {call})
+
+
+def test_a_failure_that_cannot_be_probed_takes_back_the_proofs():
+    host, other, call = Host(network := AllHosts()), Host(network), Call(None)
+    answer(other, 0)
+    host.on_probe(call, fail(host, call, FAULT, 0).witness, None, 1)
+    for _ in range(20):
+        host.join(Call(None))
+    assert (call.proofs, fail(host, call, FAULT, 2).witness, call.proofs) == (1, None, 0)
+
+
 def test_a_host_that_the_job_depends_on_is_its_own_witness_and_another_only_for_a_while():
     network = AllHosts()
     major, minor, unknown, other = (Host(network) for _ in range(4))
@@ -114,7 +137,7 @@ def test_a_long_dead_host_does_not_make_a_short_outage_of_the_network_end_the_ru
     fail(dead, call, FAULT, 1000)
     dead.on_probe(call, other, FAULT, 1001)
     with pytest.raises(UnavailableError):
-        dead.on_probe(call, other, FAULT, 1301)
+        dead.on_probe(call, other, FAULT, 1302)
 
 
 def test_a_host_gets_fewer_downloads_while_it_refuses_and_all_again_once_its_rows_are_blamed():
@@ -125,6 +148,19 @@ def test_a_host_gets_fewer_downloads_while_it_refuses_and_all_again_once_its_row
     with pytest.raises(ServerError, match="Busy"):
         fail(host, Call(None), BUSY, 31)
     assert (host.limit.calls, host.has_room(31)) == (AT_ONCE_PER_HOST, True)
+
+
+def test_a_host_that_refuses_and_then_hangs_is_given_up_on_in_time():
+    answer(host := Host(AllHosts()), 0, times=20)
+    fail(host, Call(None), BUSY, 0)
+    for _ in range(256):
+        host.join(Call(None))
+    call = host.next_call(1)
+    assert (host.next_call(1), fail(host, call, FAULT, 290).witness) == (None, host)
+    host.join(call, is_probe=True)
+    assert host.next_call(290) is call
+    with pytest.raises(UnavailableError):
+        host.on_probe(call, host, FAULT, 320)
 
 
 def test_with_no_answer_from_anywhere_a_fault_is_unproven_sooner_than_a_refusal():
@@ -155,7 +191,7 @@ def simulate(gate, items, outcome_of, seconds_of):
             continue
         now, _, kind, call = heapq.heappop(events)  # there is always something to wait for
         if kind == "join":
-            gate.join(call)
+            gate.join(call, call in probing)
             continue
         gate.release(call)
         error = outcome_of(None if call in probing else call.request, now)
