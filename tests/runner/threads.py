@@ -40,6 +40,9 @@ class ThreadWorker:
     def outcomes(self, outcomes):
         self._post(Report(outcomes, self._pipeline.sizes.latest.size))
 
+    def crowded(self):
+        pass
+
     def abort(self, error):
         self._post(Fatal(error))
 
