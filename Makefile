@@ -9,8 +9,9 @@ PYTEST := $(BIN)/python -m pytest -q
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py demo
 
+# Four processes keep two cores busy, since the scenarios often wait. Each further one would import torch again.
 test: $(VENV)/.dev
-	$(PYTEST) -n 3 --dist worksteal
+	$(PYTEST) -n 4 --dist worksteal
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -n 2 --dist worksteal -m "slow and not service"
