@@ -72,7 +72,7 @@ def to_values(column: Any) -> list[Any]:
 
 
 def from_values(values: Sequence[Any], kind: ArrowType) -> Any:
-    """The inverse of `to_values`."""
+    """Return an Arrow array of this type, from values as `to_values` gives them."""
     stored, convert = replace_leaves(kind, _stored_type), _converter(kind, "from_json")
     column = arrow().array(list(map(convert, values)) if convert else values, stored)
     return column if stored == kind else column.view(kind)
@@ -97,7 +97,7 @@ def replace_leaves(kind: ArrowType, replace: Callable[[ArrowType], ArrowType]) -
 
 
 def _stored_type(kind: ArrowType) -> ArrowType:
-    """The type with the same bytes that Python reads exactly."""
+    """Return a type with the same bytes whose values Python holds exactly, such as int64 for a timestamp."""
     pa = arrow()
     if isinstance(kind, pa.BaseExtensionType):
         return replace_leaves(kind.storage_type, _stored_type)
@@ -105,7 +105,7 @@ def _stored_type(kind: ArrowType) -> ArrowType:
 
 
 class _Codec(NamedTuple):
-    """Between a value of the stored type and JSON."""
+    """The functions that convert a value of the stored type to JSON and back."""
 
     to_json: Convert
     from_json: Convert
@@ -157,18 +157,18 @@ def _codec(kind: ArrowType) -> _Codec | None:
 
 
 def _time_codec(kind: ArrowType) -> _Codec:
-    """A timestamp, a time of day or a duration. Python has no nanoseconds, so it is given only the whole seconds."""
+    """Convert timestamps, times of day or durations. Python has no nanoseconds, so it gets only the whole seconds."""
     pa = arrow()
     step, is_duration, is_time = _NANOSECONDS[kind.unit], pa.types.is_duration(kind), pa.types.is_time(kind)
     has_zone = bool(getattr(kind, "tz", None))
     epoch = _EPOCH.replace(tzinfo=datetime.UTC) if has_zone else _EPOCH
-    zone = functools.cache(lambda: pa.scalar(0, kind).as_py().tzinfo)  # one unknown here fails only cells with a value
+    zone = functools.cache(lambda: pa.scalar(0, kind).as_py().tzinfo)  # lazy, so an unknown zone spares null cells
 
     def to_json(count: int) -> str:
         seconds, rest = divmod((abs(count) if is_duration else count) * step, 10**9)
         fraction = f".{rest:09}".removesuffix("000") if rest else ""
         if is_duration:
-            return f"{'-' * (count < 0)}PT{seconds}{fraction}S"
+            return f"{'-' if count < 0 else ''}PT{seconds}{fraction}S"
         moment = epoch + datetime.timedelta(seconds=seconds)
         text = (moment.astimezone(zone()) if has_zone else moment).isoformat()
         return text[11 if is_time else 0 : 19] + fraction + text[19:]
@@ -178,7 +178,7 @@ def _time_codec(kind: ArrowType) -> _Codec:
         rest = int(fraction.ljust(9, "0"))
         if is_duration:
             return (-1 if start[0] == "-" else 1) * (int(start.strip("-PTS")) * 10**9 + rest) // step
-        moment = datetime.datetime.fromisoformat("1970-01-01T" * is_time + start + end)
+        moment = datetime.datetime.fromisoformat(f"1970-01-01T{start}{end}" if is_time else start + end)
         return ((moment - epoch) // datetime.timedelta(seconds=1) * 10**9 + rest) // step
 
     return _Codec(to_json, from_json)

@@ -84,7 +84,7 @@ def _refusal(what: str, target: str, fix: str) -> ItemError:
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
-    """`isinstance` without the import: there is no instance of a class whose module was never loaded."""
+    """Do `isinstance` without importing the class. If its module was never loaded, it has no instances."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -118,7 +118,7 @@ def _simplify(value: Any) -> Any:
 
 
 def _in_order(values: Set[Any]) -> list[Any]:
-    """A set's own order differs between processes, and the same input should give the same file."""
+    """Sort a set. Its own order differs between processes, and the same input should give the same file."""
     try:
         return sorted(values)
     except TypeError:
@@ -200,7 +200,7 @@ def _npy(result: Any) -> bytes:
 
 
 def _npz(result: Any) -> bytes:
-    """Not `np.savez`, which takes the names as keywords and so mistakes an array called "file" for its own argument."""
+    """Zip the arrays by hand, since `np.savez` mistakes one that is called "file" for its own argument."""
     import zipfile
 
     if not isinstance(result, Mapping):

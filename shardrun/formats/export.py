@@ -24,7 +24,7 @@ from shardrun.util.humanize import counted
 from shardrun.util.logs import log
 
 InputTypes = Mapping[str, Sequence[ArrowType | None]]
-"""For a kept column, its types in the inputs. None stands for an input that states none, such as CSV."""
+"""The types that each kept column has in the inputs. None stands for an input without types, such as CSV."""
 
 _GROUP_BYTES = 16 << 20
 _GROUP_ROWS = 1 << 14
@@ -71,7 +71,7 @@ def _in_order(shapes: dict[str, Shape], flat: bool) -> dict[str, Shape]:
 
 
 def _write_csv(records: Iterable[Line], file: BinaryIO, spool: Spool[Line], flat: bool) -> int:
-    """The header needs every key, so the rows wait in the spool until the last has been seen."""
+    """Write CSV. Its header needs every key, so the rows wait in the spool until the last has been seen."""
     names: dict[str, Shape] = {}
     for record in records:
         names.update(dict.fromkeys(record))
@@ -104,7 +104,7 @@ def _cell(value: Any, column: str) -> str:
 
 
 def _write_parquet(records: Iterable[Line], file: BinaryIO, spool: Spool[Line], flat: bool, stated: InputTypes) -> int:
-    """The schema comes first in writing, and depends on every record, so they wait in the spool."""
+    """Write Parquet. Its schema depends on every record, so they wait in the spool until the last has been seen."""
     types = {name: column_types.common_type(kinds) for name, kinds in stated.items() if None not in kinds}
     types = {name: kind for name, kind in types.items() if kind is not None}
     widened = [name for name in types if len(stated[name]) > 1]
@@ -121,14 +121,12 @@ def _write_parquet(records: Iterable[Line], file: BinaryIO, spool: Spool[Line], 
             log.warning("The column %r holds values of different types, so they are written as JSON text.", name)
         elif name in stated and name not in types:
             log.warning("The column %r has different types in the inputs, so it is written as in JSON Lines.", name)
-    with arrow().parquet.ParquetWriter(file, piece_file.to_table([], shapes, types).schema) as writer:
-        for group in spool.groups(_GROUP_BYTES, group_rows):
-            writer.write_table(piece_file.to_table(group, shapes, types))
+    piece_file.write_groups(file, spool.groups(_GROUP_BYTES, group_rows), shapes, types)
     return len(spool)
 
 
 def _fits(group: list[Line], name: str, kind: ArrowType) -> bool:
-    """Arrow's wider type need not hold every value: for int64 with uint64 it is int64."""
+    """Whether this type holds the column's values. Arrow's common type may not: for int64 and uint64 it is int64."""
     try:
         column_types.from_values([record.get(name) for record in group], kind)
     except (ValueError, TypeError, OverflowError):

@@ -19,14 +19,14 @@ from shardrun.util.logs import log
 MOST_COLUMNS = 2000
 SCORES = ("score", "confidence")
 _PLACES = frozenset({"start", "timestamp", "rank"})
-"""Dicts with one of these keys are in an order that means something."""
+"""A list whose dicts have one of these keys keeps its order."""
 
 KeyPath = tuple[str, ...]
 """The keys that lead to a value. The result itself has none."""
 
 
 def flatten(records: Iterable[Line], top: int | None = None, spool_in: Path | None = None) -> Iterator[Line]:
-    """`top` keeps only the best so many of each list of dicts. A record with an error stays as it is."""
+    """Yield the records as flat rows, with only the `top` best of each list of dicts. Errors stay as they are."""
     layout, spool = _Layout(top), Spool[Line](spool_in)
     for record in records:
         layout.learn(record)
@@ -37,7 +37,7 @@ def flatten(records: Iterable[Line], top: int | None = None, spool_in: Path | No
 
 
 def cells_of(value: Any, path: KeyPath = ()) -> dict[KeyPath, Any]:
-    """All that is in it, or in the dicts within it, and is no dict."""
+    """Return the values at the ends of nested dicts, by the keys that lead to them."""
     if not isinstance(value, dict):
         return {path: value}
     cells: dict[KeyPath, Any] = {}
@@ -61,20 +61,20 @@ def _ranked(members: list[Line], cells: dict[KeyPath, Any]) -> list[Line]:
 
 
 def _score(member: Line) -> Any:
-    """Return its score. One that is missing or NaN comes last."""
+    """Return a dict's score. One that is missing or NaN ranks last."""
     scores = (each for each in map(member.get, SCORES) if isinstance(each, Real) and each == each)
     return next(scores, -math.inf)
 
 
 @dataclass
 class _Columns:
-    """Those of the results themselves, or of the dicts in one of their lists."""
+    """The columns that the results give, or that the dicts in one of their lists give."""
 
     names: dict[KeyPath, str] = field(default_factory=dict)
     filled: set[KeyPath] = field(default_factory=set)
     """The paths that have ever held anything but null or an empty list."""
     beside: set[KeyPath] = field(default_factory=set)
-    """Of a list, the result's other paths."""
+    """The paths of the results in which this list occurs."""
 
     def learn(self, cells: dict[KeyPath, Any]) -> None:
         for path in [path for path in cells if path not in self.filled]:
@@ -83,7 +83,7 @@ class _Columns:
                 self.filled.add(path)
 
     def give_names(self, taken: set[str], own: set[str], list_name: str = "result") -> None:
-        """`own` are the record's names, and `taken` those of the other columns in a row."""
+        """Name each column, avoiding the record's `own` names and those `taken` by other columns of its row."""
         parents = {path[:end] for path in self.names for end in range(len(path))}
         for path in sorted(self.names, key=len):
             if path in parents and path not in self.filled:  # a null in place of a dict leaves the dict's columns null
@@ -103,7 +103,7 @@ class _Columns:
 
 
 class _Layout:
-    """`learn` every record, then `name_columns`, and then ask for each record's `rows`."""
+    """The columns of the flat table. Call `learn` for every record, then `name_columns`, then `rows` for each."""
 
     def __init__(self, top: int | None) -> None:
         self._top = top
@@ -157,7 +157,7 @@ class _Layout:
             yield {**record, self._rank: rank, **columns.row(cells_of(member))}
 
     def _lists_in(self, cells: dict[KeyPath, Any]) -> list[KeyPath]:
-        """An empty list counts if it holds dicts in other results, or if every result is one."""
+        """Find the lists of dicts. An empty one counts if it holds dicts elsewhere, or if every result is empty."""
         if isinstance(cells.get(()), list) and () not in self._result.filled:
             return [()]
         return [path for path in self._lists if path in cells and (_is_empty(cells[path]) or holds_dicts(cells[path]))]

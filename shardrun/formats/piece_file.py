@@ -12,18 +12,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain, repeat
 from typing import IO, Any, BinaryIO
 
-from shardrun.errors import ItemError, UsageError
+from shardrun.errors import ItemError
 from shardrun.formats.column_types import ArrowType, arrow, from_values, to_values
 from shardrun.formats.depth import from_json
-from shardrun.formats.encode import SCALAR_TYPES, from_torch, to_json
+from shardrun.formats.encode import SCALAR_TYPES, extension_of, from_torch, to_json
 from shardrun.util.disk_dict import DiskDict
 
 Line = dict[str, Any]
 LineStore = DiskDict[int, Line]
 Shape = Any
-"""None (only nulls so far), the name of a scalar, ["array", dtype, dimensions], ["list", shape] or {key: shape}.
+"""The type of a value: a scalar's name, ["array", dtype, dimensions], ["list", shape] or {key: shape}.
 
-A whole column may also be "typed": it has the Arrow type that it had in the input.
+It is None while there have been only nulls, and "typed" for a column that keeps its Arrow type from the input.
 """
 Types = Mapping[str, ArrowType]
 
@@ -42,11 +42,12 @@ _METADATA = b"shardrun"
 
 
 def write_piece(lines: Iterable[Line], suffix: str, like: Line | None = None, types: Types | None = None) -> bytes:
-    """Return the file's content. `like` is any good line of the job: it types the columns that are empty here.
+    """Return the content of a piece's file.
 
-    `types` has the columns whose type is known from the input.
+    `types` gives the types that are known from the input. Columns that are empty here take theirs from `like`, which
+    is any good line of the job.
     """
-    if not _is_parquet(suffix):
+    if extension_of(suffix) != "parquet":
         return "".join(to_json(line) + "\n" for line in lines).encode()
     stored, buffer = [storable(line) for line in lines], io.BytesIO()
     write_parquet(buffer, lambda: [stored], like, types)
@@ -56,58 +57,54 @@ def write_piece(lines: Iterable[Line], suffix: str, like: Line | None = None, ty
 def write_parquet(
     file: IO[bytes], groups: Callable[[], Iterable[list[Line]]], like: Line | None, types: Types | None
 ) -> None:
-    """`groups` gives `storable` lines, a row group at a time. It is called for their types, and again to write."""
-    pa = arrow()
+    """Write a piece. `groups` gives its row groups of `storable` lines, once for their types and again to write."""
     shapes: dict[str, Shape] = {}
     # Parquet's text is UTF-8, so a name with other bytes is shown escaped, and kept exactly on the side.
-    exact, is_first = list[list[Any]](), True
+    exact, is_first_piece = list[list[Any]](), True
     for at, line in enumerate(chain.from_iterable(groups())):
         add_shapes(shapes, line)
         exact += [[at, name, value] for name, value in line.items() if _is_broken(value)]
-        is_first = is_first if at else not line.get("row")
+        if at == 0:
+            is_first_piece = not line.get("row")
     for name, value in storable(like or {}).items():
         if shapes.get(name) is None:
             shapes[name] = shape_of(value)
     # Readers of a folder take the first file's types, and can turn the null type into any other, but not back.
-    if shapes.get("result") is None and is_first:
+    if shapes.get("result") is None and is_first_piece:
         shapes["result"] = ["array", "float32", 1]
     shapes = in_order(shapes | dict.fromkeys(types or (), "typed"))
-    metadata = {_METADATA: json.dumps({"shapes": shapes, "exact": exact})}
-    tables = (to_table(lines, shapes, types or {}).replace_schema_metadata(metadata) for lines in groups())
-    with pa.parquet.ParquetWriter(file, (first := next(tables)).schema) as writer:
-        for table in chain([first], tables):
-            writer.write_table(table)
+    write_groups(file, groups(), shapes, types or {}, {_METADATA: json.dumps({"shapes": shapes, "exact": exact})})
+
+
+def write_groups(
+    file: IO[bytes], groups: Iterable[list[Line]], shapes: dict[str, Shape], types: Types, metadata: Any = None
+) -> None:
+    """Write a Parquet file with these columns, and a row group for each list of lines."""
+    schema = _to_table([], shapes, types).replace_schema_metadata(metadata).schema
+    with arrow().parquet.ParquetWriter(file, schema) as writer:
+        for lines in groups:
+            writer.write_table(_to_table(lines, shapes, types))
 
 
 def read_piece_file(file: BinaryIO, suffix: str) -> Iterator[Line]:
-    """Yield the lines; from Parquet, in their columns' types and with NumPy's arrays. Damage raises `ItemError`."""
+    """Yield a piece's lines, or raise `ItemError` if it is damaged. Arrays in Parquet come back as NumPy's."""
     try:
-        yield from _read_parquet(file) if _is_parquet(suffix) else _read_json_lines(file)
+        yield from _read_parquet(file) if extension_of(suffix) == "parquet" else _read_json_lines(file)
     except (ValueError, OSError, RecursionError) as error:
-        if isinstance(error, OSError) and (error.errno or type(error) is not OSError):  # Arrow's own are bare
+        if isinstance(error, OSError) and (error.errno or type(error) is not OSError):  # the storage's, not Arrow's
             raise
         raise ItemError(f"The piece is damaged: {error}") from None
 
 
 def count_lines(file: BinaryIO, suffix: str) -> int:
-    if _is_parquet(suffix):
+    if extension_of(suffix) == "parquet":
         return int(arrow().parquet.ParquetFile(file).metadata.num_rows)
     return sum(block.count(b"\n") for block in iter(lambda: file.read(4 << 20), b""))
 
 
-def _is_parquet(suffix: str) -> bool:
-    if not suffix.lower().endswith((".jsonl", ".parquet")):
-        raise UsageError(f"A piece is written as .jsonl or .parquet, not as {suffix!r}.")
-    return suffix.lower().endswith(".parquet")
-
-
-def _read_json_lines(file: BinaryIO) -> Iterator[Line]:
-    rest = b""
-    while block := file.read(4 << 20):
-        *whole, rest = (rest + block).split(b"\n")
-        yield from (from_json(line, 1) for line in whole)
-    if rest:
-        yield from_json(rest, 1)
+def _read_json_lines(file: Any) -> Iterator[Line]:
+    with io.BufferedReader(file, 4 << 20) as lines:
+        yield from (from_json(line, 1) for line in lines)
 
 
 def _read_parquet(file: BinaryIO) -> Iterator[Line]:
@@ -139,7 +136,9 @@ def storable(value: Any) -> Any:
     is_numeric = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf" and value.dtype.itemsize <= 8
     if is_numeric and not np.ma.is_masked(value):  # `asarray` would bring out what lies under a mask
         array = np.asarray(value, value.dtype.name)
-        return array if array.ndim else array[()] if array.dtype.name in _NARROW_FLOATS else array.item()
+        if array.ndim:
+            return array
+        return array[()] if array.dtype.name in _NARROW_FLOATS else array.item()
     return json.loads(to_json(value))
 
 
@@ -152,7 +151,9 @@ def shape_of(value: Any, level: int = 0) -> Shape:
     if isinstance(value, bool | float):
         return type(value).__name__
     if isinstance(value, int):
-        return "int" if abs(value) <= 2**53 else "long" if abs(value) < 2**63 else "json"
+        if abs(value) <= 2**53:
+            return "int"
+        return "long" if abs(value) < 2**63 else "json"
     if level == _MAX_LEVELS:
         return "json"
     if isinstance(value, list):
@@ -188,7 +189,7 @@ def _family(dtype: str) -> str:
 
 
 def _member(shape: Shape) -> Shape:
-    """The shape of what a list or an array holds."""
+    """Return the shape of what a list or an array holds."""
     if shape[0] == "list":
         return shape[1]
     _, dtype, dimensions = shape
@@ -212,7 +213,7 @@ def in_order(shapes: dict[str, Shape]) -> dict[str, Shape]:
     return {name: "text" if shapes[name] is None else shapes[name] for name in names} | ends
 
 
-def to_table(lines: Sequence[Line], shapes: dict[str, Shape], types: Types) -> Any:
+def _to_table(lines: Sequence[Line], shapes: dict[str, Shape], types: Types) -> Any:
     columns = []
     for name, shape in shapes.items():
         values = [line.get(name) for line in lines]

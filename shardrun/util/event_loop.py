@@ -21,7 +21,7 @@ def run(awaitable: Awaitable[T]) -> T:
 
 
 def call_in_loop(function: Callable[[], T]) -> T:
-    """For code that is not async, but looks for a running loop, as `aiohttp.ClientSession()` does."""
+    """Call a plain function while the loop runs, for one that needs it, as `aiohttp.ClientSession()` does."""
 
     async def call() -> T:
         return function()

@@ -39,5 +39,5 @@ def start_thread(
 
 
 def inherit_logger() -> Callable[[], object]:
-    """The same for a pool of threads, as its `initializer`."""
+    """Return an `initializer` that makes a pool's threads log where the caller does."""
     return partial(current.set, current.get())

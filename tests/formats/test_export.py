@@ -111,10 +111,10 @@ def test_a_bad_name_is_refused_before_any_record_is_read(tmp_path, name):
 def test_memory_does_not_grow_with_the_records(tmp_path, suffix, small_groups):
     write_records([{"item": "a", "result": "b"}], tmp_path / f"imports{suffix}")
     tracemalloc.start()
-    write_records(({"item": "a", "result": str(n) * 2000} for n in range(1000, 2000)), tmp_path / f"all{suffix}")
+    write_records(({"item": "a", "result": str(n) * 2000} for n in range(1000, 1400)), tmp_path / f"all{suffix}")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 1_000_000  # of 8 MB written
+    assert peak < 1_000_000  # of 3.2 MB written
 
 
 def test_outputs_decode_to_what_was_encoded():

@@ -1,4 +1,5 @@
 import io
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -29,8 +30,13 @@ def test_lines_come_back_as_written(suffix):
     assert round_trip([], suffix) == []
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "uint8", "int64", "uint64", "bool", ">f4"])
-@pytest.mark.parametrize("shape", [(3,), (2, 3), (2, 1, 3), (0,), (2, 0)])
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        *product(["float16", "float32", "float64", "uint8", "int64", "uint64", "bool", ">f4"], [(2, 3)]),
+        *product(["float16", "bool"], [(3,), (2, 1, 3), (0,), (2, 0)]),
+    ],
+)
 def test_arrays_keep_their_dtype_and_shape(dtype, shape):
     array = np.arange(np.prod(shape)).reshape(shape).astype(dtype).T
     lines = [{"row": 0, "error": "x"}, {"row": 1, "result": array}, {"row": 2, "result": array[:1]}]

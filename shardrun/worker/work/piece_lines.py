@@ -1,4 +1,4 @@
-"""The finished lines of one piece, from which its file is made. One odd value costs only its own line."""
+"""The finished lines of one piece, from which its file is made. A bad value fails only its own line."""
 
 import contextlib
 import json
@@ -23,10 +23,10 @@ class PieceLines:
     """A piece's lines by their numbers. Threads may add lines at once."""
 
     def __init__(self, is_bounded: bool) -> None:
-        """`is_bounded` says that the user has chosen the piece's size, so that it may stay in memory."""
+        """The lines of a piece that `is_bounded`, by a size that the user chose, all stay in memory."""
         self.errors: dict[int, Line] = {}
         self.cut_off: dict[int, Line] = {}
-        """The lines whose results a model has cut off, without those results."""
+        """The lines whose answer the model cut off, each with None as its result."""
         self._lines = DiskDict[int, bytes | Line](math.inf if is_bounded else MOST_HELD)
         """A line that JSON holds exactly is kept as that text."""
 
