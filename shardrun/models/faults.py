@@ -1,6 +1,6 @@
 """Tell a device's faults apart, without importing any runtime.
 
-An exception may quote an item, so its words count only if they are a runtime's own, and CUDA is asked where it can be.
+An exception may quote an item, so its message counts only if a runtime raised it. CUDA is also asked, if it is in use.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _NO_ENGINE = re.compile("unable to find (an engine|a valid cuDNN algorithm)", re.IGNORECASE)
-"""cuDNN has no room to work in, or, more often, it is not the cuDNN that torch was built with."""
+"""cuDNN says this when it lacks memory, and more often when it is not the cuDNN that torch was built with."""
 _LITTLE_MEMORY = 2**29
 _STICKY = re.compile(
     r"device-side assert|illegal memory access|illegal address|unspecified launch failure|launch timed out"
@@ -60,7 +60,7 @@ def is_sticky_cuda_error(error: BaseException) -> bool:
 
 
 def is_device_fault(error: BaseException) -> bool:
-    """Whether it says something of this GPU at this moment, and nothing of the model or the installation."""
+    """Whether an error comes from the present state of this GPU, and not from the model or the installation."""
     return is_out_of_memory(error) or is_sticky_cuda_error(error)
 
 
@@ -71,7 +71,7 @@ def wait_for_device() -> None:
 
 
 def true_cause(error: BaseException) -> BaseException:
-    """Ask CUDA after a failed call: a kernel's fault surfaces in whichever call comes next, even as lack of memory."""
+    """Return CUDA's own fault if it has one, or else `error`. A kernel's fault surfaces in whichever call is next."""
     fault = _device_fault()
     return error if fault is None or is_sticky_cuda_error(error) else StickyCudaError(first_line(fault))
 
@@ -85,11 +85,15 @@ def free_memory() -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """The cause. CUDA's errors follow it with advice on debugging, and TorchScript's put a traceback before it."""
+    """Return the line that names the cause, without CUDA's advice after it or TorchScript's traceback before it."""
     lines = message_of(error).splitlines() or [type(error).__name__]
     if "TorchScript" in lines[0]:
         return next((line for line in reversed(lines) if re.match(r"[\w.]+Error: ", line)), lines[-1])
     return lines[0]
+
+
+def first_sentence(error: BaseException) -> str:
+    return first_line(error).partition(". ")[0].rstrip(".")
 
 
 def _cuda() -> Any:

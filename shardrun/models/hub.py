@@ -12,6 +12,7 @@ from typing import TypeVar
 from filelock import FileLock
 
 from shardrun.errors import UsageError
+from shardrun.models.faults import first_sentence
 from shardrun.util.logs import log
 
 Found = TypeVar("Found")
@@ -79,9 +80,8 @@ def _explain(name: str, error: BaseException) -> UsageError:
             f"{name} was not found on the Hugging Face Hub, or is not open to you (HTTP {_http_status(error)}).\n"
             "Check the name. A private or gated model needs HF_TOKEN."
         )
-    cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
     return UsageError(
-        f"{name} is not in the cache and could not be downloaded: {cause}.\n"
+        f"{name} is not in the cache and could not be downloaded: {first_sentence(error)}.\n"
         "On a machine without a network, point HF_HOME at a cache that was filled on one with it."
     )
 

@@ -34,13 +34,6 @@ class Port:
     shape: tuple[int | None, ...] | None = None
     dtype: np.dtype[Any] | None = None
 
-    def fits(self, shape: Sequence[int]) -> bool:
-        """Whether one item of this shape, without a batch axis, can be fed here."""
-        if self.shape is None:
-            return True
-        wanted = self.shape[1:]
-        return len(shape) == len(wanted) and all(want in (None, have) for want, have in zip(wanted, shape, strict=True))
-
 
 @dataclass(frozen=True)
 class Encoding:
@@ -64,9 +57,9 @@ class Sample:
     """One loaded item. It is never mutated, since a batch that ran out of memory is run again."""
 
     arrays: tuple[Array, ...]
-    """One for each input of the model."""
+    """One array for each input of the model."""
     encoding: Encoding | None = None
-    """Set for an image, which stays height x width x channels uint8 until the last moment: a quarter of the bytes."""
+    """Set for an image. It stays height x width x channels uint8 until it is run, to take a quarter of the bytes."""
     batched: bool = False
     """The arrays bring their own batch axis, so they run alone and their outputs keep it."""
     image_size: tuple[int, int] | None = None
@@ -100,7 +93,7 @@ class Network(RuntimeTraits, ABC):
     xp: Any = np
     """The array namespace, numpy or torch. Tasks use only the functions that both have."""
     is_mixed = False
-    """Whether it runs in a lower precision than its own, so that an overflow is worth running again."""
+    """Whether the model runs in a lower precision than it was saved in, so that an overflow is worth a second run."""
 
     def __init__(self, name: str, device: str, runtime: str, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
         """`outputs` is empty for a model that does not declare them."""
@@ -110,8 +103,8 @@ class Network(RuntimeTraits, ABC):
         self.smallest_batch: int = fixed or 1
         self.largest_batch: int | None = fixed
         self.fast_paths: list[str] = []
-        # An output whose first axis is not the batch, such as a detector's boxes, cannot be split among items.
-        self._unbatched = {port.name for port in outputs if port.shape and _differ(port.shape[0], fixed)}
+        self._unbatched: set[str] = set()
+        """The outputs seen to have no row for each item, such as a detector's boxes. They cannot be split."""
 
     @abstractmethod
     def launch(self, batch: Sequence[Sample], reduce: Reduce) -> Callable[[], dict[str, Array]]:
@@ -173,10 +166,6 @@ class Network(RuntimeTraits, ABC):
 def top_k(scores: Array, count: int) -> tuple[Array, Array]:
     columns = np.argpartition(scores, -count, axis=1)[:, -count:]
     return scores[np.arange(len(scores))[:, None], columns], columns
-
-
-def _differ(output_rows: int | None, input_rows: int | None) -> bool:
-    return output_rows is not None and input_rows is not None and output_rows != input_rows
 
 
 def describe(shape: Sequence[int | None]) -> str:

@@ -26,6 +26,7 @@ from shardrun.inputs.tables import find_column
 from shardrun.item import Item
 from shardrun.models.base import MayBeCut
 from shardrun.models.options import Options
+from shardrun.models.vision.samples import read_value_range
 from shardrun.util.logs import log
 from shardrun.util.nbytes import bytes_in
 
@@ -43,7 +44,7 @@ class ModelFolder:
     folder: Path
     trusted: bool
     tokenizer: Any = None
-    """What stands in for the library's tokenizer, if anything."""
+    """An exported model's stand-in for the library's tokenizer."""
 
     def load(self, auto_class: str, **keywords: Any) -> Any:
         import transformers  # only now, since a model that was exported before may never need it
@@ -62,18 +63,18 @@ class Loaded(MayBeCut):
     """One item, ready for the model."""
 
     tensors: Mapping[str, torch.Tensor]
-    """Without a batch axis."""
+    """The model's inputs, without a batch axis."""
     shape: tuple[int, ...]
-    """The worker batches items that agree in this."""
+    """The key by which the worker groups items into batches."""
     content: Any = None
-    """What the task needs besides: the text, or the image's height and width."""
+    """What the task needs besides the tensors: the text, or the image's height and width."""
     reserved: int = 0
-    """Bytes that it will need, and does not hold yet."""
+    """The bytes that the item will need when it runs, and does not hold yet."""
     is_cut_off: bool | None = None
 
     @property
     def nbytes(self) -> int:
-        """What the worker limits its queues by."""
+        """The size that counts against the worker's queue limits."""
         return bytes_in([self.tensors, self.content]) + self.reserved
 
 
@@ -82,7 +83,7 @@ class Text(MayBeCut):
     """A text that is still to be tokenised, with others in one call."""
 
     start: str
-    """As much of it as the model could take."""
+    """As much of the text as the model could take."""
     is_whole: bool
     name: str
     shape: tuple[int, ...] = ()
@@ -97,7 +98,7 @@ Tokens = dict[str, list[int]]
 
 
 def length_class(length: int) -> tuple[int]:
-    """Sequences within a factor of two share a batch, so that most of the work is never on padding."""
+    """Return a key that lets lengths within a factor of two share a batch, so that padding is under half the work."""
     return (max(32, 1 << (length - 1).bit_length()),)
 
 
@@ -158,7 +159,7 @@ class TextReader(InputReader):
         return text, f"The row that begins {text[:30]!r}"
 
     def defer(self, text: str, name: str) -> Text:
-        """What can be wrong with a text is found now, so that it does not fail the others of its batch."""
+        """Keep a text to be tokenised with its batch. One that might fail is tried now, so that it fails alone."""
         deferred = self._start_of(text, name)
         if not deferred.start.strip() or _SURROGATE.search(deferred.start):
             self.tokenise([deferred])
@@ -212,7 +213,7 @@ class TextReader(InputReader):
 
 
 def _as_text(value: Any) -> str:
-    """A number counts as its digits, since exporters store a text such as 1984 as one."""
+    """Return a cell as text. A number counts as its digits, since exporters store a text such as 1984 as a number."""
     if isinstance(value, str):
         if not value.isascii() and (found := _SURROGATE.search(value)):
             raise ItemError(f"This row's text is not valid Unicode: it holds the lone surrogate {found[0]!a}.")
@@ -240,10 +241,7 @@ class HfImageReader(InputReader):
     def __init__(self, source: ModelFolder, model: Any, options: Options) -> None:
         self.processor = source.load("AutoImageProcessor")
         self._max_pixels = options.integer("max_pixels", MAX_PIXELS)
-        ends = options.numbers("value_range", None)
-        if ends is not None and (len(ends) != 2 or ends[0] >= ends[1]):
-            raise options.invalid("value_range", "the values of black and white, such as 0,1")
-        self._value_range = None if ends is None else (ends[0], ends[1])
+        self._value_range = read_value_range(options)
 
     def load(self, item: Item) -> Loaded:
         image = read_image(item, max_pixels=self._max_pixels, value_range=self._value_range)

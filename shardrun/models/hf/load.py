@@ -124,8 +124,7 @@ def _explain(name: str, error: Exception) -> UsageError:
             f"hf:{name} needs Python code of its own, which would run with your rights.\n"
             "If you trust its authors, add -o trust_remote_code=true."
         )
-    cause = str(error).strip().partition("\n")[0][:300]
     return UsageError(
-        f"hf:{name} does not load: {type(error).__name__}: {cause}\n"
+        f"hf:{name} does not load: {type(error).__name__}: {faults.first_line(error)[:300]}\n"
         "Check that its files are complete. A new kind of model may need a newer transformers."
     )

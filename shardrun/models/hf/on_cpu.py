@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardrun.models.torch.layers import Linear
+
 
 def encode_one_at_a_time(encoder: Any) -> None:
-    """For Whisper. One clip fills the cache, and a batch's activations would be mapped afresh in every layer."""
+    """Make Whisper encode a batch's clips in turn, since one clip's activations already fill the CPU's cache."""
     forward = encoder.forward
 
     @functools.wraps(forward)  # `generate` goes by its signature
@@ -20,23 +22,11 @@ def encode_one_at_a_time(encoder: Any) -> None:
 
 
 def pack_weights(layer: Any) -> bool:
-    """For a wide layer that gets few rows, which otherwise spends most of each call on rearranging its weights.
+    """Make a linear layer a tuned one, which may keep a second, packed copy of its weights. Return whether it is now.
 
-    It costs a second copy of them. Return whether this build of torch can do it, and gives the same values.
+    A wide layer that gets few rows otherwise spends most of each call on rearranging its weights.
     """
     if type(layer) is not nn.Linear or layer.weight.dtype != torch.float32:
         return False
-    try:
-        with torch.inference_mode():
-            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight, 8)
-
-            def forward(values: Tensor) -> Any:
-                return torch.ops.mkldnn._linear_pointwise(values, packed, layer.bias, "none", [], "")
-
-            expected = layer(trial := torch.linspace(-1, 1, 6 * layer.in_features).reshape(2, 3, -1))
-            if (forward(trial) - expected).abs().max() > 1e-4 * expected.abs().max():
-                return False
-    except (AttributeError, RuntimeError):
-        return False
-    layer.forward = forward  # type: ignore[method-assign,assignment]
+    layer.forward = Linear(layer.weight, layer.bias, activation=None).forward  # type: ignore[method-assign,assignment]
     return True

@@ -6,7 +6,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from shardrun.errors import DeviceError, UsageError, missing_extra
@@ -21,8 +20,6 @@ _NO_LIBRARY = r"([\w.+-]+): cannot open shared object"
 
 def open_session(path: str, placement: Placement) -> tuple[Any, str]:
     """Return the session, and a line for the log that names the runtime and the provider."""
-    if not Path(path).is_file():
-        raise UsageError(f"There is no model file {path}.")
     try:
         import onnxruntime
     except ImportError as error:
@@ -35,7 +32,7 @@ def open_session(path: str, placement: Placement) -> tuple[Any, str]:
 
 
 def run(session: Any, outputs: list[str], feed: dict[str, Any], shrink: bool = False) -> list[Any]:
-    """With `shrink`, the session's memory arena releases its unused blocks after the run."""
+    """Run the session. With `shrink`, its memory arena releases the unused blocks afterwards."""
     import onnxruntime
 
     options = None

@@ -1,6 +1,7 @@
 """`timm:NAME`: an image model from timm, with its own preprocessing and label names."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,12 +17,10 @@ from shardrun.models.network import Port
 from shardrun.models.options import Options
 from shardrun.models.timm.checkpoint import choose_weights, find_weights, read_states
 from shardrun.models.timm.weights import WeightSource, find_model, weights_file
-from shardrun.models.torch import cache, programs
+from shardrun.models.torch import cache, programs, tuning
 from shardrun.models.torch.network import TORCH_OPTIONS, TorchNetwork
 from shardrun.models.torch.runtime import prepare_torch, require_cudnn
-from shardrun.models.torch.tuning import use_gpu_fast_paths
 from shardrun.models.vision import assemble, labels, preprocess
-from shardrun.models.vision.fast_paths import Trial
 
 _OPTIONS = ("checkpoint", "checkpoint_key", "pretrained", *TORCH_OPTIONS)
 
@@ -48,9 +47,10 @@ def build(name: str, task: str | None, options: dict[str, Any], placement: Place
     require_cudnn(model, placement.device)
     network = TorchNetwork(title, model, placement.device, checked, [Port("x", (None, recipe.channels, None, None))])
     network.channels_last = True  # every timm model works in it, and both oneDNN and cuDNN compute in it
-    network.fast_paths += ["exported graph"] * isinstance(model, programs.Program)
-    tune = partial(_tune, network)
-    handler = assemble.assemble(network, task, checked, placement, tune, replace(own, imagenet=names is None), names)
+    if isinstance(model, programs.Program):
+        network.fast_paths.append("exported graph")
+    own = replace(own, imagenet=names is None)
+    handler = assemble.assemble(network, task, checked, placement, partial(tuning.tune, network), own=own, names=names)
     handler.include = IMAGE_GLOBS
     handler.weights = hub.digest(recipe.weights) if recipe.weights and not recipe.is_fine_tuned else None
     return handler
@@ -58,13 +58,13 @@ def build(name: str, task: str | None, options: dict[str, Any], placement: Place
 
 @dataclass(frozen=True)
 class _Recipe:
-    """All that decides which network is built."""
+    """The settings that decide which network is built, and so identify its export in the cache."""
 
     source: WeightSource
     size: tuple[int, int]
     task: str | None
     weights: Path | None
-    """None for random ones."""
+    """The file of weights, or None for random weights."""
     is_fine_tuned: bool = False
     checkpoint_key: str | None = None
 
@@ -102,53 +102,48 @@ def _load(recipe: _Recipe, options: Options, device: str) -> tuple[torch.nn.Modu
 
 
 def _create(recipe: _Recipe) -> Any:
-    source, arguments = recipe.source, dict[str, Any]()
-    if source.config.get("fixed_input_size") and recipe.size != tuple(source.config["input_size"][1:]):
-        arguments["img_size"] = recipe.size
+    import timm  # only now, since it takes seconds, and a model that was exported before does not need it
+
+    config, create = recipe.source.config, partial(timm.create_model, recipe.source.name)
+    if config.get("fixed_input_size") and recipe.size != tuple(config["input_size"][1:]):
+        create = partial(create, img_size=recipe.size)
     if recipe.weights is None:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # Every worker must draw the same weights.
-            model = _create_model(source, **arguments)
+            model = create()
     elif recipe.is_fine_tuned:
-        model = _fine_tuned(source, recipe.weights, recipe.checkpoint_key, arguments)
+        model = _fine_tuned(create, recipe.source, recipe.weights, recipe.checkpoint_key)
     else:
-        model = _pretrained(source, recipe.weights, arguments)
+        model = _pretrained(create, config, recipe.weights)
     if recipe.task == "embed" or not (recipe.task or model.num_classes):
         model.reset_classifier(0)
     return model.eval().requires_grad_(False).to(memory_format=torch.channels_last)
 
 
-def _create_model(source: WeightSource, **arguments: Any) -> Any:
-    import timm
-
-    return timm.create_model(source.name, **arguments)
-
-
-def _pretrained(source: WeightSource, weights: Path, arguments: dict[str, Any]) -> Any:
-    config = source.config
+def _pretrained(create: Callable[..., Any], config: dict[str, Any], weights: Path) -> Any:
     # `custom_load` describes the file at the model's URL. Only "hf" says that the hub's copy is of that kind too.
     custom = config.get("custom_load") == "hf" if config.get("hf_hub_id") else config.get("custom_load", False)
     overlay = {"source": "", "file": str(weights), "custom_load": custom}
     try:
-        return _create_model(source, pretrained=True, pretrained_cfg_overlay=overlay, **arguments)
+        return create(pretrained=True, pretrained_cfg_overlay=overlay)
     except Exception as error:
         raise UsageError(
             f"timm could not load {weights}: {_first_cause(error)}\nIf that file is damaged, remove it and run again."
         ) from error
 
 
-def _fine_tuned(source: WeightSource, checkpoint: Path, key: str | None, arguments: dict[str, Any]) -> Any:
+def _fine_tuned(create: Callable[..., Any], source: WeightSource, checkpoint: Path, key: str | None) -> Any:
     states = read_states(checkpoint)
     classifier = source.config.get("classifier") or ()
     heads = tuple(f"{name}." for name in ([classifier] if isinstance(classifier, str) else classifier))
     head = f"{next(iter(heads), '')}weight"
-    create = functools.cache(lambda classes: _create_model(source, num_classes=classes, **arguments))
+    create = functools.cache(create)
     # Any number of classes gives the names of the other layers. With the right one, the model is made only once.
     likely = (len(each[name]) for each in states.values() for name in each if f".{name}".endswith(f".{head}"))
-    names = {name for name in create(next(likely, 0)).state_dict() if not name.startswith(heads)}
+    names = {name for name in create(num_classes=next(likely, 0)).state_dict() if not name.startswith(heads)}
     names -= {name for name in names if name.endswith("num_batches_tracked")}  # torch loads a file that lacks them
     state = choose_weights(find_weights(states, names), key, checkpoint)
-    model = create(len(state[head]) if head in state else 0)
+    model = create(num_classes=len(state[head]) if head in state else 0)
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
@@ -157,12 +152,6 @@ def _fine_tuned(source: WeightSource, checkpoint: Path, key: str | None, argumen
             "Name the architecture that it was trained with, and give -o size if that was not the usual one."
         ) from error
     return model
-
-
-def _tune(network: TorchNetwork, trial: Trial | None) -> None:
-    network.finalise()
-    if trial is not None and network.device != "cpu":
-        use_gpu_fast_paths(network, trial)
 
 
 def _first_cause(error: Exception) -> str:

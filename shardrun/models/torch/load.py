@@ -18,14 +18,12 @@ from shardrun.models import faults
 from shardrun.models.base import BuiltIn, Placement
 from shardrun.models.network import Port
 from shardrun.models.options import Options
-from shardrun.models.torch import rewrites
-from shardrun.models.torch.network import TORCH_OPTIONS, TorchNetwork, agree, named_tensors
+from shardrun.models.torch import rewrites, tuning
+from shardrun.models.torch.network import TORCH_OPTIONS, TorchNetwork, named_tensors, require_same
 from shardrun.models.torch.precision import allow_other_dtypes, read_precision
 from shardrun.models.torch.runtime import prepare_torch, require_cudnn
-from shardrun.models.torch.tuning import use_gpu_fast_paths
 from shardrun.models.vision import assemble
-from shardrun.models.vision.fast_paths import Trial
-from shardrun.util.logs import log
+from shardrun.models.vision.fast_paths import Trial, optional
 
 _NO_LIMIT = 2**31
 _SAVED_GPU = re.compile(rb'"type": "cuda", "index": (\d*)')
@@ -63,24 +61,15 @@ def _loader(path: str) -> Callable[[str, str, Options], TorchNetwork]:
 
 
 def _tune(network: TorchNetwork, trial: Trial | None) -> None:
+    """Unknown code may depend on its input's memory format, so a faster copy is kept only if its outputs match."""
     if trial is not None:
-        _try_channels_last(network, trial)
-    network.finalise()
-    if trial is not None and network.device != "cpu":
-        use_gpu_fast_paths(network, trial)
-
-
-def _try_channels_last(network: TorchNetwork, trial: Trial) -> None:
-    """Unknown code may depend on its input's memory format, so the faster copy is kept only if its outputs match."""
-    try:
-        with torch.no_grad():
+        with optional("a faster copy of the model"), torch.no_grad():
             pixels = network.encode(network.upload_images(network.pad_batch(trial.examples(1))), trial.images.encoding)
             faster = _faster(network)
             tolerance = 1e-3 if network.device == "cpu" else 1e-2  # recent GPUs convolve in TF32
-            if agree(faster(pixels.clone(memory_format=torch.channels_last)), network.module(pixels), tolerance):
-                network.module, network.channels_last = faster, True
-    except Exception as error:
-        log.debug("%s runs as it was saved: %s", network.name, error)
+            require_same(faster(pixels.clone(memory_format=torch.channels_last)), network.module(pixels), tolerance)
+            network.module, network.channels_last = faster, True
+    tuning.tune(network, trial)
 
 
 def _faster(network: TorchNetwork) -> torch.nn.Module:
@@ -112,7 +101,7 @@ def _scripted(path: str, device: str, options: Options) -> TorchNetwork:
 
 
 def _move_devices(module: Any, device: str) -> None:
-    """Tracing turns the `x.device` in `torch.arange(n, device=x.device)` into a constant, and loading keeps that."""
+    """Replace the devices that tracing wrote in as constants, as it does for `torch.arange(n, device=x.device)`."""
     for part in module.modules():
         for method in part._c._method_names():
             graph = part._c._get_method(method).graph  # Keep a reference: its nodes do not keep it alive.
@@ -144,7 +133,7 @@ def _exported(path: str, device: str, options: Options) -> TorchNetwork:
 
 
 def _read_program(path: str, device: str) -> Any:
-    """torch loads weights where they were exported. If that fails it logs the cause, and raises an error without it."""
+    """Load a `.pt2`, and raise the real cause of a failure, which torch only logs."""
     with zipfile.ZipFile(path) as archive:
         texts = [archive.read(name) for name in archive.namelist() if name.endswith(".json")]
     available = {device, "cuda:0"} if torch.cuda.is_initialized() else {device}  # type: ignore[no-untyped-call]
@@ -188,7 +177,7 @@ def _load(path: str, load: Callable[[], Any]) -> Any:
     except Exception as error:
         if isinstance(error, UsageError) or faults.is_device_fault(error):
             raise
-        cause = str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__
+        cause = faults.first_line(error).rstrip(". ")
         raise UsageError(
             f"torch {torch.__version__} could not load {path}: {cause}.\n"
             "Save it with this version of torch. A model with operators from another package needs a Python handler."
@@ -201,16 +190,14 @@ def _require_tensors(path: str, is_tensor: list[bool]) -> None:
 
 
 def _require_eval_export(path: str, program: Any) -> None:
-    """Exporting freezes the mode, and in training mode an item's result is random or depends on its batch."""
+    """Refuse a program exported in training mode, in which an item's result is random or depends on its batch."""
     for node in program.graph.nodes:
-        if node.op == "call_function" and hasattr(node.target, "_schema"):
-            given = dict(zip((argument.name for argument in node.target._schema.arguments), node.args, strict=False))
-            if _is_training(given):
-                raise UsageError(f"{path} was exported in training mode. Call model.eval(), and export it again.")
+        if hasattr(node.target, "_schema") and _is_training(rewrites.arguments(node)):
+            raise UsageError(f"{path} was exported in training mode. Call model.eval(), and export it again.")
 
 
 def _require_eval_trace(path: str, module: Any) -> None:
-    """Tracing freezes the mode too. A scripted module reads it as it runs, so there it is not a constant."""
+    """Refuse a module traced in training mode. A scripted one passes, since it reads its mode as it runs."""
     graph = module.inlined_graph  # Keep a reference: its nodes do not keep it alive.
     for node in graph.nodes():
         if "dropout" in node.kind() or node.kind() == "aten::batch_norm":

@@ -13,7 +13,7 @@ from shardrun.models.torch.precision import cast_weights, dtype_name, half_preci
 from shardrun.models.torch.resize import resize_images
 from shardrun.models.torch.runtime import set_threads
 from shardrun.models.torch.transfer import Transfers, torch_dtype
-from shardrun.models.vision.fast_paths import close
+from shardrun.models.vision.fast_paths import RejectedError, close
 
 TORCH_OPTIONS = ("precision", "compile")
 
@@ -30,7 +30,7 @@ class TorchNetwork(Network):
         inputs: Sequence[Port],
         outputs: Sequence[Port] = (),
     ) -> None:
-        """`module` is on `device` already, and in eval mode."""
+        """`module` must already be on `device`, and in eval mode."""
         self._precision = read_precision(options, device)
         weights = (parameter.dtype for parameter in module.parameters() if parameter.is_floating_point())
         self._dtype = next(weights, torch.float32)
@@ -39,7 +39,7 @@ class TorchNetwork(Network):
         self.is_mixed = self._precision not in (torch.float32, self._dtype)
         self.is_compiled = options.flag("compile", False)
         shown = dtype_name(self._precision if self.is_mixed else self._dtype)
-        runtime = f"torch {torch.__version__}, {shown}{', compiled' * self.is_compiled}"
+        runtime = f"torch {torch.__version__}, {shown}{', compiled' if self.is_compiled else ''}"
         super().__init__(name, device, runtime, inputs, outputs)
         self.module = module
         self.channels_last = False
@@ -53,7 +53,7 @@ class TorchNetwork(Network):
         self._constants: dict[Encoding, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def finalise(self) -> None:
-        """Cast the weights, and compile if that is asked for. Call it once the module has its final form."""
+        """Cast the weights, and compile if that is asked for. Call it once nothing else will change the module."""
         if self.is_mixed:
             cast_weights(self.module, self._precision)
         if self.is_compiled:
@@ -95,7 +95,7 @@ class TorchNetwork(Network):
         return self.transfers.stack([sample.arrays[0].transpose(2, 0, 1) for sample in batch])
 
     def compute(self, pixels: torch.Tensor, encoding: Encoding, reduce: Reduce) -> Tensors:
-        """All that the device does for a batch of images, which is what a graph captures."""
+        """Do all of the device's work for a batch of images. This is what a CUDA graph captures."""
         return self._forward([self.encode(pixels, encoding)], reduce)
 
     def encode(self, pixels: torch.Tensor, encoding: Encoding) -> torch.Tensor:
@@ -129,13 +129,14 @@ class TorchNetwork(Network):
         return self._dtype if port.dtype is None else torch_dtype(port.dtype)
 
 
-def agree(actual: Any, expected: Any, tolerance: float) -> bool:
-    """Whether two results of a module differ by no more than this fraction of each tensor's largest value."""
+def require_same(actual: Any, expected: Any, tolerance: float) -> None:
+    """Raise unless two results of a module differ by at most this fraction of each tensor's largest value."""
     ours, theirs = (
         {name: tensor.detach().cpu().double().numpy() for name, tensor in named_tensors(result)}
         for result in (actual, expected)
     )
-    return close(ours, theirs, tolerance)
+    if not close(ours, theirs, tolerance):
+        raise RejectedError("its answers differ")
 
 
 def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:

@@ -17,18 +17,17 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
-from shardrun.models import faults
 from shardrun.models.torch import cache, rewrites
-from shardrun.models.torch.network import agree
-from shardrun.util.logs import log
+from shardrun.models.torch.network import require_same
+from shardrun.models.vision.fast_paths import optional
 
 aten = torch.ops.aten
 
 LARGEST = cache.ROOM * 2 // 3
-"""In bytes of weights. A larger model runs as its library made it."""
+"""The most bytes of weights that are exported. A larger model runs as its library made it."""
 
 Exported = dict[str, Any]
-"""A graph in the plain values that the cache holds."""
+"""A graph, written as plain values that the cache can hold."""
 Bounds = Sequence[tuple[int, int | None]]
 """The least and the greatest length of each leading axis, which all of a model's inputs share."""
 
@@ -40,43 +39,34 @@ def export(model: nn.Module, examples: Sequence[tuple[Tensor, ...]], bounds: Bou
     """
     if sum(each.nbytes for each in model.parameters()) > LARGEST:
         return None
-    try:
-        with torch.no_grad(), _quiet():
-            free = {at: torch.export.Dim(f"axis{at}", min=least, max=most) for at, (least, most) in enumerate(bounds)}
-            shapes = ((free,) * len(examples[0]),)
-            module: Any = torch.export.export(_Flat(model), examples[0], dynamic_shapes=shapes, strict=False).module()
-            rewrites.fold_batch_norms(module)
-            rewrites.allow_any_layout(module)
-            exported = _encode(module) | {"bounds": list(bounds), "example": examples[-1]}
-            exported["answer"] = model(*examples[-1]).clone()
-            graph = _decode(exported, "cpu")
-            if all(agree(graph(*each), model(*each), _tolerance(exported, "cpu")) for each in examples):
-                return exported
-        cause = "its answers differ"
-    except Exception as error:
-        cause = faults.first_line(error)
-    log.debug("The model cannot be exported, so it runs as it is: %s", cause)
+    with optional("an exported graph"), torch.no_grad(), _quiet():
+        free = {at: torch.export.Dim(f"axis{at}", min=least, max=most) for at, (least, most) in enumerate(bounds)}
+        shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+        for tensor in examples[0]:
+            shapes[tensor] = free
+        module: Any = torch.export.export(model, examples[0], dynamic_shapes=shapes, strict=False).module()
+        rewrites.fold_batch_norms(module)
+        rewrites.allow_any_layout(module)
+        exported = _encode(module) | {"bounds": list(bounds), "example": examples[-1]}
+        exported["answer"] = model(*examples[-1]).clone()
+        graph = _decode(exported, "cpu")
+        for each in examples:
+            require_same(graph(*each), model(*each), _tolerance(exported, "cpu"))
+        return exported
     return None
 
 
 def load(exported: Exported | None, device: str, original: Callable[[], nn.Module], tuned: bool) -> "Program | None":
-    """Return None unless it gives the model's answer on this device. `original` loads the model, if ever needed."""
+    """Put a graph on the device, or return None if its answer differs there. `original` loads the library's model."""
     if exported is None:
         return None
-    try:
-        with torch.no_grad():
-            graph = _decode(exported, device)
-            if tuned and device == "cpu":
-                rewrites.use_tuned_layers(graph)
-            answer = graph(*(each.to(device) for each in exported["example"]))
-        if agree(answer, exported["answer"], _tolerance(exported, device)):
-            return Program(graph, exported, original)
-        cause = "its answers differ"
-    except Exception as error:
-        if faults.is_sticky_cuda_error(fault := faults.true_cause(error)):
-            raise fault from None
-        cause = faults.first_line(error)
-    log.debug("Not using the exported graph: %s", cause)
+    with optional("the exported graph"), torch.no_grad():
+        graph = _decode(exported, device)
+        if tuned and device == "cpu":
+            rewrites.use_tuned_layers(graph)
+        answer = graph(*(each.to(device) for each in exported["example"]))
+        require_same(answer, exported["answer"], _tolerance(exported, device))
+        return Program(graph, exported, original)
     return None
 
 
@@ -97,20 +87,9 @@ class Program(nn.Module):
         return (self.graph if fits else self._original())(*inputs)
 
 
-class _Flat(nn.Module):
-    """Gives every model the one signature that `dynamic_shapes` is written for."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, *inputs: Tensor) -> Any:
-        return self.model(*inputs)
-
-
 @contextlib.contextmanager
 def _quiet() -> Any:
-    """An export that fails prints its partial graph, and logs a traceback."""
+    """Silence torch, which prints a partial graph and logs a traceback when an export fails."""
     loggers = [logging.getLogger(name) for name in logging.root.manager.loggerDict if name.startswith("torch")]
     handlers = {handler: handler.level for logger in loggers for handler in logger.handlers}
     with contextlib.ExitStack() as stack, warnings.catch_warnings(action="ignore"):

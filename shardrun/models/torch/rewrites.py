@@ -14,7 +14,7 @@ _ADDITIONS = (aten.add.Tensor, aten.add_.Tensor)
 
 
 def fold_batch_norms(module: GraphModule) -> None:
-    """Fold each into the convolution before it."""
+    """Fold each batch norm into the convolution before it."""
     for norm in module.graph.find_nodes(op="call_function", target=aten.batch_norm.default):
         convolution: Any = norm.args[0]
         if convolution.target != aten.conv2d.default or len(convolution.users) > 1:
@@ -35,7 +35,7 @@ def fold_batch_norms(module: GraphModule) -> None:
 
 
 def allow_any_layout(module: GraphModule) -> None:
-    """Exporting drops a `.contiguous()` that its example did not need, but another device or method may need it."""
+    """Make each view a reshape, since exporting drops any `.contiguous()` that its own example did not need."""
     for node in module.graph.nodes:
         if node.target == aten.view.default:
             node.target = aten.reshape.default
@@ -48,7 +48,7 @@ def use_tuned_layers(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
         if node.target not in (aten.conv2d.default, aten.linear.default, aten.scaled_dot_product_attention.default):
             continue
-        given = _arguments(node)
+        given = arguments(node)
         chain = [node]
         layer: Layer | None = None
         if node.target == aten.scaled_dot_product_attention.default:
@@ -77,25 +77,26 @@ def use_tuned_layers(module: GraphModule) -> None:
 
 
 def form(node: Node) -> str:
-    """The shape and the type of its value."""
+    """Describe the shape and the type of a node's value."""
     value = node.meta.get("val")
     return f"{value.shape} {value.dtype}" if isinstance(value, torch.Tensor) else str(node.meta.get("form"))
 
 
-def _arguments(node: Any) -> dict[str, Any]:
+def arguments(node: Any) -> dict[str, Any]:
+    """Return the arguments of an operator's call by name, with the defaults filled in."""
     named = {each.name: each.default_value for each in node.target._schema.arguments}
     return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
 
 
 def _constants(module: GraphModule, *nodes: Any) -> list[Any]:
-    """Their values, or nothing if any of them is computed."""
+    """Return the values of these nodes, or nothing if any of them is computed."""
     if any(node is not None and node.op != "get_attr" for node in nodes):
         return []
     return [node and operator.attrgetter(node.target)(module) for node in nodes]
 
 
 def _residual(node: Node) -> Node | None:
-    """What is added to this node's value, if that is the only use of it."""
+    """Return the node that is added to this one, if that addition is its only use."""
     user, *others = list(node.users) or [node]
     if others or user.target not in _ADDITIONS or user.kwargs or len(user.all_input_nodes) != 2:
         return None

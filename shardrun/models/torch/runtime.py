@@ -22,7 +22,7 @@ def prepare_torch(placement: Placement) -> None:
 
 
 def set_threads(count: int) -> None:
-    """For the calling thread, which predicts. A loader is one of many, and gets one."""
+    """Give the calling thread, which predicts, this many threads for torch's operators. Each loader gets one."""
     torch.set_num_threads(count)
     # torch fixes a thread's intra-op thread count when first asked there, and gives new threads the count last set.
     torch.get_num_threads()
@@ -44,7 +44,7 @@ def require_device(placement: Placement) -> None:
     except RuntimeError as error:
         if faults.is_device_fault(error):
             raise  # A fault of this GPU, not of the installation: the others may be fine.
-        raise _diagnose(str(error), placement.device) from error
+        raise _diagnose(error, placement.device) from error
 
 
 def require_cudnn(model: "torch.nn.Module", device: str) -> None:
@@ -73,21 +73,20 @@ def cap_memory(placement: Placement) -> None:
         torch.cuda.set_per_process_memory_fraction(min(float(fraction), 1.0), torch.device(placement.device))
 
 
-def _diagnose(message: str, device: str) -> DeviceError:
-    if re.search("driver.* (too old|insufficient)", message):
+def _diagnose(error: Exception, device: str) -> DeviceError:
+    if re.search("driver.* (too old|insufficient)", str(error)):
         return _gpu_error(
             f"it is built for CUDA {torch.version.cuda}, and the NVIDIA driver is too old for that",
             f"Update the driver, install a torch built for an older CUDA ({_OTHER_BUILD})",
         )
-    if "no kernel image" in message:
+    if "no kernel image" in str(error):
         major, minor = torch.cuda.get_device_capability(device)
         return _gpu_error(
             f"the {torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, "
             f"and this build has code only for {', '.join(torch.cuda.get_arch_list())}",
             f"Install a torch built for this card ({_OTHER_BUILD})",
         )
-    cause = message.strip().partition("\n")[0].partition(". ")[0].rstrip(".")
-    return _gpu_error(cause, "Check the driver with `shardrun doctor`")
+    return _gpu_error(faults.first_sentence(error), "Check the driver with `shardrun doctor`")
 
 
 def _gpu_error(cause: str, fix: str) -> DeviceError:

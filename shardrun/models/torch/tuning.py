@@ -17,17 +17,21 @@ _GRAPH_SIZES = (8, 32, 64, 128)
 _PHOTO_SHAPES = ((375, 500), (500, 333), (480, 480), (160, 213))
 
 
-@torch.inference_mode()
-def use_gpu_fast_paths(network: TorchNetwork, trial: Trial) -> None:
-    if trial.reduce is not None and not network.is_compiled:
-        try_fast_path(network, "CUDA graphs", partial(_capture, network, trial, trial.reduce))
-    if trial.reduce is not None and trial.images.preprocess.interpolation in FILTERS:
-        trial.images.resizes_on_device = try_fast_path(network, "resizing on the GPU", partial(_resize, network, trial))
+def tune(network: TorchNetwork, trial: Trial | None) -> None:
+    """Give a network its final form, and on a GPU take the fast paths that pass their trial."""
+    network.finalise()
+    if trial is None or trial.reduce is None or network.device == "cpu":
+        return
+    with torch.inference_mode():
+        if not network.is_compiled:
+            try_fast_path(network, "CUDA graphs", partial(_capture, network, trial, trial.reduce))
+        if trial.images.preprocess.interpolation in FILTERS:
+            try_fast_path(network, "resizing on the GPU", partial(_resize, network, trial))
     torch.cuda.empty_cache()
 
 
 def _capture(network: TorchNetwork, trial: Trial, reduce: Reduce) -> float:
-    """A graph for each size, from the smallest up, until one gains nothing: from there on it is GPU-bound."""
+    """Capture a graph for each batch size, from the smallest up to the first at which the GPU is the limit."""
     largest = network.largest_batch or _GRAPH_SIZES[-1]
     sizes = sorted({min(max(size, network.smallest_batch), largest) for size in _GRAPH_SIZES})
     examples, gains = trial.examples(sizes[-1] + 1), list[float]()
@@ -52,7 +56,7 @@ def _capture(network: TorchNetwork, trial: Trial, reduce: Reduce) -> float:
 
 
 def _resize(network: TorchNetwork, trial: Trial) -> float:
-    """Time resizing on the GPU against resizing in as many loader threads as the worker has."""
+    """Resize on the GPU from now on, if that is faster than as many loader threads as the worker has."""
     images, rng = trial.images, np.random.default_rng(0)
     decoded = [rng.integers(0, 256, (*shape, 4), np.uint8) for shape in _PHOTO_SHAPES]
     if not (decoded := [pixels for pixels in decoded if images.unresized(pixels)]):
@@ -69,4 +73,6 @@ def _resize(network: TorchNetwork, trial: Trial) -> float:
             batch = filter(None, map(images.unresized, decoded)) if on_gpu else loaders.map(images.prepared, decoded)
             return network.transfers.download({"pixels": network.upload_images(list(batch))})()
 
-        return speedup(partial(load, True), partial(load, False), agree)
+        gain = speedup(partial(load, on_gpu=True), partial(load, on_gpu=False), agree)
+    images.resizes_on_device = True
+    return gain

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,12 +20,12 @@ Answer = Mapping[str, Array]
 
 
 class RejectedError(Exception):
-    """Why a fast path is not taken."""
+    """A fast path gives other answers than the plain path, or is no faster."""
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What fast paths are tried on: synthetic images of the one size that the model will see."""
+    """Makes the synthetic images that fast paths are tried on, at the one size that the model will see."""
 
     images: ImageReader
     size: tuple[int, int]
@@ -36,18 +37,22 @@ class Trial:
         return [self.images.example(self.size, seed) for seed in range(count)]
 
 
-def try_fast_path(network: Network, name: str, attempt: Callable[[], float]) -> bool:
-    """`attempt` returns the speed-up, or raises, in which case it must leave the plain path in place."""
+@contextmanager
+def optional(name: str) -> Iterator[None]:
+    """Give up on a fast path if this block raises, and log why. Only an error that has broken CUDA is passed on."""
     try:
-        gain = attempt()
+        yield
     except Exception as error:
         if faults.is_sticky_cuda_error(cause := faults.true_cause(error)):
             raise cause from None
         log.debug("Not using %s: %s.", name, faults.first_line(error).rstrip("."))
-        return False
-    log.debug("Using %s: %.2f times as fast as the plain path.", name, gain)
-    network.fast_paths.append(name)
-    return True
+
+
+def try_fast_path(network: Network, name: str, attempt: Callable[[], float]) -> None:
+    """Try to take a fast path. `attempt` returns the speed-up, or raises and leaves the plain path in place."""
+    with optional(name):
+        log.debug("Using %s: %.2f times as fast as the plain path.", name, attempt())
+        network.fast_paths.append(name)
 
 
 def speedup(fast: Callable[[], Answer], plain: Callable[[], Answer], agree: Callable[[Answer, Answer], bool]) -> float:
@@ -74,7 +79,7 @@ def _timed_gain(*paths: Callable[[], Answer]) -> float:
 
 
 def close(ours: Answer, theirs: Answer, tolerance: float = 1e-3) -> bool:
-    """Whether they differ by no more than this fraction of each array's largest value. Integers must be equal."""
+    """Whether two answers differ by at most this fraction of each array's largest value. Integers must be equal."""
 
     def is_close(one: Array, other: Array) -> bool:
         if one.shape != other.shape or not other.size or other.dtype.kind != "f":

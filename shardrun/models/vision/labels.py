@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardrun.errors import ItemError, UsageError
-from shardrun.inputs.decode.text import decode_text
+from shardrun.errors import UsageError
+from shardrun.inputs.decode.text import decode_user_file, read_user_bytes
 
 _IMAGENET_LISTS = {
     1000: "imagenet_synsets.txt",
@@ -21,10 +21,7 @@ _IMAGENET_LISTS = {
 
 def read(path: Path) -> list[str]:
     """Read one label a line, or a `.json` list, or a `.json` object keyed by class number."""
-    try:
-        text = decode_text(path.read_bytes(), str(path))
-    except (ItemError, OSError) as error:
-        raise UsageError(f"-o labels: {error}") from error
+    text = decode_user_file(read_user_bytes(path, "labels file"), str(path))
     if path.suffix.lower() == ".json":
         return _from_json(path, text)
     names = [line.strip() for line in text.rstrip().split("\n")]

@@ -19,7 +19,7 @@ from shardrun.models.vision.resampling import resize_part, trimmed
 
 OPTIONS = ("max_pixels", "value_range", "fast_decode")
 _MAX_UNRESIZED_SIDE = 512
-"""A batch is uploaded padded to the size of its largest image."""
+"""The longest side that is left to the device, since a batch is uploaded padded to its largest image."""
 
 
 def takes_images(network: Network) -> bool:
@@ -55,7 +55,7 @@ class ImageReader:
         self.resizes_on_device = False
         """Whether the device resizes those photos that suit it."""
         self._max_pixels = options.integer("max_pixels", MAX_PIXELS)
-        self._value_range = _value_range(options)
+        self._value_range = read_value_range(options)
         self._at_least = None
         if options.flag("fast_decode", False):
             if preprocess.scaled_size is None:
@@ -65,7 +65,7 @@ class ImageReader:
             self._at_least = max(preprocess.scaled_size)
 
     def fits(self, size: tuple[int, ...]) -> bool:
-        return all(fixed in (None, length) for fixed, length in zip(self.fixed_size, size, strict=False))
+        return _fits(size[:2], self.fixed_size)
 
     def read(self, item: Item) -> Sample:
         pixels = read_jpeg(item, self._max_pixels, self._at_least) if self.channels == 3 else None
@@ -81,7 +81,7 @@ class ImageReader:
         return Sample((ready if ready.ndim == 3 else ready[:, :, None],), self.encoding, image_size=pixels.shape[:2])
 
     def unresized(self, pixels: Array) -> Sample | None:
-        """A decoded JPEG for the device to resize, or None if it is too large for that to be faster."""
+        """Return a decoded JPEG as a sample for the device to resize, or None if it is too large for that to pay."""
         (height, width), size, interpolation = pixels.shape[:2], self.preprocess.size, self.preprocess.interpolation
         if size is None or pixels.shape[2:] != (self.channels + 1,) or height * width > MAX_UNRESIZED_PIXELS:
             return None
@@ -129,7 +129,7 @@ def _encoding(network: Network, preprocess: Preprocess, options: Options, channe
     return Encoding(tuple((1 / (255 * std)).tolist()), tuple((-mean / std).tolist()), last)
 
 
-def _value_range(options: Options) -> tuple[float, float] | None:
+def read_value_range(options: Options) -> tuple[float, float] | None:
     values = options.numbers("value_range", None)
     if values is None:
         return None
@@ -143,7 +143,7 @@ def is_array_file(item: Item) -> bool:
 
 
 def read_arrays(item: Item, network: Network, *, keep_batch: bool) -> Sample:
-    """A file may bring its own batch axis. Unless `keep_batch`, that must be of length one, and is taken off."""
+    """Read a `.npy` or `.npz`. A batch axis of its own must have length one and is removed, unless `keep_batch`."""
     arrays = _match(item.name, _load(item), network)
     pairs = list(zip(arrays, network.inputs, strict=True))
     batched = all(port.shape is not None and array.ndim == len(port.shape) for array, port in pairs)
@@ -152,12 +152,16 @@ def read_arrays(item: Item, network: Network, *, keep_batch: bool) -> Sample:
     if batched and all(array.shape[:1] == (1,) for array in arrays):
         pairs = [(array[0], port) for array, port in pairs]
     for array, port in pairs:
-        if port.shape is not None and not port.fits(array.shape):
+        if port.shape is not None and not _fits(array.shape, port.shape[1:]):
             raise ItemError(
                 f"{item.name} holds {describe(array.shape)}, and for one item the input {port.name!r} of "
                 f"{network.name} takes {describe(port.shape[1:])}."
             )
     return Sample(tuple(_cast(item.name, array, port) for array, port in pairs))
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[int | None, ...]) -> bool:
+    return len(shape) == len(wanted) and all(want in (None, have) for want, have in zip(wanted, shape, strict=True))
 
 
 def _load(item: Item) -> dict[str, Array]:
@@ -186,7 +190,7 @@ def _match(name: str, arrays: dict[str, Array], network: Network) -> list[Array]
 
 
 def _cast(name: str, array: Array, port: Port) -> Array:
-    """Cast between bit widths, since NumPy defaults to 64. Integers given for floats are probably raw pixels."""
+    """Cast an array to its input's bit width. Integers are refused for floats, since they are probably raw pixels."""
     dtype: np.dtype[Any] = port.dtype or (np.dtype(np.float32) if array.dtype.kind == "f" else array.dtype)
     if dtype.kind == "U" == array.dtype.kind:
         return array

@@ -136,7 +136,7 @@ def test_mismatch_stops_the_run_before_any_item(model, task, options, message):
 
 
 def test_missing_or_damaged_model_is_named(tmp_path):
-    with pytest.raises(UsageError, match="no model file"):
+    with pytest.raises(UsageError, match=r"m\.onnx could not be loaded: .*exist"):
         build(tmp_path / "m.onnx")
     onnx_classifier(tmp_path / "m.onnx", side_file=True)
     (tmp_path / "m.onnx.data").unlink()
