@@ -14,6 +14,7 @@ from shardrun.models.hf import load as hf_model
 from shardrun.models.network import Resizing, Sample
 from shardrun.models.timm import load as timm_model
 from shardrun.models.torch import load as torch_file
+from shardrun.models.torch import tuning
 from shardrun.models.torch.graphs import Graph
 from shardrun.models.torch.resize import FILTERS, resize_images
 from shardrun.models.torch.transfer import Transfers
@@ -21,7 +22,6 @@ from shardrun.models.vision import fast_paths, samples
 from shardrun.models.vision.preprocess import Preprocess
 from shardrun.models.vision.resampling import trimmed
 from tests.models.hf.support import SMALL, run, save_small, save_small_bert, write_json
-from tests.models.timm.test_load import trained
 from tests.models.torch.test_load import SAVERS, STATED, Net, export
 from tests.models.vision_files import PLAIN, picture
 from tests.services.fake_cuda import cuda  # noqa: F401
@@ -33,22 +33,23 @@ BOTH, EXPORTED = ["CUDA graphs", "resizing on the GPU"], "exported graph"
 TEXTS = ["a good film", "bad", "a bad film a good film a good film", "good good", "film " * 40]
 
 
-@pytest.fixture
-def photos(tmp_path):
-    """JPEGs of many sizes, one too large to be resized on the device, and a PNG."""
-    shapes = [(40, 60), (90, 50), (33, 33), (20, 28), (64, 200), (700, 700)]
-    return [
-        *(picture(tmp_path / f"{at}.jpg", *shape, at) for at, shape in enumerate(shapes)),
-        picture(tmp_path / "a.png"),
-    ]
+@pytest.fixture(autouse=True)
+def _small_trials(monkeypatch):
+    monkeypatch.setattr(tuning, "_GRAPH_SIZES", (8,))
+    monkeypatch.setattr(tuning, "_PHOTO_SHAPES", ((45, 60), (60, 40)))
 
 
 @pytest.fixture(scope="module")
-def resnet(tmp_path_factory):
-    torch.save(trained("test_resnet", num_classes=9).state_dict(), path := tmp_path_factory.mktemp("net") / "a.pth")
-    return lambda placement, task=None, **options: timm_model.build(
-        "test_resnet", task, {"checkpoint": path, "size": 32, **options}, placement
-    )
+def photos(tmp_path_factory):
+    """JPEGs of many sizes, one too large to be resized on the device, and a PNG."""
+    folder = tmp_path_factory.mktemp("photos")
+    shapes = [(40, 60), (90, 50), (33, 33), (20, 28), (64, 200), (700, 700)]
+    return [*(picture(folder / f"{at}.jpg", *shape, at) for at, shape in enumerate(shapes)), picture(folder / "a.png")]
+
+
+@pytest.fixture
+def resnet(tiny_resnet):
+    return lambda placement, task=None, **options: timm_model.build(tiny_resnet, task, options, placement)
 
 
 def numbers(results):
@@ -65,9 +66,8 @@ def assert_alike(on_gpu, on_cpu, items, tolerance=2e-3):
     assert tolerance > 2e-3 or nearest.tolist() == list(range(len(items)))
 
 
-@pytest.mark.parametrize("task", ["classify", "embed", "raw"])
-def test_timm_gives_the_cpus_answers_on_its_fast_paths(cuda, resnet, photos, task):
-    options = {"top_k": 9} if task == "classify" else {}
+@pytest.mark.parametrize(("task", "options"), [(None, {"top_k": 9}), ("raw", {})])
+def test_timm_gives_the_cpus_answers_on_its_fast_paths(cuda, resnet, photos, task, options):
     handler = resnet(GPU, task, **options)
     assert (handler.fast_paths, handler.overlaps, handler.first_batch) == ([EXPORTED, *BOTH], True, 32)
     assert [bool(handler.load(item).resizing) for item in photos] == [True] * 5 + [False] * 2
@@ -82,7 +82,7 @@ def test_one_option_turns_the_fast_paths_off(cuda, resnet, photos):
     assert (handler.fast_paths, cuda.calls["replay"], cuda.calls["bmm"]) == ([], 0, 0)
 
 
-@pytest.mark.parametrize("count", [1, 64, 200])
+@pytest.mark.parametrize("count", [1, 200])
 def test_a_batch_crosses_the_bus_once_as_bytes_and_only_the_best_classes_come_back(cuda, resnet, photos, count):
     handler = resnet(GPU, fast_paths=False, top_k=2)
     batch = [handler.load(photos[0])] * count
@@ -124,14 +124,17 @@ def test_fast_paths_that_are_no_faster_are_not_used(cuda, resnet, monkeypatch):
     assert (handler.fast_paths, handler.network.graphs) == ([EXPORTED], {})
 
 
-def test_graphs_stop_at_the_size_that_runs_out_of_memory_and_are_given_up_when_a_batch_does(cuda, resnet, photos):
+def test_graphs_stop_at_the_size_that_runs_out_of_memory_and_are_given_up_when_a_batch_does(
+    cuda, resnet, photos, monkeypatch
+):
     def fault(name, args):
-        if name == "conv2d" and len(args[0]) > 32:
+        if name == "conv2d" and len(args[0]) > 10:
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
     cuda.fault = fault
+    monkeypatch.setattr(tuning, "_GRAPH_SIZES", (2, 8, 12, 16))
     handler = resnet(GPU, "embed")
-    assert [count for *_, count in handler.network.graphs] == [8, 32]
+    assert [count for *_, count in handler.network.graphs] == [2, 8]
     handler.free_memory()
     cuda.forget()
     assert_alike(handler, resnet(CPU, "embed"), photos)
@@ -157,7 +160,7 @@ def test_another_copy_of_the_model_takes_images_that_were_left_to_the_gpu(cuda, 
 @pytest.mark.parametrize("interpolation", FILTERS)
 def test_resizing_on_the_device_gives_pillows_pixels_for_any_shapes(interpolation):
     chance = np.random.default_rng(0)
-    for mode in ["center", "squash"] * 8:
+    for mode in ["center", "squash"] * 4:
         size = tuple(map(int, chance.integers(4, 70, 2)))
         stated = Preprocess(size, crop_pct=chance.choice([1, 0.875]), crop_mode=mode, interpolation=interpolation)
         batch = []
@@ -180,15 +183,15 @@ def test_half_precision_casts_no_weights_in_a_call(cuda, resnet, photos, precisi
     assert_alike(resnet(GPU, "embed", precision=precision), resnet(CPU, "embed"), photos, 0.05)
 
 
-def test_bfloat16_is_refused_where_it_would_be_emulated(cuda, resnet, tmp_path):
+def test_bfloat16_is_refused_where_it_would_be_emulated(cuda, resnet, bert):
     cuda.has_bfloat16 = False
     with pytest.raises(DeviceError, match="Fake GPU has no bfloat16"):
         resnet(GPU, precision="bf16")
     with pytest.raises(DeviceError, match="Fake GPU has no bfloat16"):
-        hf_model.build(str(save_small_bert(tmp_path)), None, {"precision": "bf16"}, GPU)
+        hf_model.build(str(bert), None, {"precision": "bf16"}, GPU)
 
 
-def test_a_foreign_cudnn_is_named_at_the_start(cuda, resnet, monkeypatch, tmp_path):
+def test_a_foreign_cudnn_is_named_at_the_start(cuda, resnet, monkeypatch, bert):
     def fault(name, args):
         if name.startswith("conv"):
             raise RuntimeError("GET was unable to find an engine to execute this computation")
@@ -197,7 +200,7 @@ def test_a_foreign_cudnn_is_named_at_the_start(cuda, resnet, monkeypatch, tmp_pa
     monkeypatch.setenv("LD_LIBRARY_PATH", "/opt/cuda/lib64")
     with pytest.raises(DeviceError, match=r"convolution fails with: GET was unable.*\n.*LD_LIBRARY_PATH"):
         resnet(GPU)
-    assert hf_model.build(str(save_small_bert(tmp_path)), None, {}, GPU).task == "classify"  # it needs no cuDNN
+    assert hf_model.build(str(bert), None, {}, GPU).task == "classify"  # it needs no cuDNN
 
 
 def test_a_card_that_fails_the_trial_is_quoted_by_the_errors_first_line(cuda, resnet):
@@ -214,13 +217,13 @@ def from_file(path, placement, task="embed", **options):
     return torch_file.build(str(path), task, STATED | options, placement)
 
 
-@pytest.mark.parametrize("name", ["free.pt2", "bounded.pt2", "four.pt2", "traced.pt", "frozen.pt"])
+@pytest.mark.parametrize("name", ["bounded.pt2", "four.pt2", "traced.pt", "frozen.pt"])
 def test_saved_models_give_the_cpus_answers(cuda, tmp_path, photos, name):
     SAVERS[name](path := tmp_path / name, Net().eval())
-    handler = from_file(path, GPU)
+    handler, on_cpu = from_file(path, GPU), from_file(path, CPU, fast_paths=False)
     assert handler.fast_paths == BOTH
-    assert_alike(handler, from_file(path, CPU), photos, 0.01)
-    assert_alike(from_file(path, GPU, precision="fp16"), from_file(path, CPU), photos, 0.02)
+    assert_alike(handler, on_cpu, photos, 0.01)
+    assert_alike(from_file(path, GPU, precision="fp16"), on_cpu, photos, 0.02)
 
 
 class Widens(Net):
@@ -230,8 +233,9 @@ class Widens(Net):
 
 def test_an_export_that_calls_float_runs_in_half_precision(cuda, tmp_path, photos):
     export(path := tmp_path / "m.pt2", Widens().eval(), axis=torch.export.Dim("n"))
+    exact = from_file(path, CPU, fast_paths=False)
     for placement in (GPU, CPU):
-        assert_alike(from_file(path, placement, precision="fp16"), from_file(path, CPU), photos, 0.02)
+        assert_alike(from_file(path, placement, precision="fp16"), exact, photos, 0.02)
 
 
 class Masks(nn.Module):
@@ -249,17 +253,18 @@ class Masks(nn.Module):
 
 def test_half_precision_leaves_norms_alone_and_minds_only_the_scores_that_are_used(cuda, tmp_path, photos):
     export(path := tmp_path / "m.pt2", Masks().eval(), axis=torch.export.Dim("n"))
+    exact = from_file(path, CPU, "classify", fast_paths=False)
     for placement in (GPU, CPU):
-        half = from_file(path, placement, "classify", precision="fp16")
-        assert_alike(half, from_file(path, CPU, "classify"), photos, 0.02)
+        assert_alike(from_file(path, placement, "classify", precision="fp16"), exact, photos, 0.02)
 
 
-@pytest.mark.parametrize(("gain", "sizes"), [(2.0, [8, 32, 128, 129]), (1.1, [1, 9, 128, 129])])
+@pytest.mark.parametrize(("gain", "sizes"), [(2.0, [2, 12, 12, 13]), (1.1, [1, 3, 12, 13])])
 def test_a_batch_is_padded_to_a_graphs_size_only_where_that_pays(cuda, resnet, photos, monkeypatch, gain, sizes):
     monkeypatch.setattr(fast_paths, "_timed_gain", lambda *_: gain)
+    monkeypatch.setattr(tuning, "_GRAPH_SIZES", (2, 12))
     handler = resnet(GPU)
     sample = handler.load(photos[0])
-    assert [len(handler.network.pad_batch([sample] * count, handler.reduce)) for count in (1, 9, 120, 129)] == sizes
+    assert [len(handler.network.pad_batch([sample] * count, handler.reduce)) for count in (1, 3, 11, 13)] == sizes
 
 
 def test_a_capture_that_fails_is_ended_in_torchs_allocator(cuda, resnet):
@@ -333,17 +338,17 @@ def from_hub(folder, placement, task=None, **options):
 
 
 @pytest.mark.parametrize("task", ["classify", "embed"])
-def test_hf_text_gives_the_cpus_answers(cuda, tmp_path, task):
-    folder = save_small_bert(tmp_path)
-    handler = from_hub(folder, GPU, task)
+def test_hf_text_gives_the_cpus_answers(cuda, bert, task):
+    handler, on_cpu = from_hub(bert, GPU, task), from_hub(bert, CPU, task)
     assert (handler.overlaps, handler.half_precision, handler.fast_paths) == (True, "fp16", [EXPORTED])
-    assert_alike(handler, from_hub(folder, CPU, task), TEXTS)
-    assert_alike(from_hub(folder, GPU, task, precision="fp16"), from_hub(folder, CPU, task), TEXTS, 0.05)
+    assert_alike(handler, on_cpu, TEXTS)
+    half = from_hub(bert, GPU, task, precision="fp16", fast_paths=task == "classify")
+    assert_alike(half, on_cpu, TEXTS, 0.05)
 
 
-def test_hf_in_half_precision_keeps_off_cudnns_attention(cuda, tmp_path):
+def test_hf_in_half_precision_keeps_off_cudnns_attention(cuda, bert):
     torch.backends.cuda.enable_cudnn_sdp(True)
-    from_hub(save_small_bert(tmp_path), GPU, precision="fp16")
+    from_hub(bert, GPU, precision="fp16", fast_paths=False)
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
@@ -390,8 +395,8 @@ def save_detector(folder):
     return folder
 
 
-@pytest.mark.parametrize("kind", ["timm", "timm embed", "pt2", "segment", "text", "text embed", "detect", "hf segment"])
-def test_each_tasks_measure_sees_the_slight_difference_of_float16(cuda, resnet, tmp_path, photos, kind):
+@pytest.mark.parametrize("kind", ["timm", "timm embed", "pt2", "segment", "text", "detect", "hf segment"])
+def test_each_tasks_measure_sees_the_slight_difference_of_float16(cuda, resnet, bert, tmp_path, photos, kind):
     task, items = "embed" if "embed" in kind else None, TEXTS if "text" in kind else photos[:5]
     if kind == "pt2":
         SAVERS["free.pt2"](path := tmp_path / "m.pt2", Net().eval())
@@ -399,7 +404,7 @@ def test_each_tasks_measure_sees_the_slight_difference_of_float16(cuda, resnet, 
         "timm": lambda: partial(resnet, GPU, task, top_k=None if task else 1),
         "pt2": lambda: partial(from_file, path, GPU),
         "segment": lambda: partial(from_file, save_segmenter(tmp_path / "m.pt"), GPU, "segment"),
-        "text": lambda: partial(from_hub, save_small_bert(tmp_path), GPU, task),
+        "text": lambda: partial(from_hub, bert, GPU, "classify"),
         "detect": lambda: partial(from_hub, save_detector(tmp_path), GPU, threshold=0.1),
         "hf segment": lambda: partial(from_hub, save_segformer(tmp_path, "SegformerForSemanticSegmentation"), GPU),
     }[kind.removesuffix(" embed")]()

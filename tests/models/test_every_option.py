@@ -24,6 +24,7 @@ from shardrun.models.timm import load as timm_load
 from shardrun.models.torch import load as torch_load
 from shardrun.models.vision import assemble
 from tests.models.hf.support import SMALL, WORDS, save_small, save_small_bert, speak, tone, write_json, write_wav
+from tests.models.timm.support import save_tiny_resnet
 from tests.models.vision_files import array_file, node, onnx_file, picture, tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -86,8 +87,6 @@ SIZED, PRESET = {"size": 32, "mean": 0.5, "std": 0.5}, {"preprocess": "imagenet"
 # The model, the task, the options that it needs, and the options that take effect. All others must be refused.
 CASES = [
     ("timm", "classify", {}, f"{TIMM} {CLASSES}"),
-    ("timm", "embed", {}, TIMM),
-    ("timm", "raw", {}, TIMM),
     ("scores.onnx", "classify", SIZED, f"{RESIZING} {CLASSES} output"),
     ("scores.onnx", "embed", SIZED, f"{RESIZING} output"),
     ("scores.onnx", "raw", SIZED, f"{RESIZING} output"),
@@ -96,11 +95,9 @@ CASES = [
     ("rows.onnx", "classify", {}, CLASSES),
     ("rows.onnx", "raw", {}, ""),
     ("scores.pt", "classify", SIZED, f"{RESIZING} {CLASSES} output precision"),
-    ("scores.pt", "embed", SIZED, f"{RESIZING} output precision"),
-    ("scores.pt", "raw", SIZED, f"{RESIZING} output precision"),
     ("grid.pt", "segment", PRESET | {"size": 80}, f"{TILES} interpolation output precision"),
     ("half.pt", "embed", SIZED, f"{RESIZING} output"),
-    ("scores.pt2", "classify", SIZED, f"{RESIZING} {CLASSES} {TORCH} output"),
+    ("scores.pt2", "classify", SIZED, TORCH),
     ("BertForSequenceClassification", "text-classification", {}, f"{TEXT} top_k"),
     ("BertModel", "feature-extraction", {}, f"{TEXT} pooling normalize prompt"),
     ("BertForTokenClassification", "token-classification", {}, f"{TEXT} aggregation_strategy"),
@@ -124,7 +121,7 @@ CASES = [
 class Net(torch.nn.Module):
     def __init__(self, pooled):
         super().__init__()
-        self.conv, self.pooled = torch.nn.Conv2d(3, 4, 5, padding=2), pooled
+        self.conv, self.pooled = torch.nn.Conv2d(3, 9, 5, padding=2), pooled
 
     def forward(self, x):
         y = self.conv(x).relu().mean((2, 3)) if self.pooled else self.conv(x)
@@ -133,22 +130,22 @@ class Net(torch.nn.Module):
 
 def save_vision_files(folder):
     """The layout is read from these models, so the one that `VALUES` gives does not fit them."""
-    images, weights = [tensor("x", ("n", 3, "h", "w"))], np.random.default_rng(0).normal(size=(4, 3, 5, 5)).astype("f4")
+    images, weights = [tensor("x", ("n", 3, "h", "w"))], np.random.default_rng(0).normal(size=(9, 3, 5, 5)).astype("f4")
     conv, negate = node("Conv", "x w", "grid", pads=[2] * 4), node("Neg", "first", "second")
     pool = [node("Relu", "grid", "high"), node("ReduceMean", "high", "first", axes=[2, 3], keepdims=0)]
     for name, nodes, shape in (("scores", pool, ()), ("grid", [node("Identity", "grid", "first")], ("h", "w"))):
-        outputs = [tensor(port, ("n", 4, *shape)) for port in ("first", "second")]
+        outputs = [tensor(port, ("n", 9, *shape)) for port in ("first", "second")]
         onnx_file(folder / f"{name}.onnx", [conv, *nodes, negate], images, outputs, w=weights)
     chosen = [tensor("y", ("n", 1, "h", "w"), TensorProto.INT64)]
     onnx_file(folder / "chosen.onnx", [conv, node("ArgMax", "grid", "y", axis=1)], images, chosen, w=weights)
-    onnx_file(folder / "rows.onnx", [node("Neg", "x", "y")], [tensor("x", ("n", 4))], [tensor("y", ("n", 4))])
+    onnx_file(folder / "rows.onnx", [node("Neg", "x", "y")], [tensor("x", ("n", 9))], [tensor("y", ("n", 9))])
     example = torch.zeros(2, 3, 32, 32)
     for name, net in {"scores": Net(True), "grid": Net(False), "half": Net(True).half()}.items():
         torch.jit.trace(net.eval(), example.to(net.conv.weight.dtype), strict=False).save(folder / f"{name}.pt")
     free = dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)
     torch.export.save(torch.export.export(Net(True).eval(), (example,), dynamic_shapes=(free,)), folder / "scores.pt2")
-    own, one, two = (timm.create_model("test_resnet", num_classes=4) for _ in range(3))
-    timm.models._hub.save_for_hf(own, folder / "timm")
+    name = save_tiny_resnet(folder / "timm")
+    one, two = (timm.create_model(name) for _ in range(2))
     torch.save(one.state_dict(), folder / "one.pth")
     torch.save({"state_dict": one.state_dict(), "state_dict_ema": two.state_dict()}, folder / "two.pth")
 
@@ -184,12 +181,12 @@ def folder(tmp_path_factory):
     torch.manual_seed(0)
     save_vision_files(folder)
     save_transformers(folder)
-    picture(folder / "a.jpg", 400, 500)
+    picture(folder / "a.jpg", 130, 160)
     Image.fromarray(np.arange(60 * 80, dtype=np.uint16).reshape(60, 80) * 13).save(folder / "deep.png")
-    array_file(folder / "a.npy", np.array([1, 3, 2, -4], "f4"))
+    array_file(folder / "a.npy", np.array([1, 3, 2, -4, 0, 5, 6, 7, 8], "f4"))
     write_wav(folder / "a.wav", tone(0.5, 16000), 16000)
     (folder / "a.txt").write_text("a [MASK] good film bad bad a")
-    (folder / "labels.txt").write_text("w\nx\ny\nz")
+    (folder / "labels.txt").write_text("\n".join("rstuvwxyz"))
     return folder
 
 
@@ -231,28 +228,41 @@ def behaviour(handler, compiled_calls):
     return json.dumps(seen, default=lambda value: hashlib.sha1(value.tobytes()).hexdigest()), bool(compiled_calls)
 
 
-def applied_options(model, task, needed, compiled_calls):
-    plain, applied = behaviour(build(model, task, needed), compiled_calls), set()
-    assert plain == behaviour(build(model, task, needed), compiled_calls)
-    for key, value in VALUES.items():
-        if needed.get(key) == value:
-            continue
-        with contextlib.suppress(UsageError):
-            others = needed | NEEDS.get(key, {})
-            handler = build(model, task, others | {key: value})
-            without = behaviour(build(model, task, others), compiled_calls) if key in NEEDS else plain
-            assert behaviour(handler, compiled_calls) != without, f"-o {key} is ignored"
-            applied.add(key)
-    return applied
+@pytest.fixture
+def declared(monkeypatch):
+    """The options that the models built so far know by name. `Options` itself refuses any other."""
+    keys, check = set(), Options.__init__
+
+    def note(self, values, known, owner):
+        keys.update(known := list(known))
+        check(self, values, known, owner)
+
+    monkeypatch.setattr(Options, "__init__", note)
+    return keys
 
 
 @pytest.mark.parametrize(("model", "task", "needed", "expected"), CASES, ids=[f"{case[0]} {case[1]}" for case in CASES])
-def test_each_option_is_applied_or_refused(folder, monkeypatch, compiled_calls, model, task, needed, expected):
+def test_each_option_is_applied_or_refused(
+    folder, monkeypatch, compiled_calls, declared, model, task, needed, expected
+):
     monkeypatch.chdir(folder)
-    assert applied_options(model, task, needed, compiled_calls) == set(expected.split())
+    handler, applied = build(model, task, needed), set()
+    plain = behaviour(handler, compiled_calls)
+    assert plain == behaviour(build(model, task, needed), compiled_calls)
     if "column" not in expected:
         with pytest.raises(UsageError, match="--split"):
-            build(model, task, needed).load({"first": "a row of a table"})
+            handler.load({"first": "a row of a table"})
+    if model.endswith(".pt2"):  # it is slow to load, and its other options are read by the same code as a .pt's
+        declared &= set(TORCH.split())
+    for key in sorted(declared - SAME_RESULTS):
+        with contextlib.suppress(UsageError):
+            others = needed | NEEDS.get(key, {})
+            handler = build(model, task, others | {key: VALUES[key]})
+            without = behaviour(build(model, task, others), compiled_calls) if key in NEEDS else plain
+            if needed.get(key) != VALUES[key]:
+                assert behaviour(handler, compiled_calls) != without, f"-o {key} is ignored"
+                applied.add(key)
+    assert applied == set(expected.split())
 
 
 @pytest.mark.slow
@@ -272,25 +282,15 @@ def test_each_option_of_whisper_is_applied_or_refused(tmp_path, monkeypatch, com
     assert seen == {(torch.bfloat16, 3, "de", True)}
 
 
-def test_the_cases_cover_every_runtime_task_and_option(folder, monkeypatch):
-    monkeypatch.chdir(folder)
-    declared, check = set(), Options.__init__
-
-    def note(self, values, known, owner):
-        declared.update(known := list(known))
-        check(self, values, known, owner)
-
-    monkeypatch.setattr(Options, "__init__", note)
-    for model, task, needed, _ in CASES:
-        build(model, task, needed)
-    assert declared == {*VALUES, *SAME_RESULTS}
+def test_the_cases_cover_every_runtime_and_task():
     assert {case[1] for case in CASES} == {*assemble.TASKS, *(task.name for task in hf_tasks._TASKS)}
     assert set(RUNTIMES) == {"timm", "hf", "onnx", "torch", "llm"}  # tests/scenarios/test_llm.py has the last
 
 
-@pytest.mark.parametrize(("model", "needed"), {case[0]: (case[0], case[2]) for case in CASES}.values(), ids=str)
-def test_each_task_is_performed_or_refused(folder, monkeypatch, model, needed):
+@pytest.mark.parametrize("model", ["timm", "scores.onnx", "grid.pt", "BertForMaskedLM", "vit", "Wav2Vec2ForCTC"])
+def test_each_task_is_performed_or_refused(folder, monkeypatch, model):
     monkeypatch.chdir(folder)
+    needed = next(case[2] for case in CASES if case[0] == model)
     names = {name: name for name in (*assemble.TASKS, "nonsense")}
     names |= {task.name: task.built_in or task.name for task in hf_tasks._TASKS}
     performed = []

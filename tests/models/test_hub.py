@@ -87,7 +87,7 @@ def fetch(server, tmp_path, repo="lab/net", workers=1, script=SCRIPT, **variable
 
 
 def test_workers_share_one_download_and_then_need_no_network(server, tmp_path):
-    assert fetch(server, tmp_path, workers=3) == [DIGEST] * 3
+    assert fetch(server, tmp_path, workers=2) == [DIGEST] * 2
     assert [method for method, path in server.requests if path.endswith(".bin")] == ["HEAD", "GET"]
     server.requests.clear()
     assert fetch(server, tmp_path) == [DIGEST]

@@ -25,6 +25,11 @@ def build(name, task=None, **options):
     return hf_model.build(str(name), task, options, Placement())
 
 
+def build_plain(name, task=None, **options):
+    """Build without exporting, which takes a second for each new model."""
+    return build(name, task, fast_paths=False, **options)
+
+
 def run(handler, items):
     """Predict as a worker does: one batch for each shape."""
     loaded = [handler.load(item) for item in items]

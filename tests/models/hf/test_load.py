@@ -21,6 +21,7 @@ from tests.models.hf.support import (
     SMALL,
     WORDS,
     build,
+    build_plain,
     library,
     run,
     save_small,
@@ -31,11 +32,6 @@ from tests.models.hf.support import (
 )
 
 TEXTS = ["a good film", "bad", "a bad bad bad film a"]
-
-
-@pytest.fixture(scope="module")
-def classifier(tmp_path_factory):
-    return save_small_bert(tmp_path_factory.mktemp("classifier"), num_labels=3)
 
 
 @pytest.fixture
@@ -59,21 +55,22 @@ def assert_classifies_alike(results, expected):
 )
 def test_scores_follow_the_kind_of_problem(tmp_path, config):
     folder = save_small_bert(tmp_path, **config)
-    assert_classifies_alike(run(build(folder), TEXTS), library("text-classification", folder)(TEXTS, top_k=None))
+    expected = library("text-classification", folder)(TEXTS, top_k=None)
+    assert_classifies_alike(run(build_plain(folder) if config else build(folder), TEXTS), expected)
 
 
-def test_a_batch_is_one_call_of_the_model_and_can_be_tried_again(classifier):
-    handler = build(classifier, top_k=2)
+def test_a_batch_is_one_call_of_the_model_and_can_be_tried_again(bert):
+    handler = build(bert, top_k=1)
     sizes = []
     handler.model.register_forward_hook(lambda _, __, output: sizes.append(len(output.logits)))
     batch = [handler.load(text) for text in TEXTS]
     assert handler.predict(batch) == handler.predict(batch)
     assert sizes == [3, 3]
-    assert len(handler.predict(batch)[0]["predictions"]) == 2
+    assert len(handler.predict(batch)[0]["predictions"]) == 1
 
 
-def test_long_text_is_cut_with_a_notice_even_if_the_tokenizer_states_no_limit(classifier, caplog):
-    handler = build(classifier)
+def test_long_text_is_cut_with_a_notice_even_if_the_tokenizer_states_no_limit(bert, caplog):
+    handler = build(bert)
     whole = run(handler, ["good " * 14])
     assert not caplog.records
     assert run(handler, ["good " * 14 + "bad " * 100_000]) == whole
@@ -82,23 +79,23 @@ def test_long_text_is_cut_with_a_notice_even_if_the_tokenizer_states_no_limit(cl
     assert "16 tokens" in record.getMessage()
 
 
-def test_files_and_rows_are_the_same_text(classifier, tmp_path):
+def test_files_and_rows_are_the_same_text(bert, tmp_path):
     (tmp_path / "a.txt").write_bytes("a good film\r\n".encode("utf-16"))
     items = ["a good film", Item(tmp_path / "a.txt"), {"id": "1", " Review": "a good film"}]
-    handler = build(classifier, column="review")
+    handler = build(bert, column="review")
     tokens = handler.reader.tokenise([handler.load(item) for item in items])
     assert [each["input_ids"] for each in tokens] == [[2, 5, 6, 8, 3]] * 3
 
 
-def test_a_missing_or_unstated_column_lists_the_columns(classifier):
+def test_a_missing_or_unstated_column_lists_the_columns(bert):
     with pytest.raises(UsageError, match=r"(?s)-o column=NAME.*'id', 'text'"):
-        build(classifier).load({"id": "1", "text": "good"})
+        build(bert).load({"id": "1", "text": "good"})
     with pytest.raises(ItemError, match=r"(?s)Did you mean 'text'.*'id', 'text'"):
-        build(classifier, column="txet").load({"id": "1", "text": "good"})
+        build(bert, column="txet").load({"id": "1", "text": "good"})
 
 
-def test_a_cell_that_is_missing_or_is_not_text_is_an_error_for_its_row(classifier):
-    handler = build(classifier)
+def test_a_cell_that_is_missing_or_is_not_text_is_an_error_for_its_row(bert):
+    handler = build(bert)
     causes = [(None, "null"), (float("nan"), "NaN"), (float("-inf"), "-Infinity"), (True, "true"), (b"a", "bytes")]
     causes += [(["a"], "list"), ({"a": "b"}, "dict"), ("", "empty"), (" \t", "empty"), ("a\ud83d", r"\\ud83d")]
     for cell, cause in causes:
@@ -113,7 +110,7 @@ def test_a_cell_that_is_missing_or_is_not_text_is_an_error_for_its_row(classifie
 def test_precision_is_float32_unless_asked_however_the_weights_were_saved(tmp_path):
     folder = save_small_bert(tmp_path / "full")
     transformers.AutoModelForSequenceClassification.from_pretrained(folder).half().save_pretrained(folder)
-    full, config = build(folder), build(folder, precision="bf16")
+    full, config = build_plain(folder), build_plain(folder, precision="bf16")
     assert (full.model.dtype, config.model.dtype) == (torch.float32, torch.bfloat16)
     assert config.runtime.endswith("bfloat16")
     expected = scores(run(full, TEXTS)[0]["predictions"])
@@ -121,9 +118,9 @@ def test_precision_is_float32_unless_asked_however_the_weights_were_saved(tmp_pa
 
 
 @pytest.mark.slow
-def test_a_compiled_model_gives_the_same_answers(classifier):
-    expected = [one["predictions"] for one in run(build(classifier), TEXTS)]
-    assert_classifies_alike(run(build(classifier, compile=True), TEXTS), expected)
+def test_a_compiled_model_gives_the_same_answers(bert):
+    expected = [one["predictions"] for one in run(build(bert), TEXTS)]
+    assert_classifies_alike(run(build(bert, compile=True), TEXTS), expected)
 
 
 def declare(folder, pooling, *more):
@@ -149,7 +146,7 @@ def token_vectors(folder, text):
 )
 def test_embedding_uses_the_declared_pooling_and_ignores_padding(tmp_path, pooling, pool):
     declare(save_small_bert(tmp_path, "BertForMaskedLM"), pooling)
-    np.testing.assert_allclose(run(build(tmp_path), TEXTS)[1], pool(token_vectors(tmp_path, "bad")), atol=1e-4)
+    np.testing.assert_allclose(run(build_plain(tmp_path), TEXTS)[1], pool(token_vectors(tmp_path, "bad")), atol=1e-4)
 
 
 def test_embedding_applies_the_declared_prompt_and_dense_layer(tmp_path):
@@ -160,13 +157,13 @@ def test_embedding_applies_the_declared_prompt_and_dense_layer(tmp_path):
     weight = torch.randn(4, 16) / 4
     save_file({"linear.weight": weight}, tmp_path / "2_Dense/model.safetensors")
     expected = torch.tanh(weight @ token_vectors(tmp_path, "query bad")[2:].mean(0))
-    np.testing.assert_allclose(run(build(tmp_path), TEXTS)[1], expected / expected.norm(), atol=1e-4)
+    np.testing.assert_allclose(run(build_plain(tmp_path), TEXTS)[1], expected / expected.norm(), atol=1e-4)
 
 
-def test_undeclared_pooling_is_the_mean_with_a_notice(classifier, caplog):
-    vector = run(build(classifier, "embed"), TEXTS)[1]
+def test_undeclared_pooling_is_the_mean_with_a_notice(bert, caplog):
+    vector = run(build(bert, "embed"), TEXTS)[1]
     assert "declares no pooling" in caplog.text
-    np.testing.assert_allclose(vector, token_vectors(classifier, "bad").mean(0), atol=1e-4)
+    np.testing.assert_allclose(vector, token_vectors(bert, "bad").mean(0), atol=1e-4)
 
 
 def test_an_image_classifier_embeds_without_a_random_pooler(tmp_path, photos):
@@ -231,7 +228,6 @@ def test_a_classifier_that_hears_only_the_start_says_so(tmp_path, caplog):
     assert "long.wav is longer than the 1 s" in caplog.text
 
 
-@pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize(
     ("architecture", "task", "options"),
     [
@@ -240,15 +236,17 @@ def test_a_classifier_that_hears_only_the_start_says_so(tmp_path, caplog):
         ("BertForSequenceClassification", "zero-shot-classification", {"candidate_labels": ["good", "bad"]}),
     ],
 )
-def test_other_text_pipelines_are_the_librarys(tmp_path, architecture, task, options, count):
+def test_other_text_pipelines_are_the_librarys(tmp_path, architecture, task, options):
     def rounded(results):
         return json.loads(encode(results, ".json"), parse_float=lambda text: pytest.approx(float(text), abs=1e-4))
 
-    texts = [f"[MASK] {text}" for text in TEXTS[:count]]
+    texts = [f"[MASK] {text}" for text in TEXTS]
     handler = build(save_small_bert(tmp_path, architecture), **options)
     assert handler.task == task
-    expected = [library(task, tmp_path)(text, **options) for text in texts]
-    assert json.loads(encode(run(handler, texts), ".json")) == rounded(expected)
+    pipe = library(task, tmp_path)
+    expected = [pipe(text, **options) for text in texts]
+    for count in (1, 3):
+        assert json.loads(encode(run(handler, texts[:count]), ".json")) == rounded(expected[:count])
     assert run(handler, ["[MASK] " + "good " * 100])[0]
 
 
@@ -291,9 +289,9 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
         (None, {"encoding": "klingon"}, "not a text encoding"),
     ],
 )
-def test_a_wrong_task_or_option_is_refused_with_the_fix(classifier, task, options, message):
+def test_a_wrong_task_or_option_is_refused_with_the_fix(bert, task, options, message):
     with pytest.raises(UsageError, match=message):
-        build(classifier, task, **options)
+        build(bert, task, **options)
 
 
 def test_a_broken_folder_is_refused_with_the_cause(tmp_path):
@@ -310,9 +308,9 @@ def test_a_broken_folder_is_refused_with_the_cause(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-def test_an_unusable_gpu_is_never_a_silent_cpu_run(classifier):
+def test_an_unusable_gpu_is_never_a_silent_cpu_run(bert):
     with pytest.raises(UsageError, match="--gpus none"):
-        hf_model.build(str(classifier), None, {}, Placement(device="cuda:0"))
+        hf_model.build(str(bert), None, {}, Placement(device="cuda:0"))
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):
@@ -336,10 +334,11 @@ def test_one_format_of_the_weights_is_downloaded():
         ("ConvBertForSequenceClassification", {**SMALL, "embedding_size": 16}),
     ],
 )
-def test_a_model_that_masks_cannot_hide_padding_from_gets_none(tmp_path, classifier, architecture, config):
+def test_a_model_that_masks_cannot_hide_padding_from_gets_none(tmp_path, bert, architecture, config):
     save_small(tmp_path, architecture, vocab_size=len(WORDS), pad_token_id=0, **config)
-    transformers.AutoTokenizer.from_pretrained(classifier).save_pretrained(tmp_path)
-    assert_classifies_alike(run(build(tmp_path), TEXTS), library("text-classification", tmp_path, top_k=None)(TEXTS))
+    transformers.AutoTokenizer.from_pretrained(bert).save_pretrained(tmp_path)
+    expected = library("text-classification", tmp_path, top_k=None)(TEXTS)
+    assert_classifies_alike(run(build_plain(tmp_path), TEXTS), expected)
 
 
 def save_small_wav2vec(folder, architecture, norm, **config):

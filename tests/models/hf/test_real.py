@@ -27,12 +27,13 @@ CAN_SPEAK = shutil.which("espeak-ng") is not None
 
 
 @pytest.fixture(scope="module")
-def sst2():
-    return build(SST2)
+def minilm():
+    return build(MINILM)
 
 
-def test_sst2_classifies_a_padded_batch_as_the_library_does_one_by_one(sst2):
-    texts = [*TEXTS, LONG]
+@pytest.mark.slow
+def test_sst2_classifies_a_padded_batch_as_the_library_does_one_by_one():
+    sst2, texts = build(SST2), [*TEXTS, LONG]
     expected = library("text-classification", SST2)(texts, top_k=None, truncation=True)
     results = run(sst2, texts)
     assert (sst2.task, sst2.suffix, sst2.include, len(sst2.weights)) == ("classify", ".json", ("*.txt",), 64)
@@ -43,31 +44,30 @@ def test_sst2_classifies_a_padded_batch_as_the_library_does_one_by_one(sst2):
         ]
 
 
-def test_many_threads_tokenize_short_and_long_texts_at_once(sst2):
+def test_many_threads_tokenize_short_and_long_texts_at_once(minilm):
     texts = [TEXTS[0], LONG] * 100
     with ThreadPoolExecutor(8) as pool:
-        lengths = [len(one.tensors["input_ids"]) for one in pool.map(sst2.reader.load, texts)]
-    assert lengths == [8, 512] * 100
+        lengths = [len(one.tensors["input_ids"]) for one in pool.map(minilm.reader.load, texts)]
+    assert lengths == [8, 256] * 100
 
 
-def test_minilm_is_pooled_cut_and_normalised_as_it_declares():
+def test_minilm_is_pooled_cut_and_normalised_as_it_declares(minilm):
     folder = hf_files.locate(MINILM)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModel.from_pretrained(folder)
-    handler = build(MINILM)
-    assert (handler.task, handler.suffix) == ("embed", ".npy")
-    for text, vector in zip([*TEXTS, LONG], run(handler, [*TEXTS, LONG]), strict=True):
+    assert (minilm.task, minilm.suffix, minilm.include, len(minilm.weights)) == ("embed", ".npy", ("*.txt",), 64)
+    for text, vector in zip([*TEXTS, LONG], run(minilm, [*TEXTS, LONG]), strict=True):
         with torch.no_grad():
             mean = model(**tokenizer(text, truncation=True, max_length=256, return_tensors="pt"))[0][0].mean(0)
         assert vector.dtype == np.float32
         np.testing.assert_allclose(vector, mean / mean.norm(), atol=1e-5)
 
 
-def test_a_cached_model_is_found_without_asking_the_hub(sst2, monkeypatch):
+def test_a_cached_model_is_found_without_asking_the_hub(monkeypatch):
     hf_files.locate(MINILM)
     monkeypatch.setattr(hf_files, "_from_hub", lambda *_: pytest.fail("the hub was asked"))
     assert (hf_files.locate(MINILM) / "1_Pooling/config.json").is_file()
-    assert (hf_files.locate(SST2) / "vocab.txt").is_file()
+    assert (hf_files.locate(MINILM) / "vocab.txt").is_file()
 
 
 @pytest.mark.slow

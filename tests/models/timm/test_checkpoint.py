@@ -10,8 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from shardrun.errors import UsageError
-from shardrun.models.base import Placement
-from shardrun.models.timm.load import build
+from tests.models.timm.support import build
 from tests.models.vision_files import picture, results
 
 
@@ -32,9 +31,7 @@ def under(prefix, state=RIGHT):
 def answer(tmp_path):
     def run(content, name="a.ckpt", **options):
         (save_file if name.endswith(".safetensors") else torch.save)(content, tmp_path / name)
-        handler = build(
-            "test_resnet", None, {"checkpoint": tmp_path / name, "fast_paths": False, **options}, Placement()
-        )
+        handler = build("test_resnet", checkpoint=tmp_path / name, size=32, fast_paths=False, **options)
         return results(handler, picture(tmp_path / "a.png"))[0]["predictions"][0]["index"]
 
     return run

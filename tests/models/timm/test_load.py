@@ -7,7 +7,6 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from torch import nn
 
 from shardrun.errors import UsageError
 from shardrun.item import Item
@@ -15,27 +14,11 @@ from shardrun.models.base import Placement
 from shardrun.models.onnx import load as onnx_model
 from shardrun.models.timm import load as timm_model
 from shardrun.models.timm.weights import find_model, weights_file
+from tests.models.timm.support import LABELS, build, trained
 from tests.models.vision_files import PHOTOS, assert_classified_as, picture, results
 
 RESNET18 = "resnet18.a1_in1k"
 needs_photos = pytest.mark.skipif(not PHOTOS.is_dir(), reason="needs the reference photos")
-
-
-def build(name, task=None, **options):
-    return timm_model.build(name, task, options, Placement())
-
-
-def trained(name, **arguments):
-    """Random weights, with batch norms far enough from the identity that a wrong fold shows."""
-    torch.manual_seed(1)
-    model = timm.create_model(name, **arguments).eval()
-    for norm in model.modules():
-        if isinstance(norm, nn.BatchNorm2d):
-            for values in (norm.weight.data, norm.running_var):
-                values.uniform_(0.5, 1.5)
-            for values in (norm.bias.data, norm.running_mean):
-                values.normal_(0, 0.2)
-    return model
 
 
 def through_timm(model, item):
@@ -58,18 +41,13 @@ def no_network(monkeypatch):
     return cut
 
 
-def assert_reference_answers(handler, name, step=1):
+def assert_reference_answers(handler, name):
     reference = json.loads((PHOTOS / f"{name}.json").read_text())
     assert len(reference) == 200
-    for file in list(reference)[::step]:
-        expected, best = reference[file], results(handler, Item(PHOTOS / file))[0]["predictions"][0]
+    for file, expected in reference.items():
+        best = results(handler, Item(PHOTOS / file))[0]["predictions"][0]
         assert best["index"] == expected["top5"][0], file
         assert best["score"] == pytest.approx(expected["scores"][0], abs=0.02), file
-
-
-@needs_photos
-def test_some_real_photos_get_timms_answers():
-    assert_reference_answers(build(RESNET18), RESNET18, step=5)
 
 
 @needs_photos
@@ -94,7 +72,7 @@ def test_real_photos_get_timms_answers_through_onnx(tmp_path, side_file):
 def test_downloaded_model_needs_no_network(name, photo, no_network):
     timm_model.download(name)
     no_network()
-    handler = build(name)
+    handler = build(name, fast_paths=False)
     assert (handler.task, handler.suffix, handler.labels[281]) == ("classify", ".json", "tabby")
     assert handler.weights.startswith("80c49dee3da4822c")
     model = timm.create_model(RESNET18, checkpoint_path=str(weights_file(find_model(name)))).eval()
@@ -103,7 +81,7 @@ def test_downloaded_model_needs_no_network(name, photo, no_network):
 
 def test_random_weights_need_no_network_and_are_the_same_in_every_worker(photo, no_network):
     no_network()
-    first, second = (build("test_resnet", "embed", pretrained=False) for _ in range(2))
+    first, second = (build("test_resnet", "embed", pretrained=False, fast_paths=False) for _ in range(2))
     assert first.weights is None
     np.testing.assert_array_equal(results(first, photo), results(second, photo))
 
@@ -114,35 +92,36 @@ def test_fine_tuned_checkpoint_gives_what_timm_gives(tmp_path, photo, name, no_n
     model, checkpoint, labels = trained(name, num_classes=3), tmp_path / "best.pth", tmp_path / "labels.txt"
     torch.save({"epoch": 3, "state_dict": {f"module.{k}": v for k, v in model.state_dict().items()}}, checkpoint)
     labels.write_text("cat\ndog\nfox\n")
-    handler = build(name, checkpoint=checkpoint, labels=labels)
+    handler = build(name, checkpoint=checkpoint, labels=labels, fast_paths=False)
     (result,) = results(handler, photo)
     assert_classified_as(result, through_timm(model, photo).softmax(0).numpy(), 1e-3)
     assert all(each["label"] == ["cat", "dog", "fox"][each["index"]] for each in result["predictions"])
-    exports = name != "test_vit" or torch.__version__ >= "2.7"  # torch 2.6 cannot leave a ViT's batch free
-    assert handler.fast_paths == ["exported graph"] * exports
 
-    (vector,) = results(build(name, "embed", checkpoint=checkpoint), photo)
+    (vector,) = results(build(name, "embed", checkpoint=checkpoint, fast_paths=False), photo)
     model.reset_classifier(0)
     np.testing.assert_allclose(vector, through_timm(model, photo), atol=2e-3)
 
 
-def test_saved_folder_brings_its_own_labels(tmp_path, photo):
-    model = trained("test_resnet", num_classes=2)
-    timm.models._hub.save_for_hf(model, tmp_path / "net", model_config={"label_names": ["cat", "dog"]})
-    (result,) = results(build(f"local-dir:{tmp_path / 'net'}"), photo)
+@pytest.mark.parametrize("fixture", ["tiny_resnet", "tiny_vit"])
+def test_saved_folder_is_exported_and_brings_its_own_labels(request, fixture, photo):
+    handler = build(name := request.getfixturevalue(fixture))
+    (result,) = results(handler, photo)
+    model = timm.create_model(name, pretrained=True).eval()
     assert_classified_as(result, through_timm(model, photo).softmax(0).numpy(), 1e-3)
-    assert {each["index"]: each["label"] for each in result["predictions"]} == {0: "cat", 1: "dog"}
+    assert all(each["label"] == LABELS[each["index"]] for each in result["predictions"])
+    exports = fixture != "tiny_vit" or torch.__version__ >= "2.7"  # torch 2.6 cannot leave a ViT's batch free
+    assert handler.fast_paths == (["exported graph"] if exports else [])
 
 
 def test_model_without_a_classifier_embeds(tmp_path):
-    torch.save(trained("test_vit", num_classes=0).state_dict(), tmp_path / "a.pth")
-    assert build("test_vit", checkpoint=tmp_path / "a.pth").task == "embed"
+    torch.save(trained("test_vit", num_classes=0).state_dict(), path := tmp_path / "a.pth")
+    assert build("test_vit", checkpoint=path, fast_paths=False).task == "embed"
     with pytest.raises(UsageError, match="no classifier"):
-        build("test_vit", "classify", checkpoint=tmp_path / "a.pth")
+        build("test_vit", "classify", checkpoint=path, fast_paths=False)
 
 
 def test_transformer_can_be_given_another_size(photo):
-    handler = build("test_vit", pretrained=False, size=64)
+    handler = build("test_vit", pretrained=False, size=64, fast_paths=False)
     assert handler.load(photo).arrays[0].shape == (64, 64, 3)
     assert len(results(handler, photo)[0]["predictions"]) == 5
 

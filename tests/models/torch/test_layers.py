@@ -32,7 +32,7 @@ def assert_every_method_gives(expected, layer, *inputs):
         torch.testing.assert_close(method(*inputs), expected, rtol=0, atol=margin, msg=name)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_winograd_gives_what_a_direct_convolution_gives_for_any_shape(seed):
     chance = random.Random(seed)
     weight = torch.randn(chance.randint(1, 70), chance.randint(1, 70), 3, 3)

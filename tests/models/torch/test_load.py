@@ -85,8 +85,10 @@ def test_model_that_depends_on_memory_order_runs_as_it_was_saved(tmp_path, photo
     assert_like_torch(handler, photos)
 
 
-@pytest.mark.parametrize("name", ["free.pt2", "traced.pt"])
-@pytest.mark.parametrize(("precision", "shown"), [("fp16", "float16"), ("bf16", "bfloat16")])
+@pytest.mark.parametrize(
+    ("name", "precision", "shown"),
+    [("free.pt2", "bf16", "bfloat16"), ("traced.pt", "fp16", "float16"), ("traced.pt", "bf16", "bfloat16")],
+)
 def test_half_precision_stays_close(tmp_path, photos, name, precision, shown):
     SAVERS[name](tmp_path / name, Net().eval())
     full, half = (build(tmp_path / name, "embed", **STATED, precision=each) for each in ("fp32", precision))

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import shutil
 import subprocess
 import sys
 from unittest.mock import Mock
@@ -10,20 +11,24 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
+from timm import create_model
+from timm.layers import ScaledStdConv2d
+from timm.models._efficientnet_blocks import InvertedResidual, SqueezeExcite
+from timm.models.convnext import ConvNeXtBlock
 from tokenizers.pre_tokenizers import PreTokenizer
 from torch import nn
 
 from shardrun.models.base import Placement
 from shardrun.models.hf import exported as exported_hf
+from shardrun.models.hf import on_cpu
+from shardrun.models.hf.files import read_json
 from shardrun.models.torch import cache, layers, programs
 from shardrun.models.torch import load as torch_file
 from shardrun.util.logs import log
 from tests.models.hf import support as hf
-from tests.models.timm import test_load as timm_tests
+from tests.models.timm import support as timm
 from tests.models.torch.test_load import STATED, export
 from tests.models.vision_files import picture, results
-
-pytestmark = pytest.mark.usefixtures("empty_cache")
 
 TEXTS = ["a good film", "bad", "a bad film a good film a good film", "Good, GOOD!", "film " * 40]
 
@@ -33,7 +38,7 @@ def counting(value):
     return made, lambda: made.append(1) or value
 
 
-def test_a_value_is_made_once_and_its_warnings_are_said_each_time(caplog):
+def test_a_value_is_made_once_and_its_warnings_are_said_each_time(empty_cache, caplog):
     made = []
 
     def make():
@@ -47,7 +52,7 @@ def test_a_value_is_made_once_and_its_warnings_are_said_each_time(caplog):
     )
 
 
-def test_an_edit_of_the_library_outdates_what_was_made_with_it(tmp_path, monkeypatch):
+def test_an_edit_of_the_library_outdates_what_was_made_with_it(empty_cache, tmp_path, monkeypatch):
     (file := tmp_path / "forked_library.py").write_text("layers = 1")
     monkeypatch.syspath_prepend(tmp_path)
     __import__("forked_library")
@@ -72,7 +77,7 @@ def test_a_folder_that_others_could_write_to_is_neither_read_nor_written(empty_c
     assert (cache.recall("a"), cache.kept("b", lambda: "made", []), list(folder.iterdir())) == (None, "made", before)
 
 
-def test_the_least_recently_used_entries_make_room(monkeypatch):
+def test_the_least_recently_used_entries_make_room(empty_cache, monkeypatch):
     monkeypatch.setattr(cache, "ROOM", 3_500_000)
     for at, key in enumerate("abc"):
         cache.keep(key, torch.zeros(250_000))
@@ -127,32 +132,53 @@ def test_a_rewrite_that_changes_the_answer_is_not_used():
 
 @pytest.fixture
 def never_plain(monkeypatch):
-    """Layers are tuned at once, and the method tried last counts as the fastest."""
+    """Layers are tuned at once, and the method tried last counts as the fastest. No other test sees that choice."""
     ticks = itertools.count(0, -1)
+    monkeypatch.setattr(layers, "_chosen", {})
+    monkeypatch.setattr(layers, "cache", Mock(recall=lambda key: None))
     monkeypatch.setattr(layers, "_CALLS_BEFORE_TUNING", 1)
     monkeypatch.setattr(layers, "_seconds", lambda call: next(ticks))
 
 
-@pytest.mark.parametrize(
-    ("name", "size"), [("resnet10t", 64), ("test_efficientnet", 32), ("test_vit", 32), ("test_convnext", 32)]
-)
-def test_timm_gives_the_same_vectors_by_every_fast_path(tmp_path, never_plain, name, size):
-    torch.save(
-        timm_tests.trained(name, **{"img_size": size} if "vit" in name else {}).state_dict(), path := tmp_path / "a.pth"
-    )
-    fast, plain = (timm_tests.build(name, "embed", checkpoint=path, size=size, fast_paths=on) for on in (True, False))
+@pytest.mark.parametrize(("fixture", "method"), [("tiny_resnet", "Winograd"), ("tiny_vit", "products")])
+def test_timm_gives_the_same_scores_by_every_fast_path_in_either_precision(
+    request, tmp_path, never_plain, fixture, method
+):
     photos = [picture(tmp_path / f"{at}.png", 70, 90, at) for at in range(5)]
-    got, expected = (np.array(results(each, *photos)) for each in (fast, plain))
+
+    def scores(**options):
+        handler = timm.build(request.getfixturevalue(fixture), top_k=9, activation="none", **options)
+        found = (sorted(each["predictions"], key=lambda one: one["index"]) for each in results(handler, *photos))
+        return handler, np.array([[one["score"] for one in each] for each in found])
+
+    (_, expected), (fast, got) = scores(fast_paths=False), scores()
     np.testing.assert_allclose(got, expected, atol=2e-4 * abs(expected).max())
-    assert "batch_norm" not in fast.network.module.graph.code and "oneDNN" in layers._chosen.values()
+    assert "batch_norm" not in fast.network.module.graph.code and {"oneDNN", method} <= set(layers._chosen.values())
+    _, half = scores(precision="bf16")  # what was chosen in float32 must not be used for it
+    assert 0 < abs(half - got).max() < 0.05 * abs(got).max()
 
 
-@pytest.mark.parametrize("name", ["resnet10t", "test_vit"])
-def test_what_was_chosen_in_float32_is_not_used_in_bfloat16(tmp_path, never_plain, name):
-    photos = [picture(tmp_path / f"{at}.png", 70, 90, at) for at in range(2)]
-    handlers = (timm_tests.build(name, "embed", pretrained=False, size=64, precision=each) for each in ("fp32", "bf16"))
-    exact, half = (np.array(results(each, *photos)) for each in handlers)
-    assert 0 < abs(half - exact).max() < 0.05 * abs(exact).max()
+def test_the_blocks_of_efficientnet_convnext_and_nfnet_survive_every_rewrite(never_plain):
+    torch.manual_seed(0)
+    blocks = nn.Sequential(
+        InvertedResidual(8, 8, exp_ratio=2, act_layer=nn.SiLU, se_layer=SqueezeExcite),
+        ConvNeXtBlock(8, ls_init_value=1.0),
+        ScaledStdConv2d(8, 8, 3),  # its weights go through a batch norm that must not be folded
+    )
+    model, images = timm.with_trained_norms(blocks), torch.randn(5, 8, 9, 9).to(memory_format=torch.channels_last)
+    program = programs.load(programs.export(model, [(images[:2],)], [(1, None)]), "cpu", Mock(), tuned=True)
+    with torch.inference_mode():
+        torch.testing.assert_close(program(images), expected := model(images), rtol=0, atol=2e-4 * expected.abs().max())
+    assert program.graph.code.count("aten.batch_norm") == 1 and "oneDNN" in layers._chosen.values()
+
+
+def test_whispers_last_layer_gives_the_same_values_once_packed(never_plain):
+    layer, values = nn.Linear(16, 50), torch.randn(3, 1, 16)
+    with torch.inference_mode():
+        expected = layer(values)
+        assert on_cpu.pack_weights(layer)
+        torch.testing.assert_close(layer(values), expected)
+    assert list(layers._chosen.values()) == ["oneDNN"]
 
 
 class Attends(nn.Module):
@@ -178,31 +204,30 @@ def test_an_example_that_does_not_fit_is_left_to_the_worker(monkeypatch):
     assert exported and programs.load(exported, "cpu", nn.Identity, tuned=True) is None
 
 
-def test_a_tokenizer_with_a_step_in_python_stays_the_librarys(tmp_path):
+def test_a_tokenizer_with_a_step_in_python_stays_the_librarys(bert):
     class Step:
         def pre_tokenize(self, text):
             pass
 
-    tokenizer = hf.build(hf.save_small_bert(tmp_path / "m"), fast_paths=False).reader.tokenizer
+    tokenizer = hf.build(bert, fast_paths=False).reader.tokenizer
     assert exported_hf._describe(tokenizer, list(tokenizer("a")))
     tokenizer.backend_tokenizer.pre_tokenizer = PreTokenizer.custom(Step())
     assert exported_hf._describe(tokenizer, list(tokenizer("a"))) is None
 
 
-def test_other_weights_in_the_same_file_are_not_taken_for_the_cached_ones(tmp_path):
-    model, photo, vectors = timm_tests.trained("test_resnet"), picture(tmp_path / "a.png"), []
+def test_other_weights_in_the_same_file_are_not_taken_for_the_cached_ones(tmp_path, tiny_resnet):
+    state, photo, vectors = create_model(tiny_resnet).state_dict(), picture(tmp_path / "a.png"), []
     for _ in range(2):
-        model.bn1.bias.data += 1
-        torch.save(model.state_dict(), tmp_path / "a.pth")
+        state["bn1.bias"] += 1
+        torch.save(state, tmp_path / "a.pth")
         os.utime(tmp_path / "a.pth", (0, 0))
-        vectors += results(timm_tests.build("test_resnet", "embed", checkpoint=tmp_path / "a.pth", size=32), photo)
+        vectors += results(timm.build(tiny_resnet, "embed", checkpoint=tmp_path / "a.pth"), photo)
     assert not np.allclose(*vectors)
 
 
 @pytest.mark.parametrize("task", ["classify", "embed"])
-def test_hf_gives_the_same_results_by_every_fast_path(tmp_path, never_plain, task):
-    folder = hf.save_small_bert(tmp_path / "m")
-    fast, plain = (hf.build(folder, task, fast_paths=on) for on in (True, False))
+def test_hf_gives_the_same_results_by_every_fast_path(bert, never_plain, task):
+    fast, plain = (hf.build(bert, task, fast_paths=on) for on in (True, False))
     assert fast.fast_paths == ["exported graph"] and type(fast.reader.tokenizer) is not type(plain.reader.tokenizer)
     for got, expected in zip(hf.run(fast, TEXTS), hf.run(plain, TEXTS), strict=True):
         if task == "classify":
@@ -214,11 +239,13 @@ def test_hf_gives_the_same_results_by_every_fast_path(tmp_path, never_plain, tas
     assert {"oneDNN", "products"} <= set(layers._chosen.values())
 
 
-def test_edited_settings_are_not_taken_for_the_cached_ones(tmp_path):
-    folder = hf.save_small_bert(tmp_path / "m", id2label={0: "no", 1: "yes"})
-    hf.build(folder)
-    (folder / "config.json").write_text((folder / "config.json").read_text().replace('"no"', '"ne"'))
-    assert {each["label"] for each in hf.run(hf.build(folder), TEXTS)[0]["predictions"]} == {"ne", "yes"}
+def test_edited_settings_are_not_taken_for_the_cached_ones(bert, tmp_path):
+    hf.build(folder := shutil.copytree(bert, tmp_path / "m"))
+    edits = {"id2label": {0: "no", 1: "yes"}, "label2id": None, "problem_type": "regression"}
+    hf.write_json(folder / "config.json", read_json(folder / "config.json") | edits)
+    fast, plain = (hf.run(hf.build(folder, fast_paths=on), TEXTS)[0]["predictions"] for on in (True, False))
+    assert {each["label"] for each in fast} == {"no", "yes"}
+    assert [each["score"] for each in fast] == pytest.approx([each["score"] for each in plain], abs=1e-4)
 
 
 LATER = """
@@ -226,12 +253,11 @@ import sys
 from shardrun.models.base import Placement
 from shardrun.models.hf import load as hf
 from shardrun.models.timm import load as timm
-hf.build(sys.argv[1], None, {}, Placement()), timm.build("test_resnet", None, {"pretrained": False}, Placement())
+hf.build(sys.argv[1], None, {}, Placement()), timm.build(sys.argv[2], None, {}, Placement())
 print(sorted({"timm", "transformers", "torch._dynamo"} & sys.modules.keys()))
 """
 
 
-def test_a_later_worker_imports_neither_library(tmp_path, empty_cache):
-    hf.build(folder := hf.save_small_bert(tmp_path / "m")), timm_tests.build("test_resnet", pretrained=False)
-    environment = os.environ | {"TMPDIR": str(empty_cache)}
-    assert subprocess.check_output([sys.executable, "-c", LATER, folder], env=environment, text=True) == "[]\n"
+def test_a_later_worker_imports_neither_library(bert, tiny_resnet):
+    hf.build(bert), timm.build(tiny_resnet)
+    assert subprocess.check_output([sys.executable, "-c", LATER, bert, tiny_resnet], text=True) == "[]\n"

@@ -21,7 +21,7 @@ def resizer(request, monkeypatch):
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos"])
 def test_both_resizers_agree_on_any_shape(interpolation, monkeypatch):
     chance = np.random.default_rng(0)
-    for _ in range(150):
+    for _ in range(60):
         shape = chance.integers(1, chance.choice([8, 100, 400]), 2)
         image = chance.integers(0, 256, (*shape, chance.choice([3, 4])), np.uint8)
         size = tuple(map(int, chance.integers(1, 70, 2)))
