@@ -75,7 +75,7 @@ class Gate:
     def next_call(self, now: float) -> Call | None:
         """Start and return the call whose turn has come, if any."""
         call = next(iter(self._suspects or self.waiting), None)
-        if call not in self.waiting or not self._has_a_place(now):
+        if call is None or call not in self.waiting or not self._has_a_place(now):
             return None
         del self.waiting[call]
         self.start(call, now)
