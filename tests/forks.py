@@ -3,6 +3,9 @@
 Imports are nine tenths of a small job's cost. A forked command is still a process of its own, with its own group,
 folder, variables, signals and exit code. It differs from a fresh one in that its modules are loaded, and in that its
 workers are the server's children. So tests of start-up, of imports and of the process tree are marked `fresh`.
+
+A test that is marked `torch` gets workers that have imported torch, timm and Transformers too. It cannot set a variable
+that those read as they are imported, such as HF_HOME, and must not use a bucket.
 """
 
 import atexit
@@ -37,7 +40,8 @@ _LIBRARIES = {
     "plain": _COMMON,
     "torch": (*_COMMON, "timm", "torch._dynamo", "transformers.pipelines"),
 }
-_RUNTIMES = tuple(f"shardrun.models.{name}." for name in ("hf", "onnx", "timm", "torch"))
+_LEFT_OUT = {"azure", "botocore", "fsspec", "google", "huggingface_hub", "onnxruntime", "timm", "torch", "transformers"}
+"""Libraries that read a test's variables as they are imported. Without its token, gcsfs would look for a real one."""
 _NUMBER = struct.Struct("i")
 
 
@@ -111,16 +115,26 @@ def servers():
         yield
 
 
-def _import_all(name):
-    """A module that fails here fails again in the command that needs it, where a test shows why."""
-    import shardrun
+class _Barrier:
+    @staticmethod
+    def find_spec(name, *_):
+        if name.partition(".")[0] in _LEFT_OUT:
+            raise RuntimeError(f"{name} is left out")  # a module might take an ImportError to mean that it is absent
 
-    own = [each.name for each in pkgutil.walk_packages(shardrun.__path__, "shardrun.")]
-    own = [each for each in own if each != "shardrun.__main__" and not each.startswith(_RUNTIMES)]
-    for module in (*_LIBRARIES[name], *own):
-        with contextlib.suppress(Exception):
+
+def _import_each(modules):
+    for module in modules:
+        with contextlib.suppress(Exception):  # the command that needs it imports it, and shows any error
             importlib.import_module(module)
-    assert name == "torch" or "torch" not in sys.modules
+
+
+def _import_all(name):
+    """Import the server's libraries, and each module of the package that needs none of those that are left out."""
+    _import_each(_LIBRARIES[name])
+    sys.meta_path.insert(0, _Barrier)
+    package = pkgutil.walk_packages(importlib.import_module("shardrun").__path__, "shardrun.", lambda _: None)
+    _import_each(each.name for each in package if each.name != "shardrun.__main__")
+    sys.meta_path.remove(_Barrier)
     gc.freeze()  # or each child's collector would touch every page, and so copy it
 
 
