@@ -40,7 +40,8 @@ _LIBRARIES = {
     "plain": _COMMON,
     "torch": (*_COMMON, "timm", "torch._dynamo", "transformers.pipelines"),
 }
-_LEFT_OUT = {"azure", "botocore", "fsspec", "google", "huggingface_hub", "onnxruntime", "timm", "torch", "transformers"}
+_STORAGE_CLIENTS = ("adlfs", "azure", "botocore", "fsspec", "gcsfs", "google", "s3fs")
+_LEFT_OUT = {*_STORAGE_CLIENTS, "huggingface_hub", "onnxruntime", "timm", "torch", "transformers"}
 """Libraries that read a test's variables as they are imported. Without its token, gcsfs would look for a real one."""
 _NUMBER = struct.Struct("i")
 
