@@ -1,4 +1,4 @@
-"""Whether results in half precision keep the promise made for `-o precision=auto`, by a measure for each task."""
+"""Judge whether results in half precision keep the promise of `-o precision=auto`. Each task has its own measure."""
 
 import math
 import statistics
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 TRIAL_ITEMS = 64
 _WINDOW = 256
-"""The latest items count, so that a change in the data soon shows. A trial that is not won by then is lost."""
+"""Only this many of the latest items count, so that a change in the data soon shows. A trial fails if it needs more."""
 _DEVIATIONS = 3
 """A lead is safe from this many times the root mean square of the leads' errors. If the errors' tails are exponential,
 the label is then wrong for under 1 in 500 of as many items as are close calls."""
@@ -36,7 +36,7 @@ class Objects(list[dict[str, Any]]):
 
 
 class Difference(NamedTuple):
-    """Between one item's results in the two precisions."""
+    """How one item's results differ between the two precisions."""
 
     error: float
     is_same_choice: bool = True
@@ -60,7 +60,7 @@ def _of_objects(exact: Objects, half: Objects) -> Difference:
 
 
 def _of_vectors(exact: NDArray[Any], half: NDArray[Any]) -> Difference:
-    """At least one minus the cosine, and it sees a change of length too."""
+    """The error is at least one minus the cosine, and also grows with a difference in length."""
     one, other = (each.astype(np.float64).ravel() for each in (exact, half))
     lengths = float(np.linalg.norm(one) * np.linalg.norm(other))
     return Difference(float(((one - other) ** 2).sum()) / max(2 * lengths, 1e-300))
@@ -76,14 +76,14 @@ class Measure:
     limit: float
     describe: Callable[[float], str]
     is_for_each_item: bool = False
-    """Or else the limit is on the mean."""
+    """Whether the limit applies to each item's error, and not to their mean."""
 
 
 LABELS = Measure(_of_labels, 0.01, "the best score within {:.4f} on average".format)
 OBJECTS = Measure(_of_objects, 0.01, "scores and corners within {:.4f} on average".format)
 MASKS = Measure(_of_masks, 0.001, lambda error: f"the same class for {100 - 100 * error:.3f} % of pixels")
 VECTORS = Measure(_of_vectors, 0.0005 / 2, lambda error: f"a cosine of {1 - error:.6f} at the least", True)
-"""Half of what is promised, since most items are never compared."""
+"""Its limit is half of what is promised, since most items are never compared."""
 
 
 class _Compared(NamedTuple):
@@ -94,7 +94,7 @@ class _Compared(NamedTuple):
 
 
 class Agreement:
-    """The items that have run in both precisions, and what follows from them."""
+    """Compares the items that have run in both precisions, and says whether half precision is good enough."""
 
     def __init__(self, measure: Measure) -> None:
         self.compared = 0
@@ -116,12 +116,12 @@ class Agreement:
 
     @property
     def close_calls(self) -> float:
-        """As a share of the items."""
+        """The share of the items whose lead is too small to be trusted in half precision."""
         return statistics.fmean(each.lead <= self._margin for each in self._latest)
 
     def holds(self) -> bool | None:
-        """Return None while more items could settle it either way."""
-        if any(not each.is_same_choice and each.lead > self._margin for each in self._latest):
+        """Return whether the promise is kept, or None while more items could settle it either way."""
+        if self._wrong_answers():
             return False
         error, doubt = self._error()
         is_clear = self.compared >= TRIAL_ITEMS
@@ -134,12 +134,17 @@ class Agreement:
     def describe(self) -> str:
         parts = [self._measure.describe(self._error()[0])]
         if any(math.isfinite(each.lead) for each in self._latest):
-            wrong = sum(not each.is_same_choice and each.lead > self._margin for each in self._latest)
-            parts += [f"{100 * self.close_calls:.0f} % close calls", f"{wrong or 'no'} other answer{'s' * (wrong > 1)}"]
+            wrong = self._wrong_answers()
+            others = f"{wrong} other answers" if wrong > 1 else f"{wrong or 'no'} other answer"
+            parts += [f"{100 * self.close_calls:.0f} % close calls", others]
         return f"on {len(self._latest)} items, {', '.join(parts)}"
 
+    def _wrong_answers(self) -> int:
+        """Count the items whose answer differs although they are no close call, and so would not be run again."""
+        return sum(not each.is_same_choice and each.lead > self._margin for each in self._latest)
+
     def _error(self) -> tuple[float, float]:
-        """Of the results as users would get them, and twice its standard error."""
+        """Return the error of the results as users would get them, and twice its standard error."""
         errors = np.array([0.0 if each.lead <= self._margin else each.error for each in self._latest])
         if self._measure.is_for_each_item:
             return float(errors.max()), 0.0

@@ -93,7 +93,7 @@ class Options:
         self.refuse(sorted(self._unread), f"has no effect on {self._owner} in this run")
 
     def refuse(self, keys: Iterable[str], reason: str) -> None:
-        """Raise for an option that is legal for the model but would have no effect in this run."""
+        """Raise if one of these options was given: it is legal for the model, but would have no effect in this run."""
         for key in keys:
             if key in self:
                 raise UsageError(f"-o {key} {reason}. Leave it out.")

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 
 class Budget(NamedTuple):
-    """For one part, in tokens."""
+    """The limits of one part, in tokens."""
 
     total: int
-    """Including padding."""
+    """The most tokens in a part, including padding."""
     padding: int
     """The cost of one more forward pass. Where padding would cost more, a new part starts."""
 
 
 ON_A_CPU = Budget(total=2048, padding=32)
-"""A larger part falls out of the cache."""
+"""A larger part would fall out of the CPU's cache."""
 ON_A_GPU = Budget(total=32768, padding=2048)
 
 

@@ -24,7 +24,7 @@ _TRIAL_TEXTS = ["", "a good film", " It's  NAÏVE:\n3.14 <s> [SEP] 映画 😀 "
 def load(
     source: ModelFolder, identity: object, embeds: bool, device: str, load_model: Callable[[], Any]
 ) -> tuple[ModelFolder, "ExportedModel"] | None:
-    """`identity` stands for all that decides what `load_model` returns."""
+    """Return stand-ins for the folder and the model, or None. `identity` is the cache's key for that model."""
     facts = cache.kept(("hf", identity), lambda: _export(source, load_model(), embeds), LIBRARIES)
 
     def original() -> nn.Module:
@@ -39,7 +39,7 @@ def load(
 def _export(source: ModelFolder, model: Any, embeds: bool) -> dict[str, Any]:
     reader = TextReader(source, model, Options({}, (), source.name))
     short, longer = (each.tensors for each in reader.examples())
-    padding = {key: reader.pad_token * (key == "input_ids") for key in short}
+    padding = {key: reader.pad_token if key == "input_ids" else 0 for key in short}
     padded = tuple(pad_sequence([short[key], longer[key], short[key]], True, pad) for key, pad in padding.items())
     bounds = [(1, None), (2, None if reader.positions == NO_LIMIT else reader.positions)]
     network = _OneOutput(model, list(short), embeds, reader.pad_token)
@@ -131,7 +131,7 @@ class _Tokenizer:
 
 
 def _describe(tokenizer: Any, keys: list[str]) -> dict[str, Any] | None:
-    """What `_Tokenizer` is made from, unless the library's class does more than call its backend."""
+    """Return the arguments of a `_Tokenizer`, or None if the library's class does more than call its backend."""
     from transformers import PreTrainedTokenizerFast as Plain
 
     methods = ("__call__", "_encode_plus", "_convert_encoding")

@@ -59,7 +59,7 @@ def weight_bytes(folder: Path) -> int:
 
 
 def settings_digests(folder: Path) -> list[tuple[str, str]]:
-    """Of each file beside the weights that the library may read."""
+    """Return the name and the digest of each small file beside the weights that the library may read."""
     return [
         (each.name, hub.digest(each))
         for each in sorted(folder.iterdir())
@@ -129,7 +129,7 @@ def _from_hub(repo: str, revision: str | None) -> Path:
 
 
 def _wanted(repo: str, files: list[str]) -> list[str]:
-    """Repositories often hold the same weights in five formats. Take one."""
+    """Choose the files to download. Repositories often hold the same weights in five formats, and one is taken."""
     for name in _WEIGHTS:
         stem, extension = name.split(".")
         weights = [file for file in files if re.fullmatch(rf"{stem}(-\d+-of-\d+)?\.{extension}", file)]

@@ -47,7 +47,7 @@ class HfHandler(BuiltIn):
             model.register_forward_hook(torch.compiler.disable(self._record_maxima))  # type: ignore[no-untyped-call]
 
     def ignores_padding(self) -> bool:
-        """Test it: despite an attention mask, XLNet reads the last position, and convolutions and norms see padding."""
+        """Try whether padding leaves the output unchanged. Despite a mask, XLNet, convolutions and norms all see it."""
         pair = self.reader.examples()
         if not pair or "attention_mask" not in pair[0].tensors:
             return False
@@ -100,7 +100,7 @@ class HfHandler(BuiltIn):
         return lambda: results
 
     def collate(self, batch: list[Loaded], side: str = "right") -> Inputs:
-        """Pad, stack and move to the device. On the right, so that no token's position depends on its neighbours."""
+        """Pad, stack and move a batch to the device. Padding on the right keeps each token at its own position."""
         inputs = {}
         for key in batch[0].tensors:
             tensors = [one.tensors[key] for one in batch]
@@ -168,7 +168,7 @@ class RowPerItem(HfHandler):
         return budget if self.reader.pads else budget._replace(padding=0)
 
     def _padded(self, part: list[Tokens]) -> Inputs:
-        """Pad to the length of the first, which is the longest."""
+        """Pad texts to the length of the first, which is the longest, and move them to the device in one copy."""
         keys = list(part[0])
         host = self.transfers.buffer((len(keys), len(part), len(part[0]["input_ids"])), torch.long)
         for key, table in zip(keys, host.numpy(), strict=True):

@@ -58,7 +58,7 @@ class Generate(HfHandler):
         return True
 
     def as_given(self, text: str) -> str:
-        """A file's last line feed is not part of the text, and would be continued as a new paragraph."""
+        """Put the prompt first. A file's last line feed is dropped, or the model would start a new paragraph."""
         return self.prompt + text.removesuffix("\n")
 
     def load(self, item: Any) -> Loaded:
@@ -88,7 +88,7 @@ class Generate(HfHandler):
         )
 
     def _was_stopped(self, answer: list[int]) -> bool:
-        """An answer of the full length with no end token was stopped. BART is made to end with one, at the limit."""
+        """Whether an answer reached the limit with no end token. One that is forced there, as BART's is, is no end."""
         defaults, limit = self.model.generation_config, self.settings["max_new_tokens"]
         ends = defaults.eos_token_id if isinstance(defaults.eos_token_id, list) else [defaults.eos_token_id]
         checked = limit - (defaults.forced_eos_token_id is not None)

@@ -95,7 +95,7 @@ def _writes_about_images(config: Any, reader: type[InputReader]) -> bool:
 
 
 def _for_llm(name: str, folder: Path) -> UsageError:
-    """Engines serve only the models that have a chat template."""
+    """Make the error that points to `llm:`, with this model's name if it has the chat template that engines need."""
     chats = any(folder.glob("chat_template.*")) or "chat_template" in read_json(folder / "tokenizer_config.json")
     model = name.removeprefix("hf:") if chats else "HuggingFaceTB/SmolVLM-256M-Instruct"
     fix = "Use" if chats else "Call this one from a handler, or use a chat model:"

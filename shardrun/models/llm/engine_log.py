@@ -26,7 +26,7 @@ class EngineLog:
         self._reader = start_thread("engine-log", lambda: self._read(output))
 
     def forget(self) -> None:
-        """What the engine has said so far is not the cause of a later death."""
+        """Drop the lines kept so far, which cannot be the cause of a later death."""
         self._recent.clear()
 
     def explain_death(self) -> str:
@@ -58,6 +58,6 @@ class EngineLog:
                 allowed, left_out = allowed - 1, 0
 
     def _as_text(self, line: bytes) -> str:
-        """Of a progress bar, only its last state."""
+        """Return a line without colours or secrets. Of a progress bar, only its last state is kept."""
         text = _COLOUR.sub("", line.decode(errors="replace")).rstrip().rpartition("\r")[2]
         return self._clean(text)[:_LONGEST_LINE]

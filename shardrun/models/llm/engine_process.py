@@ -33,7 +33,7 @@ _DEFAULTS = dict.fromkeys(("PYTHONUNBUFFERED", "VLLM_NO_USAGE_STATS", "DO_NOT_TR
 
 
 class EngineProcess:
-    """It is serving when it has been made, and until `death` says otherwise or `stop` is called.
+    """An engine's process. Making one starts it and waits until it serves.
 
     It stays in the runner's process group and under the worker's reaper, which kills what it leaves behind: vLLM's
     children outlive their parent, and hold the GPU.
@@ -41,7 +41,7 @@ class EngineProcess:
 
     def __init__(self, command: EngineCommand, model: str, placement: Placement) -> None:
         self.key = secrets.token_hex()
-        """Keeps a shared machine's other users out, where the engine reads it. The user's own key is not passed on."""
+        """A random API key, which keeps the machine's other users out. The user's own key is not passed on."""
         self.socket: str | None = None
         """The Unix socket that it listens on, if it has taken that in place of the port."""
         self._command = command
@@ -69,7 +69,7 @@ class EngineProcess:
         return f"The engine, {self._command.name}, {describe_exit(status)}", self._log.explain_death()
 
     def stop(self) -> None:
-        """Close the connections first: llama-server waits for that."""
+        """End the engine and its children. Close the connections to it first, since llama-server waits for them."""
         tree = self._tree()
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -103,7 +103,7 @@ class EngineProcess:
         self._log = EngineLog(self._process.stdout, label, lambda text: redact(text, *line, "--api-key", self.key))
 
     def _wait_until_healthy(self) -> None:
-        """With no deadline: loading takes from a second to an hour."""
+        """Wait until the engine answers or dies. There is no deadline, since loading may take an hour."""
         while not self._is_healthy():
             if death := self.death():
                 cause, output = death
@@ -120,7 +120,7 @@ class EngineProcess:
         return status < 500 or status == 501  # one that has no such route is at least listening
 
     def _status_of(self, path: str) -> int | None:
-        """Ask without the key."""
+        """Return the status of a GET that is sent without the key, or None if there is no answer."""
         with contextlib.closing(http.client.HTTPConnection(HOST, self._at.port, timeout=10)) as connection:
             try:
                 if self.socket:
@@ -164,7 +164,7 @@ def _free_ports() -> tuple[int, int]:
 
 @contextlib.contextmanager
 def _after_the_first(model: str) -> Iterator[None]:
-    """One engine starts, and then the rest together: those that fill a cold compile cache at once can corrupt it."""
+    """Let one engine start alone, and then the rest together: several could corrupt a cold compile cache."""
     lock = FileLock(hub.lock_path("engine", f"{os.getcwd()}\0{model}"))
     try:
         lock.acquire(blocking=False)

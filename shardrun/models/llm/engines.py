@@ -14,17 +14,17 @@ HOST = "127.0.0.1"
 
 class KnownEngine(NamedTuple):
     package: str
-    """For `pip install`."""
+    """The name to give to `pip install`."""
     before_model: tuple[str, ...]
     gpus_flag: str | None
     memory_flag: str | None
-    """It takes a fraction of the GPU's memory."""
+    """The flag that takes a fraction of the GPU's memory."""
     inner_port_flag: str | None = None
-    """For a port that it would otherwise pick early and bind late, in a race with its neighbours."""
+    """The flag for an internal port, which the engine would otherwise pick in a race with its neighbours."""
 
 
 class EngineAddress(NamedTuple):
-    """What an engine is offered. It listens on the socket if it can, and otherwise on the port."""
+    """The addresses that an engine is offered. It listens on the socket if it can, and otherwise on the port."""
 
     port: int
     inner_port: int
@@ -45,13 +45,13 @@ ENGINES = {
 class EngineCommand(NamedTuple):
     program: str
     words: tuple[str, ...]
-    """The user's, after the program."""
+    """The words that the user gave after the program."""
     known: KnownEngine | None
     """None for a command line with {port}."""
 
     @classmethod
     def parse(cls, serve: str) -> "EngineCommand":
-        """Check all that does not depend on the machine."""
+        """Parse `--serve`, and make the checks that do not depend on the machine."""
         program, *words = shlex.split(serve)
         if any(word.partition("=")[0] == "--api-key" for word in words):
             raise UsageError("Leave --api-key out of --serve: each engine gets a random key, in its environment.")
@@ -68,7 +68,7 @@ class EngineCommand(NamedTuple):
 
     @classmethod
     def find(cls, serve: str | None) -> "EngineCommand":
-        """The one that was asked for, or else the first that is installed. Raise if this machine lacks it."""
+        """Return the engine that was asked for, or else the first that is installed. Raise if this machine lacks it."""
         if (serve := serve or next(filter(_which, ENGINES), None)) is None:
             raise UsageError(
                 "llm: needs an engine, and none is installed. For a GPU: pip install vllm\n"
@@ -92,7 +92,7 @@ class EngineCommand(NamedTuple):
             )
 
     def line(self, model: str, placement: Placement, at: EngineAddress) -> list[str]:
-        """The user's words come after ours, so that they win."""
+        """Return the command line. The user's words come after ours, so that they win."""
         program = _which(self.program) or self.program
         private = {"vllm": ["--uds", at.socket], "sglang": ["--config", at.key_file]}.get(self.name, [])
         if private and any(word.partition("=")[0] == private[0] for word in self.words):
@@ -111,5 +111,5 @@ class EngineCommand(NamedTuple):
 
 
 def _which(program: str) -> str | None:
-    """Beside this Python too: its environment need not have been activated."""
+    """Find a program on PATH, or beside this Python, whose environment need not have been activated."""
     return shutil.which(program) or shutil.which(program, path=os.path.dirname(sys.executable))

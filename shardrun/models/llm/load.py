@@ -49,7 +49,7 @@ def build(name: str, task: str | None, values: dict[str, Any], placement: Placem
 
 
 def _is_called(name: str, served: str) -> bool:
-    """Engines leave out the publisher, or give the path of a file or of a snapshot in the hub's cache."""
+    """Whether `served` names this model. Engines may leave out the publisher, or give a file's or snapshot's path."""
     last = re.escape(name.rstrip("/").rpartition("/")[2])
     return bool(re.search(rf"(^|/|--){last}($|[/@:]|([.-](b?f|i?q)[0-9]\w*)?\.gguf$)", served, re.IGNORECASE))
 

@@ -27,7 +27,7 @@ _SET_HERE = {
 
 
 class LlmOptions:
-    """Made from options that `prepare` has been through."""
+    """The options of `llm:`, read from values that `prepare` has checked."""
 
     def __init__(self, name: str, values: Mapping[str, Any]) -> None:
         options = Options(values, _KNOWN, f"llm:{name}")
@@ -119,7 +119,7 @@ def prepare(spec: ModelSpec, has_rows: bool, rows_give_files: bool) -> ModelSpec
 
 
 def _read(name: str, what: str) -> str:
-    """A file's last line feed is not part of its text."""
+    """Return the text of a file that an option names, without its last line feed."""
     text = decode_user_file(read_user_bytes(Path(name), f"{what} file"), name).removesuffix("\n")
     if not text.strip():
         raise UsageError(f"The {what} file {name} is empty.")

@@ -47,7 +47,7 @@ class EngineRequest(MayBeCut):
 
 
 class RequestMaker:
-    """Several threads may use it at once."""
+    """Makes the request for each item. Several threads may use it at once."""
 
     def __init__(self, options: LlmOptions, address: str = "") -> None:
         self.adaptations: frozenset[str] = frozenset()
@@ -87,7 +87,7 @@ class RequestMaker:
         return "text" in map(normalised, row)
 
     def _is_about_an_image(self, item: Item, row: Mapping[str, Any]) -> bool:
-        """{text} asks for the file's text, unless a column has that name. A page or a URL has no type to go by."""
+        """Whether an item is sent as an image. {text} asks for its text instead, unless a column has that name."""
         if "text" in self._options.names and not self._has_text_column(row):
             return False
         has_no_type = item.part is not None or (item.row is not None and not self._is_text(item.name))
@@ -105,7 +105,7 @@ class RequestMaker:
         return self._chat(cells, "\n\n".join(prompt))
 
     def trial(self, route: str) -> EngineRequest:
-        """With the job's options and none of its data. If this fails, no item is at fault."""
+        """Make a request with the job's options and none of its data. If it fails, no item is at fault."""
         body = self._fields[route] | _TRIALS[route]
         if route == CHAT and self._options.schema is None and "response_format" in body:  # JSON mode needs the word
             body["messages"] = [{"role": "user", "content": f"{_TRIAL} Use JSON."}]
@@ -161,7 +161,7 @@ class RequestMaker:
         return [{"role": "system", "content": self._options.system.fill(cells)}] if self._options.system else []
 
     def _from_batch(self, row: dict[str, Any]) -> EngineRequest:
-        """The request's own fields win over the options, but for the model, which the job's manifest names."""
+        """Make the request that a row of a batch file holds. Its fields win over the options, except for the model."""
         body, url = row["body"], row.get("url", f"/v1/{CHAT}")
         if not isinstance(body, dict):
             raise ItemError("This batch request's body is not a JSON object.")

@@ -68,13 +68,13 @@ class OnnxNetwork(Network):
         self._shrink, self._planned = True, {}  # the run's own batches may be smaller than the trial's
 
     def padded_size(self, sample: Sample, count: int, reduce: Reduce) -> int:
-        """A short batch runs at a size that is planned already. A size that comes twice in a row is worth a plan."""
+        """Pad a short batch to a size that cuDNN has planned for, unless its own size comes twice in a row."""
         again, self._last_count = count == self._last_count, count
         planned = (size for size in self._planned.get(sample.shape, ()) if size >= count)
         return count if again else min(planned, default=count)
 
     def set_threads(self, count: int) -> None:
-        """A session keeps the threads that it was opened with."""
+        """Open the session again, since it keeps the number of threads that it was opened with."""
         if self.device == "cpu":
             self._session, _ = runtime.open_session(self.name, replace(self._placement, threads=count))
 

@@ -72,7 +72,7 @@ def _states(content: Any, at: str, depth: int) -> Iterator[tuple[str, State]]:
 
 
 def find_weights(states: Mapping[str, State], names: Collection[str]) -> list[Weights]:
-    """Every place where one prefix leads to all of `names`. If there is none, the place with the most of them."""
+    """Return each set of tensors that has all of `names` under one prefix, or else the one with the most of them."""
     places: dict[tuple[str, str], int] = {}
     for at, state in states.items():
         for key in state:
@@ -108,7 +108,7 @@ def choose_weights(found: list[Weights], wanted: str | None, path: Path) -> Stat
     chosen = found[0] if wanted is None else by_key[wanted]
     if chosen.others:
         message = "%s has tensors outside %s, which are not used: %s. If they are layers of the model, write a handler."
-        listed = ", ".join(chosen.others[:4]) + " and more" * (len(chosen.others) > 4)
+        listed = ", ".join(chosen.others[:4]) + (" and more" if len(chosen.others) > 4 else "")
         log.warning(message, path, chosen.key, listed, extra={"once": True})
     return chosen.state
 

@@ -1,6 +1,6 @@
-"""What is converted or timed once for a machine, kept in a private folder of its temporary directory.
+"""A cache of exported models and timings, in a private folder of the machine's temporary directory.
 
-It is only ever a saving: an entry that is missing, out of date or unreadable is made again.
+Nothing depends on it: an entry that is missing, out of date or unreadable is made again.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from shardrun.util.logs import log
 ROOM = 2 * 2**30
 """The bytes that all entries may take. Those used least recently go first."""
 _LEAST_COUNTED = 2**18
-"""For each entry, so that their number is limited too."""
+"""Each entry counts as at least this many bytes, so that their number is limited too."""
 _LONGEST_WAIT = 60.0
 
 Value = TypeVar("Value")
@@ -48,7 +48,7 @@ def kept(key: object, make: Callable[[], Value], libraries: Iterable[str]) -> Va
         if not (entry := current()):
             from filelock import FileLock
 
-            with contextlib.suppress(OSError):  # which a timeout is, too: the holder may be frozen
+            with contextlib.suppress(OSError):  # a timeout is one too, since the lock's holder may be frozen
                 lock.enter_context(FileLock(_path(key).with_suffix(".lock"), _LONGEST_WAIT))
         if entry := entry or current():
             for warning in entry["warnings"]:
@@ -107,7 +107,8 @@ def _warnings_logged() -> Iterator[list[str]]:
     warnings: list[str] = []
 
     def note(record: logging.LogRecord) -> bool:
-        warnings.extend([record.getMessage()] * (record.levelno == logging.WARNING))
+        if record.levelno == logging.WARNING:
+            warnings.append(record.getMessage())
         return True
 
     log.addFilter(note)

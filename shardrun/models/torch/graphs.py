@@ -12,7 +12,7 @@ _LAUNCH_BOUND_GAIN = 1.25
 
 
 class Graph:
-    """`compute`, for inputs of the example's shape. Make it and call it in inference mode."""
+    """A recording of `compute`, for inputs of the example's shape. Make it and call it in inference mode."""
 
     def __init__(self, compute: Callable[[torch.Tensor], Tensors], example: torch.Tensor) -> None:
         self._input = example.clone(memory_format=torch.contiguous_format)

@@ -40,11 +40,11 @@ class Layer(nn.Module):
         self._calls: Counter[Hashable] = Counter()
 
     def methods(self, *inputs: Any) -> dict[str, Method]:
-        """Those that suit these inputs, with "plain" first."""
+        """Return the methods that suit these inputs, with "plain" first."""
         raise NotImplementedError
 
     def shape(self, *inputs: Any) -> Hashable:
-        """What decides which is fastest. Counts that vary from call to call go by their power of two."""
+        """Return the sizes that decide which method is fastest. One that varies is rounded to a power of two."""
         raise NotImplementedError
 
     def forward(self, *inputs: Any) -> Tensor:
@@ -62,7 +62,7 @@ class Layer(nn.Module):
 
 
 def _fastest(methods: dict[str, Method], inputs: tuple[Any, ...], key: Hashable) -> str | None:
-    """Return None if these inputs cannot tell."""
+    """Name the fastest method that agrees with the plain one, or None if these inputs could hide a wrong one."""
     expected, seconds = methods["plain"](*inputs), {"plain": math.inf}
     if not 0 < (largest := float(expected.abs().max())) < math.inf:
         return None
@@ -70,8 +70,9 @@ def _fastest(methods: dict[str, Method], inputs: tuple[Any, ...], key: Hashable)
     for name in list(methods)[1:]:
         with contextlib.suppress(AttributeError, RuntimeError):  # this build of torch, or this processor, lacks it
             result = methods[name](*inputs)
-            if (result.shape, result.dtype) == (expected.shape, expected.dtype):
-                seconds |= {name: math.inf} if (result - expected).abs().max() <= margin else {}
+            is_alike = (result.shape, result.dtype) == (expected.shape, expected.dtype)
+            if is_alike and (result - expected).abs().max() <= margin:
+                seconds[name] = math.inf
     for name in seconds:  # not in turns, since a method's first call after another's lays out the weights again
         seconds[name] = min(_seconds(functools.partial(methods[name], *inputs)) for _ in range(_ROUNDS))
     log.debug("%s takes %s.", key, ", ".join(f"{1000 * each:.2f} ms ({name})" for name, each in seconds.items()))
@@ -103,7 +104,7 @@ class _Weighted(Layer):
 
     @property
     def post_op(self) -> tuple[str, list[float], str]:
-        return ACTIVATIONS.get(self.activation or "", "none"), [], "none" * (self.activation == "gelu")
+        return ACTIVATIONS.get(self.activation or "", "none"), [], "none" if self.activation == "gelu" else ""
 
 
 class Linear(_Weighted):
@@ -123,7 +124,7 @@ class Linear(_Weighted):
 
 
 class Convolution(_Weighted):
-    """With a second input, that is added before the activation."""
+    """A convolution and its activation. A second input is added to the result before the activation."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, activation: str | None, **geometry: Any) -> None:
         super().__init__(weight, bias, activation)

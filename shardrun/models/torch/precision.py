@@ -10,7 +10,7 @@ _FIRST_WITH_TENSOR_CORES = 7
 
 
 def read_precision(options: Options, device: str) -> torch.dtype:
-    """`auto` starts in float32."""
+    """Return the dtype that `-o precision` names. `auto` starts in float32."""
     precision = _PRECISIONS[options.choice("precision", tuple(_PRECISIONS), "auto")]
     if precision == torch.bfloat16 and device != "cpu" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise DeviceError(f"The {torch.cuda.get_device_name(device)} has no bfloat16. Use -o precision=fp16.")
@@ -22,7 +22,7 @@ def is_auto(options: Options) -> bool:
 
 
 def half_precision(options: Options, device: str) -> str | None:
-    """See `RuntimeTraits.half_precision`."""
+    """Return the half precision that `auto` is to try, "" if the device has none, or None if none is wanted."""
     if not (is_auto(options) and options.flag("fast_paths", True)):
         return None
     if device != "cpu":
@@ -31,7 +31,7 @@ def half_precision(options: Options, device: str) -> str | None:
 
 
 def cpu_has_bfloat16() -> bool:
-    """oneDNN also offers it wherever there is AVX-512, by emulation."""
+    """Whether the CPU itself computes in bfloat16. oneDNN also offers it on any AVX-512, by slow emulation."""
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):  # type: ignore[no-untyped-call]
         return False
     return not torch.backends.cpu.get_cpu_capability().startswith("AVX") or torch.cpu._is_avx512_bf16_supported()
@@ -56,7 +56,7 @@ def cast_weights(module: torch.nn.Module, precision: torch.dtype) -> None:
 
 
 def allow_other_dtypes(module: torch.fx.GraphModule) -> None:
-    """An exported program asserts the dtype that it saw before each `.float()`, and autocast changes those."""
+    """Remove the assertions of dtype that exporting puts before each `.float()`, since autocast would fail them."""
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
         module.graph.erase_node(node)
     module.recompile()

@@ -26,7 +26,7 @@ class Transfers:
         return self.upload(host)
 
     def upload(self, host: torch.Tensor) -> torch.Tensor:
-        """On a stream of its own, so that it overlaps with the batch that the GPU is computing."""
+        """Copy to the device on a separate stream, so that the copy overlaps with the batch being computed."""
         if self._stream is None:
             return host
         compute = torch.cuda.current_stream(self.device)

@@ -12,7 +12,7 @@ _GRACE = 1.0
 
 
 class Background:
-    """On Linux, those processes become this one's children, so one system call shows that there are none."""
+    """Watches the processes that a command left. On Linux it adopts them, so one system call shows if any exist."""
 
     def __init__(self) -> None:
         adopt_orphans(True)
@@ -20,7 +20,7 @@ class Background:
         self._left: set[int] = set()
 
     def wait_for_writers(self, result: str, program: str) -> None:
-        """Wait while one of them has the result open. Give the others a moment, in case they are about to open it."""
+        """Wait while a process that the command left has the result open, and for a moment in case one opens it."""
         if not _has_children():
             return
         result, quiet_since = os.path.realpath(result), time.monotonic()

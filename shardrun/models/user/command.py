@@ -34,7 +34,7 @@ class CommandError(ItemError):
 
     @classmethod
     def after(cls, ending: str, stderr: str) -> Self:
-        """How it ended, and its last line."""
+        """Make the error from how the command ended and the last line of its stderr."""
         return cls(f"{ending}: {stderr.splitlines()[-1][-300:]}" if stderr else ending, stderr)
 
 
@@ -81,7 +81,7 @@ class CommandHandler(Handler):
             raise error
 
     def _wanted_a_folder(self, out: str, stderr: str, status: int) -> bool:
-        """Some programs, as with OpenCV's imwrite, say nothing when their folder is missing."""
+        """Whether the command seems to have taken {out} for a folder. Some, like OpenCV's imwrite, fail silently."""
         if not self._names_out or os.path.lexists(out):
             return False
         lines = [line for line in stderr.splitlines() if os.path.basename(out) in line]
@@ -90,7 +90,7 @@ class CommandHandler(Handler):
         )
 
     def _call(self, words: list[str], stdin: str, stdout: str | None) -> int:
-        """Without `subprocess`, whose set-up costs as much as a short command does."""
+        """Run the command and return its status. `subprocess` would take as long to set up as a short command runs."""
         source, errors = os.open(stdin, os.O_RDONLY), self._errors.fileno()
         result = errors
         try:

@@ -21,7 +21,7 @@ _SHOWN = 5
 
 
 class BatchError(CommandError):
-    """Nothing of this run can be trusted, and any of its items may be the cause."""
+    """The command failed for a whole batch: none of its results can be trusted, and any item may be the cause."""
 
 
 SidePaths = dict[str, list[str]]
@@ -32,7 +32,7 @@ class FolderCommand(CommandHandler):
     batch_size = 32
 
     def __init__(self, words: Sequence[str], produces: str | None, strip: str, spare: Path) -> None:
-        """The links are made in `spare`, since OUT's filesystem may have none."""
+        """{in_dir} is made in `spare`, since it holds symbolic links, which OUT's filesystem may not support."""
         super().__init__(words)
         self.suffix, self._spare = "", spare
         self._name, self._produces, self._strip = os.path.basename(words[0]), produces, strip
@@ -135,4 +135,4 @@ def _move(path: Path, target: Path) -> None:
 
 def notice_dropped(paths: list[str]) -> None:
     template = "Not kept from {out_dir}: %s. A file is published if it is named after an item, and its name is free."
-    log.warning(template, ", ".join(paths[:_SHOWN]) + ", …" * (len(paths) > _SHOWN), extra={"once": True})
+    log.warning(template, ", ".join(paths[:_SHOWN]) + (", …" if len(paths) > _SHOWN else ""), extra={"once": True})

@@ -47,7 +47,7 @@ def build(spec: ModelSpec, device: str) -> Handler:
 def _relative_import(file: Path, name: str) -> UsageError:
     root = next(folder for folder in file.parent.parents or [file.parent] if not (folder / "__init__.py").exists())
     module = ".".join(file.relative_to(root).with_suffix("").parts)
-    as_module = f"run --model {module}:{name} in {root}, or " * bool(re.fullmatch(r"[\w.]+", module))
+    as_module = f"run --model {module}:{name} in {root}, or " if re.fullmatch(r"[\w.]+", module) else ""
     return UsageError(
         f"{file.name} runs as a script, so a relative import cannot work in it: "
         f"{as_module}leave out the dot, as in `from utils import x`."

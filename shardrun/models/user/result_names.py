@@ -11,7 +11,7 @@ _WILDCARDS = {"*": "[^/]*", "?": "[^/]"}
 
 
 class ResultNames:
-    """By default its name or stem, with any extension. An input's name is only ever text, never a pattern."""
+    """Matches one input's results: by default its name or stem, with any extension. The name is never a pattern."""
 
     def __init__(self, name: str, produces: str | None, strip: str) -> None:
         stem, extension = os.path.splitext(name)
@@ -45,7 +45,7 @@ class ResultNames:
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
-        """Letter case is ignored, as some filesystems do."""
+        """The pattern of a result's name. It ignores letter case, as some filesystems do."""
         forms = (
             "".join(_WILDCARDS[text] if is_wild else re.escape(text) for text, is_wild in each) for each in self._forms
         )

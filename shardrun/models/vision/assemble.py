@@ -83,7 +83,7 @@ def _preprocess(network: Network, options: Options, own: Preprocess | None) -> P
 
 
 def _infer_task(network: Network, prepare: Preprocess | None, options: Options) -> str:
-    """A row of scores is a classification and a grid of them a segmentation. Anything else is written as it is."""
+    """Choose the task by the output: `classify` for a row of scores, `segment` for a grid, and otherwise `raw`."""
     outputs = network.outputs or _probe_outputs(network, prepare, options)
     chosen = [port for port in outputs if options.text("output", port.name) == port.name]
     if len(chosen) != 1 or chosen[0].dtype is None or chosen[0].dtype.kind != "f":

@@ -21,9 +21,9 @@ HINT = "State that with -o preprocess=imagenet, -o preprocess=timm:NAME, or -o s
 _CROP_MODES = ("center", "squash", "border")
 _FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 _HARD_EDGED = ("nearest", "box")
-"""Where a sample falls between two pixels, rounding picks one. Only resizing the whole image rounds as timm does."""
+"""With these filters rounding picks between two pixels, so the whole image is resized, to round as timm does."""
 _LARGEST_WHOLE = 2**24
-"""In pixels after resizing. A thin strip can come to billions."""
+"""The most pixels to which a whole image is resized. A thin strip could come to billions."""
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ def _preset(options: Options) -> Preprocess:
 
 
 def _timm_config(name: str) -> Mapping[str, Any]:
-    """Prefer the hub's copy of the configuration: importing timm would cost every worker several seconds."""
+    """Return a timm model's configuration, from the hub if possible: importing timm takes each worker seconds."""
     from shardrun.models import hub
 
     on_hub = name.startswith(("hf-hub:", "hf_hub:"))

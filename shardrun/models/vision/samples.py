@@ -121,9 +121,10 @@ def _encoding(network: Network, preprocess: Preprocess, options: Options, channe
             "Give both (mean=0 and std=1 change nothing), or -o preprocess=imagenet, or -o preprocess=timm:NAME."
         )
     if {len(preprocess.mean), len(preprocess.std)} - {1, channels}:
+        wanted = "1 channel" if channels == 1 else f"{channels} channels"
         raise UsageError(
-            f"{network.name} takes {channels} channel{'s' * (channels > 1)}, but mean is {preprocess.mean} and std is "
-            f"{preprocess.std}.\nGive -o mean and -o std one number each, or one for each channel."
+            f"{network.name} takes {wanted}, but mean is {preprocess.mean} and std is {preprocess.std}.\n"
+            "Give -o mean and -o std one number each, or one for each channel."
         )
     mean, std = np.broadcast_to(preprocess.mean, channels), np.broadcast_to(preprocess.std, channels)
     return Encoding(tuple((1 / (255 * std)).tolist()), tuple((-mean / std).tolist()), last)

@@ -93,7 +93,7 @@ class Segment(NetworkTask):
         return lambda: [self._restore(classes, sample) for classes, sample in zip(wait(), batch, strict=True)]
 
     def _classes_by_tile(self, batch: Sequence[Sample], tile: tuple[int, int]) -> list[Array]:
-        """One tile of each image at a time, so that the memory needed still falls when the batch is halved."""
+        """Run one tile of each image at a time, so that halving the batch still halves the memory needed."""
         height, width = batch[0].arrays[0].shape[:2]
         maps = [np.empty((height, width), np.uint16) for _ in batch]
         for down, across in product(_spans(height, tile[0], self._overlap), _spans(width, tile[1], self._overlap)):
@@ -116,7 +116,7 @@ class Segment(NetworkTask):
         return [_resize_nearest(classes.astype(np.uint16), size) for classes in columns["classes"]]
 
     def _argmax(self, scores: Any, size: tuple[int, ...]) -> Tensors:
-        """From scores to classes, on the device and in the narrowest type: there is far less to fetch."""
+        """Turn scores into classes of the narrowest type on the device, which leaves far less to fetch."""
         xp = self.network.xp
         if scores.ndim not in (3, 4) or (max(scores.shape[-2:]) == 1 < min(size) and not self._channels_last):
             raise self._wrong_output(describe(scores.shape[1:]), "scores for each pixel")
@@ -131,8 +131,9 @@ class Segment(NetworkTask):
             chosen = xp.asarray(chosen.clip(-1, 65536), dtype=xp.int32) if chosen.dtype == xp.int64 else chosen
             return {"classes": chosen}
         if (scores.shape[1] == 1) != (self._threshold is not None):
+            given = "1 score" if scores.shape[1] == 1 else f"{scores.shape[1]} scores"
             raise UsageError(
-                f"{self.network.name} gives {scores.shape[1]} score{'s' * (scores.shape[1] > 1)} for each pixel.\n"
+                f"{self.network.name} gives {given} for each pixel.\n"
                 "A single score needs -o threshold (0 for logits, 0.5 for probabilities), and several need none."
             )
         if tuple(scores.shape[2:]) != size:
@@ -162,9 +163,9 @@ def _resize_nearest(classes: Array, size: tuple[int, ...]) -> Array:
 
 class _Span(NamedTuple):
     read: slice
-    """Of the image."""
+    """The part of the image that the tile covers."""
     keep: slice
-    """Of the tile."""
+    """The part of the tile whose classes are kept."""
 
 
 def _spans(length: int, tile: int, overlap: int) -> Iterator[_Span]:

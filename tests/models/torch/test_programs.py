@@ -30,6 +30,8 @@ from tests.models.timm import support as timm
 from tests.models.torch.test_load import STATED, export
 from tests.models.vision_files import picture, results
 
+needs_free_lengths = pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch cannot export transformers")
+
 TEXTS = ["a good film", "bad", "a bad film a good film a good film", "Good, GOOD!", "film " * 40]
 
 
@@ -140,7 +142,9 @@ def never_plain(monkeypatch):
     monkeypatch.setattr(layers, "_seconds", lambda call: next(ticks))
 
 
-@pytest.mark.parametrize(("fixture", "method"), [("tiny_resnet", "Winograd"), ("tiny_vit", "products")])
+@pytest.mark.parametrize(
+    ("fixture", "method"), [("tiny_resnet", "Winograd"), pytest.param("tiny_vit", "products", marks=needs_free_lengths)]
+)
 def test_timm_gives_the_same_scores_by_every_fast_path_in_either_precision(
     request, tmp_path, never_plain, fixture, method
 ):
@@ -225,6 +229,7 @@ def test_other_weights_in_the_same_file_are_not_taken_for_the_cached_ones(tmp_pa
     assert not np.allclose(*vectors)
 
 
+@needs_free_lengths
 @pytest.mark.parametrize("task", ["classify", "embed"])
 def test_hf_gives_the_same_results_by_every_fast_path(bert, never_plain, task):
     fast, plain = (hf.build(bert, task, fast_paths=on) for on in (True, False))
@@ -258,6 +263,7 @@ print(sorted({"timm", "transformers", "torch._dynamo"} & sys.modules.keys()))
 """
 
 
+@needs_free_lengths
 def test_a_later_worker_imports_neither_library(bert, tiny_resnet):
     hf.build(bert), timm.build(tiny_resnet)
     assert subprocess.check_output([sys.executable, "-c", LATER, bert, tiny_resnet], text=True) == "[]\n"
