@@ -22,7 +22,8 @@ from benchmarks.limits import Figure, peak_memory
 from benchmarks.peers.published_work import CHUNK, MINILM, RESNET, WHISPER, WORKLOADS
 from shardrun import Item
 from shardrun.inputs.decode.audio import read_audio
-from shardrun.job.ops.results import read_results
+from shardrun.job.kind import Job
+from shardrun.job.ops.collect import read_results
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.models.hf import files as hf_files
 from shardrun.models.loading import download
@@ -58,8 +59,8 @@ def _hold(bench: Bench, contest: Contest, workload: str, cells: list[Any], model
 def _answers(out: Path) -> dict[str, Any]:
     import pyarrow.parquet
 
-    if manifest := Manifest.read(storage := open_output(str(out))):
-        records = read_results(storage, manifest)
+    if Manifest.read(storage := open_output(str(out))):
+        records = read_results(Job.open(storage))
         found = [(each["row"], each.get("page", each.get("frame")), each["result"]) for each in records]
     else:
         rows = pyarrow.parquet.read_table(out).to_pylist()

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from shardrun.errors import indented, printable
 from shardrun.runner.events import StopReason
 from shardrun.runner.metrics.progress import Progress
-from shardrun.summary import RowCounts, Summary
+from shardrun.summary import Counts, Summary
 from shardrun.util import humanize, logs
 from shardrun.util.logs import log
 
@@ -54,9 +54,9 @@ class Console(logging.Handler):
             return
         with contextlib.suppress(OSError):
             bar = self._bar = _new_bar() if self._bar is None else self._bar
-            counts = progress.rows if progress.rows and progress.rows.total else progress
-            bar.total, bar.n, bar.ncols = counts.total, counts.done + counts.failed, _width()
-            bar.bar_format = _BAR % _label(progress) if progress.total else "[{elapsed}{postfix}]"
+            counts = progress.rows if progress.rows and progress.rows.total else progress.items
+            bar.total, bar.n, bar.ncols = counts.total, counts.settled, _width()
+            bar.bar_format = _BAR % _label(progress) if progress.items.total else "[{elapsed}{postfix}]"
             bar.set_postfix_str(", ".join(_remarks(progress)))
 
     def close_bar(self) -> None:
@@ -105,47 +105,45 @@ def _width() -> int:
 
 def progress_line(progress: Progress) -> str:
     """Counts are left out while there is nothing to count."""
-    counts = progress.rows or RowCounts("item", progress.total, progress.done, progress.failed)
-    has_begun = counts.done or counts.failed or (counts.total and progress.activity != "loading")
-    if remarks := ", ".join([_row_counts(counts)] * bool(has_begun) + list(_remarks(progress))):
-        return remarks if has_begun else f"Still {remarks}."
-    return "Nothing is done yet."
+    counts = progress.rows or progress.items
+    if counts.settled or (counts.total and progress.activity != "loading"):
+        return ", ".join([_row_counts(counts), *_remarks(progress)])
+    remarks = ", ".join(_remarks(progress))
+    return f"Still {remarks}." if remarks else "Nothing is done yet."
 
 
 def _label(progress: Progress) -> str:
     if (rows := progress.rows) is None:
         return "{n_fmt}/{total_fmt}"
-    return f"{rows.done + rows.failed:,}" + (f"/{rows.total:,}" if rows.total else "") + f" {rows.unit}s"
+    return f"{rows.settled:,}" + (f"/{rows.total:,}" if rows.total else "") + f" {rows.unit}s"
 
 
-def _row_counts(rows: RowCounts) -> str:
+def _row_counts(rows: Counts) -> str:
     if rows.total is None:
         return f"{humanize.counted(rows.done, rows.unit)} done"
     return f"{rows.done:,} of {humanize.counted(rows.total, rows.unit)} done"
 
 
-def _seconds_left(items: int, items_per_second: float, rows: RowCounts | None, rows_per_second: float) -> float:
-    """By rows, where it is known how many there are. Return 0 for want of a rate."""
-    if rows and rows.total and rows_per_second:
-        return (rows.total - rows.done - rows.failed) / rows_per_second
-    return items / items_per_second if items_per_second else 0.0
+def _seconds_left(items: Counts, rows: Counts | None) -> float:
+    """Go by rows, where it is known how many there are. Return 0 for want of a rate."""
+    by_rows = rows.seconds_left if rows else None
+    return (items.seconds_left or 0.0) if by_rows is None else by_rows
 
 
 def _remarks(progress: Progress) -> Iterator[str]:
-    rows = progress.rows
-    if failed := (rows or progress).failed:
-        yield f"{failed:,} failed"
-    if rate := progress.rows_per_second if rows else progress.items_per_second:
-        yield humanize.rate(rate, rows.unit if rows else "item")
-    left = _seconds_left(progress.left, progress.items_per_second, rows, progress.rows_per_second)
-    if left >= 1 and not progress.scanning:
+    counts = progress.rows or progress.items
+    if counts.failed:
+        yield f"{counts.failed:,} failed"
+    if counts.per_second:
+        yield humanize.rate(counts.per_second, counts.unit)
+    if (left := _seconds_left(progress.items, progress.rows)) >= 1 and not progress.scanning:
         yield f"{humanize.duration(left)} left"
     if progress.activity == "loading":
         yield "loading the model"
     elif progress.scanning:
         yield "looking for inputs"
     elif progress.activity == "waiting":
-        yield "waiting for other runners" if progress.left else "waiting for new inputs"
+        yield "waiting for other runners" if progress.items.left else "waiting for new inputs"
     if progress.runners > 1:
         yield f"with {progress.runners} runners"
 
@@ -158,7 +156,7 @@ def summarise(summary: Summary, out: str) -> None:
 
 def _closing_lines(summary: Summary, out: str) -> Iterator[tuple[int, str]]:
     rows, items, all_items = summary.rows or summary.items, summary.items, summary.items.total or 0
-    made, rate = summary.computed, summary.rows_per_second if summary.rows else summary.items_per_second
+    made, rate = summary.computed, rows.per_second
     counts = _row_counts(rows) + (f", {rows.failed:,} failed" if rows.failed else "")
     if rows.total is None:
         counts += f", in {items.done:,} of {humanize.counted(all_items, rows.piece)}"
@@ -179,13 +177,10 @@ def _closing_lines(summary: Summary, out: str) -> Iterator[tuple[int, str]]:
     if summary.cut_off:
         some = humanize.counted(summary.cut_off, rows.unit)
         yield logging.WARNING, f"The model cut off the input or the answer of {some}. See `shardrun status {out}`."
-    left = all_items - items.done - items.failed
-    if summary.stopped_by == StopReason.LIMIT.value and summary.items_per_second and left:
-        at_first = summary.rows and replace(summary.rows, done=0, failed=0)
-        time_left, whole = (
-            humanize.duration(_seconds_left(count, summary.items_per_second, counted, summary.rows_per_second))
-            for count, counted in ((left, summary.rows), (all_items, at_first))
-        )
+    if summary.stopped_by == StopReason.LIMIT.value and items.per_second and items.left:
+        time_left = humanize.duration(_seconds_left(items, summary.rows))
+        at_first = replace(items, done=0, failed=0), summary.rows and replace(summary.rows, done=0, failed=0)
+        whole = humanize.duration(_seconds_left(*at_first))
         disk = humanize.size(summary.bytes_per_item * all_items)
         yield (
             logging.INFO,

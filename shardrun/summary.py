@@ -1,20 +1,34 @@
-"""What `shardrun.run` returns."""
+"""What `shardrun.run` returns, and the counts that the bar, `status` and the summary share."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class RowCounts:
-    """The whole job's rows, the files in its packs, or the parts of its files."""
+class Counts:
+    """How far a job, or some of its runners, have come: in items, or in the rows, files or parts that those hold."""
 
-    unit: str
+    unit: str = "item"
     """One of "item", "row", "file", "frame", "page", "chunk" and "part"."""
-    total: int | None
+    total: int | None = None
     """None until every archive, or file with parts, has been read."""
-    done: int
-    failed: int
+    done: int = 0
+    failed: int = 0
     piece: str = "pack"
     """What one output is made from: a "piece" of a table, a "pack" or a "file"."""
+    per_second: float = 0.0
+
+    @property
+    def settled(self) -> int:
+        return self.done + self.failed
+
+    @property
+    def left(self) -> int:
+        return max(0, (self.total or 0) - self.settled)
+
+    @property
+    def seconds_left(self) -> float | None:
+        """None for want of a total or a rate."""
+        return self.left / self.per_second if self.total and self.per_second else None
 
 
 @dataclass(frozen=True)
@@ -30,7 +44,7 @@ class Summary:
     seconds: float
     exit_code: int
     """What the command would exit with."""
-    items: RowCounts
+    items: Counts
     """The counts of what has one output each: files, pieces or packs."""
     items_computed: int
     unreadable_folders: int = 0
@@ -41,7 +55,7 @@ class Summary:
     bytes_per_item: float = 0.0
     bottleneck: str | None = None
     advice: str | None = None
-    rows: RowCounts | None = None
+    rows: Counts | None = None
     """With `split` or `pack`, where an item is a piece."""
     rows_per_second: float = 0.0
     prompt_tokens: int = 0

@@ -4,27 +4,28 @@ import pytest
 
 from shardrun.console import progress_line
 from shardrun.runner.metrics.progress import Progress
-from shardrun.summary import RowCounts
+from shardrun.summary import Counts
 
-START = Progress(0, 0, 0, False, 1, 0.0, "loading")
-AT_WORK = Progress(100, 40, 0, False, 1, 2.0, "running")
+START, LOADING = Counts(total=0), "loading"
+AT_WORK = Counts(total=100, done=40, per_second=2.0)
 
 
 @pytest.mark.parametrize(
     ("progress", "line"),
     [
-        (START, "Still loading the model."),
-        (replace(START, total=5), "Still loading the model."),
-        (replace(START, rows=RowCounts("page", None, 0, 0)), "Still loading the model."),
-        (replace(START, total=5, done=2), "2 of 5 items done, loading the model"),
-        (replace(START, activity="running", scanning=True), "Still looking for inputs."),
-        (replace(START, activity="waiting"), "Still waiting for new inputs."),
+        (Progress(START, activity=LOADING), "Still loading the model."),
+        (Progress(Counts(total=5), activity=LOADING), "Still loading the model."),
+        (Progress(START, Counts("page"), LOADING), "Still loading the model."),
+        (Progress(Counts(total=5, done=2), activity=LOADING), "2 of 5 items done, loading the model"),
+        (Progress(START, scanning=True), "Still looking for inputs."),
+        (Progress(START, activity="waiting"), "Still waiting for new inputs."),
         (
-            replace(AT_WORK, failed=2, runners=3),
+            Progress(replace(AT_WORK, failed=2), runners=3),
             "40 of 100 items done, 2 failed, 2.0 items/s, 29s left, with 3 runners",
         ),
-        (replace(AT_WORK, done=99), "99 of 100 items done, 2.0 items/s"),
-        (replace(AT_WORK, activity="waiting", items_per_second=0), "40 of 100 items done, waiting for other runners"),
+        (Progress(replace(AT_WORK, done=99)), "99 of 100 items done, 2.0 items/s"),
+        (Progress(AT_WORK, Counts("row", 900, 400, per_second=50)), "400 of 900 rows done, 50.0 rows/s, 10s left"),
+        (Progress(Counts(total=100, done=40), activity="waiting"), "40 of 100 items done, waiting for other runners"),
     ],
 )
 def test_a_line_of_progress_is_what_a_person_would_say(progress, line):

@@ -24,20 +24,18 @@ def collect(out: str, file: Path, flat: bool, top: int | None, partial: bool, op
     from shardrun.formats.openai_batch import batch_lines
     from shardrun.job.ops.collect import Collector
     from shardrun.job.ops.overwrite_guard import refuse_if_taken
-    from shardrun.job.ops.results import kept_types
     from shardrun.util.humanize import counted
 
     if openai and flat:
         raise UsageError("--flat does not go with --openai, which has a format of its own.")
     if openai and file.suffix.lower() != ".jsonl":
         raise UsageError("--openai writes JSON Lines, so end the file's name in .jsonl.")
-    job = Collector(out)
-    manifest = job.manifest
-    refuse_if_taken(file, job.storage, manifest)
-    if openai and not (manifest.is_llm and manifest.unit == "row" and "-o prompt" not in manifest.model):
+    collector = Collector(out)
+    refuse_if_taken(file, job := collector.job)
+    if openai and not (job.manifest.is_llm and job.unit == "row" and "-o prompt" not in job.manifest.model):
         raise UsageError("--openai is for a job that ran a batch file: --model llm:NAME with --split, and no prompt.")
     with messages():
-        records = job.records(partial, flat, top, file.parent)
-        count = write_records(batch_lines(records) if openai else records, file, lambda: kept_types(job.storage), flat)
-    note = f' {counted(job.failed, manifest.unit)} failed: see "error".' if job.failed else ""
+        records = collector.records(partial, flat, top, file.parent)
+        count = write_records(batch_lines(records) if openai else records, file, job.source.kept_types, flat)
+    note = f' {counted(collector.failed, job.unit)} failed: see "error".' if collector.failed else ""
     click.echo(f"Wrote {counted(count, 'record')} to {printable(str(file))}.{note}", err=True)

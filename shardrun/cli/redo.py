@@ -33,34 +33,34 @@ def redo(out: str, match: tuple[str, ...], changed: bool, orphans: bool, source:
     if changed and orphans:
         raise UsageError("--changed does not go with --orphans. Give one, and then the other.")
     with messages():
-        job = Reset(open_output(out))
-        job.require_no_runner()
-        said = _remove_orphans(job, match, source, yes) if orphans else _remove(job, match, changed, source, yes)
+        reset = Reset(open_output(out))
+        reset.require_no_runner()
+        said = _remove_orphans(reset, match, source, yes) if orphans else _remove(reset, match, changed, source, yes)
     click.echo(said, err=True)
 
 
-def _remove(job: "Reset", match: tuple[str, ...], changed: bool, location: str | None, yes: bool) -> str:
+def _remove(reset: "Reset", match: tuple[str, ...], changed: bool, location: str | None, yes: bool) -> str:
     from shardrun.inputs.globs import Globs
     from shardrun.inputs.root import open_root
 
-    outputs = job.matching(Globs(match)) if match else []
+    outputs = reset.matching(Globs(match)) if match else []
     if changed:
         with _finding_in():
-            source = open_root(location or job.manifest.input)
-        older = job.older_than_inputs(source)
+            root = open_root(location or reset.job.manifest.input).storage
+        older = reset.older_than_inputs(root)
         outputs = sorted(set(older).intersection(outputs)) if match else older
     if not outputs:
         return "There is no such output to remove." + " A GLOB starts below OUT or IN, as in sub/a.jpg." * bool(match)
     _confirm(outputs, yes)
-    job.remove(outputs)
+    reset.remove(outputs)
     return f"Removed {counted(len(outputs), 'output')}. Run the job again to remake them."
 
 
-def _remove_orphans(job: "Reset", match: tuple[str, ...], location: str | None, yes: bool) -> str:
+def _remove_orphans(reset: "Reset", match: tuple[str, ...], location: str | None, yes: bool) -> str:
     from shardrun.inputs.globs import Globs
 
     with _finding_in():
-        found = job.orphans(location)
+        found = reset.orphans(location)
     matches = Globs(match).match_with_folders
     found = [each for each in found if not match or matches(each.output) or matches(each.item)]
     orphans = [each for each in found if not each.is_shared]
@@ -68,12 +68,12 @@ def _remove_orphans(job: "Reset", match: tuple[str, ...], location: str | None, 
     left = f" The results of {counted(shared, 'missing file')} stay, in packs with other files." * bool(shared)
     if not orphans:
         return f"There is no output whose inputs are gone.{left}"
-    if not (job.manifest.naming.suffix or job.manifest.has_pieces):
+    if not any(reset.job.sink.endings):
         click.echo(
             "This job's outputs have no suffix, so files and folders of your own in OUT are listed too.", err=True
         )
     _confirm(outputs := sorted({each.output for each in orphans}), yes)
-    job.remove_orphans(orphans)
+    reset.remove_orphans(orphans)
     return f"Removed {counted(len(outputs), 'output')}.{left}"
 
 

@@ -18,10 +18,10 @@ def retry(out: str, match: tuple[str, ...]) -> None:
     from shardrun.util.humanize import counted
 
     with messages():
-        job = Reset(open_output(out))
-        retried = job.retry(Globs(match))
+        reset = Reset(open_output(out))
+        retried = reset.retry(Globs(match))
     said = [counted(retried.items, "failure")] * bool(retried.items)
-    said += [counted(retried.rows, f"failed {job.manifest.unit}")] * bool(retried.rows)
+    said += [counted(retried.rows, f"failed {reset.job.unit}")] * bool(retried.rows)
     if said:
         click.echo(f"Cleared {' and '.join(said)}. Run the job again to retry.", err=True)
     else:

@@ -114,7 +114,7 @@ def _runners(everyone: list[Status], alive: list[Status], unit: str) -> Iterator
                 f"{each['rows_done']:,}",
                 each["rows_per_second"] and humanize.rate(each["rows_per_second"], unit),
             )
-        elif unit != "item":  # a runner of a release that did not count rows
+        elif unit != "item":  # this runner has counted only pieces
             done = humanize.counted(each["done"], "piece")
         devices = "; ".join(
             _device(name, each["gpus"].get(name, {}) if each in alive else {}) for name in each["devices"]

@@ -3,6 +3,7 @@
 import shutil
 import time
 from dataclasses import replace
+from functools import partial
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
@@ -12,7 +13,7 @@ from shardrun.config.settings import DEFAULT_STALE_AFTER, Settings
 from shardrun.devices import parse_gpus
 from shardrun.errors import UsageError
 from shardrun.inputs.root import open_root
-from shardrun.job.output_kinds import open_outputs
+from shardrun.job.kind import Job, has_results, shape_of
 from shardrun.job.protocol.heartbeat import new_runner_id
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.session import Session
@@ -60,9 +61,16 @@ def check_job(source: str, storage: RetryingStorage, settings: Settings, resourc
         raise UsageError("--debug needs a terminal, and a task has none. Run it in an interactive job.")
     if settings.files and (settings.files == "-" or settings.files.startswith(_STREAMS)):
         raise UsageError(f"--files {settings.files} is a stream, which no task can read. Save the list as a file.")
-    open_outputs(storage, "", settings.placeholder, bool(settings.pieces))
+    Job(storage, Manifest(shape_of(settings, "", None), {}))  # it refuses what this storage cannot do
     spec = _model(settings, resources)
-    session = Session(storage, new_runner_id(), DEFAULT_STALE_AFTER, settings.accept_change, lambda error: None)
+    session = Session(
+        storage,
+        new_runner_id(),
+        DEFAULT_STALE_AFTER,
+        settings.accept_change,
+        lambda error: None,
+        partial(has_results, storage),
+    )
     if resources.after or settings.follow:
         _warn_if_missing(source)
     else:

@@ -23,7 +23,7 @@ def read_model(settings: Settings) -> ModelSpec:
         _refuse(settings, "is for --model llm:NAME", "serve", "endpoint")
         if spec.is_built_in or spec.command:
             _refuse(settings, "is for llm: and `async def`. --workers-per-gpu runs several of this", "concurrency")
-    suffix = None if settings.pieces or "chunk" in spec.options else settings.suffix
+    suffix = None if settings.pieces or spec.cut else settings.suffix
     if spec.outline and suffix is not None and f".{extension_of(suffix)}" not in (legal := spec.outline.suffixes):
         raise UsageError(f"{settings.model} cannot write {suffix!r}. --suffix can be {', '.join(legal)}.")
     if spec.is_built_in and suffix is not None and not can_encode(suffix):
@@ -38,7 +38,7 @@ def _check_parts(settings: Settings, spec: ModelSpec) -> None:
         _refuse(settings, "is for a command with {in_dir} and {out_dir}", "produces")
     if settings.frames and not importlib.util.find_spec("av"):
         raise missing_extra("--frames", "video")
-    if spec.kind == "hf" and "chunk" in spec.options:
+    if spec.cut:
         refuse_for_pieces(settings, "-o chunk")
     if spec.outline and settings.frames and "*.txt" in spec.outline.include:
         raise UsageError("--frames gives the model images, so it needs -o prompt, with no {text} in it.")

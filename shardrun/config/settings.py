@@ -236,9 +236,5 @@ class Settings:
         """The flag that makes this job's items pieces, if there is one. A model that cuts its inputs does so too."""
         return next((f"--{name}" for name in ("split", "pack", "frames", "pages") if getattr(self, name)), None)
 
-    @property
-    def has_plans(self) -> bool:
-        return bool(self.split or self.pack)
-
 
 OPTIONS = {each.name: Option(each.name, **each.metadata) for each in fields(Settings) if each.metadata}

@@ -11,8 +11,9 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardrun.cutters.cutter import PartCutter
+from shardrun.cutters.cutter import Cutter
 from shardrun.errors import ItemError
+from shardrun.formats.piece_file import Line
 from shardrun.inputs.decode.hdr import HDR, tone_map
 from shardrun.inputs.decode.images import turn_upright
 from shardrun.inputs.decode.request import ImageRequest
@@ -30,8 +31,8 @@ _EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL
 _own = threading.local()
 
 
-class Frames(PartCutter):
-    key, can_skip = ("frame",), True
+class Frames(Cutter):
+    name = "frame"
 
     def __init__(self, every: float | str, max_pixels: int, threads: int) -> None:
         self._every = Fraction(0 if every == "all" else str(every))
@@ -49,6 +50,9 @@ class Frames(PartCutter):
             else:
                 orientation = orientation or _orientation_of(frame)
                 yield Part(line, FrameItem(own_name, frame, orientation))
+
+    def find(self, whole: Any, name: str, line: Line) -> Part | None:
+        return next(Frames("all", self._max_pixels, self._threads).cut(whole, name, line["frame"]), None)
 
 
 def _orientation_of(frame: Any) -> int:

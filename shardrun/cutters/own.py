@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from shardrun.cutters.cutter import PartCutter
+from shardrun.cutters.cutter import Cutter
 from shardrun.errors import ItemError, UsageError
 from shardrun.formats.piece_file import storable
 from shardrun.inputs.items import BytesItem, DecodedItem, HeldItem, TextItem
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 _RESERVED = ("item", "row", "part", "result", "error")
 
 
-class OwnParts(PartCutter):
-    key = ("part",)
+class OwnParts(Cutter):
+    name = "part"
 
     def __init__(self, hook: Callable[[Any], Iterable[tuple[Mapping[str, Any], Any]]]) -> None:
         self._hook = hook

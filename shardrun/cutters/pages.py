@@ -6,8 +6,9 @@ from typing import Any
 
 from PIL.Image import Image
 
-from shardrun.cutters.cutter import PartCutter
+from shardrun.cutters.cutter import Cutter
 from shardrun.errors import ItemError, missing_extra
+from shardrun.formats.piece_file import Line
 from shardrun.inputs.decode.images import decode_file
 from shardrun.inputs.decode.pillow import TIFF_SIGNATURES
 from shardrun.inputs.decode.request import ImageRequest
@@ -19,8 +20,8 @@ _PAGES_PER_OPENING = 64
 """PDFium keeps all that it has read of a document until that is closed."""
 
 
-class Pages(PartCutter):
-    key, can_skip = ("page",), True
+class Pages(Cutter):
+    name = "page"
 
     def __init__(self, dpi: int) -> None:
         self._dpi = dpi
@@ -32,6 +33,9 @@ class Pages(PartCutter):
         for number, page in enumerate(pages, start + 1):
             page.name = f"{name}, page {number}"
             yield Part({"page": number}, page)
+
+    def find(self, whole: Any, name: str, line: Line) -> Part | None:
+        return next(self.cut(whole, name, line["page"] - 1), None)
 
     def _of_tiff(self, whole: Item, start: int) -> Iterator[DecodedItem]:
         from shardrun.inputs.decode.tiff import list_pages

@@ -1,10 +1,9 @@
-"""`Referenced`: a table's rows, each as the file that one of its cells gives."""
+"""`--from`: the cutter that turns a row into the file that one of its cells gives."""
 
 import os
 import posixpath
 import stat
 import unicodedata
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -12,14 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from shardrun.cutters.cells import reference_in
+from shardrun.cutters.cutter import Cutter
 from shardrun.errors import ItemError
-from shardrun.formats.piece_file import Line
 from shardrun.inputs.items import BytesItem, HeldItem
-from shardrun.inputs.split.rows import Rows
-from shardrun.inputs.split.splitter import Part, Splitter
-from shardrun.item import Item
+from shardrun.inputs.split.splitter import Part, References
 from shardrun.remote.addresses import beside_public, is_public
-from shardrun.storage import Storage, has_secret, is_url, open_input, scrub, split
+from shardrun.storage import Storage, has_secret, is_url, open_input, scrub
 from shardrun.storage.urls import STORES
 
 if TYPE_CHECKING:
@@ -29,64 +26,47 @@ _KINDS_OF_URL = "A table's URLs can be http or https, or s3, gs or az with no cr
 
 
 @dataclass(frozen=True)
-class Referenced(Splitter):
-    """It is made in the worker, whose downloads it shares with the other pieces."""
-
-    rows: Rows
+class Referenced(Cutter):
+    name = "file"
     column: str
-    downloads: Callable[[], "Downloads"]
+    references: References
+    storage: Storage
+    downloads: Callable[[], "Downloads"] | None
 
     @property
-    def size(self) -> int:
-        return self.rows.size
-
-    @property
-    def kept_types(self) -> str:
-        return self.rows.kept_types
+    def ahead(self) -> int:
+        """A download starts when its item is made."""
+        return self.downloads().ahead if self.downloads and self.references.are_urls else 0
 
     @cached_property
     def _public_host(self) -> str:
         """A host that shows the column to be a list from the public web, or "" if there is none."""
-        return next(filter(is_public, self.rows.hosts), "")
+        return next(filter(is_public, self.references.hosts), "")
 
-    def parts(self, storage: Storage, stored: Callable[[str], Item], start: int = 0) -> Iterator[Part]:
-        """A download starts when its item is made, so items are made ahead of their use."""
-        ahead = deque[Part]()
-        for line, row in self.rows.parts(storage, stored, start):
-            ahead.append(Part(line, row if isinstance(row, ItemError) else self._subject(line, row, storage)))
-            while len(ahead) > (self.downloads().ahead if self.rows.holds_urls else 0):
-                yield ahead.popleft()
-        while ahead:
-            yield ahead.popleft()
+    def cut(self, whole: Any, name: str, start: int = 0) -> Iterator[Part]:
+        yield Part({}, self._item(whole, name))
 
-    def _subject(self, line: Line, row: Any, storage: Storage) -> HeldItem | ItemError:
-        try:
-            item = self._item(line, row, storage)
-        except ItemError as error:
-            return error
-        item.row = row
-        return item
-
-    def _item(self, line: Line, row: Any, storage: Storage) -> HeldItem:
+    def _item(self, row: Any, name: str) -> HeldItem:
         place, content = found = reference_in(row, self.column)
+        storage, folder = self.storage, self.references.folder
         if content is not None:
-            return BytesItem(scrub(place) or self.name_of(line), content)
-        if found.is_url != self.rows.holds_urls:
-            kinds = "URLs, and this is not one" if self.rows.holds_urls else "paths, and this is a URL"
+            return BytesItem(scrub(place) or name, content)
+        if found.is_url != self.references.are_urls:
+            kinds = "URLs, and this is not one" if self.references.are_urls else "paths, and this is a URL"
             shown = scrub(place) if found.is_url else scrub(f"http://{place}").removeprefix("http://")
             raise ItemError(f"The column {self.column} holds {kinds}: {shown[:200]}")
         if found.is_url:
             return self._from_url(place)
         if not is_url(storage.location):
-            return _LocalItem(place, Path(storage.location, split(self.rows.stamp.name)[0], os.path.expanduser(place)))
-        key = posixpath.normpath(posixpath.join(split(self.rows.stamp.name)[0], place))
+            return _LocalItem(place, Path(storage.location, folder, os.path.expanduser(place)))
+        key = posixpath.normpath(posixpath.join(folder, place))
         if key.startswith(("/", "../")):
             raise ItemError(f"{place} lies outside {storage.location}. Give IN as a folder that holds it too.")
         return StorageItem(place, storage, key)
 
     def _from_url(self, url: str) -> HeldItem:
         scheme, _, rest = url.partition("://")
-        if scheme.lower() in ("http", "https"):
+        if scheme.lower() in ("http", "https") and self.downloads:
             return self.downloads().item(url, self._public_host)
         bucket, _, key = rest.partition("/")
         # With an account's host in the URL, the user's credentials would go wherever the table says.
@@ -95,15 +75,6 @@ class Referenced(Splitter):
         if self._public_host:
             raise ItemError(f"{url[:200]} is in a bucket, {beside_public(self._public_host)}")
         return StorageItem(url, _bucket(f"{scheme}://{bucket}"), key)
-
-    def outline(self) -> Iterator[Line]:
-        return self.rows.outline()
-
-    def name_of(self, line: Line) -> str:
-        return self.rows.name_of(line)
-
-    def describe_error(self, line: Line) -> Line:
-        return self.rows.describe_error(line)
 
 
 _bucket = lru_cache(64)(open_input)

@@ -12,7 +12,7 @@ from shardrun.handler import Handler
 from shardrun.item import Item
 
 if TYPE_CHECKING:
-    from shardrun.cutters.cutter import PartCutter
+    from shardrun.cutters.cutter import Cutter
     from shardrun.models.agreement import Measure
 
 _ALIKE = {".npy": (".npy", ".json"), ".npz": (".npz", ".json"), ".png": (".png", ".npy", ".json")}
@@ -85,7 +85,7 @@ class BuiltIn(Handler, RuntimeTraits):
     """Up to this size a larger batch is known to be quicker, though its items may vary too much for timing to tell."""
     measure: "Measure | None" = None
     """How results in half precision are compared with its own. Without one, `auto` stays in float32."""
-    cutter: "PartCutter | None" = None
+    cutter: "Cutter | None" = None
     other_suffixes: tuple[str, ...] = ()
     """What it can write, beyond the formats that hold any result like its own."""
 

@@ -45,9 +45,9 @@ class ModelSpec:
         return self.kind in RUNTIMES
 
     @property
-    def may_cut(self) -> bool:
-        """Whether its handler could turn out to cut its inputs into parts."""
-        return "chunk" in self.options if self.is_built_in else not self.command
+    def cut(self) -> str | None:
+        """The name of its cutter, where that is known before it loads."""
+        return "chunk" if self.kind == "hf" and "chunk" in self.options else None
 
     @property
     def reads_only_files(self) -> bool:

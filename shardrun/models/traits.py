@@ -4,16 +4,14 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+from shardrun.cutters.cutter import Cutter
 from shardrun.errors import UsageError
 from shardrun.handler import Handler, PartsHandler
 from shardrun.models.base import BuiltIn, RuntimeTraits
 from shardrun.models.spec import ModelSpec, takes_folders
 from shardrun.util import event_loop
-
-if TYPE_CHECKING:
-    from shardrun.cutters.cutter import PartCutter
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class ModelTraits:
     """Whether `predict` takes a batch, is `async def`, or starts a program on a folder."""
     has_own_load: bool
     has_own_save: bool
-    cutter: "PartCutter | None" = None
+    cutter: Cutter | None = None
     """Set if the model cuts its inputs into parts."""
     is_built_in: bool = False
     """A built-in model never reuses a result's memory, and may mark a result as cut off."""
@@ -38,6 +36,10 @@ class ModelTraits:
     runtime: RuntimeTraits = field(default_factory=RuntimeTraits)
     counts: Counter[str] = field(default_factory=Counter)
     identify: Callable[[Any], dict[str, Any]] | None = None
+
+    @property
+    def cut(self) -> str | None:
+        return self.cutter.name if self.cutter else None
 
 
 def traits_of(handler: Handler, spec: ModelSpec) -> ModelTraits:
@@ -57,13 +59,14 @@ def traits_of(handler: Handler, spec: ModelSpec) -> ModelTraits:
         from shardrun.cutters.own import OwnParts
 
         return replace(traits, cutter=OwnParts(handler.parts))
+    if isinstance(cutter := getattr(handler, "cutter", None), Cutter):
+        traits = replace(traits, cutter=cutter)
     if not isinstance(handler, BuiltIn):
         return traits
     return replace(
         traits,
         title=", ".join((handler.runtime, *handler.fast_paths)),
         include=spec.outline.include if spec.outline else traits.include,
-        cutter=handler.cutter,
         is_built_in=True,
         task=None if spec.outline else handler.task,
         weights=handler.weights,

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from shardrun.errors import UsageError
+from shardrun.job.kind import Job
 from shardrun.job.ops.overwrite_guard import refuse_if_taken
-from shardrun.job.protocol.manifest import Manifest
 from shardrun.report.page import render
 from shardrun.report.samples import find_input
 from shardrun.storage import open_output
@@ -17,10 +17,10 @@ def write_report(out: str, file: Path, source: str | None = None) -> int:
     """Write the page atomically, and return its size. `source` is IN, if it has moved."""
     if file.suffix.lower() not in (".html", ".htm") or file.is_dir():
         raise UsageError(f"The report is one web page, and cannot be {file}. Name a file that ends in .html.")
-    storage = open_output(out)
-    manifest = Manifest.require(storage)
-    refuse_if_taken(file, storage, manifest)
-    page = render(storage, manifest, find_input(storage, manifest, source)).encode()
+    job = Job.open(open_output(out))
+    refuse_if_taken(file, job)
+    root = find_input(job, source)
+    page = render(Job(job.storage, job.manifest, inputs=root), root).encode()
     try:
         with writing(file) as opened:
             opened.write(page)

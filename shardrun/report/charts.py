@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardrun.report.spread import spread
 from shardrun.report.timeline import Lane, Timeline
 from shardrun.util import humanize
+from shardrun.util.spread import spread
 
 WIDTH, LEFT, RIGHT = 960, 170, 940
 MOST_LANES = 40

@@ -2,100 +2,73 @@
 
 import io
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
-from typing import Any, NoReturn
+from typing import Any
 
-from shardrun.cutters.cutter import PartCutter
-from shardrun.cutters.referenced import Referenced, StorageItem
+from shardrun.cutters.referenced import StorageItem
+from shardrun.cutters.registry import CutterSetup
 from shardrun.errors import ItemError, ShardrunError
-from shardrun.formats.piece_file import Line
-from shardrun.inputs.items import MAX_PIXELS, BytesItem, DecodedItem, HeldItem, TextItem
-from shardrun.inputs.split.rows import Rows
-from shardrun.inputs.split.stamp import Stamp
+from shardrun.inputs.items import BytesItem, DecodedItem, HeldItem, TextItem
+from shardrun.inputs.split.splitter import Part, describe_part
 from shardrun.item import Item
-from shardrun.job.output_index import LostNames
-from shardrun.job.protocol.manifest import Manifest
-from shardrun.job.sources.contents import Contents
+from shardrun.job.kind import Job
+from shardrun.job.sinks.sink import Found
 from shardrun.models.llm.options import LlmOptions
 from shardrun.models.llm.requests import RequestMaker
 from shardrun.report import pictures
 from shardrun.report.labels import Prediction
-from shardrun.report.reading import Found
 from shardrun.report.views import View, Viewer, of_value, truncate
-from shardrun.storage import RetryingStorage, Storage, join, redact, scrub, split
+from shardrun.storage import Storage, redact, scrub
+
+_GONE = "It is no longer there."
 
 
 class Inputs:
-    def __init__(self, storage: RetryingStorage, manifest: Manifest, source: Storage | None) -> None:
-        self._storage = storage
-        self._manifest = manifest
-        self._source = source
-        self._lost_names: Callable[[str], dict[str, list[str]]] = cache(LostNames(manifest, source).of)
+    def __init__(self, job: Job, root: Storage | None) -> None:
+        self._job = job
+        self._root = root
 
     def name_of(self, found: Found) -> str:
-        if found.line and "item" in found.line:
-            return str(found.line["item"])
-        if found.entry:
-            return found.entry.inputs[0]
-        folder, name = split(found.output)
-        known = self._lost_names(folder).get(name, ())
-        return join(folder, known[0]) if known else found.output.removesuffix(self._manifest.naming.suffix)
+        line, piece = found.line or {}, self._job.source.piece(found.output)
+        item = piece.inputs[0] if piece and piece.inputs else found.output.removesuffix(self._job.source.naming.suffix)
+        row = {"row": line["row"]} if "row" in line else {}
+        return describe_part({"item": line.get("item", item), "part": piece.place_of(line) if piece else {}} | row)
 
     def view(self, found: Found, predictions: Sequence[Prediction]) -> View | None:
-        """Return None if IN is not at hand. A chunk's text is in its line."""
-        line = found.line or {}
-        chunk = truncate(str(line["text"])) if self._manifest.cut_into == "chunk" and "text" in line else ""
-        if self._source is None or (chunk and "page" not in line):
-            return View(text=chunk) if chunk else None
+        """Return None if IN is not at hand. A part whose text is in its line needs IN only for a page's picture."""
+        line, cutters = found.line or {}, self._job.cutters
+        text = truncate(str(line.get(cutters.text_field or "", "")))
+        if self._root is None or (text and len(cutters.splitting) == 1):
+            return View(text=text) if text else None
         try:
-            subject = self._part(self._whole(found, self._source), line)
-            view = self._of_subject(subject, predictions, self._source)
-            return self._with_prompt(view, subject) if self._manifest.is_llm else replace(view, text=chunk or view.text)
+            subject = self._subject(found, self._root)
+            view = self._of_subject(subject, predictions, self._root)
+            if self._job.manifest.is_llm:
+                return self._with_prompt(view, subject)
+            return replace(view, text=text or view.text)
         except (OSError, ImportError, ShardrunError) as error:
-            return View(text=chunk, caption=str(getattr(error, "strerror", None) or error).partition("\n")[0])
+            return View(text=text, caption=str(getattr(error, "strerror", None) or error).partition("\n")[0])
 
-    def _whole(self, found: Found, source: Storage) -> Any:
-        """The row or the file. A file that a table names by a URL is not fetched."""
-        stored, entry, line = partial(_stored, source), found.entry, found.line or {}
-        if entry is None or entry.stamp is None:
-            return stored(self.name_of(found))
-        now = Stamp.of(source, entry.stamp.name)
-        splitter = entry.splitter(
-            found.output, now=now if Contents(self._storage, source).is_known_as(entry, now) else None
-        )
-        start = 0 if self._manifest.cut_into else found.at
-        if isinstance(splitter, Rows):
-            start = line["row"] - splitter.table.pieces[0].first_row
-            if (column := self._manifest.shape.get("from_")) and not entry.holds_urls:
-                splitter = Referenced(splitter, column, _no_downloads)
-        for part in splitter.parts(source, stored, start):
-            if all(line.get(key) == value for key, value in part.line.items()):
-                if isinstance(part.subject, ItemError):
-                    raise part.subject
-                return _without_secrets(part.subject) if entry.holds_urls else part.subject
-        raise ItemError("It is no longer there.")
-
-    def _part(self, whole: Any, line: Line) -> Any:
-        shape = self._manifest.shape
-        cutter: PartCutter
-        if isinstance(whole, Item) and shape.get("frames") and "frame" in line:
-            from shardrun.cutters.frames import Frames
-
-            cutter, start = Frames("all", MAX_PIXELS, 2), line["frame"]
-        elif isinstance(whole, Item) and shape.get("pages") and "page" in line:
-            from shardrun.cutters.pages import Pages
-
-            cutter, start = Pages(shape["dpi"]), line["page"] - 1
-        else:
-            return whole
-        for fields, part in cutter.cut(whole, whole.name, start):
-            if isinstance(part, ItemError):
-                raise part
-            part.row, part.part, part.whole = whole.row, fields, whole
-            return part
-        raise ItemError("It is no longer there.")
+    def _subject(self, found: Found, root: Storage) -> Any:
+        """Find the row or the file, and cut it as far as can be done with no model and no download."""
+        line, cutters = found.line or {}, self._job.cutters
+        if (piece := self._job.source.current_piece(found.output)) is None:
+            raise ItemError(_GONE)
+        splitter = piece.splitter
+        if (start := splitter.number_of(line)) is None:
+            start = 0 if cutters.splitting else found.at
+        wholes = splitter.parts(root, lambda name: StorageItem(name, root, name), start)
+        subject = _readable(next((whole for whole in wholes if whole.line.items() <= line.items()), None))
+        for kind in cutters:
+            cutter = kind.make(CutterSetup(self._job.manifest.shape, root, splitter.references))
+            if cutter is None or not line.keys() >= set(kind.key):
+                break
+            whole, part = subject, cutter.find(subject, getattr(subject, "name", self.name_of(found)), line)
+            subject = _readable(part)
+            subject.row, subject.whole = whole.row if isinstance(whole, Item) else whole, whole
+            subject.part = (part and part.line) or None
+        return _without_secrets(subject) if splitter.references.are_urls else subject
 
     def _of_subject(self, subject: Any, predictions: Sequence[Prediction], source: Storage) -> View:
         if isinstance(subject, DecodedItem):
@@ -113,9 +86,9 @@ class Inputs:
 
     def _with_prompt(self, view: View, subject: Any) -> View:
         """The request is made again, as the run made it. A file that was not fetched stands as an empty text."""
-        facts = {label.removeprefix("-o "): fact["text"] for label, fact in self._manifest.model.items()}
+        facts = {label.removeprefix("-o "): fact["text"] for label, fact in self._job.manifest.model.items()}
         values = {key: facts[key] for key in ("prompt", "encoding") if key in facts}
-        if self._manifest.shape.get("from_") and not isinstance(subject, Item):
+        if self._job.cutters.file_column and not isinstance(subject, Item):
             row, subject = subject, TextItem("unfetched.txt", "…")
             subject.row = row
         body = json.loads(RequestMaker(LlmOptions("", values | {"size": 32})).for_item(subject).body)
@@ -129,15 +102,15 @@ class Inputs:
         return View(view.picture, text=truncate(prompt), caption="the prompt")
 
 
-def _stored(source: Storage, name: str) -> Item:
-    return StorageItem(name, source, name)
+def _readable(part: Part | None) -> Any:
+    if part is None:
+        raise ItemError(_GONE)
+    if isinstance(part.subject, ItemError):
+        raise part.subject
+    return part.subject
 
 
 def _without_secrets(row: Any) -> Any:
     if isinstance(row, dict):
         return {column: _without_secrets(cell) for column, cell in row.items()}
     return redact(scrub(row)) if isinstance(row, str) else row
-
-
-def _no_downloads() -> NoReturn:
-    raise ItemError("It is not fetched for a report.")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardrun.formats.flat import SCORES, cells_of, holds_dicts
-from shardrun.report.reading import Found
+from shardrun.job.sinks.sink import Found
 
 _LABELS = ("label", "entity_group", "entity", "token_str")
 _LONGEST_VALUE, _FEW_VALUES, _MOST_FIELDS = 60, 20, 32

@@ -9,34 +9,36 @@ import jinja2
 from shardrun._version import __version__
 from shardrun.errors import printable
 from shardrun.inputs.split.splitter import describe_part
+from shardrun.job.kind import Job
 from shardrun.job.ops import bottleneck
 from shardrun.job.ops.status import read_runners, read_status
 from shardrun.job.protocol.failures import by_cause
-from shardrun.job.protocol.manifest import Manifest, as_flag
+from shardrun.job.protocol.manifest import Manifest
 from shardrun.report import charts, pictures
 from shardrun.report.samples import show_results
-from shardrun.report.spread import spread
 from shardrun.report.timeline import Timeline
-from shardrun.storage import RetryingStorage, Storage
+from shardrun.storage import Storage
 from shardrun.util import humanize
+from shardrun.util.spread import spread
 
 _MAX_GROUPED = 20_000
 
 
-def render(storage: RetryingStorage, manifest: Manifest, source: Storage | None) -> str:
-    status, timeline = read_status(storage), Timeline(read_runners(storage), manifest.unit)
+def render(job: Job, root: Storage | None) -> str:
+    storage = job.storage
+    status, timeline = read_status(storage), Timeline(read_runners(storage), job.unit)
     failures = spread(status["failures"], _MAX_GROUPED)
     return _template().render(
         status=status,
         state=_state(status),
-        noun=manifest.claimed_unit,
+        noun=job.source.claimed_unit,
         out=storage.location,
-        source=source.location if source else manifest.input,
-        settings=_settings(manifest),
+        source=root.location if root else job.manifest.input,
+        settings=_settings(job.manifest) + job.flags,
         timeline=timeline,
         causes=by_cause(failures),
         grouped=len(failures),
-        results=show_results(storage, manifest, source),
+        results=show_results(job, root),
         version=__version__,
         now=time.time(),
         **_figures(timeline),
@@ -75,8 +77,7 @@ def _settings(manifest: Manifest) -> list[str]:
     """The settings that affect the results, as command-line flags."""
     typed = [f"--task {fact['text']}" for label, fact in manifest.model.items() if label == "task"]
     typed += [f"{label}={fact['text']}" for label, fact in manifest.model.items() if label.startswith("-o ")]
-    names = ("folders", "split", "pack", "from_", "frames", "pages", "dpi")
-    return typed + [as_flag(name, manifest.shape[name]) for name in names if manifest.shape.get(name)]
+    return typed
 
 
 def _template() -> jinja2.Template:

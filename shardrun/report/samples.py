@@ -4,15 +4,19 @@ from dataclasses import dataclass
 
 from shardrun.errors import ShardrunError
 from shardrun.inputs.root import open_root
-from shardrun.inputs.split.splitter import describe_part, place_in
-from shardrun.job.output_index import input_locations
-from shardrun.job.protocol.manifest import Manifest
+from shardrun.job.kind import Job
+from shardrun.job.sinks.sink import Found
+from shardrun.job.sources.listings import input_locations
 from shardrun.report.given import Inputs
 from shardrun.report.labels import Chart, summarise
-from shardrun.report.reading import Found, ResultReader
+from shardrun.report.reading import choose_outputs
 from shardrun.report.views import View, Viewer, of_value
-from shardrun.storage import RetryingStorage, Storage
+from shardrun.storage import Storage
 from shardrun.util.logs import log
+
+_EXAMPLES = 12
+_PARTS_APART = 50
+"""Neighbouring frames look alike, so parts are taken from further apart than rows are."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +35,11 @@ class ShownResults:
     samples: list[ShownResult]
 
 
-def find_input(storage: RetryingStorage, manifest: Manifest, moved_to: str | None) -> Storage | None:
+def find_input(job: Job, moved_to: str | None) -> Storage | None:
     if moved_to is not None:
         return open_root(moved_to).storage
     cause = ""
-    for location in input_locations(storage, manifest):
+    for location in input_locations(job.storage, job.manifest):
         try:
             return open_root(location).storage
         except ShardrunError as error:
@@ -44,16 +48,13 @@ def find_input(storage: RetryingStorage, manifest: Manifest, moved_to: str | Non
     return None
 
 
-def show_results(storage: RetryingStorage, manifest: Manifest, source: Storage | None) -> ShownResults:
-    reader, inputs = ResultReader(storage, manifest), Inputs(storage, manifest, source)
-    overview = summarise(reader.many())
-    masks = manifest.model.get("task", {}).get("text") == "segment" or None
+def show_results(job: Job, root: Storage | None) -> ShownResults:
+    storage, outputs, inputs = job.storage, choose_outputs(job), Inputs(job, root)
+    overview = summarise(job.sink.sample(outputs))
+    masks = job.manifest.model.get("task", {}).get("text") == "segment" or None
 
     def show(found: Found) -> ShownResult:
-        line = found.line or {}
-        name = describe_part(
-            {"item": inputs.name_of(found), "part": place_in(line)} | {k: line[k] for k in line.keys() & {"row"}}
-        )
+        line, name = found.line or {}, inputs.name_of(found)
         if "error" in line:
             return ShownResult(name, inputs.view(found, ()), View(error=str(line["error"])[:600]))
         result = of_value(line["result"]) if line else Viewer(masks=masks).stored(storage.raw, found.output)
@@ -63,5 +64,6 @@ def show_results(storage: RetryingStorage, manifest: Manifest, source: Storage |
         return ShownResult(name, given, result)
 
     unsure = {(found.output, found.at) for found in overview.least_sure}
-    others = [found for found in reader.samples() if (found.output, found.at) not in unsure]
+    examples = job.sink.examples(outputs, _EXAMPLES, _PARTS_APART if job.cutters.splitting else 1)
+    others = [found for found in examples if (found.output, found.at) not in unsure]
     return ShownResults(overview.read, overview.charts, list(map(show, overview.least_sure)), list(map(show, others)))

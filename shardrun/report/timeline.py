@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from shardrun.job import migrate
 from shardrun.job.ops.status import RunnerStatus
 
 _MAX_BINS = 120
@@ -93,9 +94,8 @@ class Lane:
 
 class Timeline:
     def __init__(self, runners: list[RunnerStatus], unit: str = "item") -> None:
-        """`runners` are in the order of their starts. `unit` is the job's, as in `Manifest.unit`."""
-        # Runners of format 1 counted only pieces.
-        counts_rows = unit != "item" and all(each.beat.rows_done is not None or not each.beat.done for each in runners)
+        """`runners` are in the order of their starts. `unit` is the job's, as in `Job.unit`."""
+        counts_rows = unit != "item" and all(migrate.counts_parts(each.beat) for each in runners)
         self.unit = unit if counts_rows or unit == "item" else "piece"
         self.lanes: list[Lane] = []
         self.pauses: list[Pause] = []

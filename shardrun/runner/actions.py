@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from shardrun.errors import ShardrunError
 from shardrun.job.protocol.failures import Failure
-from shardrun.worker.messages import Done, Ticket
+from shardrun.worker.messages import Done, PartFailed, Ticket
 
 
 class MarkDone(NamedTuple):
@@ -15,6 +15,13 @@ class RecordFailure(NamedTuple):
     slot: int
     ticket: Ticket
     failure: Failure
+
+
+class SaveErrors(NamedTuple):
+    """Count these parts of a piece as failed, and add their errors to its checkpoints."""
+
+    ticket: Ticket
+    errors: list[PartFailed]
 
 
 class Release(NamedTuple):
@@ -72,5 +79,16 @@ class Abort(NamedTuple):
 
 
 Action = (
-    MarkDone | RecordFailure | Release | Requeue | Postpone | Run | RunCanary | RequestProbes | Restart | Retire | Abort
+    MarkDone
+    | RecordFailure
+    | SaveErrors
+    | Release
+    | Requeue
+    | Postpone
+    | Run
+    | RunCanary
+    | RequestProbes
+    | Restart
+    | Retire
+    | Abort
 )

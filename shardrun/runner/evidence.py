@@ -9,6 +9,8 @@ from shardrun.job.protocol.failures import Failure
 from shardrun.worker.messages import Failed, Ticket
 
 STREAK = 20
+PROBES = 8
+"""How many items are tried before a machine on which nothing has worked is given up."""
 _CRASH_WEIGHT = 5
 """A crash counts as several failures, since each costs a loading of the model."""
 
@@ -26,6 +28,11 @@ class Held(NamedTuple):
 
     ticket: Ticket
     failed: Failed
+
+    @property
+    def weight(self) -> int:
+        """How many failures it counts as. Doubt of the network calls for probes, however few parts have raised it."""
+        return PROBES if self.failed.doubts_network else max(1, self.failed.parts)
 
 
 @dataclass(eq=False)
@@ -51,7 +58,7 @@ class Evidence:
 
     @property
     def failures(self) -> int:
-        return self.fatal_rows + sum(max(1, held.failed.rows) for held in self.held)
+        return self.fatal_rows + sum(held.weight for held in self.held)
 
     @property
     def health(self) -> Health:

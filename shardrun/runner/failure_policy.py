@@ -12,10 +12,10 @@ from typing import NamedTuple
 from shardrun.errors import EverythingFailedError, UnfinishedError, UsageError
 from shardrun.runner import actions
 from shardrun.runner.actions import Action
-from shardrun.runner.evidence import STREAK, Evidence, Health, Held
-from shardrun.worker.messages import Cause, Done, EngineDeath, Failed, Outcome, Returned, Ticket
+from shardrun.runner.evidence import PROBES, STREAK, Evidence, Health, Held
+from shardrun.runner.part_blame import HeldErrors, under_suspicion, without_part
+from shardrun.worker.messages import Cause, Done, EngineDeath, Failed, Outcome, PartFailed, Position, Returned, Ticket
 
-PROBES = 8
 _CANARIES = 16
 _IDLE_CRASHES = 3
 
@@ -43,8 +43,9 @@ class FailurePolicy:
         self._proven_devices: set[str] = set()
         self._quarantined: set[int] = set()
         """Tickets that may break their process in a way that CUDA does not report. Each failure gets a new one."""
-        self._vetted: set[int | None] = set()
+        self._cleared: set[int | None] = set()
         """Pieces that killed workers on a machine which then passed a canary."""
+        self._errors = HeldErrors()
         self._unexplained = 0
         """After a crash that no one item has repeated, how many more must finish before it counts as chance."""
 
@@ -58,22 +59,30 @@ class FailurePolicy:
         self._slots.setdefault(slot, Evidence(device)).process_has_succeeded = False
 
     def on_outputs_listed(self, items: Sequence[str]) -> None:
-        """These have outputs, or are pieces with results in checkpoints."""
+        """These items have outputs, or are pieces with results in checkpoints, so they can be canaries."""
         if items and not self._job_has_output:
             self._job_has_output = True
             self._canaries += items
 
-    def on_parts_done(self, slot: int, ticket: Ticket) -> None:
+    def on_parts_done(self, slot: int, ticket: Ticket) -> list[Action]:
         """Rows of a piece have passed. One of them can be a canary, although the piece is not published."""
         evidence = self._slots[slot]
         evidence.crashes, evidence.fatal_rows, evidence.process_has_succeeded = 0, 0, True
         evidence.crashed_piece = None
         self.on_outputs_listed([ticket.claim.item])
+        return self._errors.confirm(ticket)
+
+    def on_part_failed(self, ticket: Ticket, error: PartFailed) -> list[Action]:
+        return self._errors.on_error(ticket, error)
 
     def on_outcomes(self, slot: int, outcomes: list[tuple[Ticket, Outcome]]) -> list[Action]:
         todo: list[Action] = []
         published, recalled = [], []
         for ticket, outcome in outcomes:  # their order does not matter, since they carry their times
+            if ticket.piece and isinstance(outcome, Done):
+                todo += self._errors.confirm(ticket)
+            elif ticket.piece:
+                self._errors.drop([ticket])
             if ticket.canary:
                 todo += self._on_canary(slot, ticket, outcome)
             elif isinstance(outcome, Done):
@@ -105,10 +114,13 @@ class FailurePolicy:
                 return self._retire(slot, f"Its worker keeps dying with nothing to do. {cause.headline}.")
             case [only] if _could_have_caused(only, cause):
                 return (self._blame_a_part if only.piece and not only.canary else self._blame)(slot, only, cause, at)
-        return self.on_exit([_suspected(t, cause) if suspect_all or t.id in cause.suspects else t for t in in_flight])
+        return self.on_exit(
+            [under_suspicion(t, cause) if suspect_all or t.id in cause.suspects else t for t in in_flight]
+        )
 
     def on_exit(self, in_flight: Sequence[Ticket]) -> list[Action]:
         """The worker is gone, and these tickets are not to blame."""
+        self._errors.drop(in_flight)
         again = [replace(ticket, rerun=True) for ticket in in_flight if not ticket.canary]
         return [actions.Requeue(sorted(again, key=lambda ticket: not ticket.alone))]
 
@@ -164,9 +176,8 @@ class FailurePolicy:
             return [actions.Release([ticket])]
         evidence.held.append(Held(ticket, failed))
         evidence.last_failure = failed.failure
-        return self._record(slot, evidence.take_confirmed()) + [actions.Restart(slot)] * (
-            ticket.id in self._quarantined
-        )
+        todo = self._record(slot, evidence.take_confirmed())
+        return [*todo, actions.Restart(slot)] if ticket.id in self._quarantined else todo
 
     def _blame(self, slot: int, ticket: Ticket, cause: Cause, at: float) -> list[Action]:
         ticket = replace(ticket, alone=True, attempts=ticket.attempts + 1)
@@ -177,20 +188,18 @@ class FailurePolicy:
 
     def _blame_a_part(self, slot: int, ticket: Ticket, cause: Cause, at: float) -> list[Action]:
         """Only a part that ran by itself in a fresh worker is to blame: one that leaks can die on any."""
-        evidence, part, crashes = self._slots[slot], cause.part, dict(ticket.crashes or {})
-        is_proof = ticket.alone and part < ticket.singly and not evidence.process_has_succeeded
-        crashes[part] = crashes.get(part, ticket.attempts) + (part >= 0 or is_proof)
-        ticket = replace(
-            _suspected(ticket, cause), crashes=crashes, lenient=ticket.lenient or ticket.id in self._vetted
-        )
+        evidence, position, crashes = self._slots[slot], cause.position, dict(ticket.crashes or {})
+        is_proof = ticket.alone and cause.part < ticket.unbatched_below and not evidence.process_has_succeeded
+        crashes[position] = count = crashes.get(position, ticket.attempts) + (cause.part >= 0 or is_proof)
+        errors_stand = ticket.errors_stand or ticket.id in self._cleared
+        ticket = replace(under_suspicion(ticket, cause), crashes=crashes, errors_stand=errors_stand)
         evidence.crashed_piece = ticket.id
-        if not is_proof or crashes[part] <= self._retries:
+        if not is_proof or count <= self._retries:
             return self.on_exit([ticket])
-        if part == -1:  # it died reading the input, or writing the output
-            return self._blame(slot, replace(ticket, attempts=crashes[part] - 1), cause, at)
+        if position == Position():  # it died reading the input, or writing the output
+            return self._blame(slot, replace(ticket, attempts=count - 1), cause, at)
         evidence.fatal_rows += 1
-        doomed = (ticket.doomed or {}) | {part: cause.failure.error}
-        return self.on_exit([replace(ticket, doomed=doomed, singly=max(ticket.singly, part + 2))])  # they come in runs
+        return self.on_exit([without_part(ticket, position, cause.failure.error)])
 
     def _on_canary(self, slot: int, canary: Ticket, outcome: Outcome) -> list[Action]:
         evidence = self._slots[slot]
@@ -211,7 +220,7 @@ class FailurePolicy:
                 self._quarantined.update(ticket.id for ticket in suspects)
                 return [actions.Requeue(suspects)]
         evidence.fatal_rows = 0
-        self._vetted.add(evidence.crashed_piece)
+        self._cleared.add(evidence.crashed_piece)
         return self._record(slot, evidence.take_all())
 
     def _probe(self, slot: int, pool: PoolView) -> list[Action]:
@@ -241,8 +250,8 @@ class FailurePolicy:
     def _record(self, slot: int, confirmed: Iterable[Held]) -> list[Action]:
         """A piece whose rows are all bad runs once more, to be published as a piece of errors."""
         return [
-            actions.Requeue([replace(ticket, lenient=True)])
-            if failed.rows
+            actions.Requeue([replace(ticket, errors_stand=True)])
+            if failed.parts
             else actions.RecordFailure(slot, ticket, failed.failure)
             for ticket, failed in confirmed
         ]
@@ -256,12 +265,6 @@ class FailurePolicy:
 
     def _working(self) -> list[Evidence]:
         return [each for each in self._slots.values() if each.health is not Health.RETIRED]
-
-
-def _suspected(ticket: Ticket, cause: Cause) -> Ticket:
-    """It runs alone from now on, and the parts that were in a call run one at a time."""
-    last = max(cause.suspects.get(ticket.id, -1), cause.part if len(cause.suspects) < 2 else -1)
-    return replace(ticket, alone=True, singly=max(ticket.singly, last + 1))
 
 
 def _could_have_caused(only: Ticket, cause: Cause) -> bool:

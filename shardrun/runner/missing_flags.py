@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from shardrun.config.settings import Settings
-from shardrun.cutters import VIDEO_GLOBS
+from shardrun.cutters.registry import VIDEO_GLOBS
 from shardrun.errors import UsageError, missing_extra
 from shardrun.inputs.archives import ARCHIVE_GLOBS
 from shardrun.inputs.decode import ARRAY_GLOBS, AUDIO_GLOBS
@@ -37,12 +37,12 @@ _TAKEN_WHOLE = Globs((*IMAGE_GLOBS, *AUDIO_GLOBS, *ARRAY_GLOBS, "*.txt", "*.md")
 
 
 class MissingFlags:
-    """It is shown IN's files as the scan finds them, and goes by those up to the first that a model could take."""
+    """Looks at IN's files as the scan finds them, up to the first that a model could take."""
 
     def __init__(self, settings: Settings, model: ModelSpec) -> None:
         self.may_have_work = False
         """Whether a file was seen that is worth loading the model for."""
-        self._model = model
+        self._model, self._takes_whole_files = model, not settings.pieces
         is_chosen = bool(settings.include or settings.files or settings.folders)
         self._takes_known_types = model.is_built_in and not (is_chosen or settings.pieces)
         self._may_take_sound = model.is_built_in and not (model.reads_only_files or model.outline or settings.pieces)
@@ -61,7 +61,7 @@ class MissingFlags:
         if kind and not (kind is _VIDEO and self._may_take_sound):
             article = "an" if kind.noun[0] == "a" else "a"
             is_text = Globs(TEXT_GLOBS).match(name) and not self._model.reads_only_files
-            whole = ", or --include '*' to take it as one text" * is_text
+            whole = ", or --include '*' to take it as one text" if is_text else ""
             raise UsageError(f"{name} is {article} {kind.noun}. Add {kind.fix}{whole}.")
         if self._model.reads_only_files and name.lower().endswith((".txt", ".list")):
             raise UsageError(f"{name} is no image. If it lists images, give it to --files, and their folder as IN.")
@@ -78,14 +78,19 @@ class MissingFlags:
             self.may_have_work = has_work
 
     def require_work(self, where: str) -> None:
-        """Once the scan has ended."""
+        """Call this once the scan has ended."""
         if not self.may_have_work and (kind := self._likely_kind()):
             raise UsageError(f"{where} has {counted(self._counts[kind], kind.noun)}. Add {self._fix(kind)}.")
 
     @property
     def hint(self) -> str:
-        """For a run that found nothing to do, or in which everything failed. It is a sentence, or empty."""
+        """A sentence that names the flag which the files in IN seem to need, or else empty."""
         return f"For {kind.noun}s, add {self._fix(kind)}." if (kind := self._likely_kind()) else ""
+
+    @property
+    def hint_after_failures(self) -> str:
+        """For a run in which nothing has worked."""
+        return f"The model was given whole files. {self.hint}" if self.hint and self._takes_whole_files else ""
 
     def _likely_kind(self) -> _Kind | None:
         """Videos may each have files beside them, but one table among a thousand scans is not what was meant."""
@@ -93,4 +98,4 @@ class MissingFlags:
 
     def _fix(self, kind: _Kind) -> str:
         sound = f", or --include '*.{self._video.rpartition('.')[2]}' to run it on their sound"
-        return kind.fix + sound * (kind is _VIDEO and self._may_take_sound)
+        return kind.fix + sound if kind is _VIDEO and self._may_take_sound else kind.fix

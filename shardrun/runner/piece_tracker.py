@@ -10,7 +10,7 @@ from shardrun.job.sinks.checkpoint_writer import CheckpointWriter
 from shardrun.job.sinks.checkpoints import Tally
 from shardrun.runner.failure_log import log_failure
 from shardrun.util.logs import start_thread
-from shardrun.worker.messages import PartsDone, Resumed, Ticket
+from shardrun.worker.messages import PartFailed, Resumed, Ticket
 
 _TEND_EVERY = 0.1
 _LOGGED_FAILURES = 1000
@@ -35,26 +35,33 @@ class PieceTracker:
         self._thread = start_thread("checkpoints", tend, on_error)
 
     def stop(self) -> None:
-        """What is unsaved now is saved as its claim is released."""
+        """Lines that are still unsaved are saved as their claims are released."""
         self._stopped.set()
         if self._thread:
             self._thread.join()
 
-    def on_message(self, ticket: Ticket, message: PartsDone | Resumed) -> None:
+    def resume(self, ticket: Ticket, message: Resumed) -> None:
+        self._writer.resume(ticket.claim.output, message.plan, message.tally, message.checkpoints)
+        self.news[ticket.claim.output] = message.tally
+
+    def add(self, ticket: Ticket, records: bytes, done: int, errors: tuple[Line, ...] = ()) -> None:
         output = ticket.claim.output
-        if isinstance(message, Resumed):
-            self._writer.resume(output, message.plan, message.tally, message.checkpoints)
-            self.news[output] = message.tally
-            return
-        plan = self._writer.plan_of(output) or ticket.piece.plan
-        self.news[output] = self._writer.add(output, plan, message.records, message.done, message.errors)
-        self.done += message.done
-        for error in message.errors:
-            self._log(error)
+        self.news[output] = self._writer.add(output, self._plan_of(ticket), records, done, errors)
+        self.done += done
+
+    def add_errors(self, ticket: Ticket, errors: list[PartFailed]) -> None:
+        self.add(ticket, b"".join(error.record for error in errors), 0, tuple(error.description for error in errors))
+        for error in errors:
+            self._log(error.description)
 
     def with_unsaved_lines(self, ticket: Ticket) -> Ticket:
-        piece = ticket.piece._replace(plan=self._writer.plan_of(ticket.claim.output) or ticket.piece.plan)
+        assert ticket.piece
+        piece = ticket.piece._replace(plan=self._plan_of(ticket))
         return replace(ticket, piece=piece, unsaved=self._writer.unsaved(ticket.claim.output))
+
+    def _plan_of(self, ticket: Ticket) -> str:
+        assert ticket.piece
+        return self._writer.plan_of(ticket.claim.output) or ticket.piece.plan
 
     def published(self, output: str) -> None:
         self._writer.published(output)

@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, assert_never
 
 from shardrun.config.model import read_model
@@ -15,14 +16,12 @@ from shardrun.devices import Grant
 from shardrun.errors import EverythingFailedError, UnfinishedError, UsageError
 from shardrun.inputs.decode.images import IMAGE_GLOBS
 from shardrun.inputs.scan import Group
-from shardrun.job.output_kinds import open_outputs, outputs_of
+from shardrun.job.kind import Job, has_results
 from shardrun.job.protocol.claim_order import place_of
 from shardrun.job.protocol.heartbeat import new_runner_id
 from shardrun.job.protocol.in_place import notice_foreign_placeholders
 from shardrun.job.protocol.manifest import Manifest
-from shardrun.job.protocol.outputs import Outputs
 from shardrun.job.protocol.session import Session
-from shardrun.job.sinks.outputs import PieceOutputs
 from shardrun.runner import events, run_manifest
 from shardrun.runner.claimer import Claimer
 from shardrun.runner.discovery import Discovery, ScanEvent
@@ -75,11 +74,15 @@ class Runner:
         self._storage = storage = open_output(out, not settings.no_fsync)
         name, stale_after = new_runner_id(), settings.stale_after or DEFAULT_STALE_AFTER
         self._session = Session(
-            storage, name, stale_after, settings.accept_change, lambda e: post(events.ThreadFailed(e))
+            storage,
+            name,
+            stale_after,
+            settings.accept_change,
+            on_error=lambda error: post(events.ThreadFailed(error)),
+            has_output=partial(has_results, storage),
         )
         self.log_file = self._session.log
         self._discovery = Discovery(source, settings, self._session, self._spec)
-        open_outputs(storage, name, settings.placeholder, pieces=False)  # to refuse now what this storage cannot do
         self._first_place = place_of(task.get("task") or 0)
         self._claimer: Claimer | None = None
         self._job_state = JobState()
@@ -108,7 +111,7 @@ class Runner:
                 self._stop_workers(_GRACE if reason.is_urgent else math.inf)
                 return self._conclude(reason)
             except EverythingFailedError as error:
-                raise UsageError(f"{error}\n{self._hint()}".rstrip()) from None
+                raise UsageError(f"{error}\n{self._discovery.flags.hint_after_failures}".rstrip()) from None
             finally:
                 self._clean_up()
 
@@ -126,50 +129,51 @@ class Runner:
                 self._start_claiming(recorded)
         if outline := self._spec.outline:
             self._on_model_known(Ready(outline.suffix, outline.include, None, None, "", 1, False))
-        elif self._spec.reads_only_files and self._settings.split and not self._settings.from_:
+        elif self._spec.reads_only_files and Job(self._storage, own).gives_rows:
             self._on_model_known(Ready(".json", IMAGE_GLOBS, None, None, "", 1, False))  # planning will refuse it
 
     def _on_model_known(self, ready: Ready) -> None:
         assumed, self._own = self._own, run_manifest.after_loading(self._own, self._settings, ready)
         rewrites = self._recorded is not None and not self._session.registration.agrees(self._recorded, self._own)
         if not self._recorded and self._settings.placeholder != "empty" and self._storage.raw.holds_empty_placeholders:
-            notice_foreign_placeholders(self._storage, self._own.naming.suffix)
+            notice_foreign_placeholders(self._storage, Job(self._storage, self._own).source.naming.suffix)
         self._session.manifest = self._own
         if rewrites or self._claimer is None or assumed.include != self._own.include:
             self._start_claiming(self._own, register_first=rewrites)
 
     def _start_claiming(self, manifest: Manifest, register_first: bool = False) -> None:
+        """A job's kind may be known only from its handler. No ticket is issued before that has loaded."""
+        if self._claimer:
+            self._claimer.stop(wait=math.inf)
+        job = Job(self._storage, manifest, self._session.id, stale_after=self._settings.stale_after)
+        found = self._discovery.items(job)
+
         def items() -> Iterator[Group | ScanEvent]:
             if register_first:  # a job that takes a new manifest drops its failures and plans, so list only after
                 self._session.register()
-            yield from self._discovery.items(manifest)
+            yield from found
 
-        if self._claimer:
-            self._claimer.stop(wait=math.inf)
+        self._track_pieces(job)
         self._job_state = JobState()
-        self._claimer = Claimer(
+        self._claimer = self._tickets.claimer = Claimer(
             self._session,
             self._discovery.completion,
-            self._open_outputs(manifest),
-            manifest.naming,
+            job.sink.outputs,
+            job.source.naming,
             self._first_place,
             self._events.put,
             self._discovery.piece_sizes,
         )
-        self._tickets.claimer = self._claimer
         self._claimer.start(items())
 
-    def _open_outputs(self, manifest: Manifest) -> Outputs:
-        """Whether a job has pieces may be known only from its handler. No ticket is issued before that has loaded."""
-        outputs = outputs_of(self._storage, manifest, self._session.id, self._settings.stale_after)
+    def _track_pieces(self, job: Job) -> None:
         if self._tickets.pieces:
             self._tickets.pieces.stop()
         self._tickets.pieces = self._reporter.rows = None
-        if isinstance(outputs, PieceOutputs):
-            self._tickets.pieces = pieces = PieceTracker(outputs.writer)
-            self._reporter.rows = RowCounter(self._storage, manifest, self._discovery.piece_sizes, pieces)
+        if job.sink.writer:
+            self._tickets.pieces = pieces = PieceTracker(job.sink.writer)
+            self._reporter.rows = RowCounter(job, self._discovery.piece_sizes, pieces)
             pieces.start(lambda error: self._events.put(events.ThreadFailed(error)))
-        return outputs
 
     def _work(self) -> StopReason:
         ticked = balanced = time.monotonic()
@@ -233,7 +237,7 @@ class Runner:
         if tickets.held or job.scanning:
             return None
         if settings.limit and tickets.taken >= settings.limit:
-            return StopReason.LIMIT if sum(estimate(job, tickets)) < job.total or job.more_may_come else None
+            return StopReason.LIMIT if estimate(job, tickets).settled < job.total or job.more_may_come else None
         waits_for_others = job.others_are_alive and not (job.more_may_come or job.settled)
         return StopReason.NO_WAIT if settings.no_wait and waits_for_others else None
 
@@ -279,7 +283,7 @@ class Runner:
 
     def _unclaimed(self) -> int:
         job = self._job_state
-        return max(0, job.total - sum(estimate(job, self._tickets)) - self._tickets.held - job.others.held)
+        return max(0, job.total - estimate(job, self._tickets).settled - self._tickets.held - job.others.held)
 
     def _begin_stopping(self) -> None:
         self._finishing = True
@@ -304,22 +308,22 @@ class Runner:
         job, tickets, unreadable = self._job_state, self._tickets, len(self._discovery.unreadable)
         if self._claimer:
             self._claimer.stop(wait=0.3 if self._signals.received or reason.is_urgent else math.inf)
-        census, stopped_by = None, reason.value
+        rows, stopped_by = None, reason.value
         if not reason.is_urgent:
             if not (self._claimer and job.total):
-                raise self._discovery.nothing_to_do(self._own.include)
+                raise self._discovery.nothing_to_do()
             settled = reason is StopReason.FINISHED and not unreadable
             chosen, left = self._claimer.finalise(settled, self._recorded is None)
             for record in left[:3]:
                 log.warning("The job is not complete yet. %s", record.explain(self._storage.location))
-            if rows := self._reporter.rows:
-                census = rows.count(chosen.sizes, fresh=True, sweep=self._session.has_heartbeat)
+            if counter := self._reporter.rows:
+                rows = counter.count(chosen.sizes, fresh=True, sweep=self._session.has_heartbeat)
                 self._discovery.stop(wait=_LAST_OF_HASHING)
-        if tickets.failed and not (job.done or tickets.done) and (hint := self._hint()):
+        if tickets.failed and not (job.done or tickets.done) and (hint := self._discovery.flags.hint_after_failures):
             log.warning("%s", hint, extra={"plain": True})
         match reason:
             case StopReason.FINISHED:
-                code = int(bool(job.failed or unreadable or (census and census.failed)))
+                code = int(bool(job.failed or unreadable or (rows and rows.failed)))
             case StopReason.LIMIT | StopReason.NO_WAIT:
                 code = int(bool(tickets.failed or tickets.bad_rows))
             case StopReason.MAX_TIME:
@@ -327,12 +331,7 @@ class Runner:
             case StopReason.SIGNAL:
                 assert self._signals.received
                 code, stopped_by = self._signals.exit_code, self._signals.received.name
-        return self._reporter.summary(job, census, code, unreadable, stopped_by)
-
-    def _hint(self) -> str:
-        """For a job in which nothing has worked."""
-        hint = "" if self._settings.pieces else self._discovery.flags.hint
-        return hint and f"The model was given whole files. {hint}"
+        return self._reporter.summary(job, rows, code, unreadable, stopped_by)
 
     def _clean_up(self) -> None:
         if self._supervisor.has_workers:

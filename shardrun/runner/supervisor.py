@@ -26,7 +26,7 @@ from shardrun.util.humanize import counted, duration
 from shardrun.util.logs import log
 from shardrun.util.processes import describe_exit
 from shardrun.worker import messages
-from shardrun.worker.activity import last_parts
+from shardrun.worker.activity import Activity, last_parts
 from shardrun.worker.messages import Cause, Done, FromWorker, Outcome, Ready, Ticket, WorkerConfig
 
 Launch = Callable[[WorkerConfig, Mapping[str, str], Post], Worker]
@@ -157,7 +157,7 @@ class Supervisor:
                 if message.counts and not any(ticket.canary for ticket in slot.in_flight.values()):
                     self.counts.update(message.counts)
                 self._on_outcomes(slot, message.outcomes)
-            case messages.Resumed() | messages.PartsDone():
+            case messages.Resumed() | messages.PartsDone() | messages.PartFailed():
                 self._on_parts(slot, message)
             case messages.Notice():
                 log.log(message.level, "%s", message.text, extra={"once": message.once})
@@ -207,14 +207,18 @@ class Supervisor:
         self._carry_out(self._policy.on_outcomes(slot.number, pairs))
         slot.count_finished(self._tickets.done - before)
 
-    def _on_parts(self, slot: Slot, message: messages.Resumed | messages.PartsDone) -> None:
+    def _on_parts(self, slot: Slot, message: messages.Journalled) -> None:
         assert self._tickets.pieces
         ticket = slot.in_flight[message.ticket]
-        self._tickets.pieces.on_message(ticket, message)
-        if isinstance(message, messages.PartsDone) and message.done:
-            self._policy.on_parts_done(slot.number, ticket)
-        elif isinstance(message, messages.Resumed) and message.tally.done:
-            self._policy.on_outputs_listed([ticket.claim.item])
+        if isinstance(message, messages.PartFailed):
+            self._carry_out(self._policy.on_part_failed(ticket, message))
+        elif isinstance(message, messages.PartsDone):
+            if message.done:
+                self._carry_out(self._policy.on_parts_done(slot.number, ticket))
+            self._tickets.pieces.add(ticket, message.records, message.done)
+        else:
+            self._tickets.pieces.resume(ticket, message)
+            self._policy.on_outputs_listed([ticket.claim.item] if message.tally.done else [])
 
     def _on_exit(self, slot: Slot, status: int) -> None:
         assert slot.worker
@@ -229,10 +233,9 @@ class Supervisor:
             reason = f"The model did not load: its process {describe_exit(status)}."
             self._carry_out(self._policy.on_unusable(slot.number, reason, bool(self.model)))
         else:
-            # Of several calls on parts, that of the model is the likeliest cause.
-            calls = sorted(board.read(), key=lambda each: 0 if each.part < 0 else -2 if each.stage == "predict" else -1)
-            stage, part = (calls[0].stage, calls[0].part) if calls else ("predict", -1)
-            cause = cause or Cause(Failure("", f"The worker {describe_exit(status)}", stage), part)
+            call = max(board.read(), key=_likelihood, default=Activity(0, 0, -1, "predict"))
+            failure = Failure("", f"The worker {describe_exit(status)}", call.stage)
+            cause = cause or Cause(failure, call.part, whole=call.whole)
             cause = replace(cause, suspects=last_parts([*cause.suspects.items(), *board.in_calls().items()]))
             held = in_flight[0].claim.item if len(in_flight) == 1 else f"{len(in_flight)} items"
             log.warning("%s is being replaced. It held %s. %s.", slot.place, held, cause.headline)
@@ -259,6 +262,9 @@ class Supervisor:
                     self._tickets.waiting.extendleft(reversed(tickets))
                 case actions.RecordFailure(number, ticket, failure):
                     self._tickets.record_failure(ticket, failure, self._slot(number).place.device.label)
+                case actions.SaveErrors(ticket, errors):
+                    assert self._tickets.pieces
+                    self._tickets.pieces.add_errors(ticket, errors)
                 case actions.Release(tickets):
                     self._tickets.release(tickets)
                 case actions.Postpone(ticket):
@@ -286,7 +292,8 @@ class Supervisor:
             cancels = slot.demand is not None and activity.stage == "predict"  # unless the call blocks or resists
             if timeout and age > timeout + _TIME_TO_CANCEL * cancels and slot.worker:
                 error = f"Timed out: {activity.stage} took longer than --timeout {duration(timeout)}"
-                slot.enter(SlotState.FAULTED, Cause(Failure(ticket.claim.item, error, activity.stage), activity.part))
+                failure = Failure(ticket.claim.item, error, activity.stage)
+                slot.enter(SlotState.FAULTED, Cause(failure, activity.part, whole=activity.whole))
                 slot.worker.kill()
                 return
             has_deadline = timeout or (cancels and self.is_served)
@@ -337,3 +344,8 @@ class Supervisor:
 
     def _beside(self, slot: Slot) -> list[Slot]:
         return [each for each in self.slots if each is not slot and each.place.device == slot.place.device]
+
+
+def _likelihood(call: Activity) -> tuple[bool, bool]:
+    """Of the calls that a dead worker was in, one on a part is the likelier cause, and of those the model's."""
+    return call.part >= 0, call.part >= 0 and call.stage == "predict"

@@ -7,10 +7,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
 
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.failures import Failure
+from shardrun.job.sources.piece import Piece
 from shardrun.runner.claimer import Claimer
 from shardrun.runner.failure_log import log_failure
 from shardrun.runner.piece_tracker import PieceTracker
@@ -26,7 +26,7 @@ class TicketQueue:
     claimer: Claimer
     """Where claims go back to. It is set before the first is made."""
 
-    def __init__(self, piece_of: Callable[[str], Any], pieces: PieceTracker | None = None) -> None:
+    def __init__(self, piece_of: Callable[[str], Piece | None], pieces: PieceTracker | None = None) -> None:
         self.pieces = pieces
         self.waiting: deque[Ticket] = deque()
         self.taken = 0

@@ -1,22 +1,19 @@
 """The job whose OUT a `--follow` run takes as its IN."""
 
-import contextlib
 import itertools
 from typing import Self
 
-from shardrun.errors import UsageError
-from shardrun.job.output_kinds import outputs_of
+from shardrun.job.kind import Job
 from shardrun.job.protocol.completion import is_complete
 from shardrun.job.protocol.manifest import Manifest
-from shardrun.storage import RetryingStorage, Storage, join, open_input
+from shardrun.storage import RetryingStorage, Storage, join
 from shardrun.util.logs import log
 
 
 class Upstream:
     def __init__(self, storage: RetryingStorage, manifest: Manifest, takes_folders: bool) -> None:
         self._storage = storage
-        self._manifest = manifest
-        self._outputs = outputs_of(storage, manifest)
+        self._sink = Job(storage, manifest).sink
         self._takes_folders = takes_folders
         self._is_complete = False
         self._filling: set[str] = set()
@@ -31,29 +28,18 @@ class Upstream:
 
     def look(self) -> bool:
         """Return whether the job is complete."""
-        self._is_complete = is_complete(self._storage, self._outputs)
+        self._is_complete = is_complete(self._storage, self._sink.outputs)
         return self._is_complete
 
     def is_whole(self, item: str) -> bool:
         """Whether it is an output or lies in one. Any other folder may gain outputs until the job is complete."""
         if not self._takes_folders:
-            return self._manifest.shape["placeholder"] != "empty" or self._outputs.exists(item)
+            return self._sink.is_whole(item)
         if self._is_complete:
             return True
-        if item not in self._filling and any(map(self._is_result, itertools.accumulate(item.split("/"), join))):
+        folders = itertools.accumulate(item.split("/"), join)
+        if item not in self._filling and any(map(self._sink.is_result_folder, folders)):
             return True
         self._filling.add(item)
         log.info("That job fills %s file by file, so it is taken once the job is complete.", item, extra={"once": True})
-        return False
-
-    def _is_result(self, folder: str) -> bool:
-        """Whether the folder is known to be one output, and not to mirror a folder of that job's IN."""
-        manifest = self._manifest
-        if manifest.has_pieces or not folder.endswith(manifest.naming.suffix):
-            return False
-        if depth := manifest.shape["folders"]:
-            return bool(folder.count("/") + 1 == depth)
-        with contextlib.suppress(UsageError, OSError):
-            source = open_input(manifest.input)
-            return bool(source.info("")) and not ((found := source.info(folder)) and found.is_folder)
         return False

@@ -52,7 +52,7 @@ class WorkerProcess:
         self._lifeline: int | None = held
         self._cutting = threading.Lock()
         self._lets_gather = False
-        self._journal = JournalReader(is_used=bool(config.settings.pieces or config.model.may_cut))
+        self._journal = JournalReader()
         with theirs, _shared_memory() as memory:
             self.board = activity.ActivityBoard(memory.fileno())
             fds = (lifeline, theirs.fileno(), memory.fileno(), self._journal.write_end)

@@ -16,7 +16,8 @@ from typing import NamedTuple
 from shardrun.config.settings import MOST_CONCURRENCY
 
 STAGES = ("load", "predict", "save")
-_ROW = struct.Struct("qqqq")
+_ROW = struct.Struct("qqqqq")
+_EMPTY = (0, 0, 0, 0, 0)
 _THREADS = 256
 _ROWS = _THREADS + MOST_CONCURRENCY
 """One for each thread, and then one for each async call in flight."""
@@ -30,6 +31,7 @@ class Activity(NamedTuple):
     ticket: int
     part: int
     stage: str
+    whole: int = -1
 
 
 class ActivityBoard:
@@ -41,38 +43,37 @@ class ActivityBoard:
         self._new_call_rows = itertools.count(_THREADS * _ROW.size, _ROW.size)
         self._free_call_rows: list[int] = []
 
-    def show(self, ticket: int, part: int, stage: str) -> None:
+    def show(self, ticket: int, part: int, stage: str, whole: int = -1) -> None:
         try:
             row = self._own.row
         except AttributeError:
             row = self._own.row = next(self._rows)
-        _ROW.pack_into(self._memory, row, next(self._serials), ticket, part, STAGES.index(stage))
+        _ROW.pack_into(self._memory, row, next(self._serials), ticket, part, STAGES.index(stage), whole)
 
     def clear(self) -> None:
         if hasattr(self._own, "row"):
-            _ROW.pack_into(self._memory, self._own.row, 0, 0, 0, 0)
+            _ROW.pack_into(self._memory, self._own.row, *_EMPTY)
 
     @contextlib.contextmanager
     def hidden(self) -> Iterator[None]:
         """Within this, the thread's call does not show. Afterwards it counts as a new one."""
-        serial, ticket, part, stage = (
-            _ROW.unpack_from(self._memory, self._own.row) if hasattr(self._own, "row") else (0,) * 4
-        )
+        row = _ROW.unpack_from(self._memory, self._own.row) if hasattr(self._own, "row") else _EMPTY
+        serial, ticket, part, stage, whole = row
         self.clear()
         try:
             yield
         finally:
             if serial:
-                self.show(ticket, part, STAGES[stage])
+                self.show(ticket, part, STAGES[stage], whole)
 
     def show_call(self, ticket: int, part: int) -> int:
         """Show one of a thread's many calls of `predict`. Return its row, for `clear_call`."""
         row = self._free_call_rows.pop() if self._free_call_rows else next(self._new_call_rows)
-        _ROW.pack_into(self._memory, row, next(self._serials), ticket, part, STAGES.index("predict"))
+        _ROW.pack_into(self._memory, row, next(self._serials), ticket, part, STAGES.index("predict"), -1)
         return row
 
     def clear_call(self, row: int) -> None:
-        _ROW.pack_into(self._memory, row, 0, 0, 0, 0)
+        _ROW.pack_into(self._memory, row, *_EMPTY)
         self._free_call_rows.append(row)
 
     def show_batch(self, tickets: Mapping[int, int]) -> None:
@@ -83,10 +84,10 @@ class ActivityBoard:
     def read(self) -> list[Activity]:
         used = len(self._memory[:_BATCH_AT].rstrip(b"\0"))
         rows = _ROW.iter_unpack(self._memory[: used + -used % _ROW.size])
-        return [Activity(serial, ticket, part, STAGES[stage]) for serial, ticket, part, stage in rows if serial]
+        return [Activity(serial, id, part, STAGES[stage], whole) for serial, id, part, stage, whole in rows if serial]
 
     def in_calls(self) -> dict[int, int]:
-        """As `last_parts` gives them."""
+        """Return the tickets that are in a call, each with the highest of its parts that is."""
         batch = itertools.takewhile(lambda pair: pair[0], struct.iter_unpack("qq", self._memory[_BATCH_AT:]))
         return last_parts([*batch, *((activity.ticket, activity.part) for activity in self.read())])
 

@@ -2,7 +2,7 @@
 
 runner ──▶ worker    WorkerConfig, once;  then lists of Ticket, and perhaps Share and Recall;  then STOP
 runner ◀── worker    Ready or Fatal, once;  then Report, Notice, Crowded;  at worst Cause or Fatal;  last, Exited
-runner ◀── journal   Resumed and PartsDone, for pieces. These do hold results, for checkpoints
+runner ◀── journal   Resumed, PartsDone and PartFailed, for pieces. These hold results, for checkpoints
 """
 
 from collections.abc import Mapping
@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 from shardrun.config.settings import Settings
 from shardrun.errors import ShardrunError
 from shardrun.formats.piece_file import Line
+from shardrun.inputs.version import Version
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.sinks.checkpoints import Tally
+from shardrun.job.sources.piece import Piece
 from shardrun.models.base import Placement
 from shardrun.models.spec import ModelSpec
 
@@ -28,14 +30,23 @@ class WorkerConfig:
     """All that a worker knows of its job."""
 
     runner: str
-    source: str
+    root: str
     out: str
     model: ModelSpec
     settings: Settings = Settings()
     """Every option but `--model`, which `model` stands for."""
-    source_identity: object = None
+    root_identity: object = None
     """IN's `InputRoot.identity` when the run began."""
     placement: Placement = Placement()
+
+
+class Position(NamedTuple):
+    """Where in a piece a worker is. With neither number, it is reading the input or writing the output."""
+
+    part: int = -1
+    """The number of the part that is being loaded or predicted."""
+    whole: int = -1
+    """The number of the row or file that is being cut into parts."""
 
 
 @dataclass(slots=True)
@@ -44,28 +55,28 @@ class Ticket:
 
     id: int
     claim: Claim
-    piece: Any = None
-    """For `--split` and `--pack`, the `Piece` that says what is in it."""
+    piece: Piece | None = None
+    """Set if the item has many results."""
     alone: bool = False
     """Nothing else runs in the worker meanwhile, so that a crash has one suspect."""
     attempts: int = 0
     canary: bool = False
     """A finished item, run again only to see that the worker is healthy. Nothing is published."""
-    seen: tuple[int, float] | None = None
-    """The input's size and time when it was last found to be changing."""
+    seen: Version | None = None
+    """The input's version when it was last found to be changing."""
     changes: int = 0
-    lenient: bool = False
-    """The machine has been shown to be healthy, so this piece's errors count even if none of its rows passes."""
-    doomed: dict[int, str] | None = None
-    """The parts of a piece that kill workers, with the error to write for each. Below -1: see `Cut.show`."""
-    singly: int = 0
-    """The parts of a piece before this one run one at a time, so that a crash has one suspect."""
-    crashes: dict[int, int] | None = None
-    """How often a worker has died on each part of a piece; under -1, on none."""
-    unsaved: bytes = b""
-    """Lines of a piece that earlier workers finished, and that are in no checkpoint yet."""
     rerun: bool = False
     """A worker died while it held this, perhaps after publishing it."""
+    errors_stand: bool = False
+    """The machine has been shown to be healthy, so this piece's errors count even if none of its parts passes."""
+    unbatched_below: int = 0
+    """The parts before this number run one at a time, so that a crash has one suspect."""
+    crashes: Mapping[Position, int] | None = None
+    """How often a worker has died at each position."""
+    fatal: Mapping[Position, str] | None = None
+    """What is known to kill workers, each with the error to write in its place."""
+    unsaved: bytes = b""
+    """Lines of a piece that earlier workers finished, and that are in no checkpoint yet."""
 
 
 _further_values = attrgetter(*(each.name for each in fields(Ticket)[2:]))
@@ -114,8 +125,8 @@ class Ready:
     """What the process takes of the machine's memory, with the model loaded."""
     demand: int | None = None
     """If `predict` is async, the number of tickets that the worker wants to hold."""
-    cut_into: str | None = None
-    """If the handler cuts its inputs, "chunk" or "part"."""
+    cut: str | None = None
+    """The name of the model's own cutter."""
     fills_batches: bool = False
     """A call is so dear that even the first should be a full batch."""
 
@@ -133,15 +144,17 @@ class Failed(NamedTuple):
     failure: Failure
     at: float
     """When it first went wrong. A success that began later shows that the worker was healthy."""
-    rows: int = 0
-    """For a piece whose rows all failed, how many."""
+    parts: int = 0
+    """For a piece that was read but is not published, how many of its parts failed."""
+    doubts_network: bool = False
+    """A download failed while nothing showed that the network works."""
 
 
 class Returned(NamedTuple):
     """Handed back undone: its input is changing (`seen`), it was recalled, or its program keeps failing (`alone`)."""
 
     ticket: int
-    seen: tuple[int, float] | None = None
+    seen: Version | None = None
     changes: int = 0
     alone: bool = False
 
@@ -164,8 +177,20 @@ class PartsDone(NamedTuple):
     records: bytes
     """For a checkpoint."""
     done: int
-    errors: tuple[Line, ...] = ()
-    """As `Splitter.describe_error` gives them."""
+
+
+class PartFailed(NamedTuple):
+    ticket: int
+    record: bytes
+    """For a checkpoint."""
+    description: Line
+    """As `Piece.describe_error` gives it."""
+    is_repeat: bool = False
+    """It had failed before, and `retry` took that back."""
+    doubts_network: bool = False
+
+
+Journalled = Resumed | PartsDone | PartFailed
 
 
 class Arithmetic(NamedTuple):
@@ -205,6 +230,11 @@ class Cause:
     part: int = -1
     suspects: Mapping[int, int] = field(default_factory=dict)
     """The tickets that were in a call, each with the highest of its parts that was."""
+    whole: int = -1
+
+    @property
+    def position(self) -> Position:
+        return Position(self.part, self.whole)
 
     @property
     def headline(self) -> str:
@@ -234,4 +264,4 @@ class Exited(NamedTuple):
     status: int
 
 
-FromWorker = Ready | Report | Resumed | PartsDone | Notice | Crowded | Cause | Fatal | Exited
+FromWorker = Ready | Report | Journalled | Notice | Crowded | Cause | Fatal | Exited

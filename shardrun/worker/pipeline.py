@@ -47,15 +47,15 @@ class Pipeline:
     def __init__(self, context: Context, board: ActivityBoard, listener: Listener) -> None:
         config, traits, loop = context.config, context.traits, _loop_for(context)
         fixed = loop.batch_size or config.settings.batch_size or context.handler.batch_size
-        is_cut = bool(context.splitters and context.splitters.cutters)
-        reads = (traits.has_own_load and not config.model.command) or is_cut or bool(config.settings.from_)
+        job = context.cutting and context.cutting.job
+        reads = (traits.has_own_load and not config.model.command) or bool(job and job.cutters)
         light = not reads and not context.root.storage.whole_files
         self.prefetch = not light or fixed != 1
         self._threads = config.placement.threads
         size = fixed if isinstance(fixed, int) else None
         self.sizes = Sizes(size, config.settings.timeout, first=traits.first_batch, sure=traits.sure_batch)
-        self._loads_only_paths = light and not context.splitters
-        self._parts_are_light = bool(config.settings.split) and not reads
+        self._loads_only_paths = light and not job
+        self._parts_are_light = bool(job and job.gives_rows) and not reads
         self.queues = Queues(self.sizes, self._loads_only_paths, context.spend, loop.linger)
         self._turn = threading.Lock()
         self._context = context
@@ -193,7 +193,7 @@ class Pipeline:
                 task.prepare()
                 self._board.show(task.ticket.id, -1, "load")
             entries.append(entry := task.next())
-            if task.exhausted or entry.alone:
+            if task.exhausted or entry.blocks_next:
                 return entries
             if time.monotonic() >= until:
                 self.queues.add([task], first=True)
@@ -213,7 +213,7 @@ class Pipeline:
             return False
 
     def _predicted(self, entries: list[Entry]) -> None:
-        if self._context.splitters:
+        if self._context.cutting:
             for work, some in itertools.groupby(entries, lambda entry: entry.work):
                 work.keep(list(some))
         self._to_savers(entries)
@@ -230,7 +230,7 @@ class Pipeline:
             self.queues.saved(len(entries))
 
     def _saved(self, entries: list[Entry], outcomes: list[Outcome]) -> None:
-        if goes_on := [entry.work for entry in entries if entry.alone]:
+        if goes_on := [entry.work for entry in entries if entry.blocks_next]:
             self.queues.add(goes_on)
         self._settle(outcomes)
 
@@ -247,7 +247,7 @@ class Pipeline:
             template = "A batch failed, so its items run one at a time: %s"
             log.info(template, summary(error).partition("\n")[0], extra={"once": True})
         for entry in entries:
-            entry.value, entry.single = None, True
+            entry.value, entry.unbatched = None, True
             if entry.work.undo(entry, error) and len(entries) == 1:
                 entry.attempts += 1
                 entry.failed_at = entry.failed_at or (entry.began if stage == "save" else time.monotonic())

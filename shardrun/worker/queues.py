@@ -105,7 +105,7 @@ class Queues:
             self._loaded_count += len(entries)
             for entry in entries:
                 self._loaded_bytes += entry.nbytes
-                self._loaded.setdefault(entry if entry.single else entry.shape, deque()).append(entry)
+                self._loaded.setdefault(entry if entry.unbatched else entry.shape, deque()).append(entry)
             if not self._more_is_coming() or (entries and self._loaded_count >= self._size(entries[-1])):
                 self._wake_predict()
             if len(entries) < tasks:
@@ -250,10 +250,10 @@ class Queues:
         return batch
 
     def _size(self, entry: Entry) -> int:
-        return 1 if entry.single else self._sizes.of(entry.shape, entry.value).size
+        return 1 if entry.unbatched else self._sizes.of(entry.shape, entry.value).size
 
 
 def _is_recallable(task: Work | Entry) -> bool:
     if isinstance(task, Entry):
-        return task.part < 0 and not task.single and task.failed_at is None
+        return task.part < 0 and not task.unbatched and task.failed_at is None
     return not (task.has_begun or task.ticket.alone)

@@ -2,56 +2,58 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 from shardrun.config.loading import refuse_for_pieces
 from shardrun.config.parsers import suffix as read_suffix
 from shardrun.errors import UsageError
-from shardrun.handler import Handler, PartsHandler
+from shardrun.handler import Handler
 from shardrun.inputs.root import open_root
-from shardrun.job.output_kinds import open_outputs
+from shardrun.job.kind import Job, has_pieces, shape_of
+from shardrun.job.protocol.manifest import Manifest
 from shardrun.models.base import BuiltIn
 from shardrun.models.loading import load_handler
 from shardrun.models.spec import takes_folders
+from shardrun.models.traits import traits_of
 from shardrun.models.user.folder_command import FolderCommand
 from shardrun.storage import open_output
 from shardrun.util import event_loop
 from shardrun.worker import tracebacks
 from shardrun.worker.activity import ActivityBoard
-from shardrun.worker.messages import PartsDone, Ready, Resumed, Ticket, WorkerConfig
+from shardrun.worker.messages import Journalled, Ready, Ticket, WorkerConfig
 from shardrun.worker.work.base import Context, Work, spare_folder
 from shardrun.worker.work.file import FileWork
 from shardrun.worker.work.program_file import ProgramWork
 
 
-def set_up(
-    config: WorkerConfig, journal: Callable[[PartsDone | Resumed], None], board: ActivityBoard
-) -> tuple[Context, str]:
+def set_up(config: WorkerConfig, journal: Callable[[Journalled], None], board: ActivityBoard) -> tuple[Context, str]:
     """Return the worker's context, and the handler's own suffix, which `--suffix` replaces."""
     settings = config.settings
     tracebacks.given_words[:] = (f"{key}={value}" for key, value in config.model.options.items())
     storage = open_output(config.out, not settings.no_fsync)
-    source = replace(open_root(config.source, may_come_later=True), identity=config.source_identity)
+    root = replace(open_root(config.root, may_come_later=True), identity=config.root_identity)
     handler = _load(config)
-    name = type(handler).__name__
+    name, traits = type(handler).__name__, traits_of(handler, config.model)
     try:
         own_suffix = read_suffix(handler.suffix)
     except ValueError as error:
         raise UsageError(f"{name}.suffix cannot be {handler.suffix!r}: {error}.") from None
-    handler.suffix = own_suffix if settings.suffix is None else settings.suffix
-    pieces = settings.pieces or {"chunk": "-o chunk", "part": f"{name}.parts()", None: None}[_cut_into(handler)]
-    outputs = open_outputs(storage, config.runner, settings.placeholder, bool(pieces), has_plans=settings.has_plans)
-    context = Context(config, handler, source, storage, outputs, journal)
-    if isinstance(handler, BuiltIn) and not config.model.outline:
-        _check_built_in(handler, config, None if pieces else own_suffix)
+    shape = shape_of(settings, own_suffix, traits.cut)
+    handler.suffix = shape["suffix"]
+    job = Job(storage, Manifest(shape, {}), config.runner)
+    context = Context(config, handler, root, storage, job.sink.outputs, journal)
+    if traits.is_built_in and not config.model.outline:
+        _check_built_in(cast(BuiltIn, handler), job, own_suffix)
     _check_loop(context)
-    if not pieces:
+    if not has_pieces(shape):
         return context, own_suffix
-    refuse_for_pieces(settings, pieces)
-    if context.traits.has_own_save:
-        raise UsageError(f"{name} has a save(), and {pieces} puts many results in one file. Return them instead.")
-    from shardrun.worker.splitters import Splitters
+    refuse_for_pieces(settings, cause := job.flag or f"{name}.parts()")
+    if traits.has_own_save:
+        raise UsageError(f"{name} has a save(), and {cause} puts many results in one file. Return them instead.")
+    from shardrun.worker.work.piece_parts import Cutting
 
-    return replace(context, splitters=Splitters(config, handler, board, spare_folder(config.runner))), own_suffix
+    cutting = Cutting(job, config, root.storage, traits.cutter, board, spare_folder(config.runner))
+    return replace(context, cutting=cutting), own_suffix
 
 
 def _load(config: WorkerConfig) -> Handler:
@@ -61,19 +63,11 @@ def _load(config: WorkerConfig) -> Handler:
     return load_handler(config.model, replace(config.placement, serve=settings.serve, endpoint=settings.endpoint))
 
 
-def _cut_into(handler: Handler) -> str | None:
-    if isinstance(handler, PartsHandler):
-        return "part"
-    return "chunk" if isinstance(handler, BuiltIn) and handler.cutter else None
-
-
-def _check_built_in(handler: BuiltIn, config: WorkerConfig, own_suffix: str | None) -> None:
-    settings, types = config.settings, handler.include or ()
-    if settings.frames and "*.png" not in types:
-        raise UsageError("--frames is for models of images. For the sound of videos, give --include '*.mp4' instead.")
-    if settings.pages and not ("*.png" in types or "*.txt" in types):
-        raise UsageError("--pages is for models of images or text.")
-    if own_suffix:
+def _check_built_in(handler: BuiltIn, job: Job, own_suffix: str) -> None:
+    for kind in job.cutters:
+        if kind.gives and set(kind.gives).isdisjoint(handler.include or ()):
+            raise UsageError(kind.wrong_model)
+    if own_suffix and not has_pieces(job.manifest.shape):
         handler.refuse_suffix(own_suffix, handler.suffix)
 
 
@@ -98,7 +92,7 @@ def describe(context: Context, suffix: str, batch_size: int = 1, prefetch: bool 
 
         resident = psutil.Process().memory_info().rss
     ready = Ready(suffix, traits.include, traits.task, traits.weights, traits.title, batch_size, prefetch, resident)
-    return replace(ready, cut_into=_cut_into(context.handler))
+    return replace(ready, cut=traits.cut)
 
 
 def work_for(context: Context, ticket: Ticket) -> Work:
@@ -107,4 +101,4 @@ def work_for(context: Context, ticket: Ticket) -> Work:
     from shardrun.worker.work.cut_file import CutFileWork
     from shardrun.worker.work.piece import PieceWork
 
-    return (PieceWork if context.settings.has_plans else CutFileWork)(context, ticket)
+    return (PieceWork if ticket.piece.plans_read else CutFileWork)(context, ticket)

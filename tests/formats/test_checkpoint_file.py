@@ -5,8 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from shardrun.formats.checkpoint_file import decode_lines, encode_line, encode_retry
 from shardrun.formats.piece_file import write_piece
+from shardrun.inputs.version import Version
+from shardrun.job.sinks.checkpoint_file import decode_lines, encode_line, encode_retry
 
 LEAVES = [None, True, 7, 2**60, 0.1, float("nan"), -float("inf"), "é\n\u2028\x85", "\udcff", (1, 2), {3: 4}]
 LEAVES += [np.float16(0.1), np.float32(0.1), np.int8(3), np.zeros((0, 2)), np.eye(2, dtype="bool")]
@@ -24,8 +25,8 @@ def test_a_saved_line_gives_the_same_piece(suffix):
     chance = random.Random(0)
     for part in range(300):
         line = {"row": part, "result": any_value(chance)}
-        [saved] = decode_lines(encode_line(part, line, (3, 0.1))[0])
-        assert (saved.part, saved.seen) == (part, (3, 0.1))
+        [saved] = decode_lines(encode_line(part, line, Version(3, 0.1))[0])
+        assert (saved.part, saved.version) == (part, (3, 0.1))
         assert write_piece([saved.line], suffix) == write_piece([line], suffix), line
 
 

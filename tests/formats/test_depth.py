@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from shardrun.errors import ItemError
-from shardrun.formats.checkpoint_file import decode_lines, encode_line
 from shardrun.formats.depth import MOST_LEVELS, check_depth
 from shardrun.formats.encode import encode
 from shardrun.formats.export import decode_output, write_records
 from shardrun.formats.flat import flatten
 from shardrun.formats.piece_file import read_piece_file, write_piece
+from shardrun.job.sinks.checkpoint_file import decode_lines, encode_line
 from tests.formats.test_export import SUFFIXES, load
 
 

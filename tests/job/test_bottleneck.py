@@ -62,6 +62,6 @@ def test_idle_cores_are_counted_only_while_there_is_work(monkeypatch):
 
 def test_packing_is_advised_only_where_it_can_be_added():
     assert can_pack(Settings())
-    others = {"command": ("cat",), "split": 9, "pack": 9, "folders": 1, "follow": True, "expect": ("*",)}
+    others = {"command": ("cat",), "folders": 1, "follow": True, "expect": ("*",)}
     for name, value in (others | {"placeholder": "empty"}).items():
         assert not can_pack(Settings(**{name: value})), name

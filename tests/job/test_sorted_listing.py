@@ -11,11 +11,10 @@ import pytest
 import shardrun
 from shardrun.errors import StorageError, UsageError
 from shardrun.job import sorted_listing
-from shardrun.job.ops.orphans import find_orphans, open_inputs
+from shardrun.job.kind import Job
 from shardrun.job.ops.status import read_status
-from shardrun.job.output_kinds import surveyor_of
 from shardrun.job.protocol import layout
-from shardrun.job.protocol.manifest import Manifest
+from shardrun.job.sources.listings import InputListings
 from shardrun.storage import Listing, open_output
 from shardrun.storage.posix import PosixStorage
 from shardrun.util import external_sort
@@ -54,26 +53,26 @@ def test_results_counts_and_orphans_are_the_same_in_batches(lab, tiny, options):
     lab.run(*options, code=1)
     passed = [name for name in names if "bad" not in name]
     storage = open_output(str(lab.out))
-    manifest = Manifest.require(storage)
+    job = Job.open(storage)
     for name in passed[::3]:  # as a runner leaves them that dies just after publishing
-        storage.create(layout.placeholder(manifest.naming.output(name)), b"gone")
-        storage.create(layout.failure_record(manifest.naming.output(name)), b"")
+        storage.create(layout.placeholder(job.source.naming.output(name)), b"gone")
+        storage.create(layout.failure_record(job.source.naming.output(name)), b"")
     for key in ("later/.shardrun/job", "later/-a.json", "later/z.json"):
         storage.create(key, b"{}")
 
     records = list(shardrun.results(lab.out))
     assert [record["item"] for record in records] == names
     assert [record["result"]["of"] for record in records if "result" in record] == list(map(os.path.basename, passed))
-    now = read_status(storage, surveyor_of(storage, manifest))
+    now = read_status(storage, in_flat_memory=True)
     assert (now["complete"], now["done"], now["failed"]) == (True, len(passed), len(names) - len(passed))
     assert json.dumps(now) == json.dumps(read_status(storage))
 
     gone = chance.sample(names, 20)
     for name in gone:
         (lab.inp / name).rename(lab.inp / f"{name[:-4]}new.txt")
-    orphans = find_orphans(storage, manifest, open_inputs(storage, manifest))
+    orphans = job.source.orphans(job.sink, InputListings(storage, job.manifest))
     found = sorted(layout.failure_record(orphan.output) for orphan in orphans)
-    assert found == sorted(layout.failure_record(manifest.naming.output(name)) for name in gone)
+    assert found == sorted(layout.failure_record(job.source.naming.output(name)) for name in gone)
 
 
 def test_a_failure_that_was_taken_back_leaves_the_job_unfinished(lab, tiny):

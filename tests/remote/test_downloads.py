@@ -17,7 +17,7 @@ from shardrun.cutters.referenced import Referenced
 from shardrun.errors import ItemError, UnprovenError
 from shardrun.inputs import tables
 from shardrun.inputs.split.rows import Rows
-from shardrun.inputs.split.stamp import Stamp
+from shardrun.inputs.version import Version
 from shardrun.remote import downloads
 from shardrun.remote.addresses import is_private_address, is_public
 from shardrun.remote.charsets import codec_of
@@ -82,6 +82,12 @@ def column(tmp_path, network):
     """Return for each cell its item, once it has come, or its error."""
     shared = downloads.Downloads(tmp_path / "spare", None)
 
+    def file_of(cutter, row):
+        try:
+            return next(cutter.cut(row, "a row")).subject
+        except ItemError as error:
+            return error
+
     def settled(subject):
         try:
             return subject if isinstance(subject, ItemError) else subject.wait() or subject
@@ -94,8 +100,9 @@ def column(tmp_path, network):
         with path.open("rb") as file:
             table = tables.plan_table(file, path.name, len(cells), tables.TableOptions(None, None, None))
         hosts = web_hosts(({"url": cell} for cell in cells), "url")
-        rows = Rows(Stamp.of(storage, path.name), table, (), True, hosts)
-        return [settled(part.subject) for part in Referenced(rows, "url", lambda: shared).parts(storage, None)]
+        rows = Rows(path.name, Version.of(storage, path.name), table, (), True, hosts)
+        cutter = Referenced("url", rows.references, storage, lambda: shared)
+        return [settled(file_of(cutter, row)) for _, row in rows.parts(storage, None)]
 
     async def close():
         for is_guarded in (False, True):
@@ -319,7 +326,7 @@ def test_a_proxys_password_is_not_shown_when_it_refuses(column, monkeypatch):
 def test_a_failed_rows_kept_urls_are_noted_without_their_secrets():
     url = "https://me:hunter2@web.example/a?x=hunter2"
     line = {"row": 1, "error": "no", "url": url, "all": [url], "id": 7, "word": "why?"}
-    kept = Rows(Stamp("t", 0, 0), None, ()).describe_error(line)["keep"]
+    kept = Rows("t", None, None, ()).describe_error(line, {})["keep"]
     assert "hunter2" not in str(kept) and (kept["url"], kept["id"], kept["word"]) == (
         "https://web.example/a",
         7,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.media import grey_frames, pdf, write_video
-from shardrun.report import reading
+from shardrun.job.sinks.sink import Found
 from shardrun.report.labels import summarise
 from shardrun.report.views import of_value
 from tests.lab import numbered
@@ -42,8 +42,8 @@ def test_the_page_opens_with_the_labels_and_the_least_sure_and_has_no_empty_sect
     assert list(least_sure) == [f"t.csv, row {at}" if are_rows else f"{at:05}.txt" for at in numbers]
     assert ("word 23" if are_rows else "'00023.txt'") in list(least_sure.values())[1].text
     assert " 0 ms" not in page.text
-    monkeypatch.setattr(reading, "MOST_FILES", 18)
-    monkeypatch.setattr(reading, "MOST_LINES", 18)
+    monkeypatch.setattr("shardrun.job.sinks.file.MOST_SAMPLED", 18)
+    monkeypatch.setattr("shardrun.job.sinks.lines.MOST_SAMPLED", 18)
     assert "a sample of 18 of the 40 results" in report(lab).text
 
 
@@ -85,7 +85,7 @@ def test_odd_results_are_shown_as_they_are():
     odd += [{"label": array, "score": 1}, {"label": "a", "score": 10**400}, {"labels": [1], "scores": [array]}]
     odd += [[{"label": "a", "score": float("nan"), "box": {"xmin": "a"}}], {"labels": [], "scores": []}]
     assert all(of_value(result).text for result in odd)
-    assert summarise(reading.Found("a", {"result": result}) for result in odd).least_sure == []
+    assert summarise(Found("a", {"result": result}) for result in odd).least_sure == []
 
 
 def test_prompts_stand_beside_answers_whose_fields_are_counted(lab):

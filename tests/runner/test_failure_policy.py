@@ -7,7 +7,7 @@ from shardrun.job.protocol.failures import Failure
 from shardrun.runner import actions
 from shardrun.runner.evidence import STREAK, Health
 from shardrun.runner.failure_policy import FailurePolicy, PoolView
-from shardrun.worker.messages import Cause, Done, Failed, Ticket
+from shardrun.worker.messages import Cause, Done, Failed, Position, Ticket
 
 END = PoolView(nothing_left=True, all_idle=True)
 
@@ -16,8 +16,8 @@ def ticket(number, **more):
     return Ticket(number, Claim(str(number), f"{number}.json"), **more)
 
 
-def failed(number, at, rows=0):
-    return ticket(number), Failed(number, Failure(str(number), "bad"), at, rows)
+def failed(number, at, parts=0):
+    return ticket(number), Failed(number, Failure(str(number), "bad"), at, parts)
 
 
 def crash(*suspects, item="", part=-1):
@@ -71,15 +71,15 @@ def test_a_ticket_that_may_not_have_run_is_not_blamed_the_first_time(policy, cau
     assert policy.health(0) is Health.DOUBTED
 
 
-def test_a_row_is_doomed_only_once_it_has_run_by_itself_in_a_fresh_worker(policy):
+def test_a_row_is_given_up_only_once_it_has_run_by_itself_in_a_fresh_worker(policy):
     [piece] = requeued(policy.on_crash(0, [ticket(1, piece="rows")], crash(1, part=5), 1.0))
-    assert (piece.alone, piece.singly, piece.doomed) == (True, 6, None)
+    assert (piece.alone, piece.unbatched_below, piece.fatal) == (True, 6, None)
     policy.on_parts_done(1, ticket(2))
     [piece] = requeued(policy.on_crash(1, [piece], crash(1, part=5), 2.0))
-    assert piece.doomed is None
+    assert piece.fatal is None
     policy.on_launch(1, "gpu1")
     [piece] = requeued(policy.on_crash(1, [piece], crash(1, part=5), 3.0))
-    assert piece.doomed == {5: "killed"}
+    assert piece.fatal == {Position(5): "killed"}
 
 
 def test_a_piece_fails_whole_only_if_a_fresh_worker_dies_in_none_of_its_rows(policy):
@@ -92,9 +92,9 @@ def test_a_piece_fails_whole_only_if_a_fresh_worker_dies_in_none_of_its_rows(pol
 
 
 def test_a_piece_of_bad_rows_runs_again_to_be_published(policy):
-    policy.on_outcomes(0, [failed(1, at=1.0, rows=STREAK)])
+    policy.on_outcomes(0, [failed(1, at=1.0, parts=STREAK)])
     assert policy.health(0) is Health.SUSPECT
-    assert [each.lenient for each in requeued(policy.on_outcomes(0, [(ticket(2), Done(2, began=2.0))]))] == [True]
+    assert [each.errors_stand for each in requeued(policy.on_outcomes(0, [(ticket(2), Done(2, began=2.0))]))] == [True]
 
 
 def test_probes_that_arrive_for_a_retired_slot_go_to_the_others(policy):

@@ -44,9 +44,8 @@ def follow_advice(lab, error):
 
 
 def run_patched(lab, patch, *options, code=0):
-    script = (
-        f"import shardrun.cli, shardrun.job.sources.planning as planning, shardrun.inputs.split.stamp as stamp; {patch}"
-    )
+    modules = "shardrun.job.sources.table_planner as planning, shardrun.inputs.split.unchanged as stamp"
+    script = f"import shardrun.cli, {modules}; {patch}"
     return lab.start_program(sys.executable, "-c", f"{script}; shardrun.cli.main()", "in", "out", *options).wait(code)
 
 

@@ -6,7 +6,6 @@ from functools import partial
 from typing import NamedTuple
 
 from shardrun.errors import StorageError, UsageError
-from shardrun.formats.checkpoint_file import decode_lines, encode_line
 from shardrun.formats.piece_file import write_piece
 from shardrun.inputs.globs import Globs
 from shardrun.job.ops.reset import Reset
@@ -14,6 +13,7 @@ from shardrun.job.protocol import layout
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.sinks import checkpoint_writer
+from shardrun.job.sinks.checkpoint_file import decode_lines, encode_line
 from shardrun.job.sinks.checkpoints import Tally
 from shardrun.job.sinks.outputs import PieceOutputs
 from shardrun.job.sources.plans import Planned, pack_name
@@ -179,7 +179,7 @@ class PieceRunner(Runner):
 
 
 class PieceSchedule(Schedule):
-    manifest, runner = MANIFEST, PieceRunner
+    manifest, naming, runner = MANIFEST, layout.Naming(""), PieceRunner
 
     def __init__(self, seed, **classes):
         super().__init__(seed, Protocol(**{"outputs": PieceOutputs} | classes))

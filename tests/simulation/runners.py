@@ -34,7 +34,8 @@ from tests.simulation.world import Broken, Process, World
 TIMEOUT = 6.0
 GRACE = 1.0
 MANIFEST = Manifest(
-    {"suffix": ".json", "drop_extension": False, "strip": "", "placeholder": "hidden"}, {"model": {"text": "simulated"}}
+    {"suffix": ".json", "drop_extension": False, "strip": "", "placeholder": "hidden", "folders": None},
+    {"model": {"text": "simulated"}},
 )
 STOPPED, CUT_OFF = "stopped", "cut off"
 
@@ -164,7 +165,7 @@ class Runner:
         if self._claimer:
             self._claimer.stop(wait=math.inf)
         self._job_state, place = JobState(), self._chance.choice((0.0, 0.0, 0.5))
-        make, naming = self._schedule.protocol.claimer, self._schedule.manifest.naming
+        make, naming = self._schedule.protocol.claimer, self._schedule.naming
         self._claimer = make(self._session, self._completion, self._outputs, naming, place, self._events.put)
         self._claimer.start(items())
 
@@ -238,7 +239,7 @@ class Runner:
 
 
 class Schedule:
-    manifest, runner = MANIFEST, Runner
+    manifest, naming, runner = MANIFEST, layout.Naming(".json"), Runner
 
     def __init__(self, seed, protocol=Protocol()):
         self.protocol, self.chance, self.runners, self.seen = protocol, random.Random(seed), {}, Counter()
@@ -257,7 +258,7 @@ class Schedule:
         self.server = Server(self.referee)
 
     def outputs_of(self, inputs):
-        return {self.manifest.naming.output(join(folder, name)) for folder, names in inputs.items() for name in names}
+        return {self.naming.output(join(folder, name)) for folder, names in inputs.items() for name in names}
 
     def select(self, include):
         return {folder: Globs(include or ["*"]).select(folder, names) for folder, names in self.inputs.items()}

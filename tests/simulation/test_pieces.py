@@ -4,12 +4,12 @@ from collections import Counter
 
 import pytest
 
-from shardrun.job.ops.retry_rows import RowRetry
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.outputs import Outputs
 from shardrun.job.sinks.checkpoint_writer import CheckpointWriter
 from shardrun.job.sinks.checkpoints import Checkpoints
 from shardrun.job.sinks.outputs import PieceOutputs
+from shardrun.job.sinks.retry import RowRetry
 from tests.simulation.memory import Weather
 from tests.simulation.pieces import PieceSchedule
 from tests.simulation.world import Broken

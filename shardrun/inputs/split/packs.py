@@ -9,7 +9,8 @@ from shardrun.inputs import archives
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.items import BytesItem
 from shardrun.inputs.split.splitter import Part, Splitter
-from shardrun.inputs.split.stamp import Stamp
+from shardrun.inputs.split.unchanged import open_unchanged
+from shardrun.inputs.version import Version
 from shardrun.item import Item
 from shardrun.storage import Storage
 
@@ -17,6 +18,7 @@ from shardrun.storage import Storage
 @dataclass(frozen=True)
 class Pack(Splitter):
     names: list[str]
+    is_one_input, version = False, None
 
     @property
     def size(self) -> int:
@@ -41,29 +43,30 @@ class MemberGlobs:
 
 @dataclass(frozen=True)
 class Archive(Splitter):
-    stamp: Stamp
+    name: str
+    version: Version
     globs: MemberGlobs
 
     def parts(self, storage: Storage, stored: Callable[[str], Item], start: int = 0) -> Iterator[Part]:
         name = None
-        with self.stamp.open(storage) as file:
-            for path, content in archives.read_members(file, self.stamp.name, self.globs.matcher(), start):
-                name = f"{self.stamp.name}/{path}"
+        with open_unchanged(storage, self.name, self.version) as file:
+            for path, content in archives.read_members(file, self.name, self.globs.matcher(), start):
+                name = f"{self.name}/{path}"
                 yield Part({"item": name}, content if isinstance(content, ItemError) else BytesItem(name, content))
         if name is None and not start:
             include, exclude = self.globs.include, self.globs.exclude
-            matching = f" that matches {' '.join(include[:6])}{' …' * (len(include) > 6)}" if include else ""
+            matching = f" that matches {' '.join(include[:6])}{' …' if len(include) > 6 else ''}" if include else ""
             raise ItemError(
-                f"{self.stamp.name} holds no file{matching}{', once --exclude is applied' if exclude else ''}.\n"
+                f"{self.name} holds no file{matching}{', once --exclude is applied' if exclude else ''}.\n"
                 "Choose its files with --include, or leave it out with --exclude."
             )
 
     def outline(self) -> Iterator[Line]:
-        yield {"item": self.stamp.name}
+        yield {"item": self.name}
 
     def first_difference(self, storage: Storage, other: MemberGlobs) -> str | None:
         """Return a member that only one of its own globs and the others choose."""
         own, theirs = self.globs.matcher(), other.matcher()
-        with self.stamp.open(storage) as file:
-            members = archives.read_members(file, self.stamp.name, lambda path: own(path) != theirs(path))
+        with open_unchanged(storage, self.name, self.version) as file:
+            members = archives.read_members(file, self.name, lambda path: own(path) != theirs(path))
             return next((path for path, _ in members), None)

@@ -9,24 +9,24 @@ from typing import Any
 from shardrun.formats.encode import to_exact_json
 from shardrun.formats.piece_file import Line
 from shardrun.inputs import tables
-from shardrun.inputs.split.splitter import Part, Splitter
-from shardrun.inputs.split.stamp import Stamp
+from shardrun.inputs.split.splitter import Part, References, Splitter
+from shardrun.inputs.split.unchanged import open_unchanged
+from shardrun.inputs.version import Version
 from shardrun.item import Item
-from shardrun.storage import Storage, redact, scrub
+from shardrun.storage import Storage, redact, scrub, split
 
 _LONGEST_NOTED = 200
 
 
 @dataclass(frozen=True)
 class Rows(Splitter):
-    stamp: Stamp
+    name: str
+    version: Version
     table: tables.Table
     """With only this piece in it."""
     keep: tuple[str, ...]
     holds_urls: bool = False
-    """Whether the --from column holds URLs, not paths."""
     hosts: tuple[str, ...] = ()
-    """The web hosts that its first cells name."""
 
     @property
     def size(self) -> int:
@@ -36,25 +36,33 @@ class Rows(Splitter):
     def kept_types(self) -> str:
         return self.table.kept_types
 
+    @property
+    def references(self) -> References:
+        return References(split(self.name)[0], self.holds_urls, self.hosts)
+
     def parts(self, storage: Storage, stored: Callable[[str], Item], start: int = 0) -> Iterator[Part]:
-        with self.stamp.open(storage, partial(self._is_intact, storage)) as file:
-            for number, (kept, row) in tables.read_rows(file, self.stamp.name, self.table, 0, self.keep, start):
+        with open_unchanged(storage, self.name, self.version, partial(self._is_intact, storage)) as file:
+            for number, (kept, row) in tables.read_rows(file, self.name, self.table, 0, self.keep, start):
                 yield Part({"row": number} | kept, row)
 
     def _is_intact(self, storage: Storage) -> bool:
-        with storage.open(self.stamp.name) as file:
+        with storage.open(self.name) as file:
             return tables.is_intact(file, self.table, self.table.pieces[0])
 
     def outline(self) -> Iterator[Line]:
         first = self.table.pieces[0].first_row
         return ({"row": row} for row in range(first, first + self.size))
 
-    def name_of(self, line: Line) -> str:
-        return f"{self.stamp.name}, row {line['row']}"
+    def number_of(self, line: Line) -> int:
+        return int(line["row"]) - self.table.pieces[0].first_row
 
-    def describe_error(self, line: Line) -> Line:
+    def name_of(self, line: Line) -> str:
+        return f"{self.name}, row {line['row']}"
+
+    def describe_error(self, line: Line, place: Line) -> Line:
+        """The values to "keep" include the place."""
         kept = {column: _brief(value) for column, value in line.items() if column not in ("row", "error")}
-        return {"item": self.stamp.name, "row": line["row"], "error": line["error"]} | ({"keep": kept} if kept else {})
+        return {"item": self.name, "row": line["row"], "error": line["error"]} | ({"keep": kept} if kept else {})
 
 
 def _brief(value: Any) -> Any:

@@ -1,15 +1,16 @@
-"""How a piece's input becomes parts. Batching, errors, checkpoints and counts are the same for every kind."""
+"""How a piece's input becomes rows or files. Cutters may then cut those further."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardrun.formats.piece_file import Line
+from shardrun.inputs.version import Version
 from shardrun.item import Item
 from shardrun.storage import Storage
 
 _LONGEST_KEPT = 60
-_PLACE = ("time", "frame", "page", "start", "end", "part")
 
 
 class Part(NamedTuple):
@@ -19,12 +20,27 @@ class Part(NamedTuple):
     """What the handler is given, or an `ItemError` if it cannot be read."""
 
 
+class References(NamedTuple):
+    """What is known of the files that a table's --from column names."""
+
+    folder: str = ""
+    """The table's own, from which paths count."""
+    are_urls: bool = False
+    hosts: tuple[str, ...] = ()
+    """The web hosts that the first cells name."""
+
+
 class Splitter(ABC):
-    """One piece's parts. It is sent to workers, so it holds no open file."""
+    """Gives the rows or files of one piece. It is sent to workers, so it holds no open file."""
+
+    is_one_input = True
+    """Whether all of them come from one table, archive or file."""
+    version: Version | None
+    """Set if a plan has fixed the content of that input."""
 
     @property
     def size(self) -> int | None:
-        """How many parts there are, if that is known without reading the input."""
+        """How many there are, if that is known without reading the input."""
         return None
 
     @property
@@ -33,41 +49,51 @@ class Splitter(ABC):
         return ""
 
     @property
-    def has_fixed_numbers(self) -> bool:
-        """Whether a part has the same number in every run. If not, saved lines are matched up by `key_of`."""
-        return True
+    def references(self) -> References:
+        return References()
 
     @abstractmethod
     def parts(self, storage: Storage, stored: Callable[[str], Item], start: int = 0) -> Iterator[Part]:
-        """Yield the parts from number `start` on. Checkpoints go by that number, so the order must never vary.
+        """Yield them from number `start` on. Checkpoints go by that number, so the order must never vary.
 
         `stored` makes the item for a file in IN. An `ItemError` that is raised fails the whole piece.
         """
 
     @abstractmethod
     def outline(self) -> Iterator[Line]:
-        """The starts of the lines that `collect` gives a piece that failed as a whole."""
+        """Yield the starts of the lines that `collect` gives a piece that failed as a whole."""
+
+    def number_of(self, line: Line) -> int | None:
+        """Return the number of the row or file that a line is from, if the line shows it."""
+        return None
 
     def name_of(self, line: Line) -> str:
         return str(line["item"])
 
-    def key_of(self, line: Line) -> tuple[Hashable, ...]:
-        """The key of a part begins with that of its whole."""
-        return (self.name_of(line),)
-
-    def describe_error(self, line: Line) -> Line:
-        """For notes and messages: its "item" and "error", and perhaps its "row", its "part" or the values to "keep"."""
-        part = place_in(line)
-        return {"item": self.name_of(line), "error": line["error"]} | ({"part": part} if part else {})
+    def describe_error(self, line: Line, place: Line) -> Line:
+        """Return what notes and messages say of a failed line. `place` says where in its file the part is."""
+        return {"item": self.name_of(line), "error": line["error"]} | ({"part": place} if place else {})
 
 
-def place_in(line: Line) -> Line:
-    """Where in its file a line's part is."""
-    return {name: line[name] for name in _PLACE if name in line}
+@dataclass(frozen=True)
+class WholeFile(Splitter):
+    """A file that is a piece by itself. Its lines have no "item", since the output is named after it."""
+
+    name: str
+    version = None
+
+    def parts(self, storage: Storage, stored: Callable[[str], Item], start: int = 0) -> Iterator[Part]:
+        yield Part({}, stored(self.name))
+
+    def outline(self) -> Iterator[Line]:
+        yield {}
+
+    def name_of(self, line: Line) -> str:
+        return self.name
 
 
 def describe_part(failure: Mapping[str, Any]) -> str:
-    """For people: `reviews.csv, row 7 (id=a31)`."""
+    """Name a part for people, as in `reviews.csv, row 7 (id=a31)`."""
     name = str(failure["item"]) + (f", row {failure['row']}" if "row" in failure else "")
     values = failure.get("part", {}) | failure.get("keep", {})
     kept = [f"{column}={_shortened(str(value))}" for column, value in values.items()]

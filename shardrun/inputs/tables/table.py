@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
 Format = Literal["csv", "jsonl", "lines", "parquet"]
-_NEWER = "planned_by_a_newer_shardrun"
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class RowRange(NamedTuple):
     size: int = 0
     line: int = 0
     checksum: int | None = None
-    """The CRC-32 of its rows. Plans of format 1 have none."""
+    """The CRC-32 of its rows, if the plan has it."""
 
     @property
     def end(self) -> int:
@@ -66,7 +65,7 @@ class Table:
     token: str = dataclasses.field(default="", compare=False)
     """A unique id of this plan: the key of the Parquet reader's cache."""
     added: dict[str, int | str | None] | None = None
-    """Parquet only: the value of each `AddedColumn`. None in a plan of shardrun 0.1.0, which read each file alone."""
+    """Parquet only: the value of each `AddedColumn`. None if the file is read without its dataset."""
     kept_types: str = ""
     """Parquet only: the types of the `--keep` columns, as `encode_types` gives them."""
 
@@ -83,14 +82,12 @@ class Table:
         record = {**vars(self), "pieces": list(map(list, self.pieces)), "dialect": dataclasses.asdict(self.dialect)}
         if self.added is None:
             del record["added"], record["kept_types"]
-        else:  # shardrun 0.1.0 would ignore those two and give other rows, but it refuses an unknown key here
-            record["dialect"][_NEWER] = True
         return record
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
         pieces = [RowRange(*piece) for piece in record["pieces"]]
-        dialect = Dialect(**{key: value for key, value in dict(record["dialect"]).items() if key != _NEWER})
+        dialect = Dialect(**record["dialect"])
         added, kept_types = record.get("added"), record.get("kept_types", "")
         return cls(
             record["format"], record["columns"], record["rows"], pieces, dialect, record["token"], added, kept_types

@@ -8,12 +8,12 @@ from typing import Any
 
 from shardrun.errors import UsageError
 from shardrun.formats.flat import flatten
-from shardrun.job.ops.orphans import Orphan, find_orphans, open_inputs
-from shardrun.job.ops.results import Result, read_results
+from shardrun.formats.piece_file import Line
+from shardrun.job.kind import Job
 from shardrun.job.ops.status import read_status
-from shardrun.job.output_kinds import surveyor_of
-from shardrun.job.protocol.manifest import Manifest
-from shardrun.storage import RetryingStorage, open_output, scrub
+from shardrun.job.sources.listings import InputListings
+from shardrun.job.sources.piece import Orphan
+from shardrun.storage import open_output, scrub
 from shardrun.util.humanize import counted
 from shardrun.util.logs import log
 
@@ -22,26 +22,28 @@ _TABLES_NAMED = 3
 
 class Collector:
     def __init__(self, out: str) -> None:
-        self.storage = open_output(out)
-        self.manifest = Manifest.require(self.storage)
+        self.job = Job.open(open_output(out))
         self.failed = 0
         """How many items, rows or parts have an error. It is known once `records` has been called."""
         self._out = scrub(out)
 
-    def records(self, partial: bool, flat: bool, top: int | None, spool_in: Path | None = None) -> Iterator[Result]:
+    def records(self, partial: bool, flat: bool, top: int | None, spool_in: Path | None = None) -> Iterator[Line]:
         """Check the job now, and read its outputs as the records are asked for."""
         if top is not None and not (flat and isinstance(top, int) and top > 0):
             raise UsageError("--top takes a number from 1, and needs --flat (in Python, flat=True).")
-        records = read_results(self.storage, self.manifest)
-        now = read_status(self.storage, surveyor_of(self.storage, self.manifest))
+        records = read_results(self.job)
+        now = read_status(self.job.storage, in_flat_memory=True)
         if not (partial or now["complete"]):
             raise _unfinished(now)
         self.failed = (now["rows"] or now)["failed"]
-        for message in now["changed_tables"][:_TABLES_NAMED]:
-            log.warning("%s", message)
-        for message in _about_orphans(self.storage, self.manifest, self._out):
+        for message in (*now["changed_tables"][:_TABLES_NAMED], *_about_orphans(self.job, self._out)):
             log.warning("%s", message)
         return flatten(records, top, spool_in) if flat else records
+
+
+def read_results(job: Job) -> Iterator[Line]:
+    """Return a record for each input file, row or part, in order."""
+    return job.sink.records(job.source.listed(job.sink))
 
 
 def _unfinished(now: dict[str, Any]) -> UsageError:
@@ -53,19 +55,19 @@ def _unfinished(now: dict[str, Any]) -> UsageError:
     return UsageError("\n".join([f"The job is not finished{counts}.", *now["unfinished_runs"][:3], advice]))
 
 
-def _about_orphans(storage: RetryingStorage, manifest: Manifest, out: str) -> Iterator[str]:
+def _about_orphans(job: Job, out: str) -> Iterator[str]:
     try:
-        sources = open_inputs(storage, manifest)
+        inputs = InputListings(job.storage, job.manifest)
     except UsageError:  # results are often copied to a machine that has no IN
         return
     counts, first, latest = Counter[bool](), dict[bool, Orphan](), None
-    for orphan in find_orphans(storage, manifest, sources):
+    for orphan in job.source.orphans(job.sink, inputs):
         first.setdefault(orphan.is_shared, orphan)
         counts[orphan.is_shared] += orphan.item != latest  # a table's pieces come one after another
         latest = orphan.item
     for is_shared, orphan in first.items():
         count = counts[is_shared]
-        name = f"The input of {orphan.output}" if manifest.naming.loses_endings else orphan.item
+        name = f"The input of {orphan.output}" if job.source.naming.loses_endings else orphan.item
         gone = f"{name} and {counted(count - 1, 'other input')} are" if count > 1 else f"{name} is"
         fix = (
             "They share their packs with other files, so `shardrun redo --orphans` leaves them."
@@ -73,4 +75,4 @@ def _about_orphans(storage: RetryingStorage, manifest: Manifest, out: str) -> It
             else f"To remove them, run: shardrun redo --orphans {quote(out)}"
         )
         whose = "their" if count > 1 else "its"
-        yield f"{gone} no longer in {sources[0].location}, but {whose} results are included. {fix}"
+        yield f"{gone} no longer in {inputs.roots[0].location}, but {whose} results are included. {fix}"

@@ -3,23 +3,21 @@
 import time
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from shardrun.job.kind import Job
 from shardrun.job.ops import bottleneck
-from shardrun.job.ops.changed_tables import changed_tables
-from shardrun.job.output_index import OwnFolders
-from shardrun.job.output_kinds import outputs_of, piece_outputs_of
 from shardrun.job.protocol import layout, local_lock
 from shardrun.job.protocol.completion import unfinished
 from shardrun.job.protocol.cut_marks import read_marks
-from shardrun.job.protocol.failures import Failure
+from shardrun.job.protocol.failures import read_failures
 from shardrun.job.protocol.heartbeat import RUNNER_ID, Beat
-from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.outputs import Survey, Surveyor
+from shardrun.job.protocol.own_folders import OwnFolders
 from shardrun.job.protocol.selection import Selection, count_outputs
-from shardrun.job.sinks.counting import Census, count_rows
 from shardrun.storage import RetryingStorage, join, split
+from shardrun.summary import Counts
 
 
 @dataclass
@@ -35,7 +33,7 @@ class RunnerStatus:
 
 
 @dataclass
-class ItemCounts:
+class _Listing:
     done: int = 0
     failed: list[str] = field(default_factory=list)
     claimed: list[tuple[str, int]] = field(default_factory=list)
@@ -46,15 +44,16 @@ class ItemCounts:
     """Outputs and failure records, by folder."""
 
 
-def read_status(storage: RetryingStorage, surveyor: Surveyor | None = None) -> dict[str, Any]:
-    manifest = Manifest.require(storage)
-    outputs, is_marked = surveyor or outputs_of(storage, manifest), storage.exists(layout.COMPLETE)
+def read_status(storage: RetryingStorage, in_flat_memory: bool = False) -> dict[str, Any]:
+    job = Job.open(storage)
+    manifest, is_marked = job.manifest, storage.exists(layout.COMPLETE)
+    outputs = job.sink.surveyor if in_flat_memory else job.sink.outputs
     selection, left_open = Selection.read(storage), unfinished(storage, outputs)
     latest = selection or Selection()
     others = [each for each in left_open if selection and not latest.is_like(each.selection)]
     selections = [latest, *(each.selection for each in others)]
     selection = _together(selections) if others else selection
-    found = _count(selected_folders(outputs, selection), manifest, selection)
+    found = _count(selected_folders(outputs, selection), job.source.naming.suffix, selection)
     claims = storage.map(lambda claim: _owner(storage, *claim), found.claimed)
     runners = read_runners(storage)
     alive = {each.beat.id: each.beat for each in runners if each.is_alive}
@@ -74,54 +73,39 @@ def read_status(storage: RetryingStorage, surveyor: Surveyor | None = None) -> d
     if others:  # how far the selections overlap is not recorded, so this is the least that they have together
         known += [_in_its_folders(each) + _outside(each, found.settled) for each in selections]
     total = max(sum(counts.values()), *known, *scanning, 0)
-    left = total - counts["done"] - counts["failed"]
     rate = sum(beat.items_per_second for beat in alive.values())
-    rows = _count_rows(storage, manifest, selections) if manifest.has_pieces else None
-    rows_rate = sum(beat.rows_per_second for beat in alive.values())
-    eta = left / rate if rate else None
-    if rows and rows.total and rows_rate:
-        eta = max(0, rows.total - rows.done - rows.failed) / rows_rate
+    items = Counts(total=total, done=counts["done"], failed=counts["failed"], per_second=rate)
+    census = job.sink.count(job.source.sizes(selections))
+    rows = census and replace(census.counts, per_second=sum(beat.rows_per_second for beat in alive.values()))
+    eta = (rows and rows.seconds_left) or items.seconds_left
     oldest = min(((since, output) for output, since in running if since), default=None)
     return {
         "model": manifest.title,
         "total": total,
         **counts,
         "pending": total - sum(counts.values()),
-        "failed_rows": rows.error_lines if rows else 0,
-        "unit": manifest.unit,
-        "claimed_unit": manifest.claimed_unit,
+        "failed_rows": census.error_lines if census else 0,
+        "unit": job.unit,
+        "claimed_unit": job.source.claimed_unit,
         "rows": rows and {"total": rows.total, "done": rows.done, "failed": rows.failed},
         **({"tokens": _count_tokens(runners)} if manifest.is_llm else {}),
-        "cut_off": read_marks(storage, found.cut_off, manifest.has_pieces),
+        "cut_off": read_marks(storage, found.cut_off, may_hold_many=bool(census)),
         "scanning": bool(scanning),
-        "complete": left == 0 and not scanning and is_closed,
+        "complete": items.left == 0 and not scanning and is_closed,
         "unfinished_runs": [
             each.explain(storage.location) for each in others if each.selection.filter != latest.filter
         ],
         # A runner that is at work may be planning a table's new rows just now.
-        "changed_tables": changed_tables(storage, manifest, latest)
-        if manifest.shape.get("split") and not alive
-        else [],
-        "items_per_second": round(rate, 4),
-        "rows_per_second": rows and round(rows_rate, 4),
-        "eta_seconds": 0.0 if left == 0 else eta and round(eta, 1),
+        "changed_tables": [] if alive else job.source.changes(latest),
+        "items_per_second": round(items.per_second, 4),
+        "rows_per_second": rows and round(rows.per_second, 4),
+        "eta_seconds": 0.0 if items.left == 0 else eta and round(eta, 1),
         **_diagnose(runners),
         "oldest_claim": oldest and {"output": oldest[1], "seconds": round(max(0.0, time.time() - oldest[0]), 1)},
         "runners": [_describe(each) for each in runners],
-        "failures": [asdict(each) for each in read_failures(storage, found.failed)] + (rows.errors if rows else []),
+        "failures": [asdict(each) for each in read_failures(storage, sorted(found.failed))]
+        + (census.errors if census else []),
     }
-
-
-def _count_rows(storage: RetryingStorage, manifest: Manifest, selections: list[Selection]) -> Census:
-    outputs = piece_outputs_of(storage, manifest)
-    if all(each.sizes or (each.items and not each.total) for each in selections) or manifest.cut_into:
-        sizes = {piece: size for each in selections for piece, size in each.sizes.items()}
-        return count_rows(storage, outputs, sizes) if sizes else Census(None, {}, 0)
-    from shardrun.job.sources.plans import Plans  # a selection of format 1, or from before the pieces were planned
-
-    folders = {folder for each in selections for folder in each.folders}
-    entries = (entry for entry in Plans(storage).read_new() if entry.folder in folders or not folders)
-    return count_rows(storage, outputs, {piece: size for entry in entries for piece, size in entry.sizes.items()})
 
 
 def _count_tokens(runners: list[RunnerStatus]) -> dict[str, int]:
@@ -148,12 +132,6 @@ def selected_folders(outputs: Surveyor, selection: Selection | None) -> Iterator
     return OwnFolders(None).walk(outputs) if selection is None else outputs.survey_each(selection.folders)
 
 
-def read_failures(storage: RetryingStorage, outputs: list[str]) -> list[Failure]:
-    return storage.map(
-        lambda output: Failure.decode(storage.peek(layout.failure_record(output)), output), sorted(outputs)
-    )
-
-
 def read_runners(storage: RetryingStorage) -> list[RunnerStatus]:
     """Judge runners without waiting. It uses file times, so is for display only."""
 
@@ -170,9 +148,9 @@ def read_runners(storage: RetryingStorage) -> list[RunnerStatus]:
     return sorted(filter(None, storage.map(sight, names)), key=lambda each: each.beat.started)
 
 
-def _count(folders: Iterator[tuple[str, Survey]], manifest: Manifest, selection: Selection | None) -> ItemCounts:
-    found = ItemCounts(done=-selection.strangers if selection else 0)
-    strange, suffix = set(selection.strange_failures if selection else ()), manifest.naming.suffix
+def _count(folders: Iterator[tuple[str, Survey]], suffix: str, selection: Selection | None) -> _Listing:
+    found = _Listing(done=-selection.strangers if selection else 0)
+    strange = set(selection.strange_failures if selection else ())
     mirrors: dict[str, list[str]] = {}
     for folder, name in map(split, selection.mirrors if selection else ()):
         mirrors.setdefault(folder, []).append(name)

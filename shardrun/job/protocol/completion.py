@@ -61,14 +61,14 @@ def mark_incomplete(storage: RetryingStorage) -> None:
 
 
 def await_outputs(storage: RetryingStorage, runner: str, outputs: list[str]) -> None:
-    """Before these outputs are removed: a run that does not select them must not complete the job."""
+    """Call this before removing outputs, so that a run which does not select them cannot complete the job."""
     key = join(layout.UNFINISHED, layout.digest("\0".join(outputs)))
     Unfinished(key, Selection.read(storage) or Selection(), outputs).write(storage, runner)
     mark_incomplete(storage)
 
 
 def stop_awaiting(storage: RetryingStorage, runner: str, outputs: list[str]) -> None:
-    """Before these are removed for good. A failure's output may be given by its stem."""
+    """Call this before removing outputs for good. A failure's output may be given by its stem."""
     gone = set(map(layout.failure_record, outputs))
     for record in _read_all(storage, fresh=True):
         if (
@@ -79,7 +79,7 @@ def stop_awaiting(storage: RetryingStorage, runner: str, outputs: list[str]) -> 
 
 
 class Completion:
-    """One run's part in that. Make it before the scan of IN begins."""
+    """Records whether this run's items are all settled. Make it before the scan of IN begins."""
 
     def __init__(self, storage: RetryingStorage, peers: Peers, runner: str, filter: Filter) -> None:
         self.filter = filter

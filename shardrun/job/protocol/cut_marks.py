@@ -28,9 +28,9 @@ def publish_marked(
     return is_first
 
 
-def read_marks(storage: RetryingStorage, outputs: Sequence[str], are_pieces: bool) -> dict[str, Any]:
+def read_marks(storage: RetryingStorage, outputs: Sequence[str], may_hold_many: bool) -> dict[str, Any]:
     """Return the `count` of the results that were cut off in these marked outputs, and the first of their `names`."""
-    some = sorted(outputs)[: None if are_pieces else _MOST_NAMED]
+    some = sorted(outputs)[: None if may_hold_many else _MOST_NAMED]
     marks = storage.map(lambda output: layout.parse(storage.peek(layout.cut_mark(output))) or {}, some)
     return {
         "count": sum(mark.get("count", 1) for mark in marks) + len(outputs) - len(some),

@@ -23,13 +23,13 @@ class Endings:
     """The job records the ending that its inputs usually lose, and for each folder the inputs that lose another."""
 
     def __init__(
-        self, storage: RetryingStorage, runner: str, naming: Naming, source: Storage, has_rivals: Callable[[], bool]
+        self, storage: RetryingStorage, runner: str, naming: Naming, root: Storage, has_rivals: Callable[[], bool]
     ) -> None:
         """`has_rivals` says whether a run with another filter is at work."""
         self._storage = storage
         self._runner = runner
         self._naming = naming
-        self._source = source
+        self._root = root
         self._has_rivals = has_rivals
         self._usual: str | None = None
         self._is_first = False
@@ -52,7 +52,7 @@ class Endings:
             update(self._storage, self._runner, key, layout.dump(unusual | {stem: stems[stem] for stem in changed}))
 
     def _refuse_taken(self, folder: str, others: dict[str, str]) -> None:
-        files, folders = self._source.list(folder)
+        files, folders = self._root.list(folder)
         present = {*files, *folders}
         if not (others := {name: other for name, other in others.items() if other in present}):
             return

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
 from shardrun.job.protocol import layout
+from shardrun.storage import RetryingStorage
 
 _PARTICULARS = re.compile(r"""(?<!\w)/[^\s'"]+|0x[0-9a-f]+|\d+(\.\d+)?""")
 
@@ -40,3 +41,7 @@ def by_cause(failures: list[dict[str, Any]]) -> list[tuple[str, list[dict[str, A
         groups.setdefault(_PARTICULARS.sub("#", error), []).append(failure)
     ranked = sorted(groups.values(), key=len, reverse=True)
     return [(str(group[0]["error"]).partition("\n")[0], group) for group in ranked]
+
+
+def read_failures(storage: RetryingStorage, outputs: list[str]) -> list[Failure]:
+    return storage.map(lambda output: Failure.decode(storage.peek(layout.failure_record(output)), output), outputs)

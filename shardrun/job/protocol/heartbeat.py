@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from shardrun.job.protocol import layout
 from shardrun.storage import RetryingStorage
+from shardrun.summary import Counts
 
 RUNNER_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 _HEAD = b'{"checksum": "%08x", '
@@ -52,6 +53,14 @@ class Beat:
     """The runner's own wall clock, never compared with another's by the protocol."""
     seconds: float = 0.0
     details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def items(self) -> Counts:
+        return Counts(total=self.total, done=self.done, failed=self.failed, per_second=self.items_per_second)
+
+    @property
+    def rows(self) -> Counts:
+        return Counts(done=self.rows_done or 0, failed=self.rows_failed, per_second=self.rows_per_second)
 
     def encode(self) -> bytes:
         body = json.dumps(vars(self)).encode()[1:]

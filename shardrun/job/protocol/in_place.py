@@ -3,9 +3,9 @@
 import itertools
 import time
 
-from shardrun.job.output_index import OwnFolders
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.outputs import Outputs, Survey
+from shardrun.job.protocol.own_folders import OwnFolders
 from shardrun.storage import Info, Listing, RetryingStorage, join
 from shardrun.util.logs import log
 

@@ -13,7 +13,7 @@ from shardrun.errors import UsageError
 from shardrun.storage import join, split
 
 FORMAT = 2
-"""The newest that is known. It adds only to jobs of pieces, so a job of files is still written as format 1."""
+"""The newest that is known. `job/migrate.py` knows the earlier ones."""
 
 HOME = ".shardrun"
 JOB = f"{HOME}/job"

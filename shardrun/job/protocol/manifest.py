@@ -2,23 +2,19 @@
 
 import itertools
 import json
-import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 from shardrun._version import __version__
 from shardrun.errors import NoJobError, UsageError
+from shardrun.job import migrate
 from shardrun.job.protocol import layout
-from shardrun.job.protocol.layout import Naming
 from shardrun.models.fingerprint import slow_hash
 from shardrun.storage import HIDDEN, RetryingStorage, without_secrets
 
-LATER_KEYS = ("frames", "pages", "dpi", "from_", "cut")
-"""A shape has these only if they are set, so that a job without them has the manifest that format 1 gave it."""
 _SHOWN = 80
-_HASHED = re.compile("<([0-9a-f]{32})>")
 
 
 @dataclass(frozen=True)
@@ -35,7 +31,7 @@ class Manifest:
     include: list[str] = field(default_factory=list)
     input: str = ""
     """Where the runner that wrote this saw IN. `collect`, `redo` and `report` look there; a run never does."""
-    format: int = 1
+    format: int = layout.FORMAT
     written_by: str = __version__
 
     def __post_init__(self) -> None:
@@ -48,36 +44,9 @@ class Manifest:
                 self.model[label] = {"text": HIDDEN, "content": slow_hash(fact["text"])}
 
     @property
-    def has_plans(self) -> bool:
-        return bool(self.shape.get("split") or self.shape.get("pack"))
-
-    @property
-    def cut_into(self) -> str | None:
-        """What files or rows are cut into at last: "frame" or "page", or the model's own "chunk" or "part"."""
-        return self.shape.get("cut") or ("frame" if self.shape.get("frames") else self.shape.get("pages") and "page")
-
-    @property
-    def has_pieces(self) -> bool:
-        return self.has_plans or bool(self.cut_into)
-
-    @property
-    def unit(self) -> str:
-        """What people count in this job."""
-        return self.cut_into or ("row" if self.shape.get("split") else "file" if self.shape.get("pack") else "item")
-
-    @property
-    def claimed_unit(self) -> str:
-        """What has one claim and one output."""
-        if self.has_plans:
-            return "piece" if self.shape.get("split") else "pack"
-        return "file" if self.cut_into else "item"
-
-    @property
-    def naming(self) -> Naming:
-        """A piece is claimed without an extension: see `PieceOutputs`."""
-        if self.has_plans:
-            return Naming("")
-        return Naming("" if self.cut_into else self.shape["suffix"], self.shape["drop_extension"], self.shape["strip"])
+    def cut(self) -> str | None:
+        """The name of the model's own cutter, if it has one."""
+        return self.shape.get("cut")
 
     @property
     def digest(self) -> str:
@@ -94,14 +63,8 @@ class Manifest:
     def is_llm(self) -> bool:
         return self.title.startswith("llm:")
 
-    @property
-    def is_outdated(self) -> bool:
-        """Whether older releases take the job for one of theirs, although they would misread its checkpoints."""
-        return self.has_pieces and self.format < layout.FORMAT
-
     def encode(self) -> bytes:
-        current = replace(self, format=layout.FORMAT) if self.is_outdated else self
-        return layout.dump({"format": current.format} | asdict(current))
+        return layout.dump({"format": self.format} | asdict(self))
 
     @classmethod
     def read(cls, storage: RetryingStorage) -> Self | None:
@@ -131,7 +94,7 @@ class Manifest:
 
     def shape_change(self, new: Self) -> str | None:
         """Say how a run's output names or items differ from this job's, if they do."""
-        for name in new.shape | dict.fromkeys(LATER_KEYS):
+        for name in new.shape | self.shape:
             if (value := new.shape.get(name)) != self.shape.get(name):
                 return f"{as_flag(name, self.shape.get(name))}, and this run has {as_flag(name, value)}"
         return None
@@ -156,37 +119,23 @@ class Manifest:
             old_fact, new_fact = self.model.get(label), new.model.get(label)
             if old_fact and new_fact:
                 part = "content" if "content" in old_fact and "content" in new_fact else "text"
-                if old_fact[part] != new_fact[part] and not _hash_alike(old_fact, new_fact):
+                if old_fact[part] != new_fact[part] and not migrate.are_one_secret(old_fact, new_fact):
                     yield label
             elif label not in ("task", "weights"):
                 yield label
-
-
-def upgrade_format(storage: RetryingStorage, runner: str) -> None:
-    """Call this before writing anything that format 1 lacks."""
-    if (manifest := Manifest.read(storage)) and manifest.is_outdated:
-        storage.put(layout.draft(runner, layout.JOB), layout.JOB, manifest.encode(), replace=True)
 
 
 def as_flag(name: str, value: Any) -> str:
     if name == "cut":
         return f"a model that cuts its inputs into {value}s" if value else "a model that takes its inputs whole"
     flag = "--" + name.rstrip("_").replace("_", "-")
-    return flag if value is True else f"{flag} {shlex.quote(str(value))}" if value or name == "suffix" else f"no {flag}"
-
-
-def _hash_alike(*facts: dict[str, str]) -> bool:
-    """Whether they are one value, which one of them hides. Releases differ in what they take for a secret."""
-    hashes = [
-        fact.get("content") if fact["text"] == HIDDEN else (found := _HASHED.fullmatch(fact["text"])) and found[1]
-        for fact in facts
-    ]
-    pairs = zip(hashes, facts, strict=True)
-    return any(hashes) and len({(own or slow_hash(fact["text"]))[:32] for own, fact in pairs}) == 1
+    if value is True:
+        return flag
+    return f"{flag} {shlex.quote(str(value))}" if value or name == "suffix" else f"no {flag}"
 
 
 def _fact(label: str, fact: dict[str, str] | None, around: int) -> str:
-    """Of a long value, such as a prompt, only the part `around` that character."""
+    """Show a fact. Of a long value, such as a prompt, only the part `around` that character is shown."""
     if fact is None:
         return f"no {label}"
     text, start, end = fact["text"], max(0, around - _SHOWN), around + _SHOWN

@@ -1,14 +1,14 @@
 """Check this run against the job's manifest, or write the manifest."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 from shardrun.errors import UsageError
-from shardrun.job.output_index import OwnFolders
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.manifest import Manifest
-from shardrun.job.protocol.outputs import Outputs, Survey
+from shardrun.job.protocol.outputs import Outputs
+from shardrun.job.protocol.own_folders import OwnFolders
 from shardrun.job.protocol.peers import Peers
 from shardrun.job.protocol.selection import Selection, update
 from shardrun.storage import RetryingStorage, join
@@ -16,9 +16,17 @@ from shardrun.util.logs import log
 
 
 class Registration:
-    def __init__(self, storage: RetryingStorage, peers: Peers, runner: str, accept_change: bool) -> None:
+    def __init__(
+        self,
+        storage: RetryingStorage,
+        peers: Peers,
+        runner: str,
+        accept_change: bool,
+        has_output: Callable[[Manifest], bool],
+    ) -> None:
+        """`has_output` says whether OUT holds any result of a job with that manifest."""
+        self._has_output = has_output
         self._storage = storage
-        self._outputs = Outputs(storage, runner)
         self._peers = peers
         self._runner = runner
         self._accept_change = accept_change
@@ -51,11 +59,12 @@ class Registration:
                 log.warning("Mixing results, as asked: this job was made with %s.", recorded.model_change(own))
             updated = own
         else:
-            updated = replace(recorded, source=own.source, suffix=own.suffix, include=own.include)
+            format = max(recorded.format, own.format)
+            updated = replace(recorded, source=own.source, suffix=own.suffix, include=own.include, format=format)
         for location in locations - {updated.input}:  # or its outputs would pass for orphans
             key = join(layout.OTHER_INPUTS, layout.digest(location))
             update(self._storage, self._runner, key, os.fsencode(location))
-        if updated != recorded or recorded.is_outdated:
+        if updated != recorded:
             self._storage.put(draft, layout.JOB, updated.encode(), replace=True)
 
     def _objection(self, recorded: Manifest, own: Manifest) -> UsageError | None:
@@ -75,34 +84,15 @@ class Registration:
             return
         if has_output:
             raise objection
-        for folder, survey in self._own_folders():
+        for folder, survey in OwnFolders(Selection.read(self._storage)).walk(Outputs(self._storage, self._runner)):
             for stem in survey.failures:
                 self._storage.remove(layout.failure_record(join(folder, stem)))
         for key in (layout.COMPLETE, layout.SELECTION, layout.PIECE_FORMAT):
             self._storage.remove(key)
-        for folder in (
-            layout.UNFINISHED,
-            layout.OTHER_INPUTS,
-            *((layout.ROW_ERRORS, layout.SIZES) if recorded.has_pieces else ()),
-        ):
+        for folder in (layout.UNFINISHED, layout.OTHER_INPUTS, layout.ROW_ERRORS, layout.SIZES):
             self._storage.remove_tree(folder)
         if recorded.shape_change(own):
             self._storage.remove_tree(layout.PLANS)
 
     def _still_says(self, recorded: Manifest) -> bool:
         return (Manifest.read(self._storage) or recorded).digest == recorded.digest
-
-    def _own_folders(self) -> Iterator[tuple[str, Survey]]:
-        return OwnFolders(Selection.read(self._storage)).walk(self._outputs)
-
-    def _has_output(self, recorded: Manifest) -> bool:
-        suffix = recorded.naming.suffix
-        # With no suffix, a folder that holds another job may be an output too: this job's command may be shardrun.
-        for _, survey in self._own_folders() if suffix or recorded.has_pieces else self._outputs.walk():
-            # With no suffix, a folder may only mirror one in IN. If it is an output, the walk finds its files.
-            names = survey.names if suffix else survey.names.difference(survey.folders)
-            if any(name.endswith(suffix) and name[0] != "." for name in names):
-                return True
-            if any(map(layout.CHECKPOINT.fullmatch, names)):  # results too, which another model must not continue
-                return True
-        return False

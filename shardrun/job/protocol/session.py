@@ -30,6 +30,7 @@ class Session:
         stale_after: float,
         accept_change: bool,
         on_error: Callable[[BaseException], None],
+        has_output: Callable[[Manifest], bool] = lambda manifest: True,
     ) -> None:
         self.id = runner
         self.storage = storage
@@ -37,7 +38,7 @@ class Session:
         self.log = LogFile(storage, runner)
         self._heartbeat = Heartbeat(storage, self.beat)
         self.peers = Peers(storage, runner, stale_after, self._heartbeat.stopwatch)
-        self.registration = Registration(storage, self.peers, runner, accept_change)
+        self.registration = Registration(storage, self.peers, runner, accept_change, has_output)
         self.manifest: Manifest | None = None
         """This run's manifest, once its model has loaded."""
         self.has_heartbeat = False

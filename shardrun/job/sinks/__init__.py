@@ -1,1 +1,1 @@
-"""`--split` and `--pack` in OUT: their plans, outputs, checkpoints and notes."""
+"""Sinks: how a job's results lie in OUT, as a file for each or as lines of pieces."""

@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardrun.formats.checkpoint_file import Seen, decode_lines
 from shardrun.formats.piece_file import Line, LineStore
+from shardrun.inputs.version import Version
 from shardrun.job.protocol import layout
+from shardrun.job.sinks.checkpoint_file import decode_lines
 from shardrun.job.sinks.notes import ERRORS_NOTED
 from shardrun.storage import Info, RetryingStorage
 
@@ -33,24 +34,24 @@ class Tally(NamedTuple):
 @dataclass
 class SavedLines:
     lines: LineStore = field(default_factory=LineStore)
-    seen: dict[int, Seen] = field(default_factory=dict)
+    versions: dict[int, Version] = field(default_factory=dict)
     retried: set[int] = field(default_factory=set)
     """Parts that have been errors, and are to be tried again."""
     checkpoints: int = 0
 
     def add(self, records: bytes) -> None:
         """A later record replaces an earlier, but only a result replaces a result."""
-        for part, line, seen in decode_lines(records):
+        for part, line, version in decode_lines(records):
             if "result" not in (line or ()) and "result" in self.lines.get(part, ()):
                 continue
-            self.seen.pop(part, None)
+            self.versions.pop(part, None)
             if line is None:
                 self.lines.pop(part, None)
                 self.retried.add(part)
             else:
                 self.lines[part] = line
-            if seen:
-                self.seen[part] = seen
+            if version:
+                self.versions[part] = version
 
 
 class Checkpoints:
@@ -91,7 +92,7 @@ class Checkpoints:
         self._storage.put(layout.draft(self._runner, output), layout.checkpoint(output, 1), data, replace=True)
 
     def are_void(self, output: str, file: str) -> bool:
-        """For a piece that was listed as published in `file`: `retry` may be taking it back, or have done so."""
+        """Whether the checkpoints of a piece that was listed as published may go. `retry` may be taking it back."""
         copy_of, published = self._header(output, 1).get("copy_of"), self._storage.info(file)
         return published is not None and copy_of != [published.size, published.modified]
 

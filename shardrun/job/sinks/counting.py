@@ -1,15 +1,15 @@
-"""Count a job's rows, or the files in its packs, from listings and notes."""
+"""Count the lines of a job's pieces from listings and notes."""
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from shardrun.errors import ShardrunError
-from shardrun.formats.piece_file import Line, count_lines
+from shardrun.formats.piece_file import Line
+from shardrun.job import migrate
 from shardrun.job.protocol import layout
 from shardrun.job.sinks.checkpoints import Tally
 from shardrun.job.sinks.outputs import PieceOutputs
 from shardrun.storage import RetryingStorage
+from shardrun.summary import Counts
 
 
 @dataclass(frozen=True)
@@ -17,17 +17,16 @@ class Census:
     total: int | None
     """None until every archive has been read to its end."""
     tallies: dict[str, Tally]
-    """Of the pieces that have come anywhere."""
+    """How far each piece that is begun has come."""
     error_lines: int
     """The failed rows, less those of pieces that failed as a whole."""
 
     @property
-    def done(self) -> int:
-        return sum(tally.done for tally in self.tallies.values())
-
-    @property
-    def failed(self) -> int:
-        return sum(tally.failed for tally in self.tallies.values())
+    def counts(self) -> Counts:
+        tallies = self.tallies.values()
+        return Counts(
+            total=self.total, done=sum(one.done for one in tallies), failed=sum(one.failed for one in tallies)
+        )
 
     @property
     def errors(self) -> list[Line]:
@@ -41,7 +40,7 @@ def count_rows(
     fresh: bool = False,
     sweep: bool = False,
 ) -> Census:
-    """`sizes` has the pieces to count, as `Planned.sizes` gives them. Only with `sweep` is anything written."""
+    """`sizes` has the pieces to count, each with its size if that is known. Only with `sweep` is anything written."""
     listed = outputs.look_at(sizes, fresh)
     notes = {note.output: note for note in outputs.notes.errors(sizes, fresh, sweep)}
     noted = outputs.notes.sizes(fresh) if None in sizes.values() else {}
@@ -54,25 +53,18 @@ def count_rows(
         size = known[output]
         if name in survey.names:
             tallies[output] = Tally()
-            uncounted += [output] * (size is None)
+            if size is None:
+                uncounted.append(output)
         elif layout.stem(name) in survey.failures:  # an archive that cannot be read is one failure, as in `collect`
             known[output] = size = size or 1
             tallies[output], in_failed_pieces = Tally(0, size), in_failed_pieces + size
         elif numbers := survey.checkpoints.get(layout.checkpoint_stem(name)):
             begun[output] = max(numbers)
-    known.update(zip(uncounted, storage.map(lambda each: _lines_in(storage, outputs, each), uncounted), strict=True))
+    lines = storage.map(lambda output: migrate.lines_in(storage, outputs.file_of(output)), uncounted)
+    known.update(zip(uncounted, lines, strict=True))
     for output in [output for output, tally in tallies.items() if not tally.failed]:
         failed, errors = (note.count, tuple(note.lines)) if (note := notes.get(output)) else (0, ())
         tallies[output] = Tally(max(0, (known[output] or 0) - failed), failed, errors)
     tallies.update(zip(begun, storage.map(lambda pair: outputs.checkpoints.tally(*pair), begun.items()), strict=True))
-    total = None if None in known.values() else sum(size or 0 for size in known.values())
+    total = None if None in known.values() or not known else sum(size or 0 for size in known.values())
     return Census(total, tallies, sum(tally.failed for tally in tallies.values()) - in_failed_pieces)
-
-
-def _lines_in(storage: RetryingStorage, outputs: PieceOutputs, output: str) -> int | None:
-    """Format 1 did not note how many files an archive has."""
-    with contextlib.suppress(OSError, ValueError, ShardrunError):
-        if file := outputs.file_of(output):
-            with storage.raw.open(file) as opened:
-                return count_lines(opened, file)
-    return None

@@ -13,14 +13,14 @@ ERRORS_NOTED = 100
 
 @dataclass(frozen=True)
 class ErrorNote:
-    """It is written before its piece, and another runner's version of that may win. The size tells if it is valid."""
+    """The errors in one piece. It is valid only if the piece has its size, since another runner's piece may win."""
 
     output: str
     file: str
     size: int
     count: int
     lines: list[Line]
-    """The first of them, as `Splitter.describe_error` gives them."""
+    """The first of them, as `Piece.describe_error` gives them."""
     made_from: str = ""
     """For a piece that is one file, what its checkpoints had in place of a plan's id."""
 

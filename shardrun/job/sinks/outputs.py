@@ -1,4 +1,4 @@
-"""The outputs of `--split` and `--pack`: pieces, each holding many results."""
+"""The claim protocol for pieces, which are outputs that each hold many results."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ from shardrun.job.sinks.checkpoints import Checkpoints
 from shardrun.job.sinks.notes import ERRORS_NOTED, FORMATS, ErrorNote, Notes
 from shardrun.storage import Listing, RetryingStorage, join, split
 
-PIECE_FILE = re.compile(r"((?:part|pack)-[0-9]{5,})\.(?:jsonl|parquet)")
+PLANNED_PIECE = re.compile(r"((?:part|pack)-[0-9]{5,})\.(?:jsonl|parquet)")
 
 
 class PieceOutputs(Outputs):
@@ -29,22 +29,21 @@ class PieceOutputs(Outputs):
     The first piece to be finished fixes the format for the whole job, so a piece can only ever have one name.
     """
 
-    def __init__(self, storage: RetryingStorage, runner: str) -> None:
+    def __init__(self, storage: RetryingStorage, runner: str, name: re.Pattern[str] = PLANNED_PIECE) -> None:
+        """`name` matches the file of a piece, and its first group is the piece's name."""
         super().__init__(storage, runner)
         self.notes = Notes(storage, runner)
         self.checkpoints = Checkpoints(storage, runner)
         self.writer = CheckpointWriter(storage, self.checkpoints, self._exists_by_now)
+        self._name = name
         self._format: str | None = None
 
     def survey_of(self, folder: str, listing: Listing) -> Survey:
         survey = super().survey_of(folder, listing)
         for each in filter(None, map(layout.CHECKPOINT.fullmatch, survey.names)):
             survey.checkpoints.setdefault(each["stem"], []).append(int(each["number"]))
-        survey.names = self._pieces_in(survey)
+        survey.names = {found[1] for found in map(self._name.fullmatch, survey.names - set(survey.folders)) if found}
         return survey
-
-    def _pieces_in(self, survey: Survey) -> set[str]:
-        return {found[1] for name in survey.names if (found := PIECE_FILE.fullmatch(name))}
 
     def sweep(self, folder: str, survey: Survey) -> None:
         super().sweep(folder, survey)
@@ -127,7 +126,7 @@ class PieceOutputs(Outputs):
         self._storage.map(lambda pair: self.checkpoints.remove(*pair), found)
 
     def remove_placeholders(self, outputs: list[str]) -> None:
-        """Only for one who knows that no runner lives."""
+        """The caller must know that no runner is at work."""
         found = ((output, survey.claims.get(name, ())) for output, name, survey in self.look_at(outputs))
         self._storage.map(self._storage.remove, [layout.placeholder(each, at) for each, some in found for at in some])
 

@@ -10,19 +10,21 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
+from shardrun.cutters.registry import Cutters
 from shardrun.errors import UsageError
 from shardrun.inputs.split.packs import Archive, MemberGlobs, Pack
 from shardrun.inputs.split.rows import Rows
 from shardrun.inputs.split.splitter import Splitter
-from shardrun.inputs.split.stamp import Stamp
 from shardrun.inputs.tables import Table
+from shardrun.inputs.version import Version
+from shardrun.job import migrate
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.claims import Claims
-from shardrun.job.protocol.manifest import upgrade_format
 from shardrun.job.protocol.outputs import Outputs
-from shardrun.storage import RetryingStorage
+from shardrun.job.sources.piece import Piece
+from shardrun.storage import RetryingStorage, split
 
 
 def number_of(piece: str) -> int:
@@ -35,12 +37,13 @@ class Planned:
 
     place: str
     """Its unique name in OUT: a table's folder, or a pack's name."""
-    stamp: Stamp | None = None
+    names: str = field(repr=False)
+    """Its inputs, joined by NUL, which takes a third of the memory of a list."""
+    version: Version | None = None
+    """That of its table or archive. A pack of files has none."""
     table: Table | None = None
     sha256: str | None = None
     globs: MemberGlobs = field(default_factory=MemberGlobs)
-    names: str = field(default="", repr=False)
-    """A pack's files, joined by NUL, which takes a third of the memory of a list."""
     id: str = field(default_factory=lambda: os.urandom(8).hex())
     """A later entry has the same id if every piece that both have is the same."""
     holds_urls: bool = False
@@ -58,49 +61,59 @@ class Planned:
         return [f"{self.place}/part-{at:05}" for at in range(len(self.table.pieces))] if self.table else [self.place]
 
     @property
-    def sizes(self) -> dict[str, int | None]:
-        """The rows or files in each piece, where the plan knows."""
-        if self.table:
-            return dict(zip(self.pieces, (piece.rows for piece in self.table.pieces), strict=True))
-        return {self.place: None if self.stamp else self.names.count("\0") + 1}
+    def name(self) -> str:
+        """That of its first input."""
+        return self.names.partition("\0")[0]
 
     @property
     def inputs(self) -> list[str]:
-        return [self.stamp.name] if self.stamp else self.names.split("\0")
+        return self.names.split("\0")
 
-    @property
-    def is_lone_parquet(self) -> bool:
-        """Whether shardrun 0.1.0 planned it, as a file that belongs to no dataset."""
-        return self.table is not None and self.table.format == "parquet" and self.table.added is None
-
-    def splitter(self, piece: str, keep: tuple[str, ...] = (), now: Stamp | None = None) -> Splitter:
-        """`now` is the input's present stamp, if that is known to stand for the same content."""
-        if self.stamp is None:
-            return Pack(self.inputs)
+    def sizes(self, cutters: Cutters) -> dict[str, int | None]:
+        """Return the number of lines in each piece, where the plan knows it."""
+        if cutters.splitting:
+            return dict.fromkeys(self.pieces)
         if self.table:
-            return Rows(now or self.stamp, self.table.only(number_of(piece)), keep, self.holds_urls, self.hosts or ())
-        return Archive(now or self.stamp, self.globs)
+            return dict(zip(self.pieces, (piece.rows for piece in self.table.pieces), strict=True))
+        return {self.place: None if self.version else self.names.count("\0") + 1}
+
+    def piece(self, output: str, cutters: Cutters, keep: tuple[str, ...] = (), now: Version | None = None) -> Piece:
+        """`now` is the input's present version, if that is known to stand for the same content."""
+        splitter: Splitter
+        if self.version is None:
+            splitter = Pack(self.inputs)
+        elif self.table:
+            table = self.table.only(number_of(output))
+            splitter = Rows(self.name, now or self.version, table, keep, self.holds_urls, self.hosts or ())
+        else:
+            splitter = Archive(self.name, now or self.version, self.globs)
+        return Piece(output, splitter, cutters.place_fields, None if cutters.splitting else splitter.size, self.id)
 
     def to_record(self) -> dict[str, Any]:
-        record: dict[str, Any] = {"id": self.id} | ({"stamp": asdict(self.stamp)} if self.stamp else {})
-        record |= {"urls": True, "hosts": self.hosts} if self.holds_urls else {}
+        record: dict[str, Any] = {"id": self.id}
+        if self.version:
+            record["stamp"] = {"name": self.name} | self.version._asdict()
+        if self.holds_urls:
+            record |= {"urls": True, "hosts": self.hosts}
         if self.table:
             return record | {"folder": self.place, "sha256": self.sha256, "table": self.table.to_record()}
-        return record | {"pack": number_of(self.place)} | (asdict(self.globs) if self.stamp else {"names": self.inputs})
+        members = asdict(self.globs) if self.version else {"names": self.inputs}
+        return record | {"pack": number_of(self.place)} | members
 
     @classmethod
     def read(cls, line: bytes) -> Self:
-        record = json.loads(line)
+        record = migrate.upgrade_plan_entry(json.loads(line), line)
+        stamp = record.get("stamp")
         planned = cls(
-            record["folder"] if "table" in record else pack_name(record["pack"]),
-            Stamp(**record["stamp"]) if "stamp" in record else None,
-            Table.from_record(record["table"]) if "table" in record else None,
-            record.get("sha256"),
-            MemberGlobs(tuple(record.get("include", ())), tuple(record.get("exclude", ()))),
-            "\0".join(record.get("names", ())),
-            record.get("id") or layout.digest(line.decode()),
-            record.get("urls", False),
-            None if record.get("hosts") is None else tuple(record["hosts"]),
+            place=record["folder"] if "table" in record else pack_name(record["pack"]),
+            names=stamp["name"] if stamp else "\0".join(record.get("names", ())),
+            version=stamp and Version(stamp["size"], stamp["modified"]),
+            table=Table.from_record(record["table"]) if "table" in record else None,
+            sha256=record.get("sha256"),
+            globs=MemberGlobs(tuple(record.get("include", ())), tuple(record.get("exclude", ()))),
+            id=record["id"],
+            holds_urls=record.get("urls", False),
+            hosts=None if record.get("hosts") is None else tuple(record["hosts"]),
         )
         if not all(map(layout.is_inside, (planned.place, *planned.inputs))):
             raise ValueError("it leads out of IN or OUT")
@@ -109,16 +122,6 @@ class Planned:
 
 def pack_name(number: int) -> str:
     return f"pack-{number:05}"
-
-
-class Piece(NamedTuple):
-    """What a worker is told of a piece."""
-
-    splitter: Splitter
-    place: str
-    plan: str = ""
-    """The id of its plan's entry. For a piece that is one file, that of its unsaved lines."""
-    plans_read: int = 0
 
 
 class Plans:
@@ -161,7 +164,7 @@ class Plans:
         if claim is None:
             return False
         data = "".join(json.dumps(entry.to_record()) + "\n" for entry in make()).encode()
-        upgrade_format(self._storage, self._runner)
+        migrate.raise_format(self._storage, self._runner)
         draft = layout.draft(self._runner, key)
         self._storage.retry(self._storage.raw.write_draft, draft, data)
         self.outputs.publish(draft, key, claim.number)
@@ -169,17 +172,14 @@ class Plans:
         return True
 
     def require_current(self, piece: Piece) -> None:
-        """For a worker, before it publishes: another run may have planned the input again, from other content."""
+        """Raise if another run has planned the piece's input again. A worker asks this before it publishes."""
         with self._checking:
             self.count = max(self.count, piece.plans_read)
             if self._storage.exists(self._next):
                 self.read_new(fresh=True)
-        if (entry := self.entries.get(piece.place)) and entry.id != piece.plan:
+        entry = self.entries.get(split(piece.output)[0] or piece.output)
+        if entry and entry.id != piece.plan:
             raise UsageError(
-                f"Another run has planned {entry.inputs[0]} again, since it found the file changed or chose other "
+                f"Another run has planned {entry.name} again, since it found the file changed or chose other "
                 "files in it.\nGive all runs the same IN and the same options."
             )
-
-
-def by_piece(storage: RetryingStorage) -> dict[str, Planned]:
-    return {piece: entry for entry in Plans(storage).read_new() for piece in entry.pieces}

@@ -4,7 +4,7 @@ import bisect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shardrun.cutters.cutter import PartCutter
+from shardrun.cutters.cutter import Cutter
 from shardrun.errors import ItemError, UsageError
 from shardrun.inputs.items import TextItem
 from shardrun.inputs.split.splitter import Part
@@ -14,8 +14,8 @@ from shardrun.models.options import Options
 _USUAL_CHARACTERS_PER_TOKEN = 6
 
 
-class Chunks(PartCutter):
-    key = ("start", "end")
+class Chunks(Cutter):
+    name = "chunk"
 
     def __init__(self, reader: TextReader, as_given: Callable[[str], str], options: Options) -> None:
         """`as_given` makes of a text what the model is given. Its prompt and special tokens count as the chunk's."""

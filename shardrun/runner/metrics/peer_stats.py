@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from shardrun.job.protocol.heartbeat import Beat
 from shardrun.job.protocol.peers import Peers
+from shardrun.summary import Counts
 
 _READS_PER_SECOND = 4
 """Everyone reads everyone's heartbeat, so with many runners each does so less often."""
@@ -16,13 +17,9 @@ class PeerStats:
     runners: int = 0
     workers: int = 0
     held: int = 0
-    done: int = 0
-    """Since this runner's scan ended. It errs on the low side."""
-    failed: int = 0
-    items_per_second: float = 0.0
-    rows_done: int = 0
-    rows_failed: int = 0
-    rows_per_second: float = 0.0
+    items: Counts = Counts()
+    rows: Counts = Counts()
+    """What they have settled since this runner's scan ended, which errs on the low side, and their rates."""
 
 
 class PeerWatcher:
@@ -51,12 +48,8 @@ class PeerWatcher:
             len(beating),
             sum(beat.workers for beat in beating),
             sum(beat.held for beat in beating),
-            sum(beat.done - base.done for beat, base in latest),
-            sum(beat.failed - base.failed for beat, base in latest),
-            sum(beat.items_per_second for beat in beating),
-            sum((beat.rows_done or 0) - (base.rows_done or 0) for beat, base in latest),
-            sum(beat.rows_failed - base.rows_failed for beat, base in latest),
-            sum(beat.rows_per_second for beat in beating),
+            _gained([(beat.items, base.items) for beat, base in latest], [beat.items for beat in beating]),
+            _gained([(beat.rows, base.rows) for beat, base in latest], [beat.rows for beat in beating]),
         )
 
     def have_all_beaten(self, runners: Iterable[str]) -> bool:
@@ -69,3 +62,11 @@ class PeerWatcher:
 
     def forget_beats(self) -> None:
         self._beats.clear()
+
+
+def _gained(pairs: list[tuple[Counts, Counts]], alive: list[Counts]) -> Counts:
+    done, failed = (
+        sum(now.done - then.done for now, then in pairs),
+        sum(now.failed - then.failed for now, then in pairs),
+    )
+    return Counts(done=done, failed=failed, per_second=sum(each.per_second for each in alive))

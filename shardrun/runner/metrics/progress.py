@@ -4,34 +4,25 @@ from dataclasses import dataclass
 
 from shardrun.runner.events import JobState
 from shardrun.runner.ticket_queue import TicketQueue
-from shardrun.summary import RowCounts
+from shardrun.summary import Counts
 
 
 @dataclass(frozen=True)
 class Progress:
     """The whole job, all machines together."""
 
-    total: int
-    done: int
-    failed: int
-    scanning: bool
-    runners: int
-    items_per_second: float
-    activity: str
+    items: Counts
+    rows: Counts | None = None
+    activity: str = "running"
     """"loading", "running" or "waiting"."""
-    rows: RowCounts | None = None
-    rows_per_second: float = 0.0
-
-    @property
-    def left(self) -> int:
-        return self.total - self.done - self.failed
+    scanning: bool = False
+    runners: int = 1
 
 
-def estimate(job_state: JobState, tickets: TicketQueue) -> tuple[int, int]:
-    """Return the job's done and failed items: as listed, or if that is older, as first listed plus what came since."""
-    if job_state.settled:
-        return job_state.done, job_state.failed
-    done = max(job_state.done, job_state.done_at_first + tickets.done + job_state.others.done)
-    failed = max(job_state.failed, job_state.failed_at_first + tickets.failed + job_state.others.failed)
-    done = min(done, job_state.total - job_state.failed)
-    return done, min(failed, job_state.total - done)
+def estimate(job_state: JobState, tickets: TicketQueue) -> Counts:
+    """Count the job's items as they were last listed, or if that is older, as first listed plus what came since."""
+    total, done, failed, others = job_state.total, job_state.done, job_state.failed, job_state.others.items
+    if not job_state.settled:
+        done = min(max(done, job_state.done_at_first + tickets.done + others.done), total - failed)
+        failed = min(max(failed, job_state.failed_at_first + tickets.failed + others.failed), total - done)
+    return Counts("item", total, done, failed)

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from shardrun.config.settings import Settings
 from shardrun.job.ops import bottleneck
 from shardrun.job.protocol.heartbeat import Beat
-from shardrun.job.sinks.counting import Census
 from shardrun.runner.events import JobState
 from shardrun.runner.hardware import Hardware
 from shardrun.runner.metrics.idle_cores import IdleCores
@@ -16,7 +16,7 @@ from shardrun.runner.metrics.progress import Progress, estimate
 from shardrun.runner.metrics.row_counter import RowCounter
 from shardrun.runner.supervisor import Supervisor
 from shardrun.runner.ticket_queue import TicketQueue
-from shardrun.summary import RowCounts, Summary
+from shardrun.summary import Counts, Summary
 from shardrun.util.logs import log
 from shardrun.worker.messages import Arithmetic
 
@@ -80,39 +80,38 @@ class Reporter:
             self._advised = True
             log.info("Bottleneck: %s.", advice)
         loading = self._supervisor.has_workers and not any(slot.model for slot in self._supervisor.slots)
-        rate = self._beat.items_per_second + job_state.others.items_per_second
+        items = _at(estimate(job_state, self._tickets), self._beat.items, job_state.others.items)
+        rows = _at(self.rows.estimate(job_state), self._beat.rows, job_state.others.rows) if self.rows else None
         activity = "loading" if loading else self._beat.state
-        counts = (job_state.total, *estimate(job_state, self._tickets))
-        rows = self.rows.estimate(job_state) if self.rows else None
-        rows_rate = self._beat.rows_per_second + job_state.others.rows_per_second
-        self._show(Progress(*counts, job_state.scanning, 1 + job_state.others.runners, rate, activity, rows, rows_rate))
+        self._show(Progress(items, rows, activity, job_state.scanning, 1 + job_state.others.runners))
 
     def summary(
-        self, job_state: JobState, census: Census | None, code: int, unreadable: int, stopped_by: str | None
+        self, job_state: JobState, rows: Counts | None, code: int, unreadable: int, stopped_by: str | None
     ) -> Summary:
-        """A run that ends in a hurry has no `census`."""
+        """A run that ends in a hurry has not counted the `rows`."""
         self.count()
         tickets, workers = self._tickets, max(1, len(self._supervisor.slots))
-        rows = (self.rows.of(census) if census else self.rows.estimate(job_state)) if self.rows else None
-        items = RowCounts("item", job_state.total, *estimate(job_state, tickets))
+        items = replace(estimate(job_state, tickets), per_second=self._meter.items.overall(workers))
+        if self.rows:
+            rows = replace(rows or self.rows.estimate(job_state), per_second=self._meter.rows.overall(workers))
         counts = rows or items
         return Summary(
-            counts.total,
-            counts.done,
-            counts.failed,
-            tickets.done if self._rows_done is None else self._rows_done,
-            self._meter.seconds,
-            code,
-            items,
-            tickets.done,
-            unreadable,
-            stopped_by,
-            self._meter.items.overall(workers),
-            tickets.bytes / tickets.done if tickets.done else 0.0,
-            bottleneck.bottleneck(self._supervisor.seconds),
-            self._advice(job_state),
-            rows,
-            self._meter.rows.overall(workers),
+            total=counts.total,
+            done=counts.done,
+            failed=counts.failed,
+            computed=tickets.done if self._rows_done is None else self._rows_done,
+            seconds=self._meter.seconds,
+            exit_code=code,
+            items=items,
+            items_computed=tickets.done,
+            unreadable_folders=unreadable,
+            stopped_by=stopped_by,
+            items_per_second=items.per_second,
+            bytes_per_item=tickets.bytes / tickets.done if tickets.done else 0.0,
+            bottleneck=bottleneck.bottleneck(self._supervisor.seconds),
+            advice=self._advice(job_state),
+            rows=rows,
+            rows_per_second=rows.per_second if rows else 0.0,
             **self._supervisor.counts,
         )
 
@@ -122,12 +121,7 @@ class Reporter:
         beat.state = "running" if working else "waiting"
         beat.devices = list(dict.fromkeys(each.label for slot in slots for each in slot.place.device.units))
         beat.workers = 0 if self._supervisor.stopping and not working else len(slots)
-        beat.total, beat.held, beat.done, beat.failed = (
-            job_state.total,
-            tickets.held,
-            tickets.done,
-            tickets.failed,
-        )
+        beat.total, beat.held, beat.done, beat.failed = job_state.total, tickets.held, tickets.done, tickets.failed
         beat.items_per_second = round(self._meter.items.of_late(), 5) if working else 0.0
         if pieces := tickets.pieces:
             beat.rows_done, beat.rows_failed = pieces.done, pieces.failed
@@ -162,13 +156,7 @@ class Reporter:
             can_pack(self._settings) and not self._tickets.pieces,
             self._meter.utilisation,
             self._meter.throttled,
-            ""
-            if not (model and model.demand)
-            else "endpoint"
-            if settings.endpoint
-            else "engine"
-            if self._supervisor.is_served
-            else "handler",
+            self._awaited() if model and model.demand else "",
             settings.concurrency,
             min(self._idle.cpus, self._hardware.cpus - own_cpus),
             self._hardware.is_for_built_in,
@@ -176,8 +164,19 @@ class Reporter:
         )
         return bottleneck.advice(self._supervisor.seconds, setup)
 
+    def _awaited(self) -> str:
+        """Say what the calls of an async `predict` wait for."""
+        if self._settings.endpoint:
+            return "endpoint"
+        return "engine" if self._supervisor.is_served else "handler"
+
+
+def _at(counts: Counts, own: Counts, others: Counts) -> Counts:
+    """Return the job's counts with the rate of all its runners."""
+    return replace(counts, per_second=own.per_second + others.per_second)
+
 
 def can_pack(settings: Settings) -> bool:
-    """Whether --pack could be added to this command."""
-    others = (settings.command, settings.pieces, settings.folders, settings.follow, settings.expect)
+    """Whether --pack could be added to this command, which has an output for each item."""
+    others = (settings.command, settings.folders, settings.follow, settings.expect)
     return not any(others) and settings.placeholder != "empty"

@@ -4,17 +4,15 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from shardrun.errors import ShardrunError
-from shardrun.job.output_kinds import piece_outputs_of
-from shardrun.job.protocol.manifest import Manifest
+from shardrun.job.kind import Job
 from shardrun.job.sinks.checkpoints import Tally
-from shardrun.job.sinks.counting import Census, count_rows
+from shardrun.job.sinks.counting import Census
 from shardrun.runner.events import JobState
-from shardrun.runner.metrics.peer_stats import PeerStats
 from shardrun.runner.piece_tracker import PieceTracker
-from shardrun.storage import RetryingStorage
-from shardrun.summary import RowCounts
+from shardrun.summary import Counts
 from shardrun.util.logs import start_thread
 
 _SHORTEST_PAUSE = 10.0
@@ -22,51 +20,46 @@ _SHARE_OF_TIME = 1 / 100
 
 
 class RowCounter:
-    """For the runner's loop. The counting is done in a thread."""
+    """The runner's loop asks it, and a thread of its own does the counting."""
 
-    def __init__(
-        self,
-        storage: RetryingStorage,
-        manifest: Manifest,
-        sizes: Callable[[], Mapping[str, int | None]],
-        own: PieceTracker,
-    ) -> None:
-        self._manifest = manifest
-        self._storage = storage
+    def __init__(self, job: Job, sizes: Callable[[], Mapping[str, int | None]], own: PieceTracker) -> None:
+        self._job = job
         self._sizes = sizes
         self._own = own
         self._pieces: dict[str, tuple[int, int]] = {}
         self._total: int | None = None
         self._done = self._failed = 0
-        self._others_then = PeerStats()
+        self._others_then = Counts()
         self._thread: threading.Thread | None = None
         self._census: Census | None = None
         self._due = 0.0
 
-    def estimate(self, job: JobState) -> RowCounts:
+    def estimate(self, job: JobState) -> Counts:
         news, self._own.news = self._own.news, {}
         self._take(news)
         if census := self._census:
-            self._census, self._total, self._others_then = None, census.total, job.others
+            self._census, self._total, self._others_then = None, census.total, job.others.rows
             self._take({piece: each for piece, each in census.tallies.items() if self._is_further(piece, each)})
         elif not job.scanning and time.monotonic() >= self._due and not (self._thread and self._thread.is_alive()):
             if self._thread is None and None not in (sizes := self._sizes().values()):
                 self._total = sum(size or 0 for size in sizes)
             self._thread = start_thread("rows", lambda: self._count(max(1, job.others.runners / 8)))
-        done = self._done + job.others.rows_done - self._others_then.rows_done
-        failed = self._failed + job.others.rows_failed - self._others_then.rows_failed
+        done = self._done + job.others.rows.done - self._others_then.done
+        failed = self._failed + job.others.rows.failed - self._others_then.failed
         if self._total is not None:
             done = min(done, self._total - (failed := min(failed, self._total)))
-        return RowCounts(self._manifest.unit, self._total, done, failed, self._manifest.claimed_unit)
+        return self._named(Counts(total=self._total, done=done, failed=failed))
 
-    def of(self, census: Census) -> RowCounts:
-        return RowCounts(self._manifest.unit, census.total, census.done, census.failed, self._manifest.claimed_unit)
+    def count(self, sizes: Mapping[str, int | None], fresh: bool, sweep: bool) -> Counts | None:
+        """Count them in OUT, now."""
+        census = self._job.sink.count(sizes, fresh, sweep)
+        return self._named(census.counts) if census else None
 
-    def count(self, sizes: Mapping[str, int | None], fresh: bool = False, sweep: bool = False) -> Census:
-        return count_rows(self._storage, piece_outputs_of(self._storage, self._manifest), sizes, fresh, sweep)
+    def _named(self, counts: Counts) -> Counts:
+        return replace(counts, unit=self._job.unit, piece=self._job.source.claimed_unit)
 
     def _is_further(self, piece: str, tally: Tally) -> bool:
-        """OUT lags behind what our own workers have told us."""
+        """Whether OUT shows a piece at least as far as our own workers have said, behind whom it may lag."""
         return tally.done + tally.failed >= sum(self._pieces.get(piece, ()))
 
     def _take(self, tallies: Mapping[str, Tally]) -> None:
@@ -78,5 +71,5 @@ class RowCounter:
     def _count(self, crowd: float) -> None:
         started = time.monotonic()
         with contextlib.suppress(ShardrunError):  # the claimer meets the same fault, and says so
-            self._census = self.count(self._sizes())
+            self._census = self._job.sink.count(self._sizes())
         self._due = time.monotonic() + crowd * max(_SHORTEST_PAUSE, (time.monotonic() - started) / _SHARE_OF_TIME)

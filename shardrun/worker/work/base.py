@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from shardrun.config.settings import Settings
 from shardrun.errors import ItemError
 from shardrun.handler import Handler
-from shardrun.inputs.follow import signature
 from shardrun.inputs.root import InputRoot
+from shardrun.inputs.version import Version
 from shardrun.item import Item
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.protocol.outputs import Outputs
@@ -22,12 +22,13 @@ from shardrun.models.base import MayBeCut
 from shardrun.models.traits import ModelTraits, traits_of
 from shardrun.storage import RetryingStorage
 from shardrun.worker.batch_size import FailedBatch
-from shardrun.worker.messages import Outcome, PartsDone, Resumed, Ticket, WorkerConfig
+from shardrun.worker.messages import Journalled, Outcome, Returned, Ticket, WorkerConfig
 
 if TYPE_CHECKING:
     from shardrun.job.sources.plans import Plans
-    from shardrun.worker.splitters import Splitters
+    from shardrun.worker.work.piece_parts import Cutting
 
+_USUAL_PARTS = 32
 MOST_CHANGES = 3
 """How often a ticket is put off because its input changed while it was read."""
 
@@ -39,8 +40,8 @@ class Context:
     root: InputRoot
     storage: RetryingStorage
     outputs: Outputs
-    journal: Callable[[PartsDone | Resumed], None] = lambda _: None
-    splitters: "Splitters | None" = None
+    journal: Callable[[Journalled], None] = lambda _: None
+    cutting: "Cutting | None" = None
     """Set if the job has pieces."""
     seconds: dict[str, float] = field(default_factory=dict)
     good_line: dict[str, Any] = field(default_factory=dict)
@@ -62,8 +63,8 @@ class Context:
 
     @property
     def parts_per_ticket(self) -> int:
-        is_cut = bool(self.splitters and self.splitters.cutters)
-        return self.settings.split or self.settings.pack or (32 if is_cut else 1)
+        """A first guess."""
+        return (self.cutting.job.source.piece_size or _USUAL_PARTS) if self.cutting else 1
 
     def spend(self, name: str, seconds: float) -> None:
         """Add to a running total. Threads may now and then lose an addition, which a statistic can bear."""
@@ -83,9 +84,9 @@ class Entry:
     nbytes: int = 0
     """What its subject holds in memory, as a video's frame does."""
     shape: Hashable = None
-    single: bool = False
-    """It was in a batch that failed, so it gets one to itself."""
-    alone: bool = False
+    unbatched: bool = False
+    """It gets a batch to itself, since it was in one that failed or crashed."""
+    blocks_next: bool = False
     """Its work gives no further entry until this one is finished."""
     failed_batch: FailedBatch | None = None
     attempts: int = 0
@@ -151,6 +152,21 @@ class Work(ABC):
     def finish(self, entry: Entry) -> Outcome | None:
         """Take an entry's result or failure. With the last, publish, and return what came of the ticket."""
 
+    def still_changing(self, now: Version | None) -> Returned | None:
+        """Hand the ticket back again if it was put off for a changing input, and that has changed since."""
+        ticket = self.ticket
+        return Returned(ticket.id, now, ticket.changes) if ticket.seen and ticket.seen != now else None
+
+    def changed_meanwhile(self, before: Version, now: Version) -> Returned | None:
+        """Hand the ticket back if its input changed while it was read. Raise if that happens every time."""
+        ticket = self.ticket
+        if not now.replaces(before):
+            return None
+        if ticket.changes >= MOST_CHANGES:
+            advice = "A handler must not write to its input."
+            raise ItemError(f"{ticket.claim.item} changes whenever it is processed. {advice}")
+        return Returned(ticket.id, now, ticket.changes + 1)
+
 
 def spare_folder(runner: str) -> Path:
     """Where a runner's workers keep local copies of remote inputs."""
@@ -185,9 +201,9 @@ class StoredItem(Item):
     def open(self) -> BinaryIO:
         return self._context.root.storage.open(self.name)
 
-    def signature(self) -> tuple[int, float] | None:
-        """Its size and time, to tell whether it is still being copied. None where that cannot happen."""
-        return None if self._context.root.storage.whole_files else signature(self._context.root.storage, self.name)
+    def version(self) -> Version | None:
+        """Return None on a storage where files appear whole, so that none is ever seen being copied."""
+        return None if self._context.root.storage.whole_files else Version.of(self._context.root.storage, self.name)
 
     def forget(self) -> None:
         if self._copy:

@@ -1,39 +1,45 @@
-"""A piece that is one input file. No plan fixes its content, so its size and time say which checkpoints are its own."""
+"""A piece that is one input file. No plan fixes its content, so its version says which checkpoints are its own."""
 
 from dataclasses import replace
 
 from shardrun.errors import ItemError
-from shardrun.inputs.follow import signature
+from shardrun.inputs.version import MISSING, Version
 from shardrun.job.sinks.checkpoints import SavedLines
-from shardrun.worker.messages import Outcome, Returned
-from shardrun.worker.work.base import MOST_CHANGES
+from shardrun.worker.messages import Outcome
+from shardrun.worker.work.base import StoredItem
 from shardrun.worker.work.piece import PieceWork
 
 
 class CutFileWork(PieceWork):
-    _seen: tuple[int, float] | None = None
+    _version = MISSING
 
     def _saved(self) -> SavedLines:
-        self._seen = seen = self._signature()
-        self._plan = f"{seen[0]} {seen[1]!r}"
-        if self._plan != self.ticket.piece.plan:
+        self._version = self._look()
+        self._plan = self._version.id
+        if self._plan != self._piece.plan:
             self.ticket = replace(self.ticket, unsaved=b"")
-        if seen[0] < 0:
+        if self._version == MISSING:
             raise ItemError(f"{self.ticket.claim.item} is no longer in IN, or is a link to nothing.")
-        if self.ticket.seen not in (None, seen):
+        if self.still_changing(self._version):
             raise ItemError(f"{self.ticket.claim.item} is still changing.")
         return super()._saved()
 
+    def _stored(self, name: str) -> StoredItem:
+        return StoredItem(name, self.context)
+
     def _conclude(self) -> Outcome:
-        ticket = self.ticket
-        if self._seen and (now := self._signature())[0] >= 0:
-            if ticket.seen not in (None, self._seen):
-                return Returned(ticket.id, now, ticket.changes)
-            if now != self._seen:  # half a file is not a bad file
-                if ticket.changes < MOST_CHANGES:
-                    return Returned(ticket.id, now, ticket.changes + 1)
-                self._fail(ItemError(f"{ticket.claim.item} changes whenever it is processed."))
+        if self._version != MISSING and (now := self._look()) != MISSING:
+            if returned := self.still_changing(self._version):
+                return returned._replace(seen=now)
+            try:
+                if returned := self.changed_meanwhile(self._version, now):  # half a file is not a bad file
+                    return returned
+            except ItemError as error:
+                self._fail(error)
         return super()._conclude()
 
-    def _signature(self) -> tuple[int, float]:
-        return signature(self.context.root.storage, self.ticket.claim.item)
+    def _require_current(self) -> str:
+        return self._plan
+
+    def _look(self) -> Version:
+        return Version.of(self.context.root.storage, self.ticket.claim.item)

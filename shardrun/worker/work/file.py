@@ -13,12 +13,13 @@ from typing import Any
 from shardrun.errors import ItemError
 from shardrun.formats.encode import encode
 from shardrun.inputs.globs import Globs
+from shardrun.inputs.version import MISSING, Version
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.cut_marks import publish_marked
 from shardrun.models.user.command import CommandError
 from shardrun.storage import FAULTS
 from shardrun.worker.messages import Done, Failed, Outcome, Returned, Ticket
-from shardrun.worker.work.base import MOST_CHANGES, Context, Entry, StoredItem, Work
+from shardrun.worker.work.base import Context, Entry, StoredItem, Work
 
 _EXTENSION = re.compile(r"(\.[A-Za-z0-9]{1,8}){1,2}\Z")
 
@@ -28,7 +29,7 @@ class FileWork(Work):
         super().__init__(context, ticket)
         self._draft: str | None = None
         self._path: Path | None = None
-        self._signature: tuple[int, float] | None = None
+        self._version: Version | None = None
         self._early: Outcome | None = None
         self._encoded: bytes | None = None
         self._needs_flush = False
@@ -43,16 +44,16 @@ class FileWork(Work):
             self._early = None if self.context.root.storage.info(entry.name) else Returned(ticket.id)
         elif (ticket.alone or ticket.rerun) and self.context.outputs.exists(ticket.claim.output):
             self._early = Done(ticket.id, 0.0)  # the last worker published it, and died before it could say so
-        elif ticket.seen and (now := StoredItem(entry.name, self.context).signature()) != ticket.seen:
-            self._early = Returned(ticket.id, now, ticket.changes)
+        elif ticket.seen:
+            self._early = self.still_changing(StoredItem(entry.name, self.context).version())
         entry.skip = self._early is not None
         return entry
 
     def load(self, entry: Entry) -> Any:
         entry.subject = item = StoredItem(entry.name, self.context, self._out)
-        self._signature = None
-        self._signature = item.signature()
-        if self._signature and self._signature[0] < 0:
+        self._version = None  # in case looking raises
+        self._version = item.version()
+        if self._version == MISSING:
             link = os.path.islink(item.path)
             raise ItemError(f"{entry.name} is {'a link to a file that does not exist' if link else 'no longer in IN'}.")
         return self.context.handler.load(item)
@@ -153,13 +154,7 @@ class FileWork(Work):
                 raise ItemError(f"The result has no file like {glob} (--expect). It has: {', '.join(files[:5])}.")
 
     def _changed(self, entry: Entry) -> Returned | None:
-        if self._signature is None or (now := entry.subject.signature()) == self._signature:
-            return None
-        if now and now[0] < 0:  # moved or removed, perhaps by the handler: the result may be all that is left of it
-            return None
-        if self.ticket.changes >= MOST_CHANGES:
-            raise ItemError(f"{entry.name} changes whenever it is processed. A handler must not write to its input.")
-        return Returned(self.ticket.id, now, self.ticket.changes + 1)
+        return self._version and self.changed_meanwhile(self._version, entry.subject.version())
 
     def _publish(self, entry: Entry) -> None:
         claim, context = self.ticket.claim, self.context

@@ -4,65 +4,61 @@ import contextlib
 import itertools
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from shardrun.errors import ItemError, StorageError, UnavailableError, UnprovenError, UsageError
 from shardrun.formats import column_types
-from shardrun.formats.checkpoint_file import Seen
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.items import HeldItem
 from shardrun.inputs.split.splitter import Part
+from shardrun.inputs.version import Version
 from shardrun.item import Item
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.sinks.checkpoints import SavedLines, Tally
 from shardrun.job.sinks.outputs import PieceOutputs
-from shardrun.worker.messages import Done, Failed, Outcome, PartsDone, Resumed, Returned, Ticket
+from shardrun.worker.messages import Done, Failed, Outcome, PartFailed, PartsDone, Position, Resumed, Returned, Ticket
 from shardrun.worker.tracebacks import failure_of
-from shardrun.worker.work import resuming
 from shardrun.worker.work.base import MOST_CHANGES, Context, Entry, StoredItem, Work
 from shardrun.worker.work.piece_lines import PieceLines
+from shardrun.worker.work.piece_parts import PieceParts
+from shardrun.worker.work.resuming import parts_left
 
 _ARRAY_SUFFIXES = (".npy", ".npz", ".parquet")
-_AS_MANY_AS_TELL = 8
-"""Failed rows that make the failure policy look for a success before it records any."""
 
 
 class PieceWork(Work):
     """It starts from the piece's saved lines, and gives an entry for each other part, then one for the piece itself.
 
-    A result goes to the journal as soon as `predict` returns it. An error goes with the next result: until then the
-    machine may be at fault, or the signal that is stopping the run. One that `retry` took back needs no such proof.
+    Each result and each error goes to the journal at once. The failure policy decides which errors are saved.
     """
 
     def __init__(self, context: Context, ticket: Ticket) -> None:
         super().__init__(context, ticket)
-        assert isinstance(context.outputs, PieceOutputs)
-        self._outputs = context.outputs
-        assert context.splitters
-        self._make_ready = context.splitters.make_ready
-        self._splitter = context.splitters.complete(ticket)
-        self._output: str = ticket.claim.output if context.settings.has_plans else ticket.piece.place
-        self._plan: str = ticket.piece.plan
-        self.size = self._splitter.size
+        assert context.cutting and ticket.piece
+        self._cutting, self._outputs = context.cutting, cast(PieceOutputs, context.outputs)
+        self._piece, self._plan, self.size = ticket.piece, ticket.piece.plan, ticket.piece.size
+        self._source = PieceParts(context.cutting, ticket, self._stored)
         self._parts: Iterator[tuple[int, Part]] | None = None
         self._upcoming: tuple[int, Part] | None = None
         self._is_resumed = self.is_prepared = False
         self._retried: set[int] = set()
         self._starts: dict[int, Line] = {}
-        self._signatures: dict[int, tuple[int, float] | None] = {}
-        self._cut_files: dict[str, tuple[int, float] | None] = {}
+        self._versions: dict[int, Version | None] = {}
+        """Of the files that the parts in hand are from."""
+        self._cut_files: dict[str, Version | None] = {}
         self._lines = PieceLines(is_bounded=self.size is not None)
-        self._unproven: dict[int, Failure | None] = {}
-        self._unconfirmed: deque[tuple[bytes, Line]] = deque()
         self._lock = threading.Lock()
         self._unfinished = 1
         self._began = 0.0
-        self._first_failed: Entry | None = None
+        self._doubting: set[int] = set()
+        """The parts whose downloads failed while nothing showed that the network works."""
+        self._failed: Failed | None = None
+        """What is reported of the piece if its errors cannot be published yet."""
+        self._new_errors = 0
         self._unreadable: Failure | None = None
-        self._changed: tuple[int, float] | None = None
+        self._changed: Version | None = None
 
     def prepare(self) -> None:
         if self._parts is None:
@@ -76,45 +72,41 @@ class PieceWork(Work):
             self._upcoming = self._read_part()
 
     def _saved(self) -> SavedLines:
-        saved = self._outputs.checkpoints.read(self._output, self._plan)
+        saved = self._outputs.checkpoints.read(self._piece.output, self._plan)
         saved.add(self.ticket.unsaved)
-        for part, seen in saved.seen.items():
-            if not _has_changed(StoredItem(saved.lines[part]["item"], self.context), seen):
+        for part, version in saved.versions.items():
+            if not self._has_changed(saved.lines[part], version):
                 continue
             if self.ticket.rerun:  # not before the part that is under suspicion, which needs the worker fresh
-                self._changed = (seen[0] or 0, seen[1])
+                self._changed = version
             else:
                 del saved.lines[part]
         return saved
 
+    def _has_changed(self, line: Line, version: Version) -> bool:
+        with contextlib.suppress(OSError):
+            return bool((now := StoredItem(line["item"], self.context).version()) and now.replaces(version))
+        return False
+
     def _parts_left(self, saved: SavedLines) -> Iterator[tuple[int, Part]]:
-        self._retried, self._is_resumed = saved.retried, bool(saved.lines)
-        if saved.lines or saved.checkpoints or self._plan != self.ticket.piece.plan:
-            errors = tuple(self._splitter.describe_error(line) for line in saved.lines.values() if "error" in line)
+        self._retried, self._is_resumed, journal = saved.retried, bool(saved.lines), self.context.journal
+        if saved.lines or saved.checkpoints or self._plan != self._piece.plan:
+            errors = tuple(self._piece.describe_error(line) for line in saved.lines.values() if "error" in line)
             tally = Tally().plus(len(saved.lines) - len(errors), errors)
-            self.context.journal(Resumed(self.ticket.id, tally, saved.checkpoints, self._plan))
-        if self._splitter.has_fixed_numbers:
-            return resuming.by_number(saved, self._lines, self._parts_from)
-        parts = (part for _, part in self._parts_from(0))
-        return resuming.by_key(saved, self._lines, parts, self._splitter, self._save_again)
-
-    def _save_again(self, record: bytes) -> None:
-        self.context.journal(PartsDone(self.ticket.id, record, 0))
-
-    def _parts_from(self, start: int) -> Iterator[tuple[int, Part]]:
-        return enumerate(self._splitter.parts(self.context.root.storage, self._stored, start), start)
+            journal(Resumed(self.ticket.id, tally, saved.checkpoints, self._plan))
+        return parts_left(saved, self._lines, self._source, lambda data: journal(PartsDone(self.ticket.id, data, 0)))
 
     def _stored(self, name: str) -> StoredItem:
         item = StoredItem(name, self.context)
-        if self.size is None and self.context.settings.pack:  # it is about to be cut
-            self._cut_files[name] = item.signature()
+        if self.size is None:  # it is about to be cut
+            self._cut_files[name] = item.version()
         return item
 
     def _one_that_passed(self) -> Iterator[tuple[int, Part]]:
-        file = self._outputs.file_of(self._output)
+        file = self._outputs.file_of(self._piece.output)
         lines = enumerate(self._outputs.lines(file)) if file else self._saved().lines.items()
         if (start := next((part for part, line in lines if "error" not in line), None)) is not None:
-            yield from itertools.islice(self._parts_from(start), 1)
+            yield from enumerate(itertools.islice(self._source.read(start), 1), start)
 
     def _read_part(self) -> tuple[int, Part] | None:
         assert self._parts
@@ -125,7 +117,7 @@ class PieceWork(Work):
             return None
 
     def _fail(self, error: Exception) -> None:
-        """As a whole, unless the fault is the job's or the storage's."""
+        """Fail the piece as a whole, unless the fault is the job's or the storage's."""
         self.context.root.require_present()
         if isinstance(error, UsageError | StorageError | UnavailableError):
             raise error
@@ -139,25 +131,26 @@ class PieceWork(Work):
         self.position, self.parts_given = part + 1, self.parts_given + 1
         if identify := self.context.traits.identify:
             self._starts[part] |= identify(subject)
-        entry = Entry(self, self._splitter.name_of(self._starts[part]), subject, part)
-        if isinstance(subject, UnprovenError):
-            self._unproven[part] = None
-        entry.alone = entry.single = part < self.ticket.singly
+        entry = Entry(self, self._piece.splitter.name_of(self._starts[part]), subject, part)
+        entry.blocks_next = entry.unbatched = part < self.ticket.unbatched_below
         with self._lock:
             self._unfinished += 1
-        if error_text := (self.ticket.doomed or {}).get(part) or (isinstance(subject, ItemError) and str(subject)):
-            self.give_up(entry, Failure(entry.name, error_text, "load"))
+        if self.ticket.fatal and (error := self.ticket.fatal.get(Position(part))):
+            self.give_up(entry, Failure(entry.name, error, "load"))
+        elif isinstance(subject, ItemError):
+            self.undo(entry, subject)
+            self.give_up(entry, Failure(entry.name, str(subject), "load"))
         return entry
 
     def load(self, entry: Entry) -> Any:
         subject = entry.subject
         if isinstance(subject, StoredItem):
-            self._signatures[entry.part] = subject.signature()
+            self._versions[entry.part] = subject.version()
         elif isinstance(subject, HeldItem):
-            self._make_ready(subject)
+            self._cutting.make_ready(subject)
             entry.nbytes = subject.nbytes
             if self._cut_files:
-                self._signatures[entry.part] = self._cut_files.get(self._starts[entry.part]["item"])
+                self._versions[entry.part] = self._cut_files.get(self._starts[entry.part]["item"])
         if isinstance(subject, Item):
             return self.context.handler.load(subject)
         row = dict(subject) if isinstance(subject, dict) else subject  # the handler may change it, and then fail
@@ -167,7 +160,7 @@ class PieceWork(Work):
         if isinstance(entry.subject, StoredItem):
             self.context.root.require_present(unless_found=entry.name)
         elif isinstance(error, UnprovenError):
-            self._unproven[entry.part] = None
+            self._doubting.add(entry.part)
         return True
 
     def keep(self, entries: list[Entry]) -> None:
@@ -181,29 +174,28 @@ class PieceWork(Work):
                 entry.subject.forget()
                 entry.subject = None
         if records and not self.ticket.canary:
-            confirmed = [self._unconfirmed.popleft() for _ in range(len(self._unconfirmed))]
-            errors = tuple(self._splitter.describe_error(line) for _, line in confirmed)
-            data = b"".join([*(record for record, _ in confirmed), *records])
-            self.context.journal(PartsDone(self.ticket.id, data, len(records), errors))
+            self.context.journal(PartsDone(self.ticket.id, b"".join(records), len(records)))
 
     def give_up(self, entry: Entry, failure: Failure) -> None:
         super().give_up(entry, failure)
-        part, line = entry.part, self._starts[entry.part] | {"error": failure.error}
-        if part in self._unproven and not self.ticket.lenient and part not in self._retried:
-            self._unproven[part] = failure
+        ticket, part, line = self.ticket, entry.part, self._starts[entry.part] | {"error": failure.error}
+        record = self._lines.add_error(part, line, self._versions.get(part))
+        error = PartFailed(
+            ticket.id, record, self._piece.describe_error(line), part in self._retried, part in self._doubting
+        )
+        self.context.journal(error)
+        if ticket.errors_stand or error.is_repeat:
             return
-        record = self._lines.add_error(part, line, self._signatures.get(part))
-        if self.ticket.lenient or part in self._retried:
-            self.context.journal(PartsDone(self.ticket.id, record, 0, (self._splitter.describe_error(line),)))
-            return
-        self._unconfirmed.append((record, line))
-        if entry.failed_at and self._first_failed is None:
-            self._first_failed = entry
+        with self._lock:
+            self._new_errors += 1
+            if error.doubts_network or (entry.failed_at and not self._failed):
+                whole, at = replace(failure, item=ticket.claim.item), entry.failed_at or time.monotonic()
+                self._failed = Failed(ticket.id, whole, at, doubts_network=error.doubts_network)
 
     def _add_result(self, entry: Entry) -> bytes:
         mark = {"cut_off": True} if entry.is_cut_off else {}
         line = {**self._starts[entry.part], **mark, "result": entry.value}
-        return self._lines.add_result(entry.part, line, self._signatures.get(entry.part))
+        return self._lines.add_result(entry.part, line, self._versions.get(entry.part))
 
     def finish(self, entry: Entry) -> Outcome | None:
         if entry.part >= 0:
@@ -222,52 +214,49 @@ class PieceWork(Work):
                 self._add_result(entry)
             self._began = max(self._began, entry.began)
         start, subject, entry.subject = self._starts.pop(part), entry.subject, None
-        before = self._signatures.pop(part, None)
-        if before and _has_changed(StoredItem(start["item"], self.context), before):
-            self._changed = before
+        if (version := self._versions.pop(part, None)) and self._has_changed(start, version):
+            self._changed = version
         if isinstance(subject, StoredItem | HeldItem):
             subject.forget()
 
     def _conclude(self) -> Outcome:
-        ticket, first = self.ticket, self._first_failed
-        if unproven := next(filter(None, self._unproven.values()), None):
-            return Failed(ticket.id, replace(unproven, item=ticket.claim.item), time.monotonic(), _AS_MANY_AS_TELL)
+        """A piece in which nothing has passed, or the network is in doubt, goes to the failure policy unpublished."""
+        ticket, failed = self.ticket, self._failed
+        if failed and failed.doubts_network:
+            return failed._replace(at=time.monotonic(), parts=self._new_errors)
         if ticket.canary and not self._lines:
             return Returned(ticket.id)
         if self._unreadable:
             return Failed(ticket.id, self._unreadable, 0.0)
         if self._changed and ticket.changes < MOST_CHANGES:
             return Returned(ticket.id, self._changed, ticket.changes + 1)
-        if first and first.failure and not self._began:
-            failure = replace(first.failure, item=ticket.claim.item)
-            return Failed(ticket.id, failure, first.failed_at or 0.0, len(self._unconfirmed))
-        if ticket.canary:
-            return Done(ticket.id, self._began)
-        return self._publish()
+        if failed and not self._began:
+            return failed._replace(parts=self._new_errors)
+        return Done(ticket.id, self._began) if ticket.canary else self._publish()
+
+    def _require_current(self) -> str:
+        """Raise if the piece is no longer planned as it was read. Return what its note must say it is made from."""
+        self.context.plans.require_current(self._piece)
+        return ""
 
     def _publish(self) -> Outcome:
-        context, claim, lines, splitter = self.context, self.ticket.claim, self._lines, self._splitter
-        if context.settings.has_plans:
-            context.plans.require_current(self.ticket.piece)
+        context, claim, lines, piece = self.context, self.ticket.claim, self._lines, self._piece
+        made_from = self._require_current()
         if not context.good_line:
             context.good_line.update(lines.first_result())
         extension = self._outputs.agree_on_format(self._suitable_format())
-        data = lines.encode(extension, context.good_line, column_types.decode_types(splitter.kept_types))
-        if splitter.size is None:
+        data = lines.encode(extension, context.good_line, column_types.decode_types(piece.splitter.kept_types))
+        if self.size is None:
             self._outputs.notes.write_size(claim.output, len(lines))
         errors = [line for _, line in sorted(lines.errors.items())]
-        made_from = "" if context.settings.has_plans else self._plan
         cut_off = None
         if context.traits.is_built_in:
-            cut_off = [splitter.name_of(line) for _, line in sorted(lines.cut_off.items())]
+            cut_off = [piece.splitter.name_of(line) for _, line in sorted(lines.cut_off.items())]
         try:
-            size = self._outputs.publish_piece(claim, data, errors, splitter.describe_error, made_from, cut_off)
+            size = self._outputs.publish_piece(claim, data, errors, piece.describe_error, made_from, cut_off)
         except OSError:
             error = "The name of its output is too long for the filesystem. Rename it, or use --drop-extension."
             return Failed(self.ticket.id, Failure(claim.item, error, "save"), 0.0)
-        if self._unconfirmed:
-            last = tuple(splitter.describe_error(line) for _, line in self._unconfirmed)
-            context.journal(PartsDone(self.ticket.id, b"", 0, last))
         return Done(self.ticket.id, self._began, size, len(errors))
 
     def _suitable_format(self) -> str:
@@ -278,14 +267,6 @@ class PieceWork(Work):
             column_types.arrow()  # before the job is bound to a format that cannot be written here
             return ".parquet"
         return ".jsonl"
-
-
-def _has_changed(item: StoredItem, seen: Seen) -> bool:
-    """A file that is gone has not: the result may be all that is left of it."""
-    with contextlib.suppress(OSError):
-        if (now := item.signature()) and now[0] >= 0:
-            return now[1] > seen[1] if seen[0] is None else now != seen
-    return False
 
 
 def _is_array(value: Any) -> bool:

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import IO
 
 from shardrun.formats import piece_file
-from shardrun.formats.checkpoint_file import Seen, encode_line
 from shardrun.formats.encode import to_json
 from shardrun.formats.piece_file import Line, Types, storable
+from shardrun.inputs.version import Version
+from shardrun.job.sinks.checkpoint_file import encode_line
 from shardrun.util.disk_dict import MOST_HELD, DiskDict, cannot_write
 from shardrun.worker.tracebacks import summary
 
@@ -40,9 +41,9 @@ class PieceLines:
         self._lines[part] = line
         self._note(part, line)
 
-    def add_result(self, part: int, line: Line, seen: Seen | None) -> bytes:
+    def add_result(self, part: int, line: Line, version: Version | None) -> bytes:
         """Add the line and return its record for a checkpoint. Raise if no file can hold it."""
-        record, self._lines[part] = encode_line(part, line, seen)
+        record, self._lines[part] = encode_line(part, line, version)
         self._note(part, line)
         return record
 
@@ -52,11 +53,11 @@ class PieceLines:
         elif line.get("cut_off") is True:
             self.cut_off[part] = line | {"result": None}
 
-    def add_error(self, part: int, line: Line, seen: Seen | None) -> bytes:
+    def add_error(self, part: int, line: Line, version: Version | None) -> bytes:
         try:
-            return self.add_result(part, line, seen)
+            return self.add_result(part, line, version)
         except Exception:
-            return self.add_result(part, _without_kept_values(line), seen)
+            return self.add_result(part, _without_kept_values(line), version)
 
     def first_result(self) -> Line:
         return next((_parsed(self._lines[part]) for part in self._lines if part not in self.errors), {})

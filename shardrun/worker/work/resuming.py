@@ -1,50 +1,56 @@
 """Go on with a piece: take over its saved lines, and give the parts that have none."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from shardrun.errors import ItemError
-from shardrun.formats.checkpoint_file import encode_line
-from shardrun.inputs.split.splitter import Part, Splitter
+from shardrun.inputs.split.splitter import Part
+from shardrun.job.sinks.checkpoint_file import encode_line
 from shardrun.job.sinks.checkpoints import SavedLines
 from shardrun.worker.work.piece_lines import PieceLines
-
-NumberedParts = Iterator[tuple[int, Part]]
-
-
-def by_number(saved: SavedLines, lines: PieceLines, parts_from: Callable[[int], NumberedParts]) -> NumberedParts:
-    for part, line in saved.lines.items():
-        lines.restore(part, line)
-    start = next(part for part in itertools.count() if part not in lines)
-    return ((part, each) for part, each in parts_from(start) if part not in lines)
+from shardrun.worker.work.piece_parts import PieceParts
 
 
-def by_key(
-    saved: SavedLines, lines: PieceLines, parts: Iterable[Part], splitter: Splitter, save: Callable[[bytes], None]
-) -> NumberedParts:
-    """A file that failed before may have many parts now, and then every later part has another number."""
+def parts_left(
+    saved: SavedLines, lines: PieceLines, parts: PieceParts, save: Callable[[bytes], None]
+) -> Iterator[tuple[int, Part]]:
+    """Yield the parts that have no saved line, each with its number, and put the others' lines in `lines`.
+
+    Where parts keep their numbers, the number is the key, and the saved lines at the start are not read again.
+    """
+    numbers = itertools.count()
     by_whole: dict[Hashable, dict[tuple[Hashable, ...], int]] = {}
-    for number, line in saved.lines.items():
-        key = splitter.key_of(line)
-        by_whole.setdefault(key[0], {})[key] = number
-    places = itertools.count()
+    for old, line in () if parts.can_seek else saved.lines.items():
+        key = parts.key_of(line)
+        by_whole.setdefault(key[0], {})[key] = old
 
-    def restore(number: int) -> None:
-        lines.restore(place := next(places), line := saved.lines[number])
-        if number != place:  # its old record is about to be replaced
-            save(encode_line(place, line, saved.seen.get(number))[0])
+    def restore(old: int) -> None:
+        lines.restore(number := next(numbers), line := saved.lines[old])
+        if old != number:  # its old record is about to be replaced
+            save(encode_line(number, line, saved.versions.get(old))[0])
 
-    for part in parts:
-        own = by_whole.get((key := splitter.key_of(part.line))[0], {})
-        # What cannot be read now keeps the results that it has: they may be all that is left of it.
-        inside = [each for each in own if each[: len(key)] == key] if isinstance(part.subject, ItemError) else [key]
-        numbers = sorted(own.pop(each) for each in inside if each in own)
-        for number in numbers:
-            restore(number)
-        if not numbers or (key not in inside and not _is_whole(numbers, saved)):
-            yield next(places), part
+    def find(number: int, part: Part) -> tuple[list[int], bool]:
+        """Return the old numbers of the lines that are saved for a part, and whether those are all that it needs."""
+        if parts.can_seek:
+            return ([number], True) if number in saved.lines else ([], False)
+        own = by_whole.get((key := parts.key_of(part.line))[0], {})
+        # What cannot be read now keeps the results of its parts: they may be all that is left of it.
+        keys = [each for each in own if each[: len(key)] == key] if isinstance(part.subject, ItemError) else [key]
+        found = sorted(own.pop(each) for each in keys if each in own)
+        return found, bool(found) and (key in keys or _has_no_gap(found, saved))
+
+    start = 0
+    while parts.can_seek and start in saved.lines:
+        restore(start)
+        start += 1
+    for number, part in enumerate(parts.read(start), start):
+        found, is_done = find(number, part)
+        for old in found:
+            restore(old)
+        if not is_done:
+            yield next(numbers), part
 
 
-def _is_whole(numbers: list[int], saved: SavedLines) -> bool:
-    """Whether there is no gap among these lines, or next to them."""
+def _has_no_gap(numbers: list[int], saved: SavedLines) -> bool:
+    """Whether no line is missing among these, or next to them."""
     return all(number in saved.lines for number in range(max(0, numbers[0] - 1), numbers[-1] + 2))

@@ -2,29 +2,19 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
-from functools import cache
-from typing import NamedTuple
 
 from shardrun.errors import ItemError
-from shardrun.formats.checkpoint_file import encode_line, encode_retry
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.globs import Globs
-from shardrun.inputs.split.splitter import Splitter, describe_part
+from shardrun.inputs.split.splitter import describe_part
+from shardrun.inputs.version import Version
 from shardrun.job.protocol.outputs import Survey
+from shardrun.job.sinks.checkpoint_file import encode_line, encode_retry
 from shardrun.job.sinks.checkpoints import Tally
 from shardrun.job.sinks.notes import FORMATS, ErrorNote
 from shardrun.job.sinks.outputs import PieceOutputs
+from shardrun.job.sources.piece import Piece
 from shardrun.storage import RetryingStorage, join
-
-
-class Origin(NamedTuple):
-    """What a piece is made from."""
-
-    inputs: list[str]
-    is_one_input: bool
-    plan: str | None
-    """None for a piece that is one file: its checkpoints and its note say which version of it they are from."""
-    splitter: Splitter
 
 
 class RowRetry:
@@ -34,13 +24,13 @@ class RowRetry:
         self,
         storage: RetryingStorage,
         outputs: PieceOutputs,
-        origin: Callable[[str], Origin | None],
+        piece_of: Callable[[str], Piece | None],
         folders: Iterable[tuple[str, Survey]],
         match: Globs,
     ) -> None:
         self._storage = storage
         self._outputs = outputs
-        self._origin = cache(origin)
+        self._piece_of = piece_of
         self._match = match
         self._checkpoints: dict[str, list[int]] = {}
         self.unfinished: list[str] = []
@@ -49,7 +39,7 @@ class RowRetry:
                 self._checkpoints[piece := join(folder, name)] = numbers
                 if (
                     name not in survey.names
-                    and self._origin(piece)
+                    and self._piece_of(piece)
                     and outputs.checkpoints.tally(piece, max(numbers)).failed
                 ):
                     self.unfinished.append(piece)
@@ -60,39 +50,38 @@ class RowRetry:
         return sum(map(self._reopen, self.unfinished)) + sum(map(self._take_back, self.notes))
 
     def _may_match(self, note: ErrorNote) -> bool:
-        """If its note omits some errors, any of a piece's inputs may have failed."""
-        entry = self._origin(note.output)
+        """Whether any of a piece's errors may be chosen. If its note omits some, any of its inputs may have failed."""
+        entry = self._piece_of(note.output)
         unlisted = entry.inputs if entry and note.count > len(note.lines) else []
         listed = (name for line in note.lines for name in (line["item"], describe_part(line | {"keep": {}})))
         return self._matches(note.output, *listed, *unlisted)
 
     def _matches(self, piece: str, *parts: str) -> bool:
         """Whether the piece, its table or archive, or one of these parts is chosen."""
-        entry = self._origin(piece)
+        entry = self._piece_of(piece)
         names = (
             *(piece + ending for ending in FORMATS),
-            *(entry.inputs if entry and entry.is_one_input else ()),
+            *(entry.inputs if entry and entry.splitter.is_one_input else ()),
             *parts,
         )
         return not self._match or any(map(self._match.match_with_folders, names))
 
     def _take_back(self, note: ErrorNote) -> int:
         """Copy a published piece to a checkpoint, and only then remove it."""
-        entry, earlier = self._origin(note.output), self._checkpoints.get(note.output, [])
+        entry, earlier = self._piece_of(note.output), self._checkpoints.get(note.output, [])
         published, forgotten = self._storage.info(note.file), note.count
         if published and entry:
-            seen = (
-                None if entry.is_one_input else (None, published.modified)
-            )  # else `redo --changed` would miss a change
+            # The piece that is published next is newer, so without this `redo --changed` would miss a change.
+            version = None if entry.splitter.is_one_input else Version.before(published.modified)
             splitter, records, done, left = entry.splitter, list[bytes](), 0, list[Line]()
             with contextlib.suppress(ItemError):  # of a damaged piece, what can be read
                 for part, line in enumerate(self._outputs.lines(note.file)):
                     if "error" in line and self._matches(note.output, splitter.name_of(line)):
                         records.append(encode_retry(part))
                         continue
-                    records.append(encode_line(part, line, seen)[0])
+                    records.append(encode_line(part, line, version)[0])
                     done += "error" not in line
-                    left += [splitter.describe_error(line)] if "error" in line else []
+                    left += [entry.describe_error(line)] if "error" in line else []
             if (forgotten := note.count - len(left)) <= 0:
                 return 0
             self._outputs.checkpoints.remove(note.output, set(earlier) - {1} if done or left else earlier)
@@ -107,14 +96,14 @@ class RowRetry:
 
     def _reopen(self, output: str) -> int:
         """Forget the errors in an unfinished piece's checkpoints."""
-        entry = self._origin(output)
+        entry = self._piece_of(output)
         assert entry
         plan = entry.plan or self._outputs.checkpoints.plan_of(output, max(self._checkpoints[output]))
         saved, splitter = self._outputs.checkpoints.read(output, plan), entry.splitter
         errors = {part: line for part, line in saved.lines.items() if "error" in line}
         again = {part for part, line in errors.items() if self._matches(output, splitter.name_of(line))}
         if again:
-            left = tuple(splitter.describe_error(line) for part, line in errors.items() if part not in again)
+            left = tuple(entry.describe_error(line) for part, line in errors.items() if part not in again)
             tally, records = Tally().plus(len(saved.lines) - len(errors), left), map(encode_retry, sorted(again))
             self._outputs.checkpoints.add(output, plan, tally, b"".join(records), saved.checkpoints)
         return len(again)

@@ -16,20 +16,22 @@ from shardrun.errors import ItemError
 from shardrun.formats.depth import TOO_DEEP, check_depth, from_json
 from shardrun.formats.encode import to_exact_json
 from shardrun.formats.piece_file import Line, storable
-
-Seen = tuple[int | None, float]
-"""The size and time of the file that a result was made from; or no size, and a time that the file was older than."""
+from shardrun.inputs.version import ANY_SIZE, Version
 
 
 class SavedLine(NamedTuple):
     part: int
     line: Line | None
-    seen: Seen | None = None
+    version: Version | None = None
+    """That of the file which the result was made from."""
 
 
-def encode_line(part: int, line: Line, seen: Seen | None = None) -> tuple[bytes, bytes | Line]:
+def encode_line(part: int, line: Line, version: Version | None = None) -> tuple[bytes, bytes | Line]:
     """Return the record, and a copy of the line: its text in JSON Lines if that is exact, or else `storable` values."""
-    more = b', "seen": %b' % json.dumps(seen).encode() if seen else b""
+    more = b""
+    if version:
+        size = None if version.size == ANY_SIZE else version.size
+        more = b', "seen": %b' % json.dumps([size, version.modified]).encode()
     if not hasattr(line.get("result"), "dtype") and (text := to_exact_json(line)) is not None:
         return b'{"part": %d, "line": %b%b}\n' % (part, exact := check_depth(text.encode(), 1), more), exact
     try:
@@ -51,9 +53,13 @@ def decode_lines(records: bytes) -> Iterator[SavedLine]:
             record = from_json(text, 2)
             for array in record.get("arrays", ()):
                 _put_back(record["line"], **array)
-            yield SavedLine(record["part"], record.get("line"), record.get("seen") and tuple(record["seen"]))
+            yield SavedLine(record["part"], record.get("line"), _version(*record["seen"]) if "seen" in record else None)
         except (ValueError, LookupError, TypeError, AttributeError, ItemError):
             continue
+
+
+def _version(size: int | None, time: float) -> Version:
+    return Version.before(time) if size is None else Version(size, time)
 
 
 def _without_arrays(value: Any, at: tuple[str | int, ...], arrays: list[bytes]) -> Any:

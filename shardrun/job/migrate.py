@@ -1,0 +1,113 @@
+"""All that is known of earlier formats and releases. Records are upgraded as they are read, and never rewritten."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from shardrun.errors import ShardrunError
+from shardrun.job.protocol import layout
+from shardrun.job.protocol.heartbeat import Beat
+from shardrun.models.fingerprint import is_fast_path, slow_hash
+from shardrun.storage import HIDDEN, RetryingStorage, split
+from shardrun.util.logs import log
+
+if TYPE_CHECKING:
+    from shardrun.inputs.tables import Table
+
+Fact = dict[str, str]
+
+_NOT_IN_FORMAT_1 = ("frames", "pages", "dpi", "from_", "cut")
+_HASHED = re.compile("<([0-9a-f]{32})>")
+
+
+def format_for(has_pieces: bool) -> int:
+    """Format 2 added only to jobs of pieces, so a job of files is still written as format 1."""
+    return layout.FORMAT if has_pieces else 1
+
+
+def shape_to_write(shape: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the unset settings that format 1 lacks, so that a job without them has the manifest that it had."""
+    return {name: value for name, value in shape.items() if value or name not in _NOT_IN_FORMAT_1}
+
+
+def raise_format(storage: RetryingStorage, runner: str) -> None:
+    """Call this before writing a plan or a checkpoint, which a release of format 1 would misread."""
+    if (record := layout.parse(storage.read(layout.JOB))) and record.get("format") == 1:
+        record["format"] = layout.FORMAT
+        storage.put(layout.draft(runner, layout.JOB), layout.JOB, layout.dump(record), replace=True)
+
+
+def dropped_facts(recorded: Mapping[str, Fact]) -> dict[str, Fact]:
+    """Return what a built-in model's manifest holds although runs no longer record it: `-o precision=fp32`."""
+    fact = recorded.get("-o precision")
+    return {"-o precision": fact} if fact and is_fast_path("precision", fact["text"]) else {}
+
+
+def are_one_secret(*facts: Fact) -> bool:
+    """Whether the facts hold one value, which one of them hides. Releases differ in what they take for a secret."""
+    hashes = [
+        fact.get("content") if fact["text"] == HIDDEN else (found := _HASHED.fullmatch(fact["text"])) and found[1]
+        for fact in facts
+    ]
+    pairs = zip(hashes, facts, strict=True)
+    return any(hashes) and len({(own or slow_hash(fact["text"]))[:32] for own, fact in pairs}) == 1
+
+
+def upgrade_plan_entry(record: dict[str, Any], line: bytes) -> dict[str, Any]:
+    """An entry of format 1 has no id, and one of format 2 may have a key that was there to make format 1 refuse it."""
+    if "table" in record:
+        dict.pop(record["table"]["dialect"], "planned_by_a_newer_shardrun", None)
+    return {"id": layout.digest(line.decode())} | record
+
+
+def lines_in(storage: RetryingStorage, file: str | None) -> int | None:
+    """Count a published piece's lines, since format 1 did not note how many files an archive has."""
+    from shardrun.formats.piece_file import count_lines
+
+    with contextlib.suppress(OSError, ValueError, ShardrunError):
+        if file:
+            with storage.raw.open(file) as opened:
+                return count_lines(opened, file)
+    return None
+
+
+def counts_parts(beat: Beat) -> bool:
+    """Whether a runner on a job of pieces counted their rows. Those of format 1 counted only the pieces."""
+    return beat.rows_done is not None or not beat.done
+
+
+def is_lone_parquet(table: "Table | None") -> bool:
+    """Whether format 1 planned the table, which took every Parquet file in IN and read each without its dataset."""
+    return table is not None and table.format == "parquet" and table.added is None
+
+
+def warn_of_missing_columns(name: str, table: "Table") -> None:
+    from shardrun.inputs.tables.dataset import partition_folders
+
+    if is_lone_parquet(table) and partition_folders(name):
+        message = (
+            "An earlier shardrun planned %s without the columns that its folders name, and its rows stay so. "
+            "To have those columns, use another output folder."
+        )
+        log.warning(message, name, extra={"once": True})
+
+
+def warn_of_stray_rows(tables: Iterable[tuple[str, "Table | None"]], location: str) -> None:
+    """Say so if results were made from lone Parquet files that are no part of their dataset."""
+    from shardrun.inputs.root import open_root
+    from shardrun.inputs.tables.dataset import is_ignored
+    from shardrun.inputs.tables.transaction_logs import TransactionLogs
+
+    if not (names := [name for name, table in tables if is_lone_parquet(table)]):
+        return
+    if name := next(filter(is_ignored, names), None):
+        message = (
+            "The rows of %s are included, although a name that begins with _ is no part of a Parquet dataset. "
+            "To drop them, remove their outputs with `shardrun redo --match`."
+        )
+        log.warning(message, name)
+    with contextlib.suppress(ShardrunError):  # IN need not be within reach
+        logs = TransactionLogs(open_root(location).storage)
+        if logged := next(filter(None, (logs.table_of(split(name)[0]) for name in names)), None):
+            log.warning("%s Such rows may be among these results.", logged.problem)

@@ -1,0 +1,125 @@
+"""The sink in which each output is a piece: a file with a line for each row, file or part."""
+
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+
+from shardrun.errors import ItemError, UsageError
+from shardrun.formats.piece_file import Line
+from shardrun.inputs.globs import Globs
+from shardrun.job import migrate
+from shardrun.job.protocol import layout
+from shardrun.job.protocol.outputs import Outputs, Survey
+from shardrun.job.sinks.counting import Census, count_rows
+from shardrun.job.sinks.notes import FORMATS
+from shardrun.job.sinks.outputs import PLANNED_PIECE, PieceOutputs
+from shardrun.job.sinks.retry import RowRetry
+from shardrun.job.sinks.sink import Changing, Found, Sink
+from shardrun.job.sources.piece import Listed, Piece
+from shardrun.storage import RetryingStorage
+from shardrun.util.disk_dict import MOST_HELD
+from shardrun.util.humanize import counted
+from shardrun.util.spread import spread
+
+MOST_SAMPLED, _MOST_SAMPLED_PIECES = 100_000, 1000
+_NAMED_AFTER_ITS_FILE = re.compile(r"(.+)\.(?:jsonl|parquet)", re.DOTALL)
+
+
+class LineSink(Sink):
+    outputs: PieceOutputs
+    endings = FORMATS
+
+    def __init__(
+        self, storage: RetryingStorage, runner: str, piece_of: Callable[[str], Piece | None], are_planned: bool
+    ) -> None:
+        """A piece that no plan has made is one input file, of any size: `a.mp4` becomes `a.mp4.jsonl`."""
+        super().__init__(storage, runner)
+        self._name = PLANNED_PIECE if are_planned else _NAMED_AFTER_ITS_FILE
+        # The names of pieces are all in the job's selection, so listing them in flat memory would save nothing.
+        self.outputs = self.surveyor = PieceOutputs(storage, runner, self._name)
+        self.writer = self.outputs.writer
+        self.writer.most_unsaved = math.inf if are_planned else MOST_HELD
+        self._piece_of = piece_of
+
+    def names(self, survey: Survey) -> set[str]:
+        names = itertools.chain(survey.names, survey.checkpoints, survey.claims)
+        return {name for name in names if name[0] != "."} - set(survey.folders)
+
+    def has_results(self) -> bool:
+        surveys = self.own_folders.walk(Outputs(self._storage, ""))
+        files = (name for _, survey in surveys for name in survey.names.difference(survey.folders))
+        return any(name[0] != "." or layout.CHECKPOINT.fullmatch(name) for name in files)
+
+    def could_write(self, name: str) -> bool:
+        return bool(self._name.fullmatch(name))
+
+    def file_of(self, output: str) -> str:
+        return self.outputs.file_of(output) or output
+
+    def records(self, listed: Iterator[Listed]) -> Iterator[Line]:
+        noted = self.outputs.notes.sizes()
+        for each in listed:
+            piece, start = self._piece_of(each.output), {"item": each.item}
+            assert piece
+            if each.failure:
+                yield from (start | line | {"error": each.failure.error} for line in piece.splitter.outline())
+            elif file := self.outputs.file_of(each.output):
+                sizes = noted.get(layout.digest(each.output)) if piece.size is None else [piece.size]
+                yield from (start | line for line in self._checked_lines(file, sizes))
+            else:
+                checkpoints = self.outputs.checkpoints
+                plan = piece.plan or checkpoints.plan_of(each.output, each.checkpoint)
+                yield from (start | line for line in checkpoints.read(each.output, plan).lines.values())
+
+    def _checked_lines(self, file: str, sizes: list[int] | None) -> Iterator[Line]:
+        """Yield a published piece's lines, whose number must be one of `sizes`."""
+        count = 0
+        try:
+            for line in self.outputs.lines(file):
+                count += 1
+                yield line
+        except ItemError as error:
+            raise self._damaged(file, str(error)) from None
+        if sizes and count not in sizes:
+            raise self._damaged(file, f"The piece has {counted(count, 'line')}, but was written with {max(sizes):,}.")
+
+    def sample(self, outputs: list[str]) -> Iterator[Found]:
+        left, pieces = MOST_SAMPLED, spread(outputs, _MOST_SAMPLED_PIECES)
+        for at, output in enumerate(pieces):
+            for found in self._first_lines(output, left // (len(pieces) - at)):
+                left -= 1
+                yield found
+
+    def examples(self, outputs: list[str], count: int, apart: int) -> list[Found]:
+        pieces = sorted(outputs[:count])
+        each = math.ceil(count / max(1, len(pieces)))
+        chosen = [found for one in pieces for found in spread(list(self._first_lines(one, each * apart)), each)]
+        return spread(chosen, count)
+
+    def _first_lines(self, output: str, most: int) -> Iterator[Found]:
+        file = self.file_of(output)
+        try:
+            for at, line in enumerate(itertools.islice(self.outputs.lines(file), most)):
+                yield Found(output, line, at)
+        except (OSError, ItemError, UsageError) as error:
+            yield Found(output, {"item": file, "error": str(error)})
+
+    def count(self, sizes: Mapping[str, int | None], fresh: bool = False, sweep: bool = False) -> Census:
+        return count_rows(self._storage, self.outputs, sizes, fresh, sweep)
+
+    def retry_parts(self, match: Globs, changing: Changing) -> int:
+        retry = RowRetry(self._storage, self.outputs, cache(self._piece_of), self.walk(), match)
+        if not (retry.notes or retry.unfinished):
+            return 0
+        with changing([note.output for note in retry.notes]):
+            migrate.raise_format(self._storage, self._runner)
+            return retry.forget_errors()
+
+    def remove(self, outputs: list[str]) -> None:
+        self.outputs.remove_checkpoints(outputs)  # first, or an interruption would leave lines to start from
+        self._storage.map(lambda output: self._storage.remove_tree(self.file_of(output)), outputs)
+        self._storage.map(self._storage.remove, map(layout.cut_mark, outputs))
+        self.outputs.notes.forget(outputs)
+        self.outputs.remove_placeholders(outputs)

@@ -1,0 +1,149 @@
+"""The source in which each file or folder of IN is an item, and its output is named after it."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from functools import cached_property, lru_cache
+from operator import itemgetter
+
+from shardrun.cutters.registry import Cutters
+from shardrun.errors import ShardrunError
+from shardrun.inputs.globs import Globs
+from shardrun.inputs.root import open_root
+from shardrun.inputs.scan import Group, without_litter
+from shardrun.inputs.split.splitter import WholeFile
+from shardrun.job.protocol import layout
+from shardrun.job.protocol.endings import Endings
+from shardrun.job.protocol.failures import read_failures
+from shardrun.job.protocol.layout import Naming
+from shardrun.job.protocol.manifest import Manifest
+from shardrun.job.protocol.outputs import subfolders
+from shardrun.job.protocol.peers import Peers
+from shardrun.job.sinks.sink import Sink
+from shardrun.job.sorted_listing import sort_inputs
+from shardrun.job.sources.listings import InputListings
+from shardrun.job.sources.piece import Listed, Orphan, Piece
+from shardrun.job.sources.source import Planner, RunContext, Source
+from shardrun.storage import Listing, RetryingStorage, Storage, join, split
+from shardrun.util.external_sort import external_sort
+
+
+class FileSource(Source):
+    def __init__(
+        self,
+        storage: RetryingStorage,
+        manifest: Manifest,
+        cutters: Cutters,
+        inputs: Storage | None,
+        naming: Naming,
+        depth: int | None,
+    ) -> None:
+        super().__init__(storage, manifest, cutters, inputs)
+        self.naming, self.depth = naming, depth
+        self.claimed_unit = "file" if cutters else "item"
+        self._inputs_in = lru_cache(64)(self._list_inputs)
+
+    def planner(self, run: RunContext) -> Planner:
+        return _FilePlanner(run, self.naming, self._cutters)
+
+    def piece(self, output: str) -> Piece:
+        name = output.removesuffix(self.naming.suffix)
+        inputs = self._inputs_in(split(output)[0]).get(output, []) if self.naming.loses_endings else [name]
+        return Piece(output, WholeFile(inputs[0] if inputs else name), self._cutters.place_fields, inputs=inputs)
+
+    def has_taken(self, name: str, sink: Sink) -> bool:
+        output = self.naming.output(name)
+        return sink.outputs.exists(output) or self._storage.exists(layout.failure_record(output))
+
+    def listed(self, sink: Sink, folder: str = "") -> Iterator[Listed]:
+        """In the order in which `sorted` would put the items' paths, and in flat memory."""
+        for each in external_sort(self._entries(sink, folder), key=itemgetter(0)):
+            if each[0].endswith("/"):
+                yield from self.listed(sink, each[0][:-1])
+            else:
+                yield Listed(*each)
+
+    def _entries(self, sink: Sink, folder: str) -> Iterator[tuple]:  # type: ignore[type-arg]
+        """Yield the fields of each `Listed` in the folder, and the path of each subfolder with a slash at its end."""
+        suffix, inputs = self.naming.suffix, self._root and sort_inputs(self._root.list_pages(folder), self.naming)
+        for survey in sink.surveyor.surveys_if(folder, sink.own_folders.has):
+            yield from ((path + "/",) for path in subfolders(folder, survey))
+            known = self._by_output(folder, inputs.take(survey)) if inputs else {}
+            for name in survey.names.difference(survey.folders) | (survey.checkpoints.keys() - survey.failures):
+                # Other hidden names may be outputs, of inputs that were named. These are macOS metadata files.
+                if name.endswith(suffix) and not name.startswith("._"):
+                    items = known.get(output := join(folder, name), ())
+                    item = items[0] if len(items) == 1 else output.removesuffix(suffix)
+                    latest = max(survey.checkpoints.get(name, [0]))
+                    yield item, output, None, layout.stem(name) in survey.cut_marks, latest
+            failed = sorted(join(folder, stem) for stem in survey.failures.difference(survey.finished()))
+            for output, failure in zip(failed, read_failures(self._storage, failed), strict=True):
+                yield failure.item, output, failure
+
+    def orphans(self, sink: Sink, inputs: InputListings) -> Iterator[Orphan]:
+        naming = self.naming
+        listing_of = lru_cache(1)(lambda folder: sort_inputs(inputs.pages(folder), naming))
+        for folder, survey in sink.walk(sink.surveyor):
+            names = sink.names(survey)
+            if not (names or survey.failures) or (listing := listing_of(folder)) is None:
+                continue
+            present = list(naming.outputs(itertools.chain(*listing.take(survey))))
+            names.difference_update(present)
+            failures = survey.failures.difference(survey.finished())
+            if failures or names:  # in the names of hidden files, a digest stands for a long name
+                stems = {stem(name) for name in present for stem in (layout.stem, layout.checkpoint_stem)}
+                names, failures = names - stems, failures - stems
+            outputs = [join(folder, name) for name in sorted(names) if layout.stem(name) not in failures]
+            found = [Orphan(output, output.removesuffix(naming.suffix)) for output in outputs]
+            failed = sorted(join(folder, stem) for stem in failures)
+            for key, failure in zip(failed, read_failures(self._storage, failed), strict=True):
+                found.append(Orphan(key, failure.item, is_failure=True))
+            yield from (each for each in found if naming.loses_endings or not inputs.finds(each.item))
+
+    @cached_property
+    def _root(self) -> Storage | None:
+        """IN, if only it can tell an output's input, and it is within reach."""
+        with contextlib.suppress(ShardrunError):
+            if self.naming.loses_endings:
+                return self._inputs or open_root(self._manifest.input).storage
+        return None
+
+    def _list_inputs(self, folder: str) -> dict[str, list[str]]:
+        with contextlib.suppress(ShardrunError, OSError):
+            return self._by_output(folder, self._root.list(folder)) if self._root else {}
+        return {}
+
+    def _by_output(self, folder: str, listing: Listing) -> dict[str, list[str]]:
+        """Of a.jpg and the a.xml beside it, the handler's file types tell which was the input of a.json."""
+        types, found = Globs(() if self.depth else self._manifest.include), dict[str, list[str]]()
+        for name in sorted(without_litter(listing.folders if self.depth else listing.files)):
+            found.setdefault(self.naming.output(name), []).append(name)
+        return {
+            join(folder, output): [join(folder, name) for name in types.select(folder, some) or some]
+            for output, some in found.items()
+        }
+
+
+class _FilePlanner(Planner):
+    def __init__(self, run: RunContext, naming: Naming, cutters: Cutters) -> None:
+        super().__init__()
+        self._session, self._naming, self._cutters = run.session, naming, cutters
+        self._endings = Endings(run.session.storage, run.session.id, naming, run.root.storage, self._has_rivals)
+
+    def items(self, found: Iterable[Group]) -> Iterator[Group]:
+        for group in found:
+            if self._naming.loses_endings:
+                self._naming.check(*group)
+                self._endings.take(group.folder, group.names)
+            if self._cutters:
+                self.sizes |= dict.fromkeys(join(group.folder, name) for name in self._naming.outputs(group.names))
+            yield group
+
+    def piece_of(self, item: str) -> Piece | None:
+        return Piece(self._naming.output(item), WholeFile(item), self._cutters.place_fields) if self._cutters else None
+
+    def _has_rivals(self) -> bool:
+        """Whether a run with another filter is at work."""
+        session = self._session
+        others = Peers(session.storage, session.id, session.beat.stale_after).look_around(fresh=True)
+        return any(peer.beat and peer.beat.filter != session.beat.filter for peer in others)

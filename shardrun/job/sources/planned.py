@@ -1,0 +1,82 @@
+"""What the sources of tables and of packs share: their pieces are fixed by plans in OUT."""
+
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+
+from shardrun.cutters.registry import Cutters
+from shardrun.inputs.version import Version
+from shardrun.job import migrate
+from shardrun.job.protocol.failures import read_failures
+from shardrun.job.protocol.manifest import Manifest
+from shardrun.job.protocol.selection import Selection
+from shardrun.job.sinks.sink import Sink
+from shardrun.job.sources.contents import Contents
+from shardrun.job.sources.listings import InputListings
+from shardrun.job.sources.piece import Listed, Orphan, Piece
+from shardrun.job.sources.plans import Planned, Plans
+from shardrun.job.sources.source import Source
+from shardrun.storage import RetryingStorage, Storage, split
+
+
+class PlannedSource(Source):
+    piece_size: int
+
+    def __init__(
+        self, storage: RetryingStorage, manifest: Manifest, cutters: Cutters, inputs: Storage | None, piece_size: int
+    ) -> None:
+        super().__init__(storage, manifest, cutters, inputs)
+        self.piece_size = piece_size
+
+    @cached_property
+    def _entries(self) -> list[Planned]:
+        return Plans(self._storage).read_new()
+
+    @cached_property
+    def _by_piece(self) -> dict[str, Planned]:
+        return {output: entry for entry in self._entries for output in entry.pieces}
+
+    def piece(self, output: str) -> Piece | None:
+        entry = self._by_piece.get(output)
+        return entry.piece(output, self._cutters)._replace(inputs=entry.inputs) if entry else None
+
+    def current_piece(self, output: str) -> Piece | None:
+        """An input that was only touched can still be read, if a run has found that by its hash."""
+        if (entry := self._by_piece.get(output)) and entry.version and self._inputs:
+            now = Version.of(self._inputs, entry.name)
+            if Contents(self._storage, self._inputs).is_known_as(entry, now):
+                return entry.piece(output, self._cutters, now=now)
+        return self.piece(output)
+
+    def has_taken(self, name: str, sink: Sink) -> bool:
+        return any(name in entry.inputs for entry in self._entries)
+
+    def sizes(self, selections: list[Selection]) -> dict[str, int | None]:
+        if all(each.sizes or (each.items and not each.total) for each in selections):
+            return super().sizes(selections)
+        folders = {folder for each in selections for folder in each.folders}  # a selection may not list its pieces
+        entries = (entry for entry in self._entries if entry.folder in folders or not folders)
+        return {piece: size for entry in entries for piece, size in entry.sizes(self._cutters).items()}
+
+    def listed(self, sink: Sink) -> Iterator[Listed]:
+        survey_of, with_results = lru_cache(1)(sink.outputs.survey), []
+        for entry in sorted(self._entries, key=lambda entry: entry.name if entry.table else ""):
+            survey = survey_of(entry.folder)
+            for output in entry.pieces:
+                if (name := split(output)[1]) in survey.failures and name not in survey.names:
+                    yield Listed(entry.name, output, read_failures(self._storage, [output])[0])
+                elif name in survey.names or name in survey.checkpoints:
+                    yield Listed(entry.name, output)
+            if survey.names:
+                with_results.append((entry.name, entry.table))
+        migrate.warn_of_stray_rows(with_results, self._manifest.input)
+
+    def orphans(self, sink: Sink, inputs: InputListings) -> Iterator[Orphan]:
+        survey_of = lru_cache(1)(sink.outputs.survey)
+        for entry in self._entries:
+            if not (gone := list(filter(inputs.lacks, items := entry.inputs))):
+                continue
+            survey = survey_of(entry.folder)
+            for output in entry.pieces:
+                is_failure = (name := split(output)[1]) in survey.failures and name not in survey.names
+                if is_failure or name in survey.names or name in survey.checkpoints or name in survey.claims:
+                    yield from (Orphan(output, item, is_failure, len(gone) < len(items)) for item in gone)

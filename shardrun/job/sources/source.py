@@ -1,0 +1,131 @@
+"""`Source` says what a job claims and which inputs each output is from. Its `Planner` does so during a run."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from shardrun.config.settings import Settings
+from shardrun.cutters.registry import Cutters
+from shardrun.inputs.globs import Globs
+from shardrun.inputs.root import InputRoot
+from shardrun.inputs.scan import Group
+from shardrun.job.protocol.layout import Naming
+from shardrun.job.protocol.manifest import Manifest
+from shardrun.job.protocol.selection import Filter, Selection
+from shardrun.job.protocol.session import Session
+from shardrun.job.sinks.sink import Sink
+from shardrun.job.sources.listings import InputListings
+from shardrun.job.sources.piece import Listed, Orphan, Piece
+from shardrun.models.spec import ModelSpec
+from shardrun.storage import RetryingStorage, Storage
+
+if TYPE_CHECKING:
+    from shardrun.formats.export import InputTypes
+
+
+class RunContext(NamedTuple):
+    """What a planner is told of the run that it serves."""
+
+    root: InputRoot
+    settings: Settings
+    session: Session
+    model: ModelSpec
+    stopped: threading.Event
+    planning: threading.Lock
+    """A run gets a new planner if its model turns out to take other files, and the two must not plan at once."""
+
+
+class Planner(ABC):
+    """Turns the files that a run's scan finds into the items that the run claims."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, int | None] = {}
+        """The selected pieces, each with its number of lines if that is known."""
+
+    def also_takes(self, group: Group, chosen: list[str]) -> list[str]:
+        """Add to the names that were chosen by their type any that are inputs although their type does not show it."""
+        return chosen
+
+    @abstractmethod
+    def items(self, found: Iterable[Group]) -> Iterable[Group]: ...
+
+    @abstractmethod
+    def piece_of(self, item: str) -> Piece | None:
+        """Return what a worker must know of an item, if it has many results."""
+
+    def finish(self, seconds: float) -> None:  # noqa: B027
+        """Give work in the background this long to end."""
+
+
+class Source(ABC):
+    flag = ""
+    """The option that chooses it."""
+    unit = claimed_unit = "item"
+    """What it gives to the cutters or the model, and what has one claim and one output."""
+    naming = Naming("")
+    piece_size: int | None = None
+    depth: int | None = None
+    """Set if its inputs are the folders at this depth."""
+
+    def __init__(self, storage: RetryingStorage, manifest: Manifest, cutters: Cutters, inputs: Storage | None) -> None:
+        self._storage = storage
+        self._manifest = manifest
+        self._cutters = cutters
+        self._inputs = inputs
+
+    @abstractmethod
+    def planner(self, run: RunContext) -> Planner: ...
+
+    def file_types(self) -> Sequence[str]:
+        """Return the globs of the files that a run takes, unless the user chooses others."""
+        return self._manifest.include
+
+    def file_globs(self, root: InputRoot, include: Sequence[str]) -> Sequence[str]:
+        """Return those of the user's globs that choose among the files of IN."""
+        return include
+
+    @abstractmethod
+    def piece(self, output: str) -> Piece | None:
+        """Return None for an output that is none of the job's."""
+
+    def current_piece(self, output: str) -> Piece | None:
+        """As `piece`, for reading the input again as it is now."""
+        return self.piece(output)
+
+    @abstractmethod
+    def listed(self, sink: Sink) -> Iterator[Listed]:
+        """Yield all that the job has made, begun or failed, in the order of its inputs."""
+
+    @abstractmethod
+    def orphans(self, sink: Sink, inputs: InputListings) -> Iterator[Orphan]:
+        """In any doubt, an input counts as being there."""
+
+    @abstractmethod
+    def has_taken(self, name: str, sink: Sink) -> bool:
+        """Whether this file of IN is one of the job's inputs."""
+
+    def would_take(self, name: str, chosen: Filter) -> bool:
+        """Whether a run with this filter selects the file. Files that it excludes are still the user's data."""
+        if chosen.only:
+            return name == chosen.only
+        if self.depth:
+            return name.count("/") >= self.depth
+        types = Globs(chosen.include or self.file_types())
+        return not types or types.match(name)
+
+    def needs_folder(self, name: str, chosen: Filter) -> bool:
+        """Whether this file of IN gets a folder of its own name in OUT."""
+        return False
+
+    def sizes(self, selections: list[Selection]) -> dict[str, int | None]:
+        """Return the pieces of these selections, each with its number of lines if that is known."""
+        return {piece: size for each in selections for piece, size in each.sizes.items()}
+
+    def changes(self, selection: Selection) -> list[str]:
+        """Return a message for each input that is plainly no longer what its results were made from."""
+        return []
+
+    def kept_types(self) -> "InputTypes":
+        """Return the types that the `--keep` columns have in the inputs."""
+        return {}

@@ -1,0 +1,137 @@
+"""Plan the pieces of tables: new ones, those that have grown, and the files of a Parquet dataset."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from shardrun.cutters.registry import Cutters
+from shardrun.errors import ItemError, UsageError
+from shardrun.inputs import tables
+from shardrun.inputs.globs import Globs
+from shardrun.inputs.scan import Group, Scan
+from shardrun.inputs.split.unchanged import ContentHash
+from shardrun.inputs.tables.dataset import Dataset, is_ignored
+from shardrun.job import migrate
+from shardrun.job.protocol.layout import Naming
+from shardrun.job.sources.column_checks import ColumnChecks
+from shardrun.job.sources.input_changes import reading
+from shardrun.job.sources.planner import PiecePlanner
+from shardrun.job.sources.plans import Planned
+from shardrun.job.sources.source import RunContext
+from shardrun.storage import join, split
+from shardrun.util.humanize import counted
+from shardrun.util.logs import log, start_thread
+
+_HASHED_AT_ONCE = 256 << 20
+"""The bytes of Parquet that are hashed while planning, which needs only the footer. The rest is hashed later."""
+
+
+class TablePlanner(PiecePlanner):
+    def __init__(self, run: RunContext, cutters: Cutters, piece_size: int, file_types: list[str]) -> None:
+        super().__init__(run, cutters, piece_size, file_types)
+        settings, self._root = run.settings, run.root.storage
+        self._options = tables.TableOptions(settings.delimiter, settings.encoding, settings.header)
+        self._folder_naming = Naming("", settings.drop_extension, settings.strip)
+        self._columns = ColumnChecks(settings.keep, cutters, run.model)
+        self._dataset = Dataset(self._root, Scan(run.root, run.session.storage), self._tables)
+        self._parquet_bytes = 0
+        self._hashing: threading.Thread | None = None
+
+    def also_takes(self, group: Group, chosen: list[str]) -> list[str]:
+        """The files of a Parquet dataset may have no extension."""
+        known = set(chosen)
+        return [name for name in group.names if name in known or self._dataset.has(join(group.folder, name))]
+
+    def items(self, found: Iterable[Group]) -> Iterator[Group]:
+        for group in (groups := list(found)):
+            self._folder_naming.check(*group)
+        return super().items(groups)
+
+    def finish(self, seconds: float) -> None:
+        if self._hashing:
+            self._hashing.join(seconds)
+
+    def _tables(self) -> Iterator[tables.Table]:
+        return (entry.table for entry in self._plans.entries.values() if entry.table)
+
+    def _select(self, names: list[str]) -> list[str]:
+        """Leave out the Parquet files that are no part of a dataset, and refuse those of a table with a log."""
+        checked = {entry.name for entry in self._plans.entries.values() if not migrate.is_lone_parquet(entry.table)}
+        is_text, is_one_file = Globs(tables.TEXT_GLOBS).match, self._run.root.only is not None
+        files = [name for name in names if name not in checked and not is_text(name) and self._dataset.is_parquet(name)]
+        ignored = set() if is_one_file or self._run.settings.files else set(filter(is_ignored, files))
+        for name in files:
+            if name in ignored:
+                if not name.endswith("_metadata"):
+                    message = (
+                        "Leaving out %s and its like: names that begin with _ are no part of a Parquet dataset. "
+                        "To take them anyway, list them with --files."
+                    )
+                    log.warning(message, name, extra={"once": True})
+            elif table := self._dataset.logs.table_of(split(name)[0]):
+                if not is_one_file:
+                    raise UsageError(f"{table.problem}\n{table.advice}")
+                log.warning("%s", table.problem, extra={"once": True})
+        self._dataset.chosen = [name for name in files if name not in ignored]
+        return [name for name in names if name not in ignored]
+
+    def _new_entries(self, names: list[str]) -> list[Planned]:
+        return list(map(self._plan_table, names))
+
+    def _entry_anew(self, entry: Planned) -> Planned:
+        return self._plan_table(entry.name)
+
+    def _plan_table(self, name: str) -> Planned:
+        version, keep = self._changes.version(name), self._run.settings.keep
+        log.info("Planning the pieces of %s.", name, extra={"once": True})
+        with reading(name), self._root.open(name) as file:
+            content, add_columns = ContentHash(file), partial(self._dataset.added_to, name)
+            table = tables.plan_table(content.file, name, self._piece_size, self._options, keep, add_columns)
+            holds_urls = self._columns.check_new(file, name, table)
+            hosts = self._columns.hosts(file, name, table) if holds_urls else None
+            self._parquet_bytes += version.size * (table.format == "parquet")
+            is_cheap = table.format != "parquet" or self._parquet_bytes <= _HASHED_AT_ONCE
+            sha256 = content.of_first(version.size) if is_cheap else None
+        self._changes.require_unmoved(name, version)
+        folder = self._folder_naming.output(name)
+        if (other := self._plans.entries.get(folder)) and other.name != name:
+            raise UsageError(f"{other.name} and {name} would both become {folder}. Rename the second.")
+        columns = f", with the columns {', '.join(table.columns[:12])}" if table.columns else ""
+        log.info("%s has %s%s.", name, counted(table.rows, "row"), columns, extra={"once": True})
+        return Planned(folder, name, version, table, sha256, holds_urls=holds_urls, hosts=hosts)
+
+    def _carry_over(self, entry: Planned, is_begun: bool) -> Planned:
+        assert entry.table and entry.version
+        if not entry.table.can_grow:
+            return entry
+        with reading(name := entry.name), self._root.open(name) as file:
+            try:
+                grown = tables.extend_text(file, name, entry.table, self._piece_size, self._options)
+            except tables.NotAppendedError as error:
+                raise self._changes.refusal(name, f"has grown, but {error.problem}", f"{error.fix}. Or else") from None
+            except ItemError as error:
+                raise UsageError(str(error)) from None
+            sha256 = ContentHash(file).of_first(entry.version.size)
+        self._changes.require_unmoved(name, entry.version)
+        if (more := grown.rows - entry.table.rows) > 0:
+            log.info("%s has %s, and %s in all.", name, counted(more, "new row"), f"{grown.rows:,}")
+        return replace(entry, table=grown, sha256=sha256, hosts=None)
+
+    def _ready(self, entries: list[Planned]) -> list[Planned]:
+        entries = list(map(self._checked, entries))
+        if unhashed := [(entry, self._changes.versions[entry.name]) for entry in entries if not entry.sha256]:
+            record = partial(self._changes.contents.record_missing, unhashed, self._session, self._run.stopped)
+            self._hashing = start_thread("hashing", record)
+        return entries
+
+    def _checked(self, entry: Planned) -> Planned:
+        """Check it at every start, since the model may differ from that of the run which made the plan."""
+        assert entry.table
+        migrate.warn_of_missing_columns(name := entry.name, entry.table)
+        with reading(name):
+            self._columns.check(partial(self._root.open, name), name, entry.table, self._file_types)
+            if entry.holds_urls and entry.hosts is None:
+                with self._root.open(name) as file:
+                    return replace(entry, hosts=self._columns.hosts(file, name, entry.table))
+        return entry

@@ -1,0 +1,150 @@
+"""The parts of a piece: the rows or files that its splitter gives, passed through the job's cutters."""
+
+import itertools
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardrun.cutters.cutter import Cutter
+from shardrun.cutters.registry import CutterSetup
+from shardrun.errors import ItemError, StorageError, UnavailableError, UsageError, message_of
+from shardrun.formats.piece_file import Line
+from shardrun.inputs.items import MAX_PIXELS, HeldItem
+from shardrun.inputs.split.splitter import Part, Splitter, WholeFile
+from shardrun.item import Item
+from shardrun.job.kind import Job
+from shardrun.models.options import Options
+from shardrun.storage import Storage
+from shardrun.worker.activity import ActivityBoard
+from shardrun.worker.messages import Position, Ticket, WorkerConfig
+
+if TYPE_CHECKING:
+    from shardrun.remote.downloads import Downloads
+
+
+class Cutting:
+    """What all the pieces of one worker share. Several threads may use it at once."""
+
+    def __init__(
+        self, job: Job, config: WorkerConfig, root: Storage, models: Cutter | None, board: ActivityBoard, spare: Path
+    ) -> None:
+        """`models` is the model's own cutter, and `spare` a folder for local copies."""
+        self.job, self.root, self.board = job, root, board
+        self._config, self._models, self._spare = config, models, spare
+        options = config.model.options if config.model.is_built_in else {}
+        self._max_pixels = Options(options, options, "").integer("max_pixels", MAX_PIXELS)
+        self._downloads: Downloads | None = None
+        self._starting = threading.Lock()
+
+    def cutters_for(self, splitter: Splitter) -> list[Cutter]:
+        shape, threads = self.job.manifest.shape, self._config.placement.threads
+        setup = CutterSetup(shape, self.root, splitter.references, self._shared_downloads, threads, self._max_pixels)
+        return list(filter(None, (kind.make(setup) if kind.option else self._models for kind in self.job.cutters)))
+
+    def make_ready(self, subject: Any) -> None:
+        """Wait for a download. It has a deadline of its own, and an outage must not count towards `--timeout`."""
+        if isinstance(subject, HeldItem):
+            subject.spare = self._spare
+            with self.board.hidden():
+                subject.wait()
+
+    def _shared_downloads(self) -> "Downloads":
+        with self._starting:
+            if self._downloads is None:
+                from shardrun.remote.downloads import Downloads
+
+                self._downloads = Downloads(self._spare, self._config.settings.timeout)
+            return self._downloads
+
+
+class PieceParts:
+    def __init__(self, cutting: Cutting, ticket: Ticket, stored: Callable[[str], Item]) -> None:
+        """`stored` makes the item for a file in IN."""
+        assert ticket.piece
+        self._cutting, self._ticket, self._stored = cutting, ticket, stored
+        self._splitter, self._kinds = ticket.piece.splitter, cutting.job.cutters
+        self._is_one_file = isinstance(self._splitter, WholeFile)
+        self._whole = -1
+        splitting = self._kinds.splitting
+        self.can_seek = not splitting or (self._is_one_file and len(splitting) == 1 and splitting[0].can_seek)
+        """Whether a part has the same number in every run. If not, a file that failed before may have many now."""
+
+    def key_of(self, line: Line) -> tuple[Hashable, ...]:
+        """A part's key begins with that of its whole."""
+        return self._splitter.name_of(line), *self._kinds.key_of(line)
+
+    def read(self, start: int = 0) -> Iterator[Part]:
+        """Yield the parts from number `start` on."""
+        sought, splitting = start if self.can_seek else 0, self._kinds.splitting
+        parts = self._splitter.parts(self._cutting.root, self._stored, 0 if splitting else sought)
+        for kind, cutter in zip(self._kinds, self._cutting.cutters_for(self._splitter), strict=True):
+            if splitting and kind is splitting[0]:
+                parts = self._watched(parts, shows=not sought)  # a seek may take longer than any one step
+            parts = _read_ahead(self._cut_each(cutter, parts, sought if kind.key else 0), cutter)
+        return itertools.islice(self._shown(parts) if splitting else parts, start - sought, None)
+
+    def _watched(self, wholes: Iterator[Part], shows: bool) -> Iterator[Part]:
+        """Show the runner which row or file is being cut, so that it can blame that for a crash or a timeout."""
+        for number, whole in enumerate(wholes):
+            self._whole = -1 if self._is_one_file else number
+            if error := (self._ticket.fatal or {}).get(Position(whole=self._whole)):
+                whole = Part(whole.line, ItemError(error))
+            elif shows:
+                self._show()
+            yield whole
+            self._whole = -1
+            self._show()
+
+    def _shown(self, parts: Iterator[Part]) -> Iterator[Part]:
+        """Each step of cutting is a new call, as far as `--timeout` goes."""
+        for part in parts:
+            yield part
+            self._show()
+
+    def _show(self) -> None:
+        self._cutting.board.show(self._ticket.id, -1, "load", self._whole)
+
+    def _cut_each(self, cutter: Cutter, wholes: Iterator[Part], start: int) -> Iterator[Part]:
+        for whole in wholes:
+            yield from [whole] if isinstance(whole.subject, ItemError) else self._cut(cutter, *whole, start)
+
+    def _cut(self, cutter: Cutter, line: Line, subject: Any, start: int) -> Iterator[Part]:
+        is_item, lease = isinstance(subject, Item), _Lease(subject)
+        name = subject.name if is_item else self._splitter.name_of(line)
+        try:
+            self._cutting.make_ready(subject)
+            for fields, part in cutter.cut(subject, name, start):
+                if clash := next(filter(line.__contains__, fields), None):
+                    raise UsageError(
+                        f"Each part has a {clash!r}, and so has its line. For --keep, use {clash.upper()}."
+                    )
+                if isinstance(part, HeldItem):
+                    part.whole, part.row = lease, subject.row if is_item else subject
+                    part.part = (getattr(subject, "part", None) or {}) | fields or None
+                yield Part(line | fields, part)
+        except Exception as error:
+            if not line or isinstance(error, UsageError | StorageError | UnavailableError):
+                raise  # the piece fails as a whole, or the run ends
+            problem = ItemError(f"{name}: {type(error).__name__}: {message_of(error)}")
+            yield Part(line, error if isinstance(error, ItemError) else problem)
+
+
+def _read_ahead(parts: Iterator[Part], cutter: Cutter) -> Iterator[Part]:
+    ahead = deque[Part]()
+    for part in parts:
+        ahead.append(part)
+        while len(ahead) > cutter.ahead:
+            yield ahead.popleft()
+    while ahead:
+        yield ahead.popleft()
+
+
+class _Lease:
+    """Parts are read lazily, so their whole's local copy is removed only when the last of them has gone."""
+
+    def __init__(self, subject: object) -> None:
+        if forget := getattr(subject, "forget", None):
+            weakref.finalize(self, forget)
