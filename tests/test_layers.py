@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from collections import Counter
 
 from tests.lab import ROOT
@@ -73,3 +74,19 @@ def test_each_library_stays_in_its_package():
 def test_no_two_classes_share_a_name():
     names = Counter(node.name for tree in MODULES.values() for node in tree.body if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1 and name[0] != "_"] == []
+
+
+KIND_FLAGS = "split|pack|frames|pages|dpi|from_|cut"
+READS_A_FLAG = re.compile(
+    rf"settings\.({KIND_FLAGS}|pieces)\b|shape(\[|\.get\()'({KIND_FLAGS})'|'({KIND_FLAGS})', '({KIND_FLAGS})'"
+)
+
+
+def test_at_most_eight_files_read_the_flags_that_decide_a_jobs_kind():
+    readers = [module for module, tree in MODULES.items() if READS_A_FLAG.search(ast.unparse(tree))]
+    assert "shardrun.job.kind" in readers and len(readers) <= 8, readers
+
+
+def test_only_the_jobs_kind_chooses_among_sources_and_sinks():
+    classes = ("FileSource", "TableSource", "PackSource", "FileSink", "LineSink")
+    assert {module for module, name in imports() if name.endswith(classes)} == {"shardrun.job.kind"}

@@ -70,7 +70,7 @@ class Job:
 
     def _choose_sink(self, runner: str, stale_after: float | None) -> Sink:
         shape = self.manifest.shape
-        if has_pieces(shape):
+        if _has_pieces(shape):
             from shardrun.job.sinks.lines import LineSink
 
             return LineSink(self.storage, runner, self.source.piece, are_planned=bool(self.source.flag))
@@ -89,7 +89,11 @@ def has_results(storage: RetryingStorage, manifest: Manifest) -> bool:
     return Job(storage, manifest).sink.has_results()
 
 
-def has_pieces(shape: dict[str, Any]) -> bool:
+def format_of(shape: dict[str, Any]) -> int:
+    return migrate.format_for(_has_pieces(shape))
+
+
+def _has_pieces(shape: dict[str, Any]) -> bool:
     """Whether each output holds many results."""
     return bool(shape.get("split") or shape.get("pack") or Cutters(shape))
 

@@ -9,7 +9,7 @@ from shardrun.config.parsers import suffix as read_suffix
 from shardrun.errors import UsageError
 from shardrun.handler import Handler
 from shardrun.inputs.root import open_root
-from shardrun.job.kind import Job, has_pieces, shape_of
+from shardrun.job.kind import Job, shape_of
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.models.base import BuiltIn
 from shardrun.models.loading import load_handler
@@ -45,7 +45,7 @@ def set_up(config: WorkerConfig, journal: Callable[[Journalled], None], board: A
     if traits.is_built_in and not config.model.outline:
         _check_built_in(cast(BuiltIn, handler), job, own_suffix)
     _check_loop(context)
-    if not has_pieces(shape):
+    if not job.sink.writer:
         return context, own_suffix
     refuse_for_pieces(settings, cause := job.flag or f"{name}.parts()")
     if traits.has_own_save:
@@ -67,7 +67,7 @@ def _check_built_in(handler: BuiltIn, job: Job, own_suffix: str) -> None:
     for kind in job.cutters:
         if kind.gives and set(kind.gives).isdisjoint(handler.include or ()):
             raise UsageError(kind.wrong_model)
-    if own_suffix and not has_pieces(job.manifest.shape):
+    if own_suffix and not job.sink.writer:
         handler.refuse_suffix(own_suffix, handler.suffix)
 
 
