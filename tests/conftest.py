@@ -14,6 +14,7 @@ _FRESH = (
     "test_outputs_mirror_the_inputs",
     "test_a_second_run_does_only",
     "test_arrays_go_to_parquet",
+    "test_a_lost_runners_items_turn_stale",
     "test_nothing_outlives_its_runner",
     "test_an_engine_goes_even_if_all",
     "test_an_item_that_does_not_fit_beside",
