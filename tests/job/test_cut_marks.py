@@ -24,6 +24,6 @@ def test_all_are_counted_and_the_first_hundred_named(tmp_path):
     storage, names = open_output(str(tmp_path), False), [f"{at:03}" for at in range(120)]
     for name in names:
         publish_marked(storage, "runner", name, [name], lambda: True)
-    assert read_marks(storage, names, are_pieces=False) == {"count": 120, "names": names[:100]}
+    assert read_marks(storage, names, may_hold_many=False) == {"count": 120, "names": names[:100]}
     publish_marked(storage, "runner", names[-1], names, lambda: True)
-    assert read_marks(storage, names, are_pieces=True)["count"] == 239
+    assert read_marks(storage, names, may_hold_many=True)["count"] == 239
