@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from shardrun.console import messages, summarise
 from shardrun.errors import ShardrunError, UsageError
 from shardrun.summary import Summary
 from shardrun.util.logs import log
@@ -45,7 +46,6 @@ def results(
     With `flat`, a result's keys are columns and each dict in its list is a row, of which `top` keeps the best so many.
     Arrays come as NumPy's. It raises `UsageError` for a job that is not finished, unless `partial`.
     """
-    from shardrun.console import messages
     from shardrun.job.ops.collect import Collector
 
     with messages():
@@ -53,7 +53,7 @@ def results(
 
 
 def _source(given: object) -> str:
-    """Other machines must find the inputs too, so they cannot be in this program's memory."""
+    """Return IN as a path or URL. Data in memory is refused, since other machines could not read it."""
     if isinstance(given, str | os.PathLike):
         return os.fsdecode(given)
     if hasattr(given, "columns") or hasattr(given, "column_names"):
@@ -68,7 +68,6 @@ def read_settings(given: Mapping[str, Any]) -> "Settings":
     """Add the variables and the settings file to what was given, and say what was assumed."""
     from shardrun.config.loading import gather
     from shardrun.config.settings import DEFAULT_MODEL
-    from shardrun.console import messages
 
     with messages():
         settings, file = gather(given)
@@ -81,9 +80,8 @@ def read_settings(given: Mapping[str, Any]) -> "Settings":
 
 
 def execute(source: str, out: str, settings: "Settings", owns_process: bool) -> Summary:
-    """One run with its messages, for both `run` and the command."""
+    """Do one run and print its messages, for both `run` and the command."""
     from shardrun.cluster import current_task
-    from shardrun.console import messages, summarise
     from shardrun.devices import Grant
     from shardrun.runner.runner import Runner
     from shardrun.storage import scrub

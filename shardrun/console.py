@@ -1,4 +1,4 @@
-"""What a person sees of a run: messages, a bar on a terminal or plain lines in a log, and the closing summary."""
+"""Write a command's messages, a run's progress and its closing summary to standard error."""
 
 import contextlib
 import logging
@@ -13,9 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from shardrun.errors import indented, printable
-from shardrun.runner.events import StopReason
-from shardrun.runner.metrics.progress import Progress
-from shardrun.summary import Counts, Summary
+from shardrun.summary import Counts, Progress, Summary
 from shardrun.util import humanize, logs
 from shardrun.util.logs import log
 
@@ -28,7 +26,7 @@ _BAR = "{desc}{percentage:3.0f}%%|{bar}| %s [{elapsed}{postfix}]"
 
 
 class Console(logging.Handler):
-    """One run's standard error: its messages, and beneath them a bar on a terminal, or else a line now and then."""
+    """Prints messages, and shows progress as a bar on a terminal or as an occasional line elsewhere."""
 
     def __init__(self, level: int, bar: bool) -> None:
         super().__init__(level)
@@ -104,10 +102,10 @@ def _width() -> int:
 
 
 def progress_line(progress: Progress) -> str:
-    """Counts are left out while there is nothing to count."""
+    """Describe the progress in one line, which has no counts while there is nothing to count."""
     counts = progress.rows or progress.items
     if counts.settled or (counts.total and progress.activity != "loading"):
-        return ", ".join([_row_counts(counts), *_remarks(progress)])
+        return ", ".join([_done_of(counts), *_remarks(progress)])
     remarks = ", ".join(_remarks(progress))
     return f"Still {remarks}." if remarks else "Nothing is done yet."
 
@@ -118,16 +116,10 @@ def _label(progress: Progress) -> str:
     return f"{rows.settled:,}" + (f"/{rows.total:,}" if rows.total else "") + f" {rows.unit}s"
 
 
-def _row_counts(rows: Counts) -> str:
-    if rows.total is None:
-        return f"{humanize.counted(rows.done, rows.unit)} done"
-    return f"{rows.done:,} of {humanize.counted(rows.total, rows.unit)} done"
-
-
-def _seconds_left(items: Counts, rows: Counts | None) -> float:
-    """Go by rows, where it is known how many there are. Return 0 for want of a rate."""
-    by_rows = rows.seconds_left if rows else None
-    return (items.seconds_left or 0.0) if by_rows is None else by_rows
+def _done_of(counts: Counts) -> str:
+    if counts.total is None:
+        return f"{humanize.counted(counts.done, counts.unit)} done"
+    return f"{counts.done:,} of {humanize.counted(counts.total, counts.unit)} done"
 
 
 def _remarks(progress: Progress) -> Iterator[str]:
@@ -136,7 +128,7 @@ def _remarks(progress: Progress) -> Iterator[str]:
         yield f"{counts.failed:,} failed"
     if counts.per_second:
         yield humanize.rate(counts.per_second, counts.unit)
-    if (left := _seconds_left(progress.items, progress.rows)) >= 1 and not progress.scanning:
+    if (left := progress.seconds_left or 0) >= 1 and not progress.scanning:
         yield f"{humanize.duration(left)} left"
     if progress.activity == "loading":
         yield "loading the model"
@@ -150,52 +142,49 @@ def _remarks(progress: Progress) -> Iterator[str]:
 
 def summarise(summary: Summary, out: str) -> None:
     """Log the closing lines. Those that ask for action are warnings, so that -q keeps them."""
-    for level, line in _closing_lines(summary, shlex.quote(out)):
-        log.log(level, "%s", line, extra={"plain": True})
-
-
-def _closing_lines(summary: Summary, out: str) -> Iterator[tuple[int, str]]:
-    rows, items, all_items = summary.rows or summary.items, summary.items, summary.items.total or 0
-    made, rate = summary.computed, rows.per_second
-    counts = _row_counts(rows) + (f", {rows.failed:,} failed" if rows.failed else "")
-    if rows.total is None:
-        counts += f", in {items.done:,} of {humanize.counted(all_items, rows.piece)}"
-    own = f"This runner made {made:,} in {humanize.duration(summary.seconds)}"
-    own += f" ({humanize.rate(rate, rows.unit)} once started)." if made > 1 and rate else "."
-    level = logging.WARNING if summary.exit_code else logging.INFO
-    if summary.stopped_by:
-        rest = (
-            "Other runners are doing the rest."
-            if summary.stopped_by == StopReason.NO_WAIT.value
-            else "The same command continues the job."
-        )
-        yield level, f"Stopped by {summary.stopped_by}: {counts}. {own} {rest}"
-    else:
-        yield level, f"{counts}. {own if made or summary.items_computed else 'This runner made no new output.'}"
-    if used := summary.prompt_tokens + summary.completion_tokens:
-        yield logging.INFO, f"It used {humanize.tokens(summary.prompt_tokens, summary.completion_tokens)}."
+    say, warn = partial(log.info, "%s", extra={"plain": True}), partial(log.warning, "%s", extra={"plain": True})
+    counts, out = summary.rows or summary.items, shlex.quote(out)
+    (warn if summary.exit_code else say)(_outcome(summary, counts))
+    if summary.prompt_tokens or summary.completion_tokens:
+        say(f"It used {humanize.tokens(summary.prompt_tokens, summary.completion_tokens)}.")
     if summary.cut_off:
-        some = humanize.counted(summary.cut_off, rows.unit)
-        yield logging.WARNING, f"The model cut off the input or the answer of {some}. See `shardrun status {out}`."
-    if summary.stopped_by == StopReason.LIMIT.value and items.per_second and items.left:
-        time_left = humanize.duration(_seconds_left(items, summary.rows))
-        at_first = replace(items, done=0, failed=0), summary.rows and replace(summary.rows, done=0, failed=0)
-        whole = humanize.duration(_seconds_left(*at_first))
-        disk = humanize.size(summary.bytes_per_item * all_items)
-        yield (
-            logging.INFO,
-            f"Estimate for one such runner: {whole} for the whole job ({time_left} left), and {disk} of output.",
-        )
-        if used and made:
-            times = rows.total / made if rows.total else all_items / max(1, summary.items_computed)
-            tokens = humanize.tokens(times * summary.prompt_tokens, times * summary.completion_tokens)
-            yield logging.INFO, f"At this rate, the whole job uses {tokens}."
+        some = humanize.counted(summary.cut_off, counts.unit)
+        warn(f"The model cut off the input or the answer of {some}. See `shardrun status {out}`.")
+    if summary.stopped_by == "--limit" and summary.items.per_second and summary.items.left:
+        for line in _estimates(summary):
+            say(line)
     if summary.advice and summary.items_computed:
-        yield logging.INFO, f"Bottleneck: {summary.advice}."
-    if rows.failed:
-        yield (
-            logging.WARNING,
-            f"See why with `shardrun status {out} --failed`. To try again, `shardrun retry {out}` and repeat this run.",
+        say(f"Bottleneck: {summary.advice}.")
+    if counts.failed:
+        warn(
+            f"See why with `shardrun status {out} --failed`. To try again, `shardrun retry {out}` and repeat this run."
         )
     if summary.unreadable_folders:
-        yield logging.WARNING, f"{humanize.counted(summary.unreadable_folders, 'folder')} in IN could not be read."
+        warn(f"{humanize.counted(summary.unreadable_folders, 'folder')} in IN could not be read.")
+
+
+def _outcome(summary: Summary, counts: Counts) -> str:
+    made, rate = summary.computed, counts.per_second
+    job = _done_of(counts) + (f", {counts.failed:,} failed" if counts.failed else "")
+    if counts.total is None:
+        job += f", in {summary.items.done:,} of {humanize.counted(summary.items.total or 0, counts.piece)}"
+    own = f"This runner made {made:,} in {humanize.duration(summary.seconds)}"
+    own += f" ({humanize.rate(rate, counts.unit)} once started)." if made > 1 and rate else "."
+    if summary.stopped_by == "--no-wait":
+        return f"Stopped by --no-wait: {job}. {own} Other runners are doing the rest."
+    if summary.stopped_by:
+        return f"Stopped by {summary.stopped_by}: {job}. {own} The same command continues the job."
+    return f"{job}. {own if made or summary.items_computed else 'This runner made no new output.'}"
+
+
+def _estimates(summary: Summary) -> Iterator[str]:
+    """Estimate the whole job's time, output and tokens from what this runner did."""
+    items, rows, all_items = summary.items, summary.rows, summary.items.total or 0
+    at_first = Progress(replace(items, done=0, failed=0), rows and replace(rows, done=0, failed=0))
+    whole, left = (humanize.duration(each.seconds_left or 0) for each in (at_first, Progress(items, rows)))
+    disk = humanize.size(summary.bytes_per_item * all_items)
+    yield f"Estimate for one such runner: {whole} for the whole job ({left} left), and {disk} of output."
+    if summary.computed and (summary.prompt_tokens or summary.completion_tokens):
+        times = summary.total / summary.computed if summary.total else all_items / max(1, summary.items_computed)
+        tokens = humanize.tokens(times * summary.prompt_tokens, times * summary.completion_tokens)
+        yield f"At this rate, the whole job uses {tokens}."

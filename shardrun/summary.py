@@ -1,4 +1,4 @@
-"""What `shardrun.run` returns, and the counts that the bar, `status` and the summary share."""
+"""The summary that `shardrun.run` returns, and the counts that it shares with the bar and `status`."""
 
 from dataclasses import dataclass
 
@@ -27,8 +27,26 @@ class Counts:
 
     @property
     def seconds_left(self) -> float | None:
-        """None for want of a total or a rate."""
+        """The time that the rest will take, or None if the total or the rate is unknown."""
         return self.left / self.per_second if self.total and self.per_second else None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far the whole job has come, on all machines together."""
+
+    items: Counts
+    rows: Counts | None = None
+    activity: str = "running"
+    """One of "loading", "running" and "waiting"."""
+    scanning: bool = False
+    runners: int = 1
+
+    @property
+    def seconds_left(self) -> float | None:
+        """The time that the rest will take, by the rows if their total and rate are known, and else by the items."""
+        by_rows = self.rows.seconds_left if self.rows else None
+        return self.items.seconds_left if by_rows is None else by_rows
 
 
 @dataclass(frozen=True)
@@ -56,7 +74,7 @@ class Summary:
     bottleneck: str | None = None
     advice: str | None = None
     rows: Counts | None = None
-    """With `split` or `pack`, where an item is a piece."""
+    """The counts of the rows, files or parts, if each output holds many results."""
     rows_per_second: float = 0.0
     prompt_tokens: int = 0
     completion_tokens: int = 0

@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 
 from shardrun.console import progress_line
-from shardrun.runner.metrics.progress import Progress
-from shardrun.summary import Counts
+from shardrun.summary import Counts, Progress
 
 START, LOADING = Counts(total=0), "loading"
 AT_WORK = Counts(total=100, done=40, per_second=2.0)

@@ -1,4 +1,4 @@
-"""Words in, words out: a file for each command."""
+"""The `shardrun` command. Each subcommand has a file of its own."""
 
 import importlib
 import os
@@ -9,6 +9,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from shardrun._version import __version__
+from shardrun.console import messages
 from shardrun.errors import ShardrunError, indented, suggest
 
 COMMANDS = ("run", "status", "retry", "redo", "collect", "report", "doctor", "submit")
@@ -51,12 +52,14 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         hint = ctx.meta.get(_HINT, "")
         try:
-            return super().invoke(ctx)
+            with messages():
+                return super().invoke(ctx)
         except ShardrunError as error:
-            _fail(f"{error}{hint * (error.exit_code == 2)}", error.exit_code)
+            _fail(f"{error}{hint if error.exit_code == 2 else ''}", error.exit_code)
         except click.UsageError as error:
             name = error.ctx.command.name if error.ctx else None
-            _fail(f"{error.format_message()}{hint}\nSee shardrun {f'{name} ' * (name in COMMANDS[1:])}--help.", 2)
+            command = f"shardrun {name}" if name in COMMANDS[1:] else "shardrun"
+            _fail(f"{error.format_message()}{hint}\nSee {command} --help.", 2)
         except KeyboardInterrupt:
             sys.exit(130)
 

@@ -6,6 +6,7 @@ import click
 
 from shardrun.cli.options import local_file
 from shardrun.errors import UsageError, printable
+from shardrun.util.humanize import counted
 
 
 @click.command()
@@ -19,12 +20,10 @@ from shardrun.errors import UsageError, printable
 @click.option("--openai", is_flag=True, help="For a job that ran an OpenAI batch file: write that API's output format.")
 def collect(out: str, file: Path, flat: bool, top: int | None, partial: bool, openai: bool) -> None:
     """Gather all results in one .jsonl, .csv or .parquet FILE."""
-    from shardrun.console import messages
     from shardrun.formats.export import write_records
     from shardrun.formats.openai_batch import batch_lines
     from shardrun.job.ops.collect import Collector
     from shardrun.job.ops.overwrite_guard import refuse_if_taken
-    from shardrun.util.humanize import counted
 
     if openai and flat:
         raise UsageError("--flat does not go with --openai, which has a format of its own.")
@@ -34,8 +33,7 @@ def collect(out: str, file: Path, flat: bool, top: int | None, partial: bool, op
     refuse_if_taken(file, job := collector.job)
     if openai and not (job.manifest.is_llm and job.unit == "row" and "-o prompt" not in job.manifest.model):
         raise UsageError("--openai is for a job that ran a batch file: --model llm:NAME with --split, and no prompt.")
-    with messages():
-        records = collector.records(partial, flat, top, file.parent)
-        count = write_records(batch_lines(records) if openai else records, file, job.source.kept_types, flat)
+    records = collector.records(partial, flat, top, file.parent)
+    count = write_records(batch_lines(records) if openai else records, file, job.source.kept_types, flat)
     note = f' {counted(collector.failed, job.unit)} failed: see "error".' if collector.failed else ""
     click.echo(f"Wrote {counted(count, 'record')} to {printable(str(file))}.{note}", err=True)

@@ -1,7 +1,6 @@
 """`shardrun doctor`."""
 
 import sys
-from collections import Counter
 
 import click
 
@@ -20,7 +19,6 @@ def doctor(out: str | None) -> None:
     OUT need not exist yet, and nothing is left in it. The exit status is 1 if there is a problem.
     """
     from shardrun.cluster import current_task
-    from shardrun.console import messages
     from shardrun.devices import Grant
     from shardrun.doctor import examine
 
@@ -29,13 +27,12 @@ def doctor(out: str | None) -> None:
         parts = (("job", task.job), ("task", task.index))
         grant = task.grant
         name = ", ".join([task.scheduler, *(f"{word} {value}" for word, value in parts if value is not None)])
-    levels: Counter[str] = Counter()
-    with messages():
-        for finding in examine(grant, name, out):
-            levels[finding.level] += 1
-            level = click.style(finding.level.ljust(_LEVEL), fg=_COLOURS[finding.level])
-            click.echo(f"{level} {printable(finding.topic):{_TOPIC}} {printable(finding.text)}")
-            for line in finding.fix.splitlines():
-                click.echo(" " * (_LEVEL + _TOPIC + 2) + printable(line))
-    click.echo(f"\n{counted(levels['problem'], 'problem')}." if levels["problem"] else "\nNo problems.")
-    sys.exit(int(levels["problem"] > 0))
+    problems = 0
+    for finding in examine(grant, name, out):
+        problems += finding.level == "problem"
+        level = click.style(finding.level.ljust(_LEVEL), fg=_COLOURS[finding.level])
+        click.echo(f"{level} {printable(finding.topic):{_TOPIC}} {printable(finding.text)}")
+        for line in finding.fix.splitlines():
+            click.echo(" " * (_LEVEL + _TOPIC + 2) + printable(line))
+    click.echo(f"\n{counted(problems, 'problem')}." if problems else "\nNo problems.")
+    sys.exit(int(problems > 0))

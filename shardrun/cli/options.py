@@ -1,4 +1,4 @@
-"""The options of a run as click sees them, for `run` and `submit`. Their values are read later, in `config`."""
+"""Declare a run's options to click, for `run` and `submit`. Their values are parsed later, in `config`."""
 
 import os
 from collections.abc import Callable
@@ -38,9 +38,9 @@ class JobCommand(click.Command):
             raise click.UsageError("There is no command after --.", ctx)
         ctx.allow_extra_args = True
         if (extra := super().parse_args(ctx, args[:at])) and not ctx.resilient_parsing:
-            words = f"{ctx.params['source']} {ctx.params['out']} {extra[0]}{' …' * (len(extra) > 1)}"
+            words = f"{ctx.params['source']} {ctx.params['out']} {extra[0]}{' …' if len(extra) > 1 else ''}"
             fix = "\nGive the files' folder as IN. To choose among them, add a quoted glob: --include '*.jpg'."
-            fix *= not os.path.isdir(ctx.params["source"])
+            fix = "" if os.path.isdir(ctx.params["source"]) else fix
             raise click.UsageError(f"There is one IN and one OUT, but {len(extra) + 2:,} were given: {words}{fix}", ctx)
         return extra
 
@@ -62,7 +62,7 @@ def option(group: str, *names: str, **more: Any) -> Callable[[Any], Any]:
 
 
 def local_file(ctx: click.Context, parameter: click.Parameter, value: str | None) -> Path | None:
-    """As a path, s3://bucket/a would be a folder named "s3:" here."""
+    """Refuse a URL where a local file is written. Taken as a path, s3://bucket/a would make a folder "s3:"."""
     from shardrun.storage import is_url, scrub
 
     if value is None:  # during shell completion
@@ -80,8 +80,7 @@ def given(values: dict[str, Any]) -> dict[str, Any]:
 
 def _declare(name: str) -> GroupedOption:
     about = OPTIONS[name]
-    names = [about.short, about.flag] if about.short else [about.flag]
-    names.append(name)
+    names = [each for each in (about.short, about.flag, name) if each]
     if not about.metavar:
         return GroupedOption(names, group=about.group, help=about.help, is_flag=True)
     kind = click.Path(readable=False) if about.is_path else click.UNPROCESSED

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from shardrun.errors import UsageError, printable
+from shardrun.inputs.globs import Globs
 from shardrun.util.humanize import counted
 
 if TYPE_CHECKING:
@@ -24,7 +25,6 @@ _SHOWN = 10
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 def redo(out: str, match: tuple[str, ...], changed: bool, orphans: bool, source: str | None, yes: bool) -> None:
     """Remove outputs, so that the next run makes them again."""
-    from shardrun.console import messages
     from shardrun.job.ops.reset import Reset
     from shardrun.storage import open_output
 
@@ -32,40 +32,37 @@ def redo(out: str, match: tuple[str, ...], changed: bool, orphans: bool, source:
         raise UsageError("Say which outputs to remove: --match GLOB, --changed or --orphans.")
     if changed and orphans:
         raise UsageError("--changed does not go with --orphans. Give one, and then the other.")
-    with messages():
-        reset = Reset(open_output(out))
-        reset.require_no_runner()
-        said = _remove_orphans(reset, match, source, yes) if orphans else _remove(reset, match, changed, source, yes)
+    reset = Reset(open_output(out))
+    reset.require_no_runner()
+    globs = Globs(match)
+    said = _remove_orphans(reset, globs, source, yes) if orphans else _remove(reset, globs, changed, source, yes)
     click.echo(said, err=True)
 
 
-def _remove(reset: "Reset", match: tuple[str, ...], changed: bool, location: str | None, yes: bool) -> str:
-    from shardrun.inputs.globs import Globs
+def _remove(reset: "Reset", match: Globs, changed: bool, location: str | None, yes: bool) -> str:
     from shardrun.inputs.root import open_root
 
-    outputs = reset.matching(Globs(match)) if match else []
+    outputs = reset.matching(match) if match else []
     if changed:
         with _finding_in():
-            root = open_root(location or reset.job.manifest.input).storage
+            root = open_root(location or reset.job.manifest.input)
         older = reset.older_than_inputs(root)
         outputs = sorted(set(older).intersection(outputs)) if match else older
     if not outputs:
-        return "There is no such output to remove." + " A GLOB starts below OUT or IN, as in sub/a.jpg." * bool(match)
+        hint = " A GLOB starts below OUT or IN, as in sub/a.jpg." if match else ""
+        return f"There is no such output to remove.{hint}"
     _confirm(outputs, yes)
     reset.remove(outputs)
     return f"Removed {counted(len(outputs), 'output')}. Run the job again to remake them."
 
 
-def _remove_orphans(reset: "Reset", match: tuple[str, ...], location: str | None, yes: bool) -> str:
-    from shardrun.inputs.globs import Globs
-
+def _remove_orphans(reset: "Reset", match: Globs, location: str | None, yes: bool) -> str:
     with _finding_in():
         found = reset.orphans(location)
-    matches = Globs(match).match_with_folders
-    found = [each for each in found if not match or matches(each.output) or matches(each.item)]
+    found = [each for each in found if not match or any(map(match.match_with_folders, (each.output, each.item)))]
     orphans = [each for each in found if not each.is_shared]
     shared = len(found) - len(orphans)
-    left = f" The results of {counted(shared, 'missing file')} stay, in packs with other files." * bool(shared)
+    left = f" The results of {counted(shared, 'missing file')} stay, in packs with other files." if shared else ""
     if not orphans:
         return f"There is no output whose inputs are gone.{left}"
     if not any(reset.job.sink.endings):

@@ -6,6 +6,7 @@ import click
 
 from shardrun.cli.options import local_file
 from shardrun.errors import printable
+from shardrun.util.humanize import size
 
 
 @click.command()
@@ -17,10 +18,7 @@ def report(out: str, file: Path, source: str | None) -> None:
 
     It shows the labels, some results beside their inputs, the failures and the speed. It needs no network.
     """
-    from shardrun.console import messages
     from shardrun.report import write_report
-    from shardrun.util.humanize import size
 
-    with messages():
-        written = write_report(out, file, source)
+    written = write_report(out, file, source)
     click.echo(f"Wrote {printable(str(file))} ({size(written)}).", err=True)

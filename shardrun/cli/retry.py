@@ -2,6 +2,8 @@
 
 import click
 
+from shardrun.util.humanize import counted
+
 
 @click.command()
 @click.argument("out", type=click.Path(readable=False))
@@ -11,18 +13,13 @@ def retry(out: str, match: tuple[str, ...]) -> None:
 
     Where an output has many lines, only the rows, files, frames or pages that failed are tried again.
     """
-    from shardrun.console import messages
     from shardrun.inputs.globs import Globs
     from shardrun.job.ops.reset import Reset
     from shardrun.storage import open_output
-    from shardrun.util.humanize import counted
 
-    with messages():
-        reset = Reset(open_output(out))
-        retried = reset.retry(Globs(match))
-    said = [counted(retried.items, "failure")] * bool(retried.items)
-    said += [counted(retried.rows, f"failed {reset.job.unit}")] * bool(retried.rows)
-    if said:
+    reset = Reset(open_output(out))
+    cleared = zip(reset.retry(Globs(match)), ("failure", f"failed {reset.job.unit}"), strict=True)
+    if said := [counted(count, noun) for count, noun in cleared if count]:
         click.echo(f"Cleared {' and '.join(said)}. Run the job again to retry.", err=True)
     else:
         click.echo("No failure matches." if match else "There are no failures.", err=True)

@@ -44,7 +44,7 @@ def status(out: str, as_json: bool, watch: bool, failed: bool) -> None:
             text = "\n".join(printable(line) for line in (_failures(now) if failed else _overview(now)))
             if watch and sys.stdout.isatty():
                 click.clear()
-            click.echo(text + "\n" * watch)
+            click.echo(text + "\n" if watch else text)
         if not watch or now["complete"]:
             return
         time.sleep(max(1.0, 5 * took))
@@ -67,11 +67,9 @@ def _overview(now: Status) -> Iterator[str]:
     total, settled = measure["total"], measure["done"] + measure["failed"]
     filled = 30 * settled // total if total else 0
     whole = humanize.counted(total, unit if measure is rows else now["claimed_unit"]) if rows else f"{total:,}"
-    yield f"{now['model']}"
-    yield (
-        f"[{'#' * filled:.<30}] {100 * settled // max(1, total)} % of {whole}"
-        + " so far (still scanning)" * now["scanning"]
-    )
+    so_far = " so far (still scanning)" if now["scanning"] else ""
+    yield now["model"]
+    yield f"[{'#' * filled:.<30}] {100 * settled // max(1, total)} % of {whole}{so_far}"
     counts = ", ".join(
         f"{now[name]:,} {words}" for name, words in _STATES.items() if now[name] or name in ("done", "failed")
     )
@@ -108,17 +106,14 @@ def _runners(everyone: list[Status], alive: list[Status], unit: str) -> Iterator
     for each in shown:
         job = f" (job {each['job']}, task {each['task']})" if each["task"] is not None else ""
         state = f"silent {humanize.duration(each['silent_seconds'])}" if each["state"] == "stale" else each["state"]
-        done, rate = f"{each['done']:,}", each["items_per_second"] and humanize.rate(each["items_per_second"])
         if each["rows_done"] is not None:
-            done, rate = (
-                f"{each['rows_done']:,}",
-                each["rows_per_second"] and humanize.rate(each["rows_per_second"], unit),
-            )
-        elif unit != "item":  # this runner has counted only pieces
-            done = humanize.counted(each["done"], "piece")
-        devices = "; ".join(
-            _device(name, each["gpus"].get(name, {}) if each in alive else {}) for name in each["devices"]
-        )
+            done = f"{each['rows_done']:,}"
+            rate = each["rows_per_second"] and humanize.rate(each["rows_per_second"], unit)
+        else:  # the job has no rows, or this runner has counted only pieces
+            done = f"{each['done']:,}" if unit == "item" else humanize.counted(each["done"], "piece")
+            rate = each["items_per_second"] and humanize.rate(each["items_per_second"])
+        gpus = each["gpus"] if each in alive else {}
+        devices = "; ".join(_device(name, gpus.get(name, {})) for name in each["devices"])
         rows.append((each["id"] + job, state, done, rate or "-", devices or "-"))
     if shown:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -132,9 +127,8 @@ def _device(name: str, figures: Status) -> str:
     parts = [f"{figures['utilisation']} %"] if "utilisation" in figures else []
     parts += [humanize.size(figures["memory_used"])] if "memory_used" in figures else []
     if "power" in figures:
-        parts.append(
-            f"{figures['power']:.0f}" + (f" of {figures['power_limit']:.0f} W" if "power_limit" in figures else " W")
-        )
+        limit = f" of {figures['power_limit']:.0f}" if "power_limit" in figures else ""
+        parts.append(f"{figures['power']:.0f}{limit} W")
     parts += [f"{figures['temperature']} C"] if "temperature" in figures else []
     parts += [f"slowed by {reason}" for reason in figures.get("throttling", ())]
     return f"{name} ({', '.join(parts)})" if parts else name
@@ -150,7 +144,7 @@ def _causes(failures: list[Status]) -> Iterator[str]:
         yield "Failures by cause (--failed lists each):"
     for cause, group in causes[:_CAUSES]:
         yield f"{len(group):>7,}  {cause[:200]}"
-        yield f"         {', '.join(map(describe_part, group[:3]))}{', ...' * (len(group) > 3)}"
+        yield f"         {', '.join(map(describe_part, group[:3]))}{', ...' if len(group) > 3 else ''}"
     if len(causes) > _CAUSES:
         yield f"         and {humanize.counted(len(causes) - _CAUSES, 'other cause')}"
 

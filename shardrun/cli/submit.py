@@ -9,6 +9,7 @@ import click
 
 from shardrun.api import read_settings
 from shardrun.cli.options import JobCommand, given, option
+from shardrun.console import messages
 
 _array = partial(option, "Array")
 _resource = partial(option, "Resources of each task")
@@ -35,7 +36,6 @@ def submit(source: str, out: str, scheduler: str | None, dry_run: bool, **option
     from shardrun.cluster.checks import agree_on_gpus
     from shardrun.cluster.resources import Resources
     from shardrun.cluster.submission import submit_job
-    from shardrun.console import messages
 
     typed = {each.name: options.pop(each.name) for each in fields(Resources)}
     resources = Resources.read(typed)

@@ -22,7 +22,8 @@ def gather(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) ->
     if command and "model" in given:
         raise UsageError("A command after -- takes the place of a model. Give one or the other.")
     file = given.pop("config", None) or environ.get("SHARDRUN_CONFIG")
-    file = os.fspath(file) if file else _DEFAULT_FILE if os.path.isfile(_DEFAULT_FILE) else None
+    default = _DEFAULT_FILE if os.path.isfile(_DEFAULT_FILE) else None
+    file = os.fspath(file) if file else default
     variables = {name: environ[option.variable] for name, option in OPTIONS.items() if environ.get(option.variable)}
     merged: dict[str, Any] = {}
     labels: dict[str, str] = {}
@@ -36,7 +37,7 @@ def gather(given: Mapping[str, Any], environ: Mapping[str, str] = os.environ) ->
 
 
 def _check_together(settings: Settings, labels: Mapping[str, str]) -> None:
-    """`labels` name the settings as they were given: a flag, a variable, or a key in the file."""
+    """Refuse settings that conflict. `labels` names each as it was given: a flag, a variable or a key in the file."""
     for name, option in OPTIONS.items():
         for other in option.conflicts:
             if getattr(settings, name) and getattr(settings, other):

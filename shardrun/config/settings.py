@@ -23,12 +23,12 @@ class Option:
     group: str
     read: Callable[[Any], Any]
     metavar: str
-    """Empty for a switch."""
+    """The name of its value in the help. A switch has none."""
     help: str
     short: str = ""
     repeatable: bool = False
     is_path: bool = False
-    """The shell completes it as one."""
+    """Whether the shell completes its value as a path."""
     shapes_job: bool = False
     """It decides the items or their outputs' names, so the manifest holds it and it can never change."""
     needs_split: bool = False
@@ -235,6 +235,11 @@ class Settings:
     def pieces(self) -> str | None:
         """The flag that makes this job's items pieces, if there is one. A model that cuts its inputs does so too."""
         return next((f"--{name}" for name in ("split", "pack", "frames", "pages") if getattr(self, name)), None)
+
+    @property
+    def can_pack(self) -> bool:
+        """Whether --pack could be added to these settings, if they give an output for each item."""
+        return not (self.command or self.folders or self.follow or self.expect or self.placeholder == "empty")
 
 
 OPTIONS = {each.name: Option(each.name, **each.metadata) for each in fields(Settings) if each.metadata}

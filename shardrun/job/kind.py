@@ -30,6 +30,7 @@ class Job:
         self.manifest = manifest
         self.cutters = Cutters(manifest.shape)
         self.source = self._choose_source(inputs)
+        self.source.depth = manifest.shape["folders"]
         self.flag = self.source.flag or next((kind.flag for kind in self.cutters), "")
         """The option that puts many results in one output, for messages."""
         self.sink = self._choose_sink(runner, stale_after)
@@ -66,7 +67,7 @@ class Job:
             return PackSource(*common, piece_size=files)
         # A piece is claimed without an extension, since its format depends on its results.
         naming = Naming("" if self.cutters else shape["suffix"], shape["drop_extension"], shape["strip"])
-        return FileSource(*common, naming=naming, depth=shape["folders"])
+        return FileSource(*common, naming=naming)
 
     def _choose_sink(self, runner: str, stale_after: float | None) -> Sink:
         shape = self.manifest.shape

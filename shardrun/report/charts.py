@@ -58,7 +58,7 @@ class Axis:
 
 
 def area(values: list[float], height: int, top: float | None = None) -> Area:
-    """Equal bins across the axis, as steps."""
+    """Draw the values as equally wide steps across the time axis."""
     top = top or max(values) or 1.0
     step = _round_up(top / (height // 32))
     count = math.ceil(top / step - 1e-6)
@@ -69,7 +69,7 @@ def area(values: list[float], height: int, top: float | None = None) -> Area:
 
 
 def shown_lanes(lanes: list[Lane]) -> list[Lane]:
-    """All of them, or a sample of the runners that died, of those that took over claims, and of the rest."""
+    """Choose the runners to draw. Of many, some that died and some that took over claims are always among them."""
     dead = spread([lane for lane in lanes if lane.died], MOST_LANES // 3)
     rescuers = spread([lane for lane in lanes if lane.takeovers and not lane.died], MOST_LANES // 4)
     chosen = {lane.number for lane in dead + rescuers}
@@ -78,7 +78,7 @@ def shown_lanes(lanes: list[Lane]) -> list[Lane]:
 
 
 def _round_up(value: float) -> float:
-    """To 1, 2 or 5 times a power of ten."""
+    """Round up to 1, 2 or 5 times a power of ten."""
     power = 10.0 ** math.floor(math.log10(value))
     return next(each * power for each in (1, 2, 5, 10) if each * power >= value)
 

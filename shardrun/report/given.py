@@ -36,7 +36,7 @@ class Inputs:
         return describe_part({"item": line.get("item", item), "part": piece.place_of(line) if piece else {}} | row)
 
     def view(self, found: Found, predictions: Sequence[Prediction]) -> View | None:
-        """Return None if IN is not at hand. A part whose text is in its line needs IN only for a page's picture."""
+        """Preview a result's input. Without IN, only a text that is in the result's own line can be shown."""
         line, cutters = found.line or {}, self._job.cutters
         text = truncate(str(line.get(cutters.text_field or "", "")))
         if self._root is None or (text and len(cutters.splitting) == 1):
@@ -85,7 +85,7 @@ class Inputs:
             return viewer.file(subject.name, file, size, may_be_image=subject.row is not None)
 
     def _with_prompt(self, view: View, subject: Any) -> View:
-        """The request is made again, as the run made it. A file that was not fetched stands as an empty text."""
+        """Rebuild the request to show its prompt. A file that is not fetched for the report is shown as "…"."""
         facts = {label.removeprefix("-o "): fact["text"] for label, fact in self._job.manifest.model.items()}
         values = {key: facts[key] for key in ("prompt", "encoding") if key in facts}
         if self._job.cutters.file_column and not isinstance(subject, Item):

@@ -4,7 +4,6 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,24 +22,26 @@ class Prediction(NamedTuple):
     score: float | None
     box: tuple[float, ...] | None = None
     is_placed: bool = False
-    """Whether it names one thing in the input, and is no rival of the others."""
+    """Whether it labels one place in the input, such as a box, and is not an alternative to the other labels."""
 
 
 def is_answer(result: Any) -> bool:
-    """Whether it is what `llm:` gives."""
+    """Whether the result is the answer of an `llm:` model."""
     return isinstance(result, dict) and all(isinstance(result.get(key), str) for key in ("text", "finish_reason"))
 
 
 def predictions_in(result: Any) -> list[Prediction]:
-    """Labels with scores, as `classify`, Transformers' pipelines and most handlers give them."""
+    """Find the labels and scores in a result of `classify`, a Transformers pipeline or a typical handler."""
     match result:
         case {"labels": list(labels), "scores": list(scores)} if len(labels) == len(scores):
             rows = [{"label": label, "score": score} for label, score in zip(labels, scores, strict=True)]
         case dict() if not any(name in result for name in _LABELS):
             lists = list(filter(holds_dicts, result.values()))
             rows = lists[0] if len(lists) == 1 else []
+        case dict():
+            rows = [result]
         case _:
-            rows = [result] if isinstance(result, dict) else result if holds_dicts(result) else []
+            rows = result if holds_dicts(result) else []
     found = list(filter(None, map(_prediction, rows)))
     return found if len(found) == len(rows) else []
 
@@ -67,15 +68,15 @@ class Chart(NamedTuple):
     other_values: int
 
 
-@dataclass
-class Overview:
-    read: int = 0
-    charts: list[Chart] = field(default_factory=list)
-    least_sure: list[Found] = field(default_factory=list)
+class Overview(NamedTuple):
+    read: int
+    """How many results the charts and the least sure are taken from."""
+    charts: list[Chart]
+    least_sure: list[Found]
 
 
 def summarise(results: Iterable[Found]) -> Overview:
-    """Beside labels, any field is counted that has only a few short values, such as those of an LLM's answers."""
+    """Count the labels and the values of any field that has only a few short ones, and find the least sure results."""
     labels, fields, unsure, read = Counter[str](), dict[str, Counter[str]](), list[tuple[float, int, Found]](), 0
     could_have_labels = False
     for found in results:

@@ -1,7 +1,6 @@
 """Gather what the page says, and fill in its template."""
 
 import time
-from collections import Counter
 from typing import Any
 
 import jinja2
@@ -11,9 +10,8 @@ from shardrun.errors import printable
 from shardrun.inputs.split.splitter import describe_part
 from shardrun.job.kind import Job
 from shardrun.job.ops import bottleneck
-from shardrun.job.ops.status import read_runners, read_status
+from shardrun.job.ops.status import add_up, read_runners, read_status
 from shardrun.job.protocol.failures import by_cause
-from shardrun.job.protocol.manifest import Manifest
 from shardrun.report import charts, pictures
 from shardrun.report.samples import show_results
 from shardrun.report.timeline import Timeline
@@ -34,7 +32,7 @@ def render(job: Job, root: Storage | None) -> str:
         noun=job.source.claimed_unit,
         out=storage.location,
         source=root.location if root else job.manifest.input,
-        settings=_settings(job.manifest) + job.flags,
+        settings=_settings(job),
         timeline=timeline,
         causes=by_cause(failures),
         grouped=len(failures),
@@ -47,9 +45,7 @@ def render(job: Job, root: Storage | None) -> str:
 
 def _figures(timeline: Timeline) -> dict[str, Any]:
     beats = [lane.runner.beat for lane in timeline.lanes]
-    seconds: Counter[str] = Counter()
-    for beat in beats:
-        seconds.update(beat.details.get("seconds", {}))
+    seconds = add_up("seconds", beats)
     lanes, gpu_use, at_work = charts.shown_lanes(timeline.lanes), timeline.gpu_use(), timeline.runners_at_work()
     return {
         "axis": charts.Axis(timeline),
@@ -59,7 +55,7 @@ def _figures(timeline: Timeline) -> dict[str, Any]:
         "gpu_use": gpu_use and charts.area(gpu_use, 96, top=100),
         "stages": bottleneck.shares(seconds),
         "seconds": seconds,
-        "made": sum(lane.done for lane in timeline.lanes),
+        "made": sum(lane.counts.done for lane in timeline.lanes),
         "hosts": len({beat.host for beat in beats}),
         "deaths": sum(lane.died for lane in timeline.lanes),
         "takeovers": sum(lane.points[-1].takeovers for lane in timeline.lanes),
@@ -73,11 +69,11 @@ def _state(status: dict[str, Any]) -> str:
     return "running" if any(each["state"] in ("running", "waiting") for each in status["runners"]) else "stopped"
 
 
-def _settings(manifest: Manifest) -> list[str]:
-    """The settings that affect the results, as command-line flags."""
-    typed = [f"--task {fact['text']}" for label, fact in manifest.model.items() if label == "task"]
-    typed += [f"{label}={fact['text']}" for label, fact in manifest.model.items() if label.startswith("-o ")]
-    return typed
+def _settings(job: Job) -> list[str]:
+    """Return the settings that affect the results, as command-line flags."""
+    facts = job.manifest.model
+    task = [f"--task {facts['task']['text']}"] if "task" in facts else []
+    return task + [f"{label}={fact['text']}" for label, fact in facts.items() if label.startswith("-o ")] + job.flags
 
 
 def _template() -> jinja2.Template:

@@ -28,7 +28,7 @@ class Class(NamedTuple):
 
 
 def thumbnail(source: bytes | Item, predictions: Sequence[Prediction] = ()) -> Image.Image:
-    """With the predictions' boxes on it. They are in the pixels of the whole image, so it is then decoded whole."""
+    """Make a thumbnail and draw the predictions' boxes on it. Only an image with boxes is decoded at full size."""
     boxes = [(each.label, each.box) for each in predictions if each.box]
     image = read_image(source, max_pixels=_MAX_PIXELS, at_least=None if boxes else SIDE)
     width = image.width
@@ -75,13 +75,13 @@ def overlay(classes: Any, photo: Image.Image | None) -> tuple[Image.Image, list[
 
 
 def heat_map(grid: Any) -> Image.Image:
-    """A two-dimensional array in grey, from its minimum to its maximum."""
+    """Draw a two-dimensional array in grey, from black at its minimum to white at its maximum."""
     step = max(1, max(grid.shape) // SIDE)
     return Image.fromarray((255 * _normalised(grid[::step, ::step])).astype(np.uint8))
 
 
 def profile(vector: Any) -> str:
-    """An SVG path of a vector's first values as bars, in a box of 128 by 32."""
+    """Return an SVG path of a vector's first values as bars, in a box of 128 by 32."""
     heights = 32 - 32 * _normalised(np.append(vector[:_BARS], 0))
     width, zero = _BARS / (len(heights) - 1), heights[-1]
     bars = (f"M{at * width:.1f},{zero:.1f}V{y:.1f}h{0.8 * width:.1f}V{zero:.1f}z" for at, y in enumerate(heights[:-1]))
@@ -94,6 +94,6 @@ def _normalised(array: Any) -> Any:
 
 
 def _colour(number: int) -> tuple[int, ...]:
-    """The same for a class in every mask. Steps of the golden ratio keep neighbouring numbers apart."""
+    """Return a class's colour. Hues advance by the golden ratio, so that neighbouring numbers look different."""
     rgb = colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.8, 0.95) if number else (0.1, 0.1, 0.1)
     return tuple(round(255 * part) for part in rgb)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from shardrun.job import migrate
 from shardrun.job.ops.status import RunnerStatus
+from shardrun.summary import Counts
 
 _MAX_BINS = 120
 
@@ -33,7 +34,7 @@ class Pause(NamedTuple):
 
 @dataclass
 class Lane:
-    """One runner. Its times are on the job's axis."""
+    """One runner's row in the charts, with its times on the job's axis."""
 
     number: int
     runner: RunnerStatus
@@ -41,12 +42,8 @@ class Lane:
     counts_rows: bool = False
 
     @property
-    def done(self) -> int:
-        return (self.runner.beat.rows_done or 0) if self.counts_rows else self.runner.beat.done
-
-    @property
-    def failed(self) -> int:
-        return self.runner.beat.rows_failed if self.counts_rows else self.runner.beat.failed
+    def counts(self) -> Counts:
+        return self.runner.beat.rows if self.counts_rows else self.runner.beat.items
 
     @property
     def end(self) -> float:
@@ -56,15 +53,16 @@ class Lane:
     def points(self) -> list[Point]:
         beat = self.runner.beat
         history: list[list[Any]] = [[0, 0, 0, None, 0], *beat.details.get("history", ())]
-        done = [((each[4] or 0) if len(each) > 4 else 0) if self.counts_rows else each[1] for each in history]
+        column = 4 if self.counts_rows else 1  # earlier heartbeats have no column of rows
+        done = [(each[column] or 0) if column < len(each) else 0 for each in history]
         times = (self.start + min(each[0], beat.seconds) for each in history)
         points = [Point(at, count, *each[2:4]) for at, count, each in zip(times, done, history, strict=True)]
         # A long run's history is downsampled, so the heartbeat's own count is later than its last point.
-        return [*points, points[-1]._replace(seconds=self.end, done=max(self.done, points[-1].done))]
+        return [*points, points[-1]._replace(seconds=self.end, done=max(self.counts.done, points[-1].done))]
 
     @cached_property
     def made(self) -> list[Span]:
-        """How many items were finished between two points, wherever any were."""
+        """The spans of time in which items were finished, each with their number."""
         pairs = itertools.pairwise(self.points)
         return [Span(a.seconds, b.seconds, b.done - a.done) for a, b in pairs if b.done > a.done]
 
@@ -80,7 +78,7 @@ class Lane:
 
     @property
     def mean_gpu_use(self) -> float | None:
-        """From its first result to its last."""
+        """The mean GPU utilisation from the runner's first result to its last."""
         if not self.made:
             return None
         spans = [each for each in self.gpu_use if self.made[0].start <= each.start < self.made[-1].end]
@@ -110,9 +108,9 @@ class Timeline:
         self._bins = max(1, min(_MAX_BINS, int(self.seconds / 0.5)))
 
     def throughput(self) -> list[float]:
-        """Items a second in each bin, all runners together."""
+        """Return the items per second of all runners together, in equal bins of time."""
         # With only an item or two in a bin, the chart would show quantisation noise.
-        bins = min(self._bins, max(10, sum(lane.done for lane in self.lanes) // 8))
+        bins = min(self._bins, max(10, sum(lane.counts.done for lane in self.lanes) // 8))
         return self._per_second((span for lane in self.lanes for span in lane.made), bins)
 
     def runners_at_work(self) -> list[float]:
@@ -120,7 +118,7 @@ class Timeline:
         return self._per_second(spans, self._bins)
 
     def gpu_use(self) -> list[float] | None:
-        """Mean utilisation in each bin, or None if no GPU reported any."""
+        """Return the mean utilisation in each bin, or None if no GPU reported any."""
         spans = [
             (span, (span.end - span.start) * max(1, len(lane.runner.beat.details.get("gpus", ()))))
             for lane in self.lanes

@@ -27,7 +27,7 @@ _NAMES = 6
 
 @dataclass(frozen=True)
 class View:
-    """The page shows whichever parts are there."""
+    """A preview of an input or a result. The page shows whichever fields are set."""
 
     picture: Image.Image | None = None
     legend: Sequence[pictures.Class] = ()
@@ -41,11 +41,11 @@ class View:
 @dataclass(frozen=True)
 class Viewer:
     photo: Image.Image | None = None
-    """What a mask is laid over."""
+    """The picture that a mask is laid over."""
     masks: bool | None = False
     """Whether one-channel PNGs hold classes. With None, those that have few values do."""
     predictions: Sequence[Prediction] = ()
-    """Their boxes are drawn on an image."""
+    """The predictions whose boxes are drawn on an image."""
 
     def stored(self, storage: Storage, key: str) -> View:
         try:
@@ -84,7 +84,7 @@ class Viewer:
         names = sorted([*files, *(f"{name}/" for name in folders)])
         first = min((name for name in files if name[0] != "." and _IMAGES.match(name)), default=None)
         view = self.stored(storage, join(key, first)) if first else View()
-        listing = "\n".join(names[:_NAMES] + ["…"] * (len(names) > _NAMES))
+        listing = "\n".join([*names[:_NAMES], "…"] if len(names) > _NAMES else names)
         return replace(view, text=listing, caption=f"a folder of {len(names):,}")
 
 
@@ -94,11 +94,8 @@ def of_value(value: Any) -> View:
     if isinstance(value, str):
         return View(text=truncate(value), caption="" if value else "empty")
     if is_answer(value):
-        is_cut = value["finish_reason"] == "length"
-        return replace(
-            of_value(value["text" if value.get("json") is None else "json"]),
-            error="cut off at the limit of tokens" * is_cut,
-        )
+        error = "cut off at the limit of tokens" if value["finish_reason"] == "length" else ""
+        return replace(of_value(value["text" if value.get("json") is None else "json"]), error=error)
     is_more_than_a_label = isinstance(value, dict) and "label" in value and len(value) > 2
     predictions = [] if is_more_than_a_label else predictions_in(value)
     if predictions and all(each.score is not None for each in predictions):
@@ -114,7 +111,8 @@ def of_value(value: Any) -> View:
 def _scored(predictions: list[Prediction]) -> View:
     best_first = sorted(predictions, key=lambda each: -(each.score or 0))
     more = len(predictions) - 5 if predictions[0].is_placed else 0
-    return View(predictions=best_first, caption=f"and {more:,} more, down to {best_first[-1].score:.3f}" * (more > 0))
+    caption = f"and {more:,} more, down to {best_first[-1].score:.3f}" if more > 0 else ""
+    return View(predictions=best_first, caption=caption)
 
 
 def _summary(value: Any) -> str:
@@ -137,7 +135,7 @@ def _array(array: Any) -> View:
     error = f"{array.size - finite.size:,} NaN or infinite" if finite.size < array.size else ""
     if (plain := array.squeeze()).ndim == 2 and min(plain.shape) >= 16:
         return View(pictures.heat_map(plain), caption=caption, error=error)
-    first = ", ".join(f"{value:.4g}" for value in array.flat[:4]) + ", …" * (array.size > 4)
+    first = ", ".join(f"{value:.4g}" for value in array.flat[:4]) + (", …" if array.size > 4 else "")
     profile = pictures.profile(plain) if plain.ndim == 1 else ""
     return View(profile=profile, text=first, caption=caption, error=error)
 

@@ -28,8 +28,7 @@ from shardrun.runner.discovery import Discovery, ScanEvent
 from shardrun.runner.events import Event, JobState, StopReason
 from shardrun.runner.failure_policy import FailurePolicy
 from shardrun.runner.hardware import Hardware
-from shardrun.runner.metrics.progress import Progress, estimate
-from shardrun.runner.metrics.reporter import Reporter
+from shardrun.runner.metrics.reporter import Reporter, estimate
 from shardrun.runner.metrics.row_counter import RowCounter
 from shardrun.runner.piece_tracker import PieceTracker
 from shardrun.runner.signals import Signals
@@ -37,7 +36,7 @@ from shardrun.runner.supervisor import Launch, Supervisor
 from shardrun.runner.ticket_queue import TicketQueue
 from shardrun.runner.worker_process import WorkerProcess
 from shardrun.storage import open_output
-from shardrun.summary import Summary
+from shardrun.summary import Progress, Summary
 from shardrun.util.logs import log
 from shardrun.worker.messages import Ready, WorkerConfig
 from shardrun.worker.work.base import spare_folder
@@ -258,6 +257,7 @@ class Runner:
             self._busy_at = now
             if not supervisor.has_workers and (places := self._hardware.acquire()):
                 supervisor.start(places)
+                self._reporter.update(self._job_state)  # so that even the first heartbeat names the devices
         elif not supervisor.has_workers:
             self._hardware.release()
         elif now - self._busy_at > _FREE_DEVICES_AFTER and not (self._job_state.more_may_come or supervisor.stopping):

@@ -6,7 +6,6 @@ import pytest
 from shardrun.config.settings import Settings
 from shardrun.job.ops.bottleneck import Setup, advice, bottleneck
 from shardrun.runner.metrics import idle_cores
-from shardrun.runner.metrics.reporter import can_pack
 
 GPU = Setup(gpus=1, workers_per_device=1, cpus=8, loaders=8, fsync=True, can_pack=True, utilisation=95)
 DECODING = {"predict": 22, "wait_load": 78, "load": 400, "load_cpu": 380}
@@ -61,7 +60,7 @@ def test_idle_cores_are_counted_only_while_there_is_work(monkeypatch):
 
 
 def test_packing_is_advised_only_where_it_can_be_added():
-    assert can_pack(Settings())
+    assert Settings().can_pack
     others = {"command": ("cat",), "folders": 1, "follow": True, "expect": ("*",)}
     for name, value in (others | {"placeholder": "empty"}).items():
-        assert not can_pack(Settings(**{name: value})), name
+        assert not Settings(**{name: value}).can_pack, name

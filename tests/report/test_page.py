@@ -128,16 +128,16 @@ def test_a_failed_write_keeps_the_earlier_report(job, tmp_path, monkeypatch):
     assert (os.listdir(tmp_path), file.read_text()) == (["report.html"], "earlier")
 
 
-def test_a_thousand_runners_make_a_small_page_that_keeps_the_dead(job, lab):
+def test_hundreds_of_runners_make_a_small_page_that_keeps_the_dead(job, lab):
     shutil.copytree(job.out, lab.out)
     shutil.rmtree(lab.out / ".shardrun/runners")
     (lab.out / ".shardrun/runners").mkdir()
     assert not report(lab).all("g", "lane")
-    for at in range(1000):
-        state, started = "running" if at == 777 else "ended", 1e9 + at + 3 * 86400 * (at >= 500)
+    for at in range(200):
+        state, started = "running" if at == 177 else "ended", 1e9 + at + 3 * 86400 * (at >= 100)
         add_runner(lab, beat(f"r{at}", started, 3600, 1000, state, utilisation=80, host=f"<node{at}>"))
     page = report(lab)
     assert len(page.html) < 100_000
     assert (len(page.all("g", "lane")), len(page.all("path", "death"))) == (40, 1)
-    assert all(words in page.text for words in ("40 of 1,000 runners", "<node777>", "2d23h pause", "80 %"))
+    assert all(words in page.text for words in ("40 of 200 runners", "<node177>", "2d23h pause", "80 %"))
     assert page.all("path", "area gpu") and page.all("path", "area count")

@@ -13,6 +13,7 @@ from shardrun.report.views import of_value
 from tests.lab import numbered
 from tests.report.pages import Page, report
 from tests.report.test_samples import GREY
+from tests.runner.threads import run  # noqa: F401
 from tests.services.engine import StandInEngine, answer
 
 SCORED = """
@@ -47,32 +48,29 @@ def test_the_page_opens_with_the_labels_and_the_least_sure_and_has_no_empty_sect
     assert "a sample of 18 of the 40 results" in report(lab).text
 
 
-@pytest.mark.parametrize("options", [(), ("--pack", 5), ("--split", 5, "--from", "file")])
-def test_frames_are_pictures_of_those_very_frames(lab, options):
+@pytest.mark.parametrize("options", [{}, {"pack": 5}, {"split": 5, "from_": "file"}])
+def test_frames_are_pictures_of_those_very_frames(lab, run, options):
     write_video(lab.inp / "a.mp4", grey_frames(24), 2)
     lab.inputs({"t.csv": "id,file\n1,a.mp4\n"})
-    lab.handler("def work(path):\n    return 1")
-    lab.run("--frames", "2s", *options)
+    run(lambda _: 1, frames="2s", **options)
     samples = report(lab).samples()
     greys = {int(re.search(r"frame=(\d+)", name)[1]): np.mean(each.pictures()[0]) for name, each in samples.items()}
     assert greys == pytest.approx({frame: 10 * frame for frame in range(0, 24, 4)}, abs=3)
 
 
-def test_pages_are_pictures_and_a_file_that_has_gone_is_said_to_have(lab):
+def test_pages_are_pictures_and_a_file_that_has_gone_is_said_to_have(lab, run):
     lab.inputs({"a.pdf": pdf(["", "MMMM " * 900]), "b.pdf": pdf(["x"])})
-    lab.handler("def work(path):\n    return 1")
-    lab.run("--pages")
+    run(lambda _: 1, pages=True)
     (lab.inp / "b.pdf").unlink()
     samples = report(lab).samples()
     blank, full = (np.mean(samples[f"a.pdf (page={page})"].pictures()[0]) for page in (1, 2))
     assert blank > 254 > 230 > full and "b.pdf does not exist" in samples["b.pdf (page=1)"].text
 
 
-def test_every_box_is_counted_and_drawn(lab):
+def test_every_box_is_counted_and_drawn(lab, run):
     lab.inputs({"a.png": GREY, "b.png": GREY})
     box = {"label": "cat", "score": 0.9, "box": {"xmin": 400, "ymin": 100, "xmax": 700, "ymax": 500}}
-    lab.handler(f"def work(path):\n    return [{box}] * 2 * (path.stem == 'a')")
-    lab.run()
+    run(lambda path: [box, box] if path.stem == "a" else [])
     page = report(lab)
     (photo,) = page.samples()["a.png"].pictures()
     assert np.ptp(photo.getpixel((181, 130))) > 50 > np.ptp(photo.getpixel((90, 130)))

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import shardrun
 from shardrun.report.labels import Prediction
 from shardrun.report.views import Viewer
 from tests.report.pages import report
+from tests.runner.threads import run  # noqa: F401
 
 
 def png(array):
@@ -29,16 +31,16 @@ def view(name, data, size=None, **settings):
 GREY = png(np.full((600, 800, 3), 200, np.uint8))
 
 
-def test_a_mask_is_laid_over_its_photo_and_alone_once_in_has_moved(lab):
+class Mask(shardrun.Handler):
+    suffix, include = ".png", ("*.png",)
+
+    def predict(self, batch):
+        return [np.tile(np.uint8(np.arange(800) >= 600), (600, 1)) for _ in batch]
+
+
+def test_a_mask_is_laid_over_its_photo_and_alone_once_in_has_moved(lab, run):
     lab.inputs({"a/photo.png": GREY, "a/photo.xml": "<x/>"})
-    lab.handler("""
-        import numpy
-        class Mask(shardrun.Handler):
-            suffix, include = ".png", ["*.png"]
-            def predict(self, batch):
-                return [numpy.tile(numpy.uint8(numpy.arange(800) >= 600), (600, 1)) for _ in batch]
-    """)
-    lab.run("--drop-extension")
+    run(Mask, drop_extension=True)
     sample = report(lab).samples()["a/photo.png"]
     photo, mask = sample.pictures()
     assert photo.size == mask.size == (360, 270) and sample.text == "0: 75 % 1: 25 %"
@@ -51,10 +53,9 @@ def test_a_mask_is_laid_over_its_photo_and_alone_once_in_has_moved(lab):
     assert len(report(lab, str(lab.path / "moved")).pictures()) == 2
 
 
-def test_the_sample_is_small_and_comes_from_every_folder(lab):
+def test_the_sample_is_small_and_comes_from_every_folder(lab, run):
     lab.inputs([f"big/{at:03}.txt" for at in range(100)] + ["small/a.txt", "x.json/b.txt"])
-    lab.handler()
-    lab.run("--no-fsync")
+    run(lambda path: {"text": path.read_text()})
     samples = report(lab).samples()
     assert len(samples) == 12 and {"small/a.txt", "x.json/b.txt"} <= samples.keys()
     assert samples["small/a.txt"].text == "'small/a.txt' text: \"'small/a.txt'\""
@@ -67,10 +68,9 @@ def test_folders_show_their_files_and_a_picture(lab):
     assert len(sample.pictures()) == 2 and sample.text == " ".join(["1.png notes.txt a folder of 2"] * 2)
 
 
-def test_rows_are_beside_their_own_results(lab):
+def test_rows_are_beside_their_own_results(lab, run):
     lab.inputs({"t.csv": "id,word\n" + "".join(f"{at},w{at}\n" for at in range(40))})
-    lab.handler("def work(row):\n    return row['word'].upper() if row['id'] != '21' else 1 / 0")
-    lab.run("--split", 10, code=1)
+    run(lambda row: row["word"].upper() if row["id"] != "21" else 1 / 0, split=10)
     page = report(lab)
     assert len(page.samples()) == 12 and "t.csv, row 21" in page.text and "of 40 rows done" in page.text
     assert page.samples()["t.csv, row 31"].text == 'id: "31" word: "w31" W31'
@@ -80,12 +80,11 @@ def test_rows_are_beside_their_own_results(lab):
     assert "t.csv has changed" in report(lab).samples()["t.csv, row 0"].text
 
 
-def test_packed_files_and_members_of_archives_are_beside_their_arrays(lab):
+def test_packed_files_and_members_of_archives_are_beside_their_arrays(lab, run):
     lab.inputs({"a.png": GREY, "b.txt": "plain"})
     with tarfile.open(lab.inp / "c.tar", "w") as archive:
         archive.add(lab.inp / "a.png", "inner.png")
-    lab.handler("import numpy\ndef work(path):\n    return numpy.arange(6, dtype='float32')")
-    lab.run("--pack", 2)
+    run(lambda _: np.arange(6, dtype="float32"), pack=2)
     samples = report(lab).samples()
     assert samples["b.txt"].text == "plain 0, 1, 2, 3, … float32[6], from 0 to 5"
     assert len(samples["a.png"].pictures()) == len(samples["c.tar/inner.png"].pictures()) == 1

@@ -17,7 +17,7 @@ Seconds = Mapping[str, float]
 
 @dataclass(frozen=True)
 class Setup:
-    """What advice depends on, for one runner."""
+    """The facts about one runner that its advice depends on."""
 
     gpus: int
     workers_per_device: int
@@ -30,7 +30,7 @@ class Setup:
     awaits: str = ""
     """If `predict` is async, what it waits for: a "handler" of the user's, the worker's "engine", or an "endpoint"."""
     concurrency: int | None = None
-    """As the user gave it."""
+    """The value of --concurrency, if the user gave one."""
     spare_cpus: float = math.inf
     """How many of its `cpus` have stood idle."""
     could_use_gpu: bool = True
@@ -58,7 +58,7 @@ def bottleneck(seconds: Seconds) -> str | None:
 
 
 def advice(seconds: Seconds, setup: Setup) -> str | None:
-    """One sentence: the figure, and the one change that follows from it."""
+    """Return one sentence that gives the bottleneck's share of the time, and the change to try."""
     if (stage := bottleneck(seconds)) is None:
         return None
     share = f"{100 * shares(seconds)[stage]:.0f} % of the time"
@@ -69,10 +69,10 @@ def advice(seconds: Seconds, setup: Setup) -> str | None:
         return f"{device} waited {share} for reading; {loaders} faster storage"
     if stage in ("load", "save"):
         work = "decoding" if stage == "load" else "saving"
-        return f"{device} waited {share} for {work}; " + (f"{more}, or " if more else "") + "ask for more CPUs"
+        return f"{device} waited {share} for {work}; {_either(more, 'ask for more CPUs')}"
     if stage == "storage":
-        fixes = ["--pack 1000 with a new OUT"] * setup.can_pack + ["--no-fsync"] * setup.fsync
-        return f"{device} waited {share} for the output folder; try {', or '.join(fixes) or 'faster storage'}"
+        fixes = _either("--pack 1000 with a new OUT" if setup.can_pack else "", "--no-fsync" if setup.fsync else "")
+        return f"{device} waited {share} for the output folder; try {fixes or 'faster storage'}"
     busy = f"the model ran {share}"
     if setup.throttled:
         return f"{busy}, on a GPU slowed by: {', '.join(setup.throttled)}; check its cooling and power"
@@ -82,15 +82,19 @@ def advice(seconds: Seconds, setup: Setup) -> str | None:
         return f"{busy}; {_for_async(seconds, setup, more)}"
     if setup.gpus and setup.utilisation is not None and setup.utilisation < 60:
         return f"{busy}, but the GPU was only {setup.utilisation:.0f} % busy; {more or 'ask for more CPUs'}"
-    if not setup.gpus and (fixes := [more] * bool(more) + ["use a GPU"] * setup.could_use_gpu):
-        return f"{busy}; {'' if more else 'to go faster, '}{', or '.join(fixes)}"
+    if not setup.gpus and (fixes := _either(more, "use a GPU" if setup.could_use_gpu else "")):
+        return f"{busy}; {'' if more else 'to go faster, '}{fixes}"
     if not setup.has_work_for_more:
         return None
     return f"{busy}; to go faster, run the same command on more {'GPUs' if setup.gpus else 'machines'}"
 
 
+def _either(*fixes: str) -> str:
+    return ", or ".join(filter(None, fixes))
+
+
 def _most_workers(setup: Setup) -> int:
-    """For each device. A further worker needs a core that is idle, and one that starts an engine is never advised."""
+    """Return the most workers to advise for each device. Each new one needs an idle core, and no engine of its own."""
     if setup.awaits == "engine" or not setup.has_work_for_more:
         return 0
     devices, now = max(1, setup.gpus), setup.workers_per_device

@@ -1,4 +1,4 @@
-"""What `collect` and `shardrun.results` share: refuse an unfinished job, and say where results and IN have parted."""
+"""Read a job's results for `collect` and `shardrun.results`, and warn of inputs that are gone or have changed."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -3,12 +3,13 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from shardrun.config.settings import DEFAULT_STALE_AFTER
 from shardrun.errors import UsageError
 from shardrun.inputs.globs import Globs
-from shardrun.inputs.root import open_root
+from shardrun.inputs.root import InputRoot, open_root
+from shardrun.inputs.scan import Scan
 from shardrun.inputs.version import Version
 from shardrun.job.kind import Job
 from shardrun.job.protocol import layout
@@ -19,13 +20,12 @@ from shardrun.job.protocol.heartbeat import new_runner_id
 from shardrun.job.protocol.peers import Peers
 from shardrun.job.protocol.selection import Selection
 from shardrun.job.sources.listings import InputListings
-from shardrun.job.sources.piece import Orphan
-from shardrun.storage import RetryingStorage, Storage, join
+from shardrun.job.sources.piece import Orphan, Piece
+from shardrun.storage import RetryingStorage, join
 from shardrun.util.logs import log
 
 
-@dataclass(frozen=True)
-class Retried:
+class Retried(NamedTuple):
     items: int
     rows: int
 
@@ -87,18 +87,20 @@ class Reset:
             raise UsageError(f"None of this job's inputs is in {moved_to}.")
         return found
 
-    def older_than_inputs(self, root: Storage) -> list[str]:
-        """A table or an archive that has changed is refused by a run, so its pieces are left out."""
-        source = Job(self._storage, self.job.manifest, inputs=root).source
+    def older_than_inputs(self, root: InputRoot) -> list[str]:
+        """Return the outputs whose inputs are newer. Tables and archives are left out: a run refuses changed ones."""
+        source = Job(self._storage, self.job.manifest, inputs=root.storage).source
+        pieces = [piece for piece in map(source.piece, self.outputs()) if piece and piece.splitter.version is None]
+        # No plan vouches for an input that is told from an output's name: sub.json beside a folder sub is the user's.
+        scan = () if all(piece.plan for piece in pieces) else Scan(root, self._storage, depth=source.depth)
+        found = {join(folder, name) for folder, names, _ in scan for name in names}
 
-        def is_older(output: str, inputs: Sequence[str]) -> bool:
-            made = self._storage.info(self._sink.file_of(output))
-            return bool(made and any(Version.of(root, name).replaces(Version.before(made.modified)) for name in inputs))
+        def is_older(piece: Piece) -> bool:
+            made = self._storage.info(self._sink.file_of(piece.output))
+            versions = (Version.of(root.storage, name) for name in piece.inputs if piece.plan or name in found)
+            return made is not None and any(each.replaces(Version.before(made.modified)) for each in versions)
 
-        pieces = filter(None, map(source.piece, self.outputs()))
-        pairs = [(piece.output, piece.inputs) for piece in pieces if piece.splitter.version is None]
-        older = self._storage.map(lambda pair: is_older(*pair), pairs)
-        return sorted(output for output, _ in itertools.compress(pairs, older))
+        return sorted(piece.output for piece in itertools.compress(pieces, self._storage.map(is_older, pieces)))
 
     def require_no_runner(self) -> None:
         if self._peers.look_around(fresh=True):
@@ -114,7 +116,7 @@ class Reset:
             self._sink.remove(outputs)
 
     def remove_orphans(self, orphans: list[Orphan]) -> None:
-        """Nothing will make them again, so they leave the job's counts too, and a complete job stays complete."""
+        """Remove orphans, and take them out of the job's counts too, so that a complete job stays complete."""
         storage, outputs = self._storage, sorted({each.output for each in orphans})
         failed = {each.output for each in orphans if each.is_failure}
         made = storage.map(self._sink.outputs.exists, outputs)  # a piece may be only begun
@@ -128,7 +130,7 @@ class Reset:
 
     @contextlib.contextmanager
     def _changing(self, outputs: list[str]) -> Iterator[None]:
-        """Within this, no runner is at work, and these outputs may be removed."""
+        """Make sure that no runner is at work, and note that the job awaits these outputs, before they go."""
         self.require_no_runner()
         try:
             if outputs:

@@ -1,8 +1,8 @@
-"""How far a job has come. Nothing here writes, and nothing waits. Of IN, only tables' sizes are looked at."""
+"""Work out how far a job has come, without writing or waiting. In IN, only the sizes of tables are read."""
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -13,11 +13,11 @@ from shardrun.job.protocol.completion import unfinished
 from shardrun.job.protocol.cut_marks import read_marks
 from shardrun.job.protocol.failures import read_failures
 from shardrun.job.protocol.heartbeat import RUNNER_ID, Beat
-from shardrun.job.protocol.outputs import Survey, Surveyor
+from shardrun.job.protocol.outputs import Surveyor
 from shardrun.job.protocol.own_folders import OwnFolders
 from shardrun.job.protocol.selection import Selection, count_outputs
 from shardrun.storage import RetryingStorage, join, split
-from shardrun.summary import Counts
+from shardrun.summary import Counts, Progress
 
 
 @dataclass
@@ -53,7 +53,7 @@ def read_status(storage: RetryingStorage, in_flat_memory: bool = False) -> dict[
     others = [each for each in left_open if selection and not latest.is_like(each.selection)]
     selections = [latest, *(each.selection for each in others)]
     selection = _together(selections) if others else selection
-    found = _count(selected_folders(outputs, selection), job.source.naming.suffix, selection)
+    found = _count(outputs, job.source.naming.suffix, selection)
     claims = storage.map(lambda claim: _owner(storage, *claim), found.claimed)
     runners = read_runners(storage)
     alive = {each.beat.id: each.beat for each in runners if each.is_alive}
@@ -71,13 +71,16 @@ def read_status(storage: RetryingStorage, in_flat_memory: bool = False) -> dict[
     scanning = [beat.total for beat in alive.values() if beat.details.get("scanning")]
     known = [selection.total] if selection else [each.beat.total for each in runners]
     if others:  # how far the selections overlap is not recorded, so this is the least that they have together
-        known += [_in_its_folders(each) + _outside(each, found.settled) for each in selections]
+        known += [_least_total(each, found.settled) for each in selections]
     total = max(sum(counts.values()), *known, *scanning, 0)
     rate = sum(beat.items_per_second for beat in alive.values())
     items = Counts(total=total, done=counts["done"], failed=counts["failed"], per_second=rate)
     census = job.sink.count(job.source.sizes(selections))
-    rows = census and replace(census.counts, per_second=sum(beat.rows_per_second for beat in alive.values()))
-    eta = (rows and rows.seconds_left) or items.seconds_left
+    rows_rate = sum(beat.rows_per_second for beat in alive.values())
+    rows = replace(census.counts, per_second=rows_rate) if census else None
+    eta = Progress(items, rows).seconds_left
+    used = add_up("counts", (each.beat for each in runners))
+    tokens = {name: used[name] for name in ("prompt_tokens", "completion_tokens")}
     oldest = min(((since, output) for output, since in running if since), default=None)
     return {
         "model": manifest.title,
@@ -88,7 +91,7 @@ def read_status(storage: RetryingStorage, in_flat_memory: bool = False) -> dict[
         "unit": job.unit,
         "claimed_unit": job.source.claimed_unit,
         "rows": rows and {"total": rows.total, "done": rows.done, "failed": rows.failed},
-        **({"tokens": _count_tokens(runners)} if manifest.is_llm else {}),
+        **({"tokens": tokens} if manifest.is_llm else {}),
         "cut_off": read_marks(storage, found.cut_off, may_hold_many=bool(census)),
         "scanning": bool(scanning),
         "complete": items.left == 0 and not scanning and is_closed,
@@ -108,10 +111,12 @@ def read_status(storage: RetryingStorage, in_flat_memory: bool = False) -> dict[
     }
 
 
-def _count_tokens(runners: list[RunnerStatus]) -> dict[str, int]:
-    """What all runs have used, as far as their last heartbeats say."""
-    counts = [each.beat.details.get("counts", {}) for each in runners]
-    return {name: sum(each.get(name, 0) for each in counts) for name in ("prompt_tokens", "completion_tokens")}
+def add_up(detail: str, beats: Iterable[Beat]) -> Counter[str]:
+    """Add up the heartbeats' "seconds" or "counts", name by name."""
+    total = Counter[str]()
+    for beat in beats:
+        total.update(beat.details.get(detail, {}))
+    return total
 
 
 def _together(selections: list[Selection]) -> Selection:
@@ -119,21 +124,14 @@ def _together(selections: list[Selection]) -> Selection:
     return Selection(0, sorted(folders), sorted({mirror for each in selections for mirror in each.mirrors}))
 
 
-def _in_its_folders(selection: Selection) -> int:
-    return selection.total + selection.strangers + len(selection.strange_failures)
-
-
-def _outside(selection: Selection, settled: Counter[str]) -> int:
-    return settled.total() - sum(settled[folder] for folder in selection.folders)
-
-
-def selected_folders(outputs: Surveyor, selection: Selection | None) -> Iterator[tuple[str, Survey]]:
-    """Survey the folders of the latest run's items, or all if no run has finished its scan yet."""
-    return OwnFolders(None).walk(outputs) if selection is None else outputs.survey_each(selection.folders)
+def _least_total(selection: Selection, settled: Counter[str]) -> int:
+    """Count the items in a selection's folders, and those that are settled in other folders."""
+    outside = settled.total() - sum(settled[folder] for folder in selection.folders)
+    return selection.total + selection.strangers + len(selection.strange_failures) + outside
 
 
 def read_runners(storage: RetryingStorage) -> list[RunnerStatus]:
-    """Judge runners without waiting. It uses file times, so is for display only."""
+    """Read every runner's heartbeat. Staleness is judged by file times, which is good enough only for display."""
 
     def sight(runner: str) -> RunnerStatus | None:
         key = layout.heartbeat(runner)
@@ -148,7 +146,9 @@ def read_runners(storage: RetryingStorage) -> list[RunnerStatus]:
     return sorted(filter(None, storage.map(sight, names)), key=lambda each: each.beat.started)
 
 
-def _count(folders: Iterator[tuple[str, Survey]], suffix: str, selection: Selection | None) -> _Listing:
+def _count(outputs: Surveyor, suffix: str, selection: Selection | None) -> _Listing:
+    """List the selection's folders, or all the job's if no run has finished its scan yet."""
+    folders = OwnFolders(None).walk(outputs) if selection is None else outputs.survey_each(selection.folders)
     found = _Listing(done=-selection.strangers if selection else 0)
     strange = set(selection.strange_failures if selection else ())
     mirrors: dict[str, list[str]] = {}
@@ -177,15 +177,12 @@ def _owner(storage: RetryingStorage, output: str, number: int) -> tuple[str, str
 
 
 def _diagnose(runners: list[RunnerStatus]) -> dict[str, str | None]:
-    """Use the live runners that have worked, or else the last that did and those it overlapped."""
+    """Name the bottleneck of the live runners, or else of the last runner and those that ran beside it."""
     worked = [each for each in runners if bottleneck.shares(each.beat.details.get("seconds", {}))]
     latest = max((each.beat.started for each in worked), default=0.0)
     beats = [each.beat for each in worked if each.is_alive]
     beats = beats or [each.beat for each in worked if each.beat.started + each.beat.seconds >= latest]
-    seconds: Counter[str] = Counter()
-    for beat in beats:
-        seconds.update(beat.details["seconds"])
-    stage = bottleneck.bottleneck(seconds)
+    stage = bottleneck.bottleneck(add_up("seconds", beats))
     agreeing = (beat for beat in beats if bottleneck.bottleneck(beat.details["seconds"]) == stage)
     return {"bottleneck": stage, "advice": next((beat.details.get("advice") for beat in agreeing), None)}
 

@@ -36,10 +36,9 @@ class FileSource(Source):
         cutters: Cutters,
         inputs: Storage | None,
         naming: Naming,
-        depth: int | None,
     ) -> None:
         super().__init__(storage, manifest, cutters, inputs)
-        self.naming, self.depth = naming, depth
+        self.naming = naming
         self.claimed_unit = "file" if cutters else "item"
         self._inputs_in = lru_cache(64)(self._list_inputs)
 

@@ -10,7 +10,7 @@ _EVERY = 2.0
 class IdleCores:
     def __init__(self) -> None:
         self.seconds = 0.0
-        """For which the runner has had work in hand."""
+        """How long the runner has had work in hand."""
         self._at = time.monotonic()
         self._reading: tuple[float, float] | None = None
         self._idle = self._span = 0.0
@@ -20,7 +20,7 @@ class IdleCores:
         return self._idle / self._span if self._span else math.inf
 
     def sample(self, is_at_work: bool) -> None:
-        """Call it several times a second. A short run never asks the system."""
+        """Call this several times a second. The system's counters are read only every few seconds of work."""
         before, self._at = self._at, time.monotonic()
         if not is_at_work:
             return

@@ -15,7 +15,7 @@ _POINTS = 120
 class Meter:
     def __init__(self) -> None:
         self.history: list[list[float | None]] = []
-        """[seconds since the start, items done, takeovers, GPU utilisation, rows done], thinned out as it grows."""
+        """Each point is [seconds, items done, takeovers, GPU utilisation, rows done]. Long runs keep only some."""
         self.gpus: dict[str, dict[str, Any]] = {}
         self.devices: Sequence[Device] = ()
         self.items, self.rows = Rate(), Rate()
@@ -36,7 +36,7 @@ class Meter:
 
     @property
     def utilisation(self) -> float | None:
-        """The mean over this runner's GPUs, since its work began."""
+        """The mean utilisation of this runner's GPUs since its work began."""
         return self._utilisation[0] / self._utilisation[1] if self._utilisation[1] else None
 
     @property
@@ -45,7 +45,8 @@ class Meter:
         reasons = {reason for figures in self.gpus.values() for reason in figures.get("throttling", ())}
         return tuple(sorted(reasons - {"power cap"}))
 
-    def note(self, done: int, takeovers: int, rows: int | None, final: bool = False) -> None:
+    def note(self, done: int, takeovers: int, rows: int | None, final: bool) -> None:
+        """Add a point to the history, if it is the final one or enough time has passed."""
         seconds = round(self.seconds, 2)
         if not final and self.history and seconds - (self.history[-1][0] or 0) < self._step:
             return

@@ -9,7 +9,7 @@ from shardrun.job.protocol.peers import Peers
 from shardrun.summary import Counts
 
 _READS_PER_SECOND = 4
-"""Everyone reads everyone's heartbeat, so with many runners each does so less often."""
+"""Each runner reads all the others' heartbeats, so the more runners there are, the less often it does."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class PeerStats:
     held: int = 0
     items: Counts = Counts()
     rows: Counts = Counts()
-    """What they have settled since this runner's scan ended, which errs on the low side, and their rates."""
+    """These two hold their rates, and the least that they have settled since this runner's scan ended."""
 
 
 class PeerWatcher:
@@ -41,7 +41,7 @@ class PeerWatcher:
         self._due = time.monotonic() + max(0.5, len(watched) / _READS_PER_SECOND)
         beating = [peer.beat for peer in watched if peer.beat and peer.is_beating]
         if self._counting:
-            # From a beat that is known to be new: an older one leaves out work that our listings already showed.
+            # Count from a beat that is known to be new. From an older one, work in our listings would count twice.
             self._baselines = {beat.id: beat for beat in beating} | self._baselines
         latest = [(beat, base) for name, base in self._baselines.items() if (beat := self._peers.known[name].beat)]
         self.work = PeerStats(
@@ -53,7 +53,7 @@ class PeerWatcher:
         )
 
     def have_all_beaten(self, runners: Iterable[str]) -> bool:
-        """Whether each of these has beaten since it was first asked about."""
+        """Whether each of these runners has written a heartbeat since it was first asked about."""
         moved = []
         for name in runners:
             beat = self._peers.known[name].beat if name in self._peers.known else None
@@ -65,8 +65,6 @@ class PeerWatcher:
 
 
 def _gained(pairs: list[tuple[Counts, Counts]], alive: list[Counts]) -> Counts:
-    done, failed = (
-        sum(now.done - then.done for now, then in pairs),
-        sum(now.failed - then.failed for now, then in pairs),
-    )
+    done = sum(now.done - then.done for now, then in pairs)
+    failed = sum(now.failed - then.failed for now, then in pairs)
     return Counts(done=done, failed=failed, per_second=sum(each.per_second for each in alive))

@@ -1,4 +1,4 @@
-"""A rate, from a running count."""
+"""Work out the recent and the overall rate from a running count."""
 
 import time
 from collections import deque
@@ -26,8 +26,8 @@ class Rate:
         while len(self._marks) > 8 and now - self._marks[1][0] > _WINDOW:
             self._marks.popleft()
 
-    def of_late(self) -> float:
-        """Items a second of late. Items finish in steps, so the time since the last counts only once it is overdue."""
+    def recent(self) -> float:
+        """Return the last minute's rate. The time since the latest item counts only once the next is overdue."""
         if len(self._marks) < 2:
             return 0.0
         (start, before), (last, now) = self._marks[0], self._marks[-1]
@@ -35,7 +35,7 @@ class Rate:
         return (now - before) / max(last - start, time.monotonic() - 2 * usual_gap - start, 1e-3)
 
     def overall(self, workers: int) -> float:
-        """Items a second over the run, without the start-up, nor the first item if there were plenty more."""
+        """Return the rate since the start-up. The first item, which is often slow, is left out if many followed."""
         if self.began is None or self._first is None:
             return 0.0
         last, count = self._marks[-1]

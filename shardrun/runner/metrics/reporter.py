@@ -12,17 +12,15 @@ from shardrun.runner.events import JobState
 from shardrun.runner.hardware import Hardware
 from shardrun.runner.metrics.idle_cores import IdleCores
 from shardrun.runner.metrics.meter import Meter
-from shardrun.runner.metrics.progress import Progress, estimate
 from shardrun.runner.metrics.row_counter import RowCounter
 from shardrun.runner.supervisor import Supervisor
 from shardrun.runner.ticket_queue import TicketQueue
-from shardrun.summary import Counts, Summary
+from shardrun.summary import Counts, Progress, Summary
 from shardrun.util.logs import log
-from shardrun.worker.messages import Arithmetic
 
 _ADVISE_AFTER = 60.0
 _SHORT_RUN = 10.0
-"""Seconds of work, below which the figures are mostly those of warming up, and there is no time to be saved."""
+"""A run with fewer seconds of work gets no advice, since its figures are mostly those of warming up."""
 
 
 class Reporter:
@@ -39,7 +37,7 @@ class Reporter:
     ) -> None:
         """`flushes` says whether --no-fsync would change anything."""
         self.rows: RowCounter | None = None
-        """Set once the job is known to have pieces."""
+        """The runner sets this once the job is known to have pieces."""
         self._beat = beat
         self._tickets = tickets
         self._supervisor = supervisor
@@ -62,8 +60,7 @@ class Reporter:
 
     def stop(self, job_state: JobState) -> None:
         self._meter.stop()
-        self._meter.note(self._tickets.done, self._tickets.takeovers, self._rows_done, final=True)
-        self._fill_in(job_state)
+        self._fill_in(job_state, final=True)
 
     def count(self) -> None:
         if self._tickets.taken:
@@ -74,21 +71,22 @@ class Reporter:
     def update(self, job_state: JobState) -> None:
         self._meter.devices = self._hardware.devices
         self._idle.sample(is_at_work=bool(self._tickets.held))
-        self._meter.note(self._tickets.done, self._tickets.takeovers, self._rows_done)
         self._fill_in(job_state)
         if self._meter.seconds > _ADVISE_AFTER and not self._advised and (advice := self._beat.details["advice"]):
             self._advised = True
             log.info("Bottleneck: %s.", advice)
         loading = self._supervisor.has_workers and not any(slot.model for slot in self._supervisor.slots)
-        items = _at(estimate(job_state, self._tickets), self._beat.items, job_state.others.items)
-        rows = _at(self.rows.estimate(job_state), self._beat.rows, job_state.others.rows) if self.rows else None
+        beat, others = self._beat, job_state.others
+        items = replace(estimate(job_state, self._tickets), per_second=beat.items_per_second + others.items.per_second)
+        rows_rate = beat.rows_per_second + others.rows.per_second
+        rows = replace(self.rows.estimate(job_state), per_second=rows_rate) if self.rows else None
         activity = "loading" if loading else self._beat.state
-        self._show(Progress(items, rows, activity, job_state.scanning, 1 + job_state.others.runners))
+        self._show(Progress(items, rows, activity, job_state.scanning, 1 + others.runners))
 
     def summary(
         self, job_state: JobState, rows: Counts | None, code: int, unreadable: int, stopped_by: str | None
     ) -> Summary:
-        """A run that ends in a hurry has not counted the `rows`."""
+        """`rows` is None if the job has no pieces, or if the run ended with no time to count them."""
         self.count()
         tickets, workers = self._tickets, max(1, len(self._supervisor.slots))
         items = replace(estimate(job_state, tickets), per_second=self._meter.items.overall(workers))
@@ -115,52 +113,51 @@ class Reporter:
             **self._supervisor.counts,
         )
 
-    def _fill_in(self, job_state: JobState) -> None:
+    def _fill_in(self, job_state: JobState, final: bool = False) -> None:
         beat, tickets, slots = self._beat, self._tickets, self._supervisor.working
+        self._meter.note(tickets.done, tickets.takeovers, self._rows_done, final)
+        # Each precision is reported with the evidence of the first worker that chose it.
+        chosen = {each.precision: each for slot in reversed(self._supervisor.slots) if (each := slot.arithmetic)}
         working = bool(tickets.held or job_state.claimable or job_state.scanning)
         beat.state = "running" if working else "waiting"
         beat.devices = list(dict.fromkeys(each.label for slot in slots for each in slot.place.device.units))
         beat.workers = 0 if self._supervisor.stopping and not working else len(slots)
         beat.total, beat.held, beat.done, beat.failed = job_state.total, tickets.held, tickets.done, tickets.failed
-        beat.items_per_second = round(self._meter.items.of_late(), 5) if working else 0.0
+        beat.items_per_second = round(self._meter.items.recent(), 5) if working else 0.0
         if pieces := tickets.pieces:
             beat.rows_done, beat.rows_failed = pieces.done, pieces.failed
-            beat.rows_per_second = round(self._meter.rows.of_late(), 5) if working else 0.0
+            beat.rows_per_second = round(self._meter.rows.recent(), 5) if working else 0.0
         beat.details = self._task | {  # a new dict, since the heartbeat's thread may be reading the last
             "scanning": job_state.scanning,
             "failed_claims": job_state.failed_claims,
             "seconds": {name: round(seconds, 6) for name, seconds in self._supervisor.seconds.items()},
             "counts": dict(self._supervisor.counts),
             "advice": self._advice(job_state),
-            "precision": [each._asdict() for each in self._arithmetic()],
+            "precision": [each._asdict() for each in sorted(chosen.values())],
             "gpus": self._meter.gpus,
             "history": self._meter.history,
         }
-
-    def _arithmetic(self) -> list[Arithmetic]:
-        """Of the first worker that has chosen each precision."""
-        chosen = {each.precision: each for slot in reversed(self._supervisor.slots) if (each := slot.arithmetic)}
-        return sorted(chosen.values())
 
     def _advice(self, job_state: JobState) -> str | None:
         slots, model, settings = self._supervisor.slots, self._supervisor.model, self._settings
         if self._idle.seconds < _SHORT_RUN or not (self._tickets.done or self._rows_done):
             return None
         own_cpus = self._supervisor.seconds["cpu"] / self._idle.seconds
+        per_device = Counter(slot.place.device for slot in slots)
         setup = bottleneck.Setup(
-            len({slot.place.device.pin for slot in slots if slot.place.device.is_gpu}),
-            self._settings.workers_per_gpu or max(Counter(slot.place.device for slot in slots).values(), default=1),
-            self._hardware.cpus,
-            max((slot.loaders for slot in slots), default=1),
-            self._flushes,
-            can_pack(self._settings) and not self._tickets.pieces,
-            self._meter.utilisation,
-            self._meter.throttled,
-            self._awaited() if model and model.demand else "",
-            settings.concurrency,
-            min(self._idle.cpus, self._hardware.cpus - own_cpus),
-            self._hardware.is_for_built_in,
-            job_state.total > len(slots),
+            gpus=len({device.pin for device in per_device if device.is_gpu}),
+            workers_per_device=settings.workers_per_gpu or max(per_device.values(), default=1),
+            cpus=self._hardware.cpus,
+            loaders=max((slot.loaders for slot in slots), default=1),
+            fsync=self._flushes,
+            can_pack=settings.can_pack and not self._tickets.pieces,
+            utilisation=self._meter.utilisation,
+            throttled=self._meter.throttled,
+            awaits=self._awaited() if model and model.demand else "",
+            concurrency=settings.concurrency,
+            spare_cpus=min(self._idle.cpus, self._hardware.cpus - own_cpus),
+            could_use_gpu=self._hardware.is_for_built_in,
+            has_work_for_more=job_state.total > len(slots),
         )
         return bottleneck.advice(self._supervisor.seconds, setup)
 
@@ -171,12 +168,10 @@ class Reporter:
         return "engine" if self._supervisor.is_served else "handler"
 
 
-def _at(counts: Counts, own: Counts, others: Counts) -> Counts:
-    """Return the job's counts with the rate of all its runners."""
-    return replace(counts, per_second=own.per_second + others.per_second)
-
-
-def can_pack(settings: Settings) -> bool:
-    """Whether --pack could be added to this command, which has an output for each item."""
-    others = (settings.command, settings.folders, settings.follow, settings.expect)
-    return not any(others) and settings.placeholder != "empty"
+def estimate(job_state: JobState, tickets: TicketQueue) -> Counts:
+    """Count the job's items as they were last listed, or if that is older, as first listed plus what came since."""
+    total, done, failed, others = job_state.total, job_state.done, job_state.failed, job_state.others.items
+    if not job_state.settled:
+        done = min(max(done, job_state.done_at_first + tickets.done + others.done), total - failed)
+        failed = min(max(failed, job_state.failed_at_first + tickets.failed + others.failed), total - done)
+    return Counts("item", total, done, failed)

@@ -1,4 +1,4 @@
-"""The whole job's rows, for the bar: counted in OUT now and then, plus what this runner and others have done since."""
+"""Estimate the job's rows for the bar: count them in OUT now and then, and add what runners have done since."""
 
 import contextlib
 import threading
@@ -20,7 +20,7 @@ _SHARE_OF_TIME = 1 / 100
 
 
 class RowCounter:
-    """The runner's loop asks it, and a thread of its own does the counting."""
+    """Counts in a thread of its own, so that the runner's loop never waits for storage."""
 
     def __init__(self, job: Job, sizes: Callable[[], Mapping[str, int | None]], own: PieceTracker) -> None:
         self._job = job
@@ -51,7 +51,7 @@ class RowCounter:
         return self._named(Counts(total=self._total, done=done, failed=failed))
 
     def count(self, sizes: Mapping[str, int | None], fresh: bool, sweep: bool) -> Counts | None:
-        """Count them in OUT, now."""
+        """Count the rows in OUT now, in the calling thread."""
         census = self._job.sink.count(sizes, fresh, sweep)
         return self._named(census.counts) if census else None
 
@@ -59,7 +59,7 @@ class RowCounter:
         return replace(counts, unit=self._job.unit, piece=self._job.source.claimed_unit)
 
     def _is_further(self, piece: str, tally: Tally) -> bool:
-        """Whether OUT shows a piece at least as far as our own workers have said, behind whom it may lag."""
+        """Whether OUT shows at least as many of a piece's rows as our workers have reported. It may lag."""
         return tally.done + tally.failed >= sum(self._pieces.get(piece, ()))
 
     def _take(self, tallies: Mapping[str, Tally]) -> None:
