@@ -57,7 +57,7 @@ class Host(Gate):
             raise self._outage(call)
         witness = self if self._replies else None
         if self._replies < _MANY and (is_overdue or (not self._replies and self._rows < _MANY)):
-            witness, self.limit.calls = self._network.latest, AT_ONCE_PER_HOST  # so that its rows fail side by side
+            witness = self._network.latest
         if witness is None:
             call.proofs = 0
         return Step(min(backoff(call.failures), self._grace / 2), witness)
@@ -80,9 +80,9 @@ class Host(Gate):
         is_proven = call.proofs > self._proofs or (call.proofs and self._is_last_try(call, now))
         is_minor = self._replies < _MANY and self._network.latest not in (None, self)
         if is_proven or (is_minor and max(pause_for(call, 1), now - self.silent_since) > self._grace):
-            self.limit.calls = AT_ONCE_PER_HOST  # it was not the load that was refused
             raise ServerError(str(call.error))
         self._slow_down(call, now)
+        self.limit.calls = AT_ONCE_PER_HOST  # only pause: AIMD would leave a host that refuses at random one download
         return Step(min(backoff(call.failures), self._grace / 2))
 
     def _is_last_try(self, call: Call, now: float) -> bool:

@@ -4,6 +4,7 @@ import heapq
 import itertools
 import math
 import random
+from functools import partial
 
 import pytest
 
@@ -140,14 +141,20 @@ def test_a_long_dead_host_does_not_make_a_short_outage_of_the_network_end_the_ru
         dead.on_probe(call, other, FAULT, 1302)
 
 
-def test_a_host_gets_fewer_downloads_while_it_refuses_and_all_again_once_its_rows_are_blamed():
+def test_a_host_gets_all_its_downloads_again_after_a_pause():
+    answer(host := Host(AllHosts()), 0, times=20)
+    fail(host, Call(None), BUSY, 0)
+    for _ in range(256):
+        host.join(Call(None))
+    assert [len(list(iter(partial(host.next_call, now), None))) for now in (0, 1)] == [0, AT_ONCE_PER_HOST]
+
+
+def test_the_rows_of_a_minor_host_that_stays_busy_are_blamed():
     host, other = Host(network := AllHosts()), Host(network)
     answer(other, 0)
     fail(host, Call(None), BUSY, 0)
-    assert host.limit.calls == 1
     with pytest.raises(ServerError, match="Busy"):
         fail(host, Call(None), BUSY, 31)
-    assert (host.limit.calls, host.has_room(31)) == (AT_ONCE_PER_HOST, True)
 
 
 def test_a_host_that_refuses_and_then_hangs_is_given_up_on_in_time():
@@ -155,8 +162,8 @@ def test_a_host_that_refuses_and_then_hangs_is_given_up_on_in_time():
     fail(host, Call(None), BUSY, 0)
     for _ in range(256):
         host.join(Call(None))
-    call = host.next_call(1)
-    assert (host.next_call(1), fail(host, call, FAULT, 290).witness) == (None, host)
+    call, *_ = iter(partial(host.next_call, 1), None)
+    assert fail(host, call, FAULT, 290).witness is host
     host.join(call, is_probe=True)
     assert host.next_call(290) is call
     with pytest.raises(UnavailableError):
