@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from shardrun import Item
-from shardrun.errors import ItemError
+from shardrun.errors import ItemError, UsageError
 from shardrun.inputs.decode.images import read_image
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -232,6 +232,15 @@ def test_a_damaged_file_is_an_image_or_an_item_error(kind, place, noise):
 )
 def test_jpeg_is_shrunk_in_the_decoder_but_never_below_at_least(at_least, size):
     assert read_image(saved(SCENE, "JPEG"), at_least=at_least).size == size
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_a_missing_library_is_not_the_files_fault(kind, monkeypatch):
+    data = saved(SCENE, kind)
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    monkeypatch.delitem(sys.modules, "shardrun.inputs.decode.tiff", raising=False)
+    with pytest.raises(UsageError, match="imagecodecs"):
+        read_image(data)
 
 
 def test_pillow_is_imported_on_first_use_which_many_threads_may_share():

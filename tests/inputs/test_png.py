@@ -66,8 +66,34 @@ def test_changed_pixels_are_refused():
     start, packed = png(2, 1, 8, 0, [])[:33], zlib.compress(b"\0\5\5", level=0)
     whole = start + chunk(b"IDAT", packed[:-4]) + chunk(b"IDAT", packed[-4:]) + chunk(b"IEND", b"")
     assert read_image(whole).getpixel((1, 0)) == (5, 5, 5)
-    with pytest.raises(ItemError, match="do not match their checksum"):
+    with pytest.raises(ItemError, match="damaged"):
         read_image(whole.replace(b"\5\5", b"\5\6"))
+
+
+ROW = np.random.default_rng(0).bytes(600)
+PACKED = zlib.compress((b"\0" + ROW) * 4)
+
+
+def with_pixels(pixels):
+    return png(len(ROW), 4, 8, 0, [])[:33] + pixels + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize(
+    "pixels",
+    [
+        pytest.param(chunk(b"IDAT", b"\x08\x1d" + PACKED[2:]), id="too small a window"),
+        pytest.param(chunk(b"IDAT", PACKED[:-4]), id="no checksum of zlib's"),
+        pytest.param(chunk(b"IDAT", PACKED, checksum=1), id="no checksum of the chunk"),
+    ],
+)
+def test_whole_pixels_are_read_although_libpng_refuses_them(pixels):
+    assert read_image(with_pixels(pixels)).getchannel(0).tobytes() == ROW * 4
+
+
+def test_pixels_need_one_checksum():
+    for data in (with_pixels(chunk(b"IDAT", PACKED[:-4], checksum=1)), with_pixels(chunk(b"IDAT", PACKED))[:-99]):
+        with pytest.raises(ItemError, match="rows are missing, or its pixels do not match their checksum"):
+            read_image(data)
 
 
 def test_a_file_that_is_cut_anywhere_before_its_end_chunk_is_refused():

@@ -15,7 +15,7 @@ import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from shardrun.errors import ItemError, ShardrunError
+from shardrun.errors import ItemError, ShardrunError, UsageError
 from shardrun.inputs.items import MAX_PIXELS as MAX_PIXELS
 from shardrun.inputs.items import DecodedItem
 from shardrun.item import Item
@@ -68,6 +68,8 @@ def decode_file(file: BinaryIO, request: ImageRequest) -> Image:
         return turn_upright(_to_rgb(image), orientation_of(image))
     except (ShardrunError, MemoryError):
         raise
+    except ImportError as error:
+        raise UsageError(f"A library that decodes images cannot be loaded: {error}. Install shardrun again.") from error
     except Exception as error:  # the parsers raise many types on bad data
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise  # the storage failed; EINVAL is a seek to an offset that a damaged file gave

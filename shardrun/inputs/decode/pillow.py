@@ -58,9 +58,10 @@ def _png(data: bytes, request: ImageRequest) -> Image.Image:
     try:
         image = png.decode_png(bare, request)
     except ValueError:
-        if not ImageFile.LOAD_TRUNCATED_IMAGES:
-            raise
-        image = _load(io.BytesIO(data), request)
+        if ImageFile.LOAD_TRUNCATED_IMAGES:
+            image = _load(io.BytesIO(data), request)
+        else:  # a pixel has at most 8 bytes, and a row has one more
+            image = png.decode_png(png.repacked(bare, 9 * header.width * header.height), request)
     if header.has_transparency_data and not image.has_transparency_data:  # libpng drops a tRNS chunk that is too long
         image = _load(io.BytesIO(bare), request)
     image.info.update(info)

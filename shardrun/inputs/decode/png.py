@@ -54,6 +54,15 @@ def decode_png(data: bytes, request: ImageRequest) -> Image.Image:
     return Image.fromarray(pixels)
 
 
+def repacked(data: bytes, most_bytes: int) -> bytes:
+    """Pack the pixels anew. libpng refuses a missing checksum or too small a window, though viewers show such files."""
+    chunks, stream = [chunk for kind, chunk in _whole_chunks(data) if kind == b"IDAT"], zlib.decompressobj()
+    body = b"IDAT" + zlib.compress(stream.decompress(b"".join(chunk[8:-4] for chunk in chunks), most_bytes), 0)
+    if not (stream.eof or (chunks and all(zlib.crc32(each[4:-4]) == int.from_bytes(each[-4:]) for each in chunks))):
+        return data  # neither zlib's checksum nor those of the chunks vouch for the pixels
+    return data[: data.index(chunks[0])] + (len(body) - 4).to_bytes(4) + body + zlib.crc32(body).to_bytes(4) + _END
+
+
 def _whole_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
     at, kind = len(SIGNATURE), b""
     while at + 8 <= len(data) and kind != b"IEND":

@@ -4,6 +4,7 @@ import math
 import struct
 from typing import Any, BinaryIO
 
+import imagecodecs  # noqa: F401 (without it, tifffile raises the same errors as for a damaged file)
 import numpy as np
 import tifffile
 from numpy.typing import NDArray
