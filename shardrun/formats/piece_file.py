@@ -16,10 +16,8 @@ from shardrun.errors import ItemError
 from shardrun.formats.column_types import ArrowType, arrow, from_values, to_values
 from shardrun.formats.depth import from_json
 from shardrun.formats.encode import SCALAR_TYPES, extension_of, from_torch, to_json
-from shardrun.util.disk_dict import DiskDict
 
 Line = dict[str, Any]
-LineStore = DiskDict[int, Line]
 Shape = Any
 """The type of a value: a scalar's name, ["array", dtype, dimensions], ["list", shape] or {key: shape}.
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, MutableMapping
@@ -128,6 +129,8 @@ class DiskDict(MutableMapping[K, V]):
             if not self._database:
                 with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".shardrun-") as file:
                     address = f"{Path(file.name).as_uri()}?nolock=1"  # many network filesystems have no locks
+                    if sys.platform == "darwin":  # Apple's SQLite gives up on a file that others unlink
+                        address, self._folder = "", None  # so it makes its own in TMPDIR, which is on disk there
                     self._database = sqlite3.connect(address, uri=True, check_same_thread=False)
                     self._database.executescript(_SETUP)
             yield self._database

@@ -1,6 +1,7 @@
 import contextlib
 import os
 import resource
+import sys
 import tempfile
 import threading
 from operator import itemgetter
@@ -79,6 +80,14 @@ def test_the_file_has_no_name_and_is_closed_with_the_store(tmp_path):
     assert (store.is_on_disk, store[0], list(tmp_path.rglob("*"))) == (True, "a", [folder])
     del store
     assert len(os.listdir("/dev/fd")) <= was_open
+
+
+def test_on_macos_the_file_is_sqlites_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    store = DiskDict(0, tmp_path)
+    store.update((key, bytes([key]) * 100_000) for key in range(50))
+    assert [value[-1] for value in store.scan()] == list(range(50))
+    assert store._database.execute("PRAGMA database_list").fetchone() == (0, "main", "")
 
 
 @contextlib.contextmanager

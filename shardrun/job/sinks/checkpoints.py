@@ -10,12 +10,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardrun.formats.piece_file import Line, LineStore
+from shardrun.formats.piece_file import Line
 from shardrun.inputs.version import Version
 from shardrun.job.protocol import layout
 from shardrun.job.sinks.checkpoint_file import decode_lines
 from shardrun.job.sinks.notes import ERRORS_NOTED
 from shardrun.storage import Info, RetryingStorage
+from shardrun.util.disk_dict import DiskDict
 
 
 class Tally(NamedTuple):
@@ -33,7 +34,7 @@ class Tally(NamedTuple):
 
 @dataclass
 class SavedLines:
-    lines: LineStore = field(default_factory=LineStore)
+    lines: DiskDict[int, Line] = field(default_factory=DiskDict)
     versions: dict[int, Version] = field(default_factory=dict)
     retried: set[int] = field(default_factory=set)
     """Parts that have been errors, and are to be tried again."""
