@@ -32,12 +32,11 @@ class Use:
 
     def __str__(self) -> str:
         figures = [f"{self.utilisation}% busy"] if self.utilisation else []
-        figures += [f"{_mib(self.memory)} used"] if self.memory else []
+        figures += [f"{self.memory >> 20} MiB used"] if self.memory else []
         largest = sorted(self.processes.items(), key=lambda process: -(process[1] or 0))
-        holders = [
-            describe_process(pid) + (f" with {_mib(held)}" if held else "") for pid, held in largest[:_PROCESSES_SHOWN]
-        ]
-        holders += [f"and {len(largest) - _PROCESSES_SHOWN} more"] if len(largest) > _PROCESSES_SHOWN else []
+        shown, rest = largest[:_PROCESSES_SHOWN], largest[_PROCESSES_SHOWN:]
+        holders = [describe_process(pid) + (f" with {held >> 20} MiB" if held else "") for pid, held in shown]
+        holders += [f"and {len(rest)} more"] if rest else []
         return "; ".join(filter(None, [", ".join(figures), ", ".join(holders) or "no process is listed"]))
 
 
@@ -54,7 +53,3 @@ def describe_process(pid: int) -> str:
     shown = words[:1] + [word for word in words[1:2] if word.endswith((".py", "shardrun"))]
     command = " ".join(os.path.basename(word.partition(" ")[0]) for word in shown)
     return printable(f"pid {pid} ({user}: {command[:60]})")
-
-
-def _mib(size: int) -> str:
-    return f"{size >> 20} MiB"
