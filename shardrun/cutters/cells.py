@@ -27,7 +27,7 @@ class Reference(NamedTuple):
 
 
 def reference_in(row: Any, column: str) -> Reference:
-    """A row that is just a line of text is its own cell."""
+    """Return what a row's cell says of a file. A row that is just a line of text is its own cell."""
     cell = row[column if column in row else find_column(row, column)] if isinstance(row, Mapping) else row
     match cell:
         case bytes() if cell:
@@ -42,7 +42,7 @@ def reference_in(row: Any, column: str) -> Reference:
 
 
 def holds_urls(rows: Iterable[Any], column: str) -> bool:
-    """A column holds URLs or paths, never both: a list of URLs from the web must not reach local files."""
+    """Whether the column holds URLs, not paths. It cannot hold both, or a list from the web could read local files."""
     for each in _first_cells(rows, column):
         if each.content is not None or each.is_url:
             return each.is_url
@@ -60,7 +60,7 @@ def web_hosts(rows: Iterable[Any], column: str) -> tuple[str, ...]:
 
 
 def likely_column(row: Any, file_types: Iterable[str]) -> str | None:
-    """The one that most looks as if it gave such files."""
+    """Return the column of a row that most likely gives a file of one of these types."""
     if not isinstance(row, Mapping):
         return "text"
     is_wanted = Globs(file_types).match

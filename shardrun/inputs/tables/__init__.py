@@ -22,6 +22,7 @@ __all__ = [
     "TableOptions",
     "extend_text",
     "find_column",
+    "good_rows",
     "is_intact",
     "plan_table",
     "read_piece",
@@ -56,6 +57,12 @@ def plan_table(
 def read_piece(file: BinaryIO, name: str, table: Table, index: int) -> Iterator[tuple[int, Any]]:
     """Yield each row's number and value. A bad row's value is an `ItemError`; a damaged or changed file raises one."""
     return ((number, row) for number, (_, row) in read_rows(file, name, table, index, ()))
+
+
+def good_rows(file: BinaryIO, name: str, table: Table) -> Iterator[Any]:
+    """Yield the value of every row in the table that can be read."""
+    rows = (row for index in range(len(table.pieces)) for _, row in read_piece(file, name, table, index))
+    return (row for row in rows if not isinstance(row, ItemError))
 
 
 def read_rows(
@@ -93,14 +100,13 @@ def require_keys(file: BinaryIO, name: str, table: Table, wanted: Iterable[str],
     """
     missing = {normalised(key): key for key in wanted}
     example: dict[str, Any] = {}
-    for index in range(len(table.pieces) if missing else 0):
-        for _, row in read_piece(file, name, table, index):
-            row = {of_plain_values: row} if of_plain_values and isinstance(row, str) else row
-            if isinstance(row, dict):
-                example = example or row
-                for key in row:
-                    missing.pop(normalised(key), None)
-                if not missing:
-                    return
+    for row in good_rows(file, name, table) if missing else ():
+        row = {of_plain_values: row} if of_plain_values and isinstance(row, str) else row
+        if isinstance(row, dict):
+            example = example or row
+            for key in row:
+                missing.pop(normalised(key), None)
+            if not missing:
+                return
     for key in missing.values() if table.rows else ():
         find_column(example, key)

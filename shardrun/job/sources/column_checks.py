@@ -2,12 +2,12 @@
 
 import itertools
 import shlex
-from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from collections.abc import Callable
+from typing import BinaryIO
 
-from shardrun.cutters.cells import holds_urls, likely_column, web_hosts
+from shardrun.cutters.cells import likely_column
 from shardrun.cutters.registry import Cutters
-from shardrun.errors import ItemError, UsageError
+from shardrun.errors import UsageError
 from shardrun.inputs import tables
 from shardrun.models.llm.columns import check_columns
 from shardrun.models.llm.options import LlmOptions
@@ -17,7 +17,7 @@ _OWN_KEYS = ("item", "row", "result", "error")
 
 
 class ColumnChecks:
-    """An `ItemError` that a check raises is about the table, and lacks its name."""
+    """Checks the columns of a run's tables. An `ItemError` that it raises lacks the name of the table."""
 
     def __init__(self, keep: tuple[str, ...], cutters: Cutters, model: ModelSpec) -> None:
         self._keep, self._file_column, self._model = keep, cutters.file_column, model
@@ -30,16 +30,12 @@ class ColumnChecks:
                 f"--keep {clash[0]} would clash with the output's own {clash[0]!r}. Spell it {clash[0].upper()}."
             )
 
-    def check_new(self, file: BinaryIO, name: str, table: tables.Table) -> bool:
-        """Check a table that is being planned. Return whether the --from column holds URLs, not paths."""
+    def check_new(self, file: BinaryIO, name: str, table: tables.Table) -> None:
+        """Check a table that is being planned."""
         if table.format == "jsonl":
             tables.require_keys(file, name, table, self._keep)
             tables.require_keys(file, name, table, filter(None, [self._file_column]), of_plain_values="text")
         self._check_names(name, table)
-        return bool(self._file_column) and holds_urls(_rows(file, name, table), self._file_column or "")
-
-    def hosts(self, file: BinaryIO, name: str, table: tables.Table) -> tuple[str, ...]:
-        return web_hosts(_rows(file, name, table), self._file_column or "")
 
     def check(self, open_table: Callable[[], BinaryIO], name: str, table: tables.Table, file_types: list[str]) -> None:
         """Check a planned table against this run's model."""
@@ -49,8 +45,8 @@ class ColumnChecks:
                 check_columns(self._llm, file, name, table, has_files=bool(self._file_column))
         elif self._model.is_built_in and "*.txt" not in file_types and not self._file_column and table.rows:
             with open_table() as file:
-                columns = (likely_column(row, file_types) for row in itertools.islice(_rows(file, name, table), 20))
-                column = next(filter(None, columns), None)
+                rows = itertools.islice(tables.good_rows(file, name, table), 20)
+                column = next(filter(None, (likely_column(row, file_types) for row in rows)), None)
             fix = f"Add --from {shlex.quote(column)}" if column else "Name the column that gives them with --from"
             raise UsageError(
                 f"This model reads files, and --split gives it the rows of {name}.\n"
@@ -65,8 +61,3 @@ class ColumnChecks:
             )
         for column in self._columns if table.columns is not None and table.rows else ():
             tables.find_column(table.columns or (), column)
-
-
-def _rows(file: BinaryIO, name: str, table: tables.Table) -> Iterator[Any]:
-    rows = (row for at in range(len(table.pieces)) for _, row in tables.read_piece(file, name, table, at))
-    return (row for row in rows if not isinstance(row, ItemError))

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from operator import itemgetter
 
@@ -16,7 +17,6 @@ from shardrun.job.protocol import layout
 from shardrun.job.protocol.endings import Endings
 from shardrun.job.protocol.failures import read_failures
 from shardrun.job.protocol.layout import Naming
-from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.outputs import subfolders
 from shardrun.job.protocol.peers import Peers
 from shardrun.job.sinks.sink import Sink
@@ -24,22 +24,14 @@ from shardrun.job.sorted_listing import sort_inputs
 from shardrun.job.sources.listings import InputListings
 from shardrun.job.sources.piece import Listed, Orphan, Piece
 from shardrun.job.sources.source import Planner, RunContext, Source
-from shardrun.storage import Listing, RetryingStorage, Storage, join, split
+from shardrun.storage import Listing, Storage, join, split
 from shardrun.util.external_sort import external_sort
 
 
+@dataclass(eq=False)
 class FileSource(Source):
-    def __init__(
-        self,
-        storage: RetryingStorage,
-        manifest: Manifest,
-        cutters: Cutters,
-        inputs: Storage | None,
-        naming: Naming,
-    ) -> None:
-        super().__init__(storage, manifest, cutters, inputs)
-        self.naming = naming
-        self.claimed_unit = "file" if cutters else "item"
+    def __post_init__(self) -> None:
+        self.claimed_unit = "file" if self._cutters else "item"
         self._inputs_in = lru_cache(64)(self._list_inputs)
 
     def planner(self, run: RunContext) -> Planner:
@@ -55,7 +47,7 @@ class FileSource(Source):
         return sink.outputs.exists(output) or self._storage.exists(layout.failure_record(output))
 
     def listed(self, sink: Sink, folder: str = "") -> Iterator[Listed]:
-        """In the order in which `sorted` would put the items' paths, and in flat memory."""
+        """Yield the outputs in the order in which `sorted` would put their items' paths, in flat memory."""
         for each in external_sort(self._entries(sink, folder), key=itemgetter(0)):
             if each[0].endswith("/"):
                 yield from self.listed(sink, each[0][:-1])
@@ -101,7 +93,7 @@ class FileSource(Source):
 
     @cached_property
     def _root(self) -> Storage | None:
-        """IN, if only it can tell an output's input, and it is within reach."""
+        """IN, if it is within reach and the name of an output does not tell its input."""
         with contextlib.suppress(ShardrunError):
             if self.naming.loses_endings:
                 return self._inputs or open_root(self._manifest.input).storage
@@ -113,7 +105,7 @@ class FileSource(Source):
         return {}
 
     def _by_output(self, folder: str, listing: Listing) -> dict[str, list[str]]:
-        """Of a.jpg and the a.xml beside it, the handler's file types tell which was the input of a.json."""
+        """Return the inputs of each output. The handler's file types tell if a.json is from a.jpg or from a.xml."""
         types, found = Globs(() if self.depth else self._manifest.include), dict[str, list[str]]()
         for name in sorted(without_litter(listing.folders if self.depth else listing.files)):
             found.setdefault(self.naming.output(name), []).append(name)

@@ -42,7 +42,7 @@ class InputChanges:
             raise UsageError(f"{name} changed while it was being read. Run this again once it is complete.")
 
     def is_unchanged(self, entry: Planned) -> bool:
-        """This reads the input only if it has its planned size and a time that was never seen."""
+        """Whether the input is as planned. It is read only if it has its planned size and a time not seen before."""
         assert entry.version
         self.versions[entry.name] = now = self.version(entry.name)
         return now.size == entry.version.size and self._compare(entry, now) is Likeness.KEPT
@@ -108,7 +108,7 @@ class InputChanges:
             raise self.refusal(entry.name, problem, f"{fix}. Or else")
 
     def _forget(self, pieces: list[str]) -> None:
-        """Nothing that was noted of an entry's pieces may be taken for the next entry's."""
+        """Remove the checkpoints, notes and failures of these pieces, so that none is taken for a new piece's."""
         if pieces:
             self._outputs.remove_checkpoints(pieces)
             self._outputs.notes.forget(pieces)
@@ -119,7 +119,7 @@ class InputChanges:
 
 @contextlib.contextmanager
 def reading(name: str) -> Iterator[None]:
-    """While a table or an archive is planned, any fault in reading it ends the run."""
+    """Turn any fault in reading a table or an archive into an error that names it and ends the run."""
     try:
         yield
     except ItemError as error:

@@ -4,6 +4,7 @@ import itertools
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 from shardrun.errors import ItemError
 from shardrun.inputs.archives import ARCHIVE_GLOBS
@@ -29,7 +30,7 @@ class PackSource(PlannedSource):
         return (*self._manifest.include, *ARCHIVE_GLOBS) if self._manifest.include else ()
 
     def file_globs(self, root: InputRoot, include: Sequence[str]) -> Sequence[str]:
-        """If IN is one archive, they all choose among its members."""
+        """Return no globs if IN is one archive, since all of them then choose among its members."""
         return () if root.only else include
 
 
@@ -45,20 +46,22 @@ class _PackPlanner(PiecePlanner):
         return names
 
     def _chooses_archives(self, glob: str) -> bool:
-        """Each `--include` chooses either archives, or the files in them."""
+        """Whether an `--include` chooses archives, and not the files in them."""
         return _ARCHIVES.match(glob) or (glob != "*" and any(map(Globs([glob]).match, self._archives)))
 
     def _excludes_archives(self, glob: str) -> bool:
-        """Adding or dropping an `--exclude` that is about whole archives leaves the other archives' files alone."""
+        """Whether an `--exclude` is about whole archives, and so leaves the files of the others alone."""
         known = itertools.chain(self._archives, (one.name for one in self._plans.entries.values() if one.version))
         return _ARCHIVES.match(glob) or any(map(Globs([glob]).match_with_folders, known))
 
-    def _is_current(self, entry: Planned) -> bool:
-        if entry.version is None:
-            return True
-        changed = set(entry.globs.exclude).symmetric_difference(self._globs.exclude)
-        same = set(entry.globs.include) == set(self._globs.include) and all(map(self._excludes_archives, changed))
-        return super()._is_current(entry) and same
+    def _chooses_alike(self, globs: MemberGlobs) -> bool:
+        """Whether these globs choose the same files in any archive as this run's do."""
+        changed = set(globs.exclude).symmetric_difference(self._globs.exclude)
+        return set(globs.include) == set(self._globs.include) and all(map(self._excludes_archives, changed))
+
+    def _outdated(self, entries: list[Planned]) -> list[Planned]:
+        chooses_alike = cache(self._chooses_alike)  # each call may go through the names of all archives
+        return [entry for entry in entries if not (self._changes.is_unchanged(entry) and chooses_alike(entry.globs))]
 
     def _new_entries(self, names: list[str]) -> list[Planned]:
         size, archives = self._piece_size, set(self._archives)

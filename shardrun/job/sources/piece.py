@@ -38,7 +38,7 @@ class Listed(NamedTuple):
     failure: Failure | None = None
     is_cut_off: bool = False
     checkpoint: int = 0
-    """The number of its latest."""
+    """The number of its latest checkpoint."""
 
 
 class Orphan(NamedTuple):
@@ -46,7 +46,7 @@ class Orphan(NamedTuple):
 
     output: str
     item: str
-    """As far as it can be told from the output's name."""
+    """Its input, as far as that can be told from the output's name."""
     is_failure: bool = False
     is_shared: bool = False
     """Its output is a pack which also holds the results of files that are there."""

@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 
-from shardrun.cutters.registry import Cutters
 from shardrun.inputs.version import Version
 from shardrun.job import migrate
 from shardrun.job.protocol.failures import read_failures
-from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.selection import Selection
 from shardrun.job.sinks.sink import Sink
 from shardrun.job.sources.contents import Contents
@@ -15,18 +13,10 @@ from shardrun.job.sources.listings import InputListings
 from shardrun.job.sources.piece import Listed, Orphan, Piece
 from shardrun.job.sources.plans import Planned, Plans
 from shardrun.job.sources.source import Source
-from shardrun.storage import RetryingStorage, Storage, split
+from shardrun.storage import split
 
 
 class PlannedSource(Source):
-    piece_size: int
-
-    def __init__(
-        self, storage: RetryingStorage, manifest: Manifest, cutters: Cutters, inputs: Storage | None, piece_size: int
-    ) -> None:
-        super().__init__(storage, manifest, cutters, inputs)
-        self.piece_size = piece_size
-
     @cached_property
     def _entries(self) -> list[Planned]:
         return Plans(self._storage).read_new()

@@ -27,6 +27,7 @@ class PiecePlanner(Planner):
         self._piece_size = piece_size
         self._file_types = file_types
         self._plans = Plans(session.storage, session.id)
+        self._claims = session.claims_on(self._plans.outputs)
         self._changes = InputChanges(run.root.storage, session, run.settings.accept_change)
         self._by_item: dict[str, Planned] = {}
 
@@ -62,8 +63,9 @@ class PiecePlanner(Planner):
     def _carry_over(self, entry: Planned, is_begun: bool) -> Planned:
         """Return an entry with the same pieces, and any more. The input still has its planned content."""
 
-    def _is_current(self, entry: Planned) -> bool:
-        return entry.version is None or self._changes.is_unchanged(entry)
+    def _outdated(self, entries: list[Planned]) -> list[Planned]:
+        """Return the entries of tables and archives that cannot be used as they are."""
+        return [entry for entry in entries if not self._changes.is_unchanged(entry)]
 
     def _ready(self, entries: list[Planned]) -> list[Planned]:
         """Check the run's entries before any piece is claimed, and complete them."""
@@ -71,17 +73,16 @@ class PiecePlanner(Planner):
 
     def _cover(self, selected: list[str]) -> list[Planned]:
         """Return the entries that hold these inputs, once every one of them is in some plan."""
-        claims = self._session.claims_on(self._plans.outputs)
         while True:
             new = dict.fromkeys(selected)
             entries = [one for one in self._plans.entries.values() if [new.pop(n) for n in one.inputs if n in new]]
-            outdated = [one for one in entries if not self._is_current(one)]
+            outdated = self._outdated([one for one in entries if one.version])
             if not (new or outdated):
                 return entries
             self._session.register()
             while not self._plans.read_new(fresh=self._session.has_heartbeat):
                 try:
-                    if self._plans.try_to_add(claims, partial(self._plan, list(new), outdated)):
+                    if self._plans.try_to_add(self._claims, partial(self._plan, list(new), outdated)):
                         continue
                 except UsageError:
                     if self._plans.has_new():  # we were taken for dead, and have seen the work of our successor
@@ -99,7 +100,7 @@ class PiecePlanner(Planner):
         return entries
 
     def _refuse_pieces_without_a_plan(self, entries: list[Planned]) -> None:
-        """Such pieces would count as done, whatever is in them."""
+        """Raise if OUT holds a piece that no plan has. It would count as done, whatever is in it."""
         storage = self._session.storage
         planned = {piece for entry in self._plans.entries.values() for piece in entry.pieces}
         outputs, folders = PieceOutputs(storage, self._session.id), sorted({entry.folder for entry in entries})

@@ -40,7 +40,7 @@ class Planned:
     names: str = field(repr=False)
     """Its inputs, joined by NUL, which takes a third of the memory of a list."""
     version: Version | None = None
-    """That of its table or archive. A pack of files has none."""
+    """The version of its table or archive. A pack of files has none."""
     table: Table | None = None
     sha256: str | None = None
     globs: MemberGlobs = field(default_factory=MemberGlobs)
@@ -57,12 +57,12 @@ class Planned:
 
     @property
     def pieces(self) -> list[str]:
-        """Their names in OUT, without an extension."""
+        """The names of its pieces in OUT, without an extension."""
         return [f"{self.place}/part-{at:05}" for at in range(len(self.table.pieces))] if self.table else [self.place]
 
     @property
     def name(self) -> str:
-        """That of its first input."""
+        """The name of its first input."""
         return self.names.partition("\0")[0]
 
     @property

@@ -3,6 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardrun.config.settings import Settings
@@ -58,21 +59,22 @@ class Planner(ABC):
         """Give work in the background this long to end."""
 
 
+@dataclass(eq=False)
 class Source(ABC):
+    _storage: RetryingStorage
+    _manifest: Manifest
+    _cutters: Cutters
+    _inputs: Storage | None
+    naming: Naming = Naming("")
+    piece_size: int = 0
+    """The number of rows or files in a piece, if plans make the pieces."""
+    depth: int | None = None
+    """The depth of its inputs, if they are folders."""
+
     flag = ""
     """The option that chooses it."""
     unit = claimed_unit = "item"
     """What it gives to the cutters or the model, and what has one claim and one output."""
-    naming = Naming("")
-    piece_size: int | None = None
-    depth: int | None = None
-    """Set if its inputs are the folders at this depth."""
-
-    def __init__(self, storage: RetryingStorage, manifest: Manifest, cutters: Cutters, inputs: Storage | None) -> None:
-        self._storage = storage
-        self._manifest = manifest
-        self._cutters = cutters
-        self._inputs = inputs
 
     @abstractmethod
     def planner(self, run: RunContext) -> Planner: ...
@@ -87,7 +89,7 @@ class Source(ABC):
 
     @abstractmethod
     def piece(self, output: str) -> Piece | None:
-        """Return None for an output that is none of the job's."""
+        """Return what an output is made from, or None if it is not one of the job's."""
 
     def current_piece(self, output: str) -> Piece | None:
         """As `piece`, for reading the input again as it is now."""
@@ -99,7 +101,7 @@ class Source(ABC):
 
     @abstractmethod
     def orphans(self, sink: Sink, inputs: InputListings) -> Iterator[Orphan]:
-        """In any doubt, an input counts as being there."""
+        """Yield the outputs and failures whose inputs are gone. In any doubt, an input counts as being there."""
 
     @abstractmethod
     def has_taken(self, name: str, sink: Sink) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from shardrun.cutters.cells import holds_urls, web_hosts
 from shardrun.cutters.registry import Cutters
 from shardrun.errors import ItemError, UsageError
 from shardrun.inputs import tables
@@ -39,7 +40,7 @@ class TablePlanner(PiecePlanner):
         self._hashing: threading.Thread | None = None
 
     def also_takes(self, group: Group, chosen: list[str]) -> list[str]:
-        """The files of a Parquet dataset may have no extension."""
+        """Add the files of a Parquet dataset that have no extension."""
         known = set(chosen)
         return [name for name in group.names if name in known or self._dataset.has(join(group.folder, name))]
 
@@ -83,14 +84,16 @@ class TablePlanner(PiecePlanner):
         return self._plan_table(entry.name)
 
     def _plan_table(self, name: str) -> Planned:
-        version, keep = self._changes.version(name), self._run.settings.keep
+        version, keep, column = self._changes.version(name), self._run.settings.keep, self._cutters.file_column
         log.info("Planning the pieces of %s.", name, extra={"once": True})
         with reading(name), self._root.open(name) as file:
             content, add_columns = ContentHash(file), partial(self._dataset.added_to, name)
             table = tables.plan_table(content.file, name, self._piece_size, self._options, keep, add_columns)
-            holds_urls = self._columns.check_new(file, name, table)
-            hosts = self._columns.hosts(file, name, table) if holds_urls else None
-            self._parquet_bytes += version.size * (table.format == "parquet")
+            self._columns.check_new(file, name, table)
+            rows = partial(tables.good_rows, file, name, table)
+            hosts = web_hosts(rows(), column) if column and holds_urls(rows(), column) else None
+            if table.format == "parquet":
+                self._parquet_bytes += version.size
             is_cheap = table.format != "parquet" or self._parquet_bytes <= _HASHED_AT_ONCE
             sha256 = content.of_first(version.size) if is_cheap else None
         self._changes.require_unmoved(name, version)
@@ -99,7 +102,7 @@ class TablePlanner(PiecePlanner):
             raise UsageError(f"{other.name} and {name} would both become {folder}. Rename the second.")
         columns = f", with the columns {', '.join(table.columns[:12])}" if table.columns else ""
         log.info("%s has %s%s.", name, counted(table.rows, "row"), columns, extra={"once": True})
-        return Planned(folder, name, version, table, sha256, holds_urls=holds_urls, hosts=hosts)
+        return Planned(folder, name, version, table, sha256, holds_urls=hosts is not None, hosts=hosts)
 
     def _carry_over(self, entry: Planned, is_begun: bool) -> Planned:
         assert entry.table and entry.version
@@ -120,18 +123,19 @@ class TablePlanner(PiecePlanner):
 
     def _ready(self, entries: list[Planned]) -> list[Planned]:
         entries = list(map(self._checked, entries))
-        if unhashed := [(entry, self._changes.versions[entry.name]) for entry in entries if not entry.sha256]:
+        unhashed = [(entry, self._changes.versions[entry.name]) for entry in entries if not entry.sha256]
+        if unhashed and not self._hashing:
             record = partial(self._changes.contents.record_missing, unhashed, self._session, self._run.stopped)
             self._hashing = start_thread("hashing", record)
         return entries
 
     def _checked(self, entry: Planned) -> Planned:
-        """Check it at every start, since the model may differ from that of the run which made the plan."""
+        """Check a table at every start, since the model may differ from that of the run which made the plan."""
         assert entry.table
         migrate.warn_of_missing_columns(name := entry.name, entry.table)
         with reading(name):
             self._columns.check(partial(self._root.open, name), name, entry.table, self._file_types)
-            if entry.holds_urls and entry.hosts is None:
+            if entry.holds_urls and entry.hosts is None and (column := self._cutters.file_column):
                 with self._root.open(name) as file:
-                    return replace(entry, hosts=self._columns.hosts(file, name, entry.table))
+                    return replace(entry, hosts=web_hosts(tables.good_rows(file, name, entry.table), column))
         return entry

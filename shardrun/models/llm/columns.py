@@ -20,7 +20,8 @@ def check_columns(options: LlmOptions, file: BinaryIO, name: str, table: tables.
         except ItemError as error:
             fix = f"The prompt has {{{column}}}. For the braces themselves, write {{{{{column}}}}}."
             raise UsageError(f"{name}: {error}\n{fix}") from None
-    columns = table.columns or (_keys_of_first_row(file, name, table) if table.format == "jsonl" else [])
+    first = next(tables.good_rows(file, name, table), None) if table.format == "jsonl" else None
+    columns = list(first) if isinstance(first, dict) else table.columns or []
     options.refuse_typos(columns or ["text"])
     if options.prompt:
         is_named: Collection[str] = options.names or options.prompt.also_named(columns)
@@ -29,8 +30,3 @@ def check_columns(options: LlmOptions, file: BinaryIO, name: str, table: tables.
     if len(columns) > 1 and not (is_named or has_files):
         listed = ", ".join(f"{{{column}}}" for column in columns[:40])
         raise UsageError(f"Say in -o prompt which columns of {name} the model is to see.\nIt has {listed}.")
-
-
-def _keys_of_first_row(file: BinaryIO, name: str, table: tables.Table) -> list[str]:
-    rows = (row for _, row in tables.read_piece(file, name, table, 0) if not isinstance(row, ItemError))
-    return list(first) if isinstance(first := next(rows, None), dict) else []

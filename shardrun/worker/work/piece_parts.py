@@ -116,7 +116,7 @@ class PieceParts:
         name = subject.name if is_item else self._splitter.name_of(line)
         try:
             self._cutting.make_ready(subject)
-            for fields, part in cutter.cut(subject, name, start):
+            for fields, part in self._kinds.cut(cutter, subject, name, start):
                 if clash := next(filter(line.__contains__, fields), None):
                     raise UsageError(
                         f"Each part has a {clash!r}, and so has its line. For --keep, use {clash.upper()}."
