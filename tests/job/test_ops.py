@@ -46,3 +46,20 @@ def test_no_file_in_a_folder_that_is_an_input_is_replaced(lab, run, pack):
     run(Pictures, folders=1, pack=pack)
     with pytest.raises(UsageError, match="in the job's input"):
         refuse_if_taken(lab.inp / "clip/labels.csv", Job.open(open_output(str(lab.out))))
+
+
+def test_a_piece_that_is_only_begun_takes_no_file_of_its_name_with_it(lab, run):
+    class Words(shardrun.PartsHandler):
+        def parts(self, item):
+            yield {}, "word"
+
+        def predict(self, batch):
+            return [1] * len(batch)
+
+    lab.inputs(["a.txt"])
+    run(Words)
+    (lab.out / "a.txt.jsonl").rename(lab.out / ".a.txt.checkpoint1")
+    (lab.out / "a.txt").write_text("the user's copy")
+    reset = Reset(open_output(str(lab.out)))
+    reset.remove(list(reset.outputs()))
+    assert lab.files() == ["a.txt"]

@@ -119,7 +119,7 @@ class LineSink(Sink):
 
     def remove(self, outputs: list[str]) -> None:
         self.outputs.remove_checkpoints(outputs)  # first, or an interruption would leave lines to start from
-        self._storage.map(lambda output: self._storage.remove_tree(self.file_of(output)), outputs)
+        self._storage.map(self._storage.remove, filter(None, self._storage.map(self.outputs.file_of, outputs)))
         self._storage.map(self._storage.remove, map(layout.cut_mark, outputs))
         self.outputs.notes.forget(outputs)
         self.outputs.remove_placeholders(outputs)
