@@ -30,15 +30,22 @@ class _OpenPiece:
 class CheckpointWriter:
     """A piece is open from its first line until it is `published`, or its claim is released, which calls `close`.
 
-    Only `tend`, `remove_void` and `close` call the storage, and they may run in any thread. The rest is for one.
+    Only `tend`, `remove_void` and `close` call the storage, and they may run in any thread. One thread calls the rest.
     """
 
-    def __init__(self, storage: RetryingStorage, checkpoints: Checkpoints, is_published: Callable[[str], bool]) -> None:
+    def __init__(
+        self,
+        storage: RetryingStorage,
+        checkpoints: Checkpoints,
+        is_published: Callable[[str], bool],
+        clock: Callable[[], float] | None = None,
+    ) -> None:
         self.most_unsaved = math.inf
         """A piece's lines are saved early once they have so many bytes."""
         self._storage = storage
         self._checkpoints = checkpoints
         self._is_published = is_published
+        self._clock = clock or time.monotonic
         self._open: dict[str, _OpenPiece] = {}
         self._void: dict[str, int] = {}
 
@@ -57,11 +64,11 @@ class CheckpointWriter:
         piece = self._piece(output, plan)
         piece.tally = piece.tally.plus(done, errors)  # first, so that no header leaves out its own records
         if records:
-            piece.unsaved.append((time.monotonic(), records))
+            piece.unsaved.append((self._clock(), records))
         return piece.tally
 
     def unsaved(self, output: str) -> bytes:
-        """For the next worker that is given the piece. Whatever is not here is in a checkpoint."""
+        """Return the records that are in no checkpoint yet, for the next worker that is given the piece."""
         piece = self._open.get(output)
         return b"".join(records for _, records in piece.unsaved[:]) if piece else b""
 
@@ -71,7 +78,7 @@ class CheckpointWriter:
 
     def tend(self) -> None:
         """Call this several times a second."""
-        due = time.monotonic() - INTERVAL
+        due = self._clock() - INTERVAL
         pieces = [pair for pair in list(self._open.items()) if self._is_due(pair[1].unsaved[:], due)]
         self._storage.map(lambda pair: self._save(*pair), pieces)
         self.remove_void()
