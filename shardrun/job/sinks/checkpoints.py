@@ -38,6 +38,8 @@ class SavedLines:
     versions: dict[int, Version] = field(default_factory=dict)
     retried: set[int] = field(default_factory=set)
     """Parts that have been errors, and are to be tried again."""
+    older: set[int] = field(default_factory=set)
+    """Parts that were saved earlier than the part before them, and so perhaps under another numbering."""
     checkpoints: int = 0
 
     def add(self, records: bytes) -> None:
@@ -51,6 +53,9 @@ class SavedLines:
                 self.retried.add(part)
             else:
                 self.lines[part] = line
+                self.older.discard(part)
+                if part + 1 in self.lines:
+                    self.older.add(part + 1)
             if version:
                 self.versions[part] = version
 

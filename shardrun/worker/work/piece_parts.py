@@ -3,7 +3,7 @@
 import itertools
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,9 @@ from shardrun.worker.messages import Position, Ticket, WorkerConfig
 
 if TYPE_CHECKING:
     from shardrun.remote.downloads import Downloads
+
+_COPY = "name_copy"
+"""An archive can hold several files of one name. In the lines of all but the first, this field says which it is."""
 
 
 class Cutting:
@@ -61,6 +64,8 @@ class Cutting:
 
 
 class PieceParts:
+    """Reads the parts of one ticket's piece."""
+
     def __init__(self, cutting: Cutting, ticket: Ticket, stored: Callable[[str], Item]) -> None:
         """`stored` makes the item for a file in IN."""
         assert ticket.piece
@@ -73,8 +78,8 @@ class PieceParts:
         """Whether a part has the same number in every run. If not, a file that failed before may have many now."""
 
     def key_of(self, line: Line) -> tuple[Hashable, ...]:
-        """A part's key begins with that of its whole."""
-        return self._splitter.name_of(line), *self._kinds.key_of(line)
+        """Return what tells a part from all others of its piece. The first element is the key of its whole."""
+        return (self._splitter.name_of(line), line.get(_COPY)), *self._kinds.key_of(line)
 
     def read(self, start: int = 0) -> Iterator[Part]:
         """Yield the parts from number `start` on."""
@@ -82,9 +87,15 @@ class PieceParts:
         parts = self._splitter.parts(self._cutting.root, self._stored, 0 if splitting else sought)
         for kind, cutter in zip(self._kinds, self._cutting.cutters_for(self._splitter), strict=True):
             if splitting and kind is splitting[0]:
-                parts = self._watched(parts, shows=not sought)  # a seek may take longer than any one step
+                parts = self._watched(self._told_apart(parts), shows=not sought)  # a seek may outlast --timeout
             parts = _read_ahead(self._cut_each(cutter, parts, sought if kind.key else 0), cutter)
         return itertools.islice(self._shown(parts) if splitting else parts, start - sought, None)
+
+    def _told_apart(self, wholes: Iterator[Part]) -> Iterator[Part]:
+        seen = Counter[str]()
+        for line, subject in wholes:
+            seen[name := self._splitter.name_of(line)] += 1
+            yield Part(line | {_COPY: seen[name]} if seen[name] > 1 else line, subject)
 
     def _watched(self, wholes: Iterator[Part], shows: bool) -> Iterator[Part]:
         """Show the runner which row or file is being cut, so that it can blame that for a crash or a timeout."""

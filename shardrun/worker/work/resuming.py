@@ -52,5 +52,6 @@ def parts_left(
 
 
 def _has_no_gap(numbers: list[int], saved: SavedLines) -> bool:
-    """Whether no line is missing among these, or next to them."""
-    return all(number in saved.lines for number in range(max(0, numbers[0] - 1), numbers[-1] + 2))
+    """Whether these lines and their two neighbours were all saved, and in order, which shows that none is missing."""
+    span = range(max(0, numbers[0] - 1), numbers[-1] + 2)
+    return all(number in saved.lines for number in span) and saved.older.isdisjoint(span[1:])
