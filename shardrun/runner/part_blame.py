@@ -43,6 +43,9 @@ def under_suspicion(ticket: Ticket, cause: Cause) -> Ticket:
 
 
 def without_part(ticket: Ticket, position: Position, error: str) -> Ticket:
-    """Return the ticket with this error in place of a part. Such parts come in runs, so the next runs by itself."""
-    below = max(ticket.unbatched_below, position.part + 2) if position.part >= 0 else ticket.unbatched_below
-    return replace(ticket, fatal={**(ticket.fatal or {}), position: error}, unbatched_below=below)
+    """Return the ticket with this error in place of a part, or of a whole that kills workers as it is cut."""
+    fatal = {**(ticket.fatal or {}), position: error}
+    if position.part < 0:  # the whole's unsaved parts go, so the numbers of later ones move
+        return replace(ticket, fatal={at: text for at, text in fatal.items() if at.part < 0}, crashes=None)
+    # Such parts come in runs, so the next one runs by itself.
+    return replace(ticket, fatal=fatal, unbatched_below=max(ticket.unbatched_below, position.part + 2))

@@ -112,7 +112,11 @@ class ScriptedWorker:
         elif not self.loaded:
             self.loaded = True
             self.post(Ready(".json", (), None, None, "scripted", BATCH, True))
-        elif self.queued and not self.in_call:
+        else:
+            self._work(machine)
+
+    def _work(self, machine):
+        if self.queued and not self.in_call:
             self.in_call, self.queued = self.queued[:BATCH], self.queued[BATCH:]
             self._run_batch(machine)
 
@@ -147,6 +151,8 @@ class ScriptedWorker:
 class Pool(contextlib.ExitStack):
     """It stands in for the runner's loop and for the claimer. A device's entry in `machines` says how it is broken."""
 
+    worker_class = ScriptedWorker
+
     def __init__(self, items, gpus=1, per_gpu=1, done_before=(), policy=FailurePolicy, scale=None, **settings):
         """With a `scale`, it runs on a CPU of 8 cores."""
         super().__init__()
@@ -157,19 +163,22 @@ class Pool(contextlib.ExitStack):
         for module in (slot, supervisor, ticket_queue):
             self.enter_context(mock.patch.object(module, "time", SimpleNamespace(monotonic=self.clock)))
         config = WorkerConfig("me", "in", "out", ModelSpec("object"), Settings(**settings))
-        self.tickets = ticket_queue.TicketQueue(lambda item: None)
+        self.tickets = self._make_queue()
         self.tickets.claimer, self.policy = self, policy(config.settings.retries)
         self.policy.on_outputs_listed(done_before)
         self.supervisor = supervisor.Supervisor(
             config,
             self.tickets,
             self.policy,
-            lambda _, *rest: ScriptedWorker(self, *rest),
+            lambda _, *rest: self.worker_class(self, *rest),
             self.events.append,
             scale or no_more,
         )
         devices = [Device(f"gpu {number}", f"gpu{number}", "Scripted") for number in range(gpus)]
         self.supervisor.start(plan_places([CPU] if scale else devices, per_gpu, 8, None))
+
+    def _make_queue(self):
+        return ticket_queue.TicketQueue(lambda item: None)
 
     def clock(self):
         return next(self._ticks) / 1000 + self._skipped

@@ -1,4 +1,4 @@
-"""Whatever the items do and in whatever order events arrive, the rules in `pool.py` hold."""
+"""Whatever the items do and in whatever order events arrive, the rules in `pool.py` and `piece_pool.py` hold."""
 
 import sys
 from dataclasses import replace
@@ -12,8 +12,10 @@ from shardrun.errors import UnfinishedError, UsageError
 from shardrun.runner import actions
 from shardrun.runner.evidence import Health
 from shardrun.runner.failure_policy import FailurePolicy
+from shardrun.runner.piece_tracker import PieceTracker
 from shardrun.runner.slot import SlotState
 from shardrun.worker.messages import Crowded, Done
+from tests.runner.piece_pool import PiecePool
 from tests.runner.pool import Broken, Pool, named, require
 
 STRETCHES = st.lists(
@@ -24,6 +26,12 @@ STRETCHES = st.lists(
     min_size=1,
     max_size=5,
 )
+PARTS = st.tuples(
+    st.sampled_from(["good", "good", "good", "bad", "bad", "crash", "hang", "sticky", "leak", "offline"]),
+    st.sampled_from([1, 1, 1, 2, 9]),
+)
+WHOLES = st.tuples(st.lists(PARTS, max_size=3), st.sampled_from([None, None, None, None, "bad", "crash", "hang"]))
+PIECES = st.lists(st.lists(WHOLES, min_size=1, max_size=2), min_size=1, max_size=3)
 ANY = st.integers(0, 5)
 
 
@@ -102,8 +110,24 @@ class Run(RuleBasedStateMachine):
                     require(sorted([*pool.done, *pool.failures]) == sorted(self.items), "lost: an item is not settled")
 
 
-def explore(policy, examples, **more):
-    machine = type("Run", (Run,), {"policy": policy, "seen": set()})
+class RunOfPieces(Run):
+    @initialize(pieces=PIECES, gpus=st.integers(1, 2), per_gpu=st.integers(1, 2), before=ANY, retries=ANY)
+    def start(self, pieces, gpus, per_gpu, before, retries):
+        scripts = {
+            f"piece-{at}": [([kind for kind, count in parts for _ in range(count)], end) for parts, end in wholes]
+            for at, wholes in enumerate(pieces)
+        }
+        done = named(good=before % 3)
+        self.pool = PiecePool(scripts, gpus, per_gpu, done, self.policy, retries=retries % 3, timeout=1.0)
+        self.items = list(scripts)
+
+    @rule()
+    def checkpoints_fall_due(self):
+        self.pool.write_checkpoints()
+
+
+def explore(policy, examples, run=Run, **more):
+    machine = type("Run", (run,), {"policy": policy, "seen": set()})
     common = {"derandomize": True, "database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
     run_state_machine_as_test(
         machine, settings=settings(max_examples=examples, report_multiple_bugs=False, **common, **more)
@@ -116,9 +140,16 @@ def test_the_rules_hold_in_any_order():
     assert never_seen <= {SlotState.EMPTY}, "too gentle"
 
 
+def test_the_rules_for_pieces_hold_in_any_order():
+    assert {Health.DOUBTED, Health.SUSPECT, SlotState.FAULTED, UnfinishedError} <= explore(
+        FailurePolicy, 150, RunOfPieces
+    )
+
+
 @pytest.mark.slow
-def test_the_rules_hold_in_many_more_orders():
-    explore(FailurePolicy, 2000, stateful_step_count=80)
+@pytest.mark.parametrize("run", [Run, RunOfPieces])
+def test_the_rules_hold_in_many_more_orders(run):
+    explore(FailurePolicy, 2000, run, stateful_step_count=80)
 
 
 class LosesTickets(FailurePolicy):
@@ -165,3 +196,69 @@ class KeepsARetiredSlotsTickets(FailurePolicy):
 def test_a_sabotaged_policy_is_caught(policy, broken):
     with pytest.raises(Broken, match=f"^{broken}: "):
         explore(policy, 1000, phases=[Phase.generate])
+
+
+class SavesErrorsAtOnce(FailurePolicy):
+    def on_part_failed(self, ticket, error):
+        return super().on_part_failed(ticket, error._replace(is_repeat=True))
+
+
+class TakesAnyResultAsProofOfTheNetwork(FailurePolicy):
+    def on_part_failed(self, ticket, error):
+        return super().on_part_failed(ticket, error._replace(doubts_network=False))
+
+
+class HoldsErrorsOfDeadWorkers(FailurePolicy):
+    def __init__(self, retries):
+        super().__init__(retries)
+        self._errors.drop = lambda tickets: None
+
+
+class TrustsAnUntestedMachine(FailurePolicy):
+    def _on_failure(self, slot, ticket, failed):
+        return super()._on_failure(slot, ticket, failed._replace(at=float("-inf")))
+
+
+class ForgetsErrors(FailurePolicy):
+    def on_parts_done(self, slot, ticket):
+        return super().on_parts_done(slot, ticket)[:0]
+
+
+class BlamesAPartInABatch(FailurePolicy):
+    def _blame_a_part(self, slot, ticket, cause, at):
+        return super()._blame_a_part(slot, replace(ticket, alone=True, unbatched_below=cause.part + 1), cause, at)
+
+
+class BlamesAPartInAUsedWorker(FailurePolicy):
+    def _blame_a_part(self, slot, ticket, cause, at):
+        self._slots[slot].process_has_succeeded = False
+        return super()._blame_a_part(slot, ticket, cause, at)
+
+
+class NeverGivesUpAPart(FailurePolicy):
+    def _blame_a_part(self, slot, ticket, cause, at):
+        return super()._blame_a_part(slot, replace(ticket, alone=False), cause, at)
+
+
+@pytest.mark.parametrize(
+    ("policy", "broken"),
+    [
+        (SavesErrorsAtOnce, "early"),
+        (TakesAnyResultAsProofOfTheNetwork, "early"),
+        (HoldsErrorsOfDeadWorkers, "early"),
+        (TrustsAnUntestedMachine, "untested"),
+        (ForgetsErrors, "(again|counted)"),
+        (BlamesAPartInABatch, "fresh"),
+        (BlamesAPartInAUsedWorker, "fresh"),
+        (NeverGivesUpAPart, "ends"),
+    ],
+)
+def test_a_policy_that_is_sabotaged_for_pieces_is_caught(policy, broken):
+    with pytest.raises(Broken, match=f"^{broken}: "):
+        explore(policy, 1000, RunOfPieces, phases=[Phase.generate], stateful_step_count=8)
+
+
+def test_a_tracker_that_keeps_unsaved_lines_from_the_next_worker_is_caught(monkeypatch):
+    monkeypatch.setattr(PieceTracker, "with_unsaved_lines", lambda self, ticket: ticket)
+    with pytest.raises(Broken, match=r"^again: "):
+        explore(FailurePolicy, 1000, RunOfPieces, phases=[Phase.generate], stateful_step_count=8)
