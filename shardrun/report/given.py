@@ -71,7 +71,7 @@ class Inputs:
         return _without_secrets(subject) if splitter.references.are_urls else subject
 
     def _of_subject(self, subject: Any, predictions: Sequence[Prediction], source: Storage) -> View:
-        if isinstance(subject, DecodedItem):
+        if isinstance(subject, DecodedItem) and not isinstance(subject, TextItem):
             return View(pictures.thumbnail(subject, predictions))
         viewer = Viewer(predictions=predictions)
         if not isinstance(subject, HeldItem):

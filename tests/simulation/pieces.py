@@ -26,7 +26,7 @@ from tests.simulation.runners import TIMEOUT, Outcome, Protocol, Runner, Schedul
 from tests.simulation.world import Broken, Process
 
 ROWS, PLAN = 6, "plan"
-MANIFEST = Manifest({"pack": ROWS, "placeholder": "hidden"}, {"model": {"text": "simulated"}})
+MANIFEST = Manifest({"pack": ROWS, "placeholder": "hidden", "folders": None}, {"model": {"text": "simulated"}})
 
 
 def line_of(output, row, is_bad=False):

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import ipaddress
 import os
+import random
 import secrets
 import shlex
 import shutil
@@ -28,6 +29,8 @@ from shardrun.util.logs import log
 from shardrun.util.processes import describe_exit, die_with_parent, private_folder
 
 _POLL = 0.1
+_PORTS = range(20_000, 30_000)
+"""These lie below the ports that the kernel gives to a program that asks for any."""
 _TIME_TO_LEAVE = 5.0
 _DEFAULTS = dict.fromkeys(("PYTHONUNBUFFERED", "VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"), "1")
 
@@ -49,7 +52,9 @@ class EngineProcess:
         self._folder.mkdir(0o700)
         (key_file := self._folder / "key.yaml").write_text(f'api-key: "{self.key}"\n')
         with _after_the_first(model):
-            self._at = EngineAddress(*_free_ports(), str(self._folder / "engine.sock"), str(key_file))
+            self._reserved = _reserve_port(), _reserve_port()
+            port, inner_port = (each.getsockname()[1] for each in self._reserved)
+            self._at = EngineAddress(port, inner_port, str(self._folder / "engine.sock"), str(key_file))
             self._start(command.line(model, placement, self._at))
             try:
                 self._wait_until_healthy()
@@ -157,9 +162,20 @@ def _listens(connection: "psutil._ntuples.pconn", port: int) -> bool:
     return connection.status == psutil.CONN_LISTEN and connection.laddr.port == port
 
 
-def _free_ports() -> tuple[int, int]:
-    with socket.create_server((HOST, 0)) as one, socket.create_server((HOST, 0)) as other:
-        return one.getsockname()[1], other.getsockname()[1]
+def _reserve_port() -> socket.socket:
+    """Return a UDP socket whose port number is free for TCP, and stays so for as long as that socket is open.
+
+    An engine may listen only after minutes of loading. If another took its port meanwhile, that one would be asked.
+    """
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        lock = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        try:
+            lock.bind((HOST, port))
+            socket.create_server((HOST, port)).close()
+            return lock
+        except OSError:
+            lock.close()
+    raise DeviceError(f"No port on {HOST} is free for the engine.")
 
 
 @contextlib.contextmanager
