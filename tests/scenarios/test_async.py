@@ -1,7 +1,6 @@
 """`async def` handlers: many calls in flight, with the same timeouts, retries, blame and stopping as any other."""
 
 import signal
-import sys
 
 import pytest
 
@@ -217,7 +216,7 @@ class Work(shardrun.Handler):
 """
     )
     script = "import shardrun.cli, shardrun.runner.metrics.reporter as r; r._SHORT_RUN = 0.01; shardrun.cli.main()"
-    run = lab.start_program(sys.executable, "-c", script, "in", "out", "--loaders", 1, "--concurrency", 4)
+    run = lab.start_python("-c", script, "in", "out", "--loaders", 1, "--concurrency", 4)
     assert advice in run.wait().stderr
     assert lab.status()["bottleneck"] == ("load" if load else "predict")
 

@@ -54,6 +54,7 @@ def test_resnet18_in_onnx_gives_timms_answers(lab):
     assert_timms_answers(lab, "resnet18.a1_in1k")
 
 
+@pytest.mark.torch
 def test_a_timm_model_labels_photos_and_a_broken_one_fails_by_name(lab):
     put_coffee(lab)
     lab.inputs({"cut.png": (lab.inp / "coffee.png").read_bytes()[:9000], "notes.txt": "not a photo"})

@@ -6,7 +6,6 @@ import os
 import shlex
 import shutil
 import signal
-import sys
 
 import pyarrow.parquet
 import pytest
@@ -46,7 +45,7 @@ def follow_advice(lab, error):
 def run_patched(lab, patch, *options, code=0):
     modules = "shardrun.job.sources.table_planner as planning, shardrun.inputs.split.unchanged as stamp"
     script = f"import shardrun.cli, {modules}; {patch}"
-    return lab.start_program(sys.executable, "-c", f"{script}; shardrun.cli.main()", "in", "out", *options).wait(code)
+    return lab.start_python("-c", f"{script}; shardrun.cli.main()", "in", "out", *options).wait(code)
 
 
 def test_640_rows_and_360_appended_take_1000_calls(lab):

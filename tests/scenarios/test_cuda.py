@@ -79,6 +79,7 @@ def assert_as_on_the_cpu(lab, tolerance=1e-3):
 
 
 @pytest.mark.slow
+@pytest.mark.torch
 def test_a_built_in_model_gets_workers_for_its_cores_and_an_old_card_is_dropped(lab, gpus):
     old_card = f"""
 def fault(name, args):
@@ -101,6 +102,7 @@ cuda.fault = fault
     assert_as_on_the_cpu(lab)
 
 
+@pytest.mark.torch
 def test_a_batch_that_overflows_in_half_precision_is_run_again_in_float32(lab, gpus):
     gpus("gpu")
     job(lab, 40, scale=2.5e4)
@@ -112,6 +114,7 @@ def test_a_batch_that_overflows_in_half_precision_is_run_again_in_float32(lab, g
 
 
 @pytest.mark.slow
+@pytest.mark.torch
 def test_a_fault_that_surfaces_a_batch_late_is_blamed_on_its_own_item(lab, gpus):
     gpus("gpu", prepare=at_a_white_image('cuda.sticky = "CUDA error: an illegal memory access was encountered"'))
     job(lab, 60)
@@ -151,6 +154,7 @@ def test_an_assert_that_first_shows_as_lack_of_memory_costs_only_its_item(lab, g
 
 
 @pytest.mark.slow
+@pytest.mark.fresh
 def test_an_item_that_does_not_fit_beside_workers_that_no_one_asked_for_gets_the_gpu(lab, gpus):
     crowded = "if len(psutil.Process().parent().parent().children()) > 1: raise torch.OutOfMemoryError()"
     gpus("gpu total=16384", prepare=at_a_white_image(crowded))
@@ -173,6 +177,7 @@ def precisions(lab):
 
 
 @pytest.mark.parametrize(("scale", "precision"), [(1.0, "float16"), (1e7, "float32")])
+@pytest.mark.torch
 def test_with_no_flags_half_precision_is_used_once_it_has_agreed(lab, gpus, scale, precision):
     gpus("gpu", prepare=AT_ONCE)
     job(lab, 400, scale)
@@ -186,6 +191,7 @@ def test_with_no_flags_half_precision_is_used_once_it_has_agreed(lab, gpus, scal
 
 @pytest.mark.slow
 @pytest.mark.skipif(not PHOTOS.is_dir(), reason="needs the reference photos")
+@pytest.mark.torch
 def test_the_default_model_keeps_the_promise_on_real_photos(lab, gpus):
     gpus("gpu", prepare=SMALL_GRAPHS)
     reference = json.loads((PHOTOS / "resnet50.a1_in1k.json").read_text())

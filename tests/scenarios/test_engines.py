@@ -173,6 +173,7 @@ def test_an_engine_never_outlives_its_runner(lab, engines, loading, number, grou
     assert "replaced" not in run.stderr
 
 
+@pytest.mark.fresh
 def test_an_engine_goes_even_if_all_of_shardruns_processes_are_killed(lab, engines):
     run = lab.start(*ROWS)
     until((lab.path / "asked").exists)

@@ -21,6 +21,9 @@ def example(lab):
     (lab.path / "examples").symlink_to(ROOT / "examples")
     lab.env["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
 
+    def start(program, *words):
+        return lab.start_command(*words) if program == "shardrun" else lab.start_program(program, *words)
+
     def run(name):
         lines = (ROOT / "examples" / name).read_text().splitlines()
         commands = [
@@ -28,7 +31,7 @@ def example(lab):
             for line in lines
             if line.startswith(("shardrun --", "shardrun collect ", "python examples/"))
         ]
-        return [lab.start_program(*words).wait() for words in commands][-1]
+        return [start(*words).wait() for words in commands][-1]
 
     return run
 
@@ -44,12 +47,14 @@ def test_count_words(lab, example):
     assert json.loads((lab.path / "counts/a.txt.json").read_text()) == {"words": 3}
 
 
+@pytest.mark.torch
 def test_torch_handler(lab, example):
     put(lab, "photos", {"coffee.png": files("skimage.data").joinpath("coffee.png").read_bytes()})
     example("torch_handler.py")
     assert json.loads((lab.path / "labels/coffee.png.json").read_text())["index"] == 967  # espresso
 
 
+@pytest.mark.torch
 def test_segment_fcn(lab, example):
     (lab.path / "photos").mkdir()
     for name, (height, width) in {"small.png": (40, 70), "tiled.png": (300, 610)}.items():
@@ -77,6 +82,7 @@ def test_to_wav(lab, example):
         assert (sound.getframerate(), sound.getnchannels(), sound.getnframes()) == (16000, 1, 16000)
 
 
+@pytest.mark.torch
 def test_train_sweep(lab, example):
     put(lab, "configs", {f"{rate}.json": json.dumps({"learning_rate": rate, "epochs": 3}) for rate in (0.1, 0.0001)})
     example("train_sweep.py")

@@ -201,6 +201,7 @@ def test_an_item_far_slower_than_the_rest_gets_a_warning(lab):
 
 
 @pytest.mark.parametrize("victim", ["runner", "worker"])
+@pytest.mark.fresh
 def test_nothing_outlives_its_runner_or_its_worker(lab, victim):
     lab.inputs(1)
     lab.handler("""

@@ -115,9 +115,7 @@ def scandir(path="."):
 os.scandir = scandir
 shardrun.cli.main()
 """
-    assert (
-        "Cannot read the folder locked" in lab.start_program(sys.executable, "-c", script, "in", "out").wait(1).stderr
-    )
+    assert "Cannot read the folder locked" in lab.start_python("-c", script, "in", "out").wait(1).stderr
     assert lab.outputs() == ["a.json"]
     assert not lab.status()["complete"]
 

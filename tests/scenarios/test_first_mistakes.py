@@ -52,6 +52,7 @@ def test_one_file_that_needs_a_flag(lab, name, model, words):
     assert words in one_line(lab.command(*model, f"in/{name}", "out", code=2))
 
 
+@pytest.mark.torch
 def test_what_a_model_may_take_whole_still_reaches_it(lab):
     lab.inputs(["t.csv", "a.mp4"])
     (lab.path / "model").mkdir()

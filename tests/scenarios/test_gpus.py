@@ -123,7 +123,7 @@ class Tight(shardrun.Handler):
 """
 
 
-@pytest.mark.parametrize("size", ["auto", 64])
+@pytest.mark.parametrize("size", [pytest.param("auto", marks=pytest.mark.torch), 64])
 def test_the_batch_settles_under_what_fits_and_one_giant_is_the_only_failure(lab, gpus, size):
     gpus("gpu")
     names = lab.inputs(2000)
@@ -145,6 +145,7 @@ def test_cpu_fallback_runs_the_giant_on_the_cpu(lab, gpus):
     assert [lab.result(name)["device"] for name in names] == ["cuda:0", "cpu", "cuda:0"]
 
 
+@pytest.mark.torch
 def test_a_gpu_that_torch_cannot_use_is_never_a_silent_cpu_run(lab, gpus):
     gpus("gpu uuid=GPU-00000000-dead-4000-8000-000000000000")
     lab.inputs(["a.jpg"])

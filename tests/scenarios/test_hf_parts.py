@@ -16,6 +16,7 @@ WHISPER = "openai/whisper-tiny"
 needs_speech = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 
 
+@pytest.mark.torch
 def test_chunks_of_files_and_of_rows(lab):
     model = ("--model", save_small_bert(lab.path / "bert"), "-o", "chunk=8")
     text = "a good film\n" * 5
@@ -32,6 +33,7 @@ def test_chunks_of_files_and_of_rows(lab):
     assert (bad["id"], lab.status()["rows"]) == (7, {"total": 4, "done": 3, "failed": 1})
 
 
+@pytest.mark.torch
 def test_each_text_that_the_model_cut_is_counted_and_marked(lab):
     lab.inputs({"a.txt": "a good film " * 9, "b.txt": "a film", "c.txt": "a bad film " * 9})
     run = lab.run("--model", save_small_bert(lab.path / "bert"), "--task", "embed", "-o", "max_length=8")
@@ -40,6 +42,7 @@ def test_each_text_that_the_model_cut_is_counted_and_marked(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.torch
 def test_what_a_model_cannot_take_or_write_is_refused_before_any_item(lab):
     model = ("--model", save_small_bert(lab.path / "bert"))
     lab.inputs({"a.txt": "a film", "t.csv": "id,audio\n1,a.wav\n"})

@@ -41,6 +41,7 @@ def assert_nothing_blamed(lab):
     assert (now["failed"], now["rows"]["failed"], lab.placeholders()) == (0, 0, [])
 
 
+@pytest.mark.fresh
 def test_rows_are_filled_in_sent_once_and_counted(lab, engine):
     lab.inputs({"t.csv": "id,Title,text\n1,{text},a {{id}} é\n2,b,=1+1\n"})
     (lab.path / "system.txt").write_bytes(b"\xef\xbb\xbfYou judge {id}.\r\n")

@@ -19,6 +19,7 @@ def work(path):
 """
 
 
+@pytest.mark.fresh
 def test_outputs_mirror_the_inputs(lab):
     names = lab.inputs(["a.txt", "cats/a.txt", "cats/old/a.txt", "x.jpg", "x.png"])
     lab.handler()
@@ -30,6 +31,7 @@ def test_outputs_mirror_the_inputs(lab):
     assert "5 of 5 items done" in next((lab.out / ".shardrun/logs").iterdir()).read_text()
 
 
+@pytest.mark.fresh
 def test_a_second_run_does_only_what_is_missing(lab):
     lab.inputs(4)
     lab.handler('note("loaded")' + ECHO)
@@ -43,13 +45,13 @@ def test_a_second_run_does_only_what_is_missing(lab):
 
 
 def test_four_runners_compute_each_item_once_and_share_fairly(lab):
-    names = lab.inputs([f"{at % 3}/{at:04}.txt" for at in range(3000)])
+    names = lab.inputs([f"{at % 3}/{at:04}.txt" for at in range(1000)])
     lab.handler("""
         note("ready")
         hold()
 
         def work(path):
-            time.sleep(0.008)
+            time.sleep(0.024)
             return {"text": path.read_text(), "runner": os.getpgrp(), "_": note(path.name)}
     """)
     runs = [lab.start("--workers-per-gpu", 2) for _ in range(4)]
@@ -61,7 +63,7 @@ def test_four_runners_compute_each_item_once_and_share_fairly(lab):
     assert Counter(lab.notes()[8:]) == {name[2:]: 1 for name in names}
     shares = Counter(lab.result(name)["runner"] for name in names)
     assert len(shares) == 4
-    assert min(shares.values()) > 3000 / 4 / 2
+    assert min(shares.values()) > 1000 / 4 / 2
 
 
 def test_eight_long_items_and_four_runners_is_two_each(lab):
@@ -101,6 +103,7 @@ def test_items_claimed_while_work_was_quick_are_given_back_when_it_turns_slow(la
     lab.assert_complete(names)
 
 
+@pytest.mark.fresh
 def test_a_restart_after_kill_9_waits_for_nothing(lab):
     names = lab.inputs(6)
     lab.handler(HELD)

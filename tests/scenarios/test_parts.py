@@ -65,6 +65,7 @@ def repeated(lab):
     return [what for what, count in lab.counts().items() if count > 1 and what != "held"]
 
 
+@pytest.mark.fresh
 def test_a_plain_function_gets_each_frame_as_a_png_and_nothing_is_left_on_the_disk(lab):
     lab.handler("""
         def work(path):

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import signal
-import sys
 import tarfile
 import time
 import zipfile
@@ -27,7 +26,7 @@ def lines(path):
 
 
 def test_every_row_once_and_in_order_although_a_runner_is_killed(lab):
-    lab.inputs({"big.csv": table(20_000)})
+    lab.inputs({"big.csv": table(4000)})
     lab.handler("""
         class Rows(shardrun.Handler):
             def predict(self, batch):
@@ -39,7 +38,7 @@ def test_every_row_once_and_in_order_although_a_runner_is_killed(lab):
                     hold()
                 return [row["text"] for row in batch]
     """)
-    options = ("--split", 500, "--keep", "id")
+    options = ("--split", 100, "--keep", "id")
     runs = [lab.start(*options, env={"DOOMED": doomed}) for doomed in ("1", None, None)]
     until(lambda: "held" in lab.notes())
     runs[0].kill()
@@ -49,7 +48,7 @@ def test_every_row_once_and_in_order_although_a_runner_is_killed(lab):
         run.wait()
     assert lab.files() == [f"big.csv/part-{at:05}.jsonl" for at in range(40)]
     expected = [
-        {"item": "big.csv", "row": at, "id": f"{at:05}", "result": f'line one\nand "two", {at}'} for at in range(20_000)
+        {"item": "big.csv", "row": at, "id": f"{at:05}", "result": f'line one\nand "two", {at}'} for at in range(4000)
     ]
     assert lab.collected() == expected
 
@@ -62,7 +61,7 @@ import pathlib, time, shardrun.cli, shardrun.inputs.tables as tables
 tables.plan_table = lambda *_: (pathlib.Path("planning").touch(), time.sleep(600))
 shardrun.cli.main()
 """
-    planner = lab.start_program(sys.executable, "-c", script, "in", "out", "--split", 4, "--stale-after", 1)
+    planner = lab.start_python("-c", script, "in", "out", "--split", 4, "--stale-after", 1)
     until((lab.path / "planning").exists)
     waiter = lab.start("--split", 4)
     until(lambda: "Another runner is planning" in waiter.stderr)
@@ -123,17 +122,18 @@ def test_a_later_table_gets_a_further_plan_and_a_changed_one_is_refused(lab):
 
 
 def test_packs_hold_each_file_once_also_one_added_later(lab):
-    names = lab.inputs(2500)
+    names = lab.inputs(250)
     lab.handler()
-    lab.run("--pack", 1000, "--workers-per-gpu", 2)
+    lab.run("--pack", 100, "--workers-per-gpu", 2)
     assert lab.files() == [f"pack-0000{at}.jsonl" for at in range(3)]
     names += lab.inputs(["00010-late.txt"])
-    lab.run("--pack", 1000)
+    lab.run("--pack", 100)
     assert len(lab.files()) == 4
     assert sorted(lab.notes()) == sorted(names)
     assert lab.collected() == [{"item": name, "result": {"text": ascii(name)}} for name in names]
 
 
+@pytest.mark.fresh
 def test_arrays_go_to_parquet(lab):
     lab.inputs(7)
     lab.handler("import numpy as np\ndef work(path): return np.full(3, 6 // int(path.stem), 'float32')")

@@ -19,7 +19,7 @@ from shardrun.models.hf.files import locate
 from shardrun.models.hub import lock_path
 from tests.lab import ROOT, until
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900), pytest.mark.fresh]
 
 TEXT, VISION = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 LLAMA = ROOT / "tests/services/llama-server.sh"

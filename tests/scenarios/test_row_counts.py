@@ -1,7 +1,6 @@
 """People count rows, and files: pieces are only how the work is shared."""
 
 import re
-import sys
 
 import pytest
 
@@ -38,7 +37,7 @@ def test_progress_moves_within_a_piece_and_starts_from_earlier_runs(lab):
     limited = lab.run("--split", 10, "--limit", 1, code=1).stderr
     assert "9 of 30 rows done, 1 failed" in limited and "Estimate for one such runner" in limited
     script = "import shardrun.cli, shardrun.console; shardrun.console.LINE_EVERY = 0; shardrun.cli.main()"
-    run = lab.start_program(sys.executable, "-c", script, "in", "out", "--split", 10, env={"HOLD": "15"})
+    run = lab.start_python("-c", script, "in", "out", "--split", 10, env={"HOLD": "15"})
     until(lambda: re.search(r"14 of 30 rows done, 1 failed, .*(rows/s|a row), \S+ left", run.stderr))
     until(lambda: (status := lab.status())["rows_per_second"] and status["eta_seconds"])
     lab.open_gate()

@@ -30,6 +30,7 @@ def test_a_lost_runners_items_turn_stale_and_asking_changes_nothing(lab, number)
     until(lambda: lab.notes() and (now := lab.status())["done"] == 3 and now["failed"] == 1)
     assert lab.status()["running"] >= 1
     assert lab.status()["oldest_claim"]["output"] >= "00004.txt.json"
+    until(lambda: lab.status()["runners"][0]["devices"], "a heartbeat that names the devices")
     run.signal(number)
     until(lambda: lab.status()["stale"])
     before = snapshot(lab.out)

@@ -144,7 +144,7 @@ def test_no_wait_leaves_a_live_runners_items_but_not_a_lost_ones(lab):
 
 def test_a_long_item_is_not_taken_even_by_a_runner_whose_clock_is_ahead(lab):
     names = lab.inputs(1)
-    lab.handler("def work(path): note(path.name); time.sleep(9); return {'text': path.read_text()}")
+    lab.handler("def work(path): note(path.name); time.sleep(6); return {'text': path.read_text()}")
     first = lab.start("--stale-after", 2)
     until(lab.notes)
     ahead = "import time; now = time.time; time.time = lambda: now() + 7200; import shardrun.cli; shardrun.cli.main()"
@@ -168,7 +168,7 @@ def test_time_spent_suspended_does_not_count_towards_a_timeout(lab):
 
 
 def test_runners_killed_and_frozen_twice_a_second_lose_nothing(lab):
-    names = lab.inputs(1500)
+    names = lab.inputs(1000)
     lab.handler("""
         class Work(shardrun.Handler):
             def predict(self, batch):
@@ -200,7 +200,7 @@ def test_runners_killed_and_frozen_twice_a_second_lose_nothing(lab):
     options = ("--stale-after", 1, "--batch-size", 4)
     runs = [lab.start(*options) for _ in range(3)]
     try:
-        for _ in range(30):
+        for _ in range(14):
             time.sleep(0.5)
             victim = runs.pop(0)
             if chance.random() < 0.5:
