@@ -10,7 +10,7 @@ from shardrun.cli.collect import collect
 from shardrun.cli.retry import retry
 from shardrun.cutters import registry
 from shardrun.cutters.cutter import Cutter
-from shardrun.inputs.items import BytesItem
+from shardrun.inputs.items import TextItem
 from shardrun.inputs.split.splitter import Part
 from tests.report.pages import report
 from tests.runner.threads import run  # noqa: F401
@@ -25,7 +25,7 @@ class Words(Cutter):
 
     def cut(self, whole, name, start=0):
         for number, word in list(enumerate(shardrun.read_text(whole).split()))[start:]:
-            yield Part({"word": number}, BytesItem(f"{name}, word {number}", word.encode()))
+            yield Part({"word": number}, TextItem(f"{name}, word {number}", word))
 
 
 KIND = registry.CutterKind("word", key=("word",), place=("word",), can_seek=True, make=lambda setup: Words())

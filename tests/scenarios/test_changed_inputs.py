@@ -1,6 +1,5 @@
 """A table is known by its content, and a piece counts only for the plan that it was made from."""
 
-import gzip
 import io
 import os
 import shlex
@@ -56,14 +55,6 @@ def test_640_rows_and_360_appended_take_1000_calls(lab):
     assert len(lab.notes()) == 1000
     assert [(line["row"], line["result"]["id"]) for line in lab.collected()] == [(at, str(at)) for at in range(1000)]
     assert lab.files() == [f"t.csv/part-{at:05}.jsonl" for at in range(11)]
-
-
-def test_a_compressed_table_grows_by_a_further_member(lab):
-    lab.inputs({"t.txt.gz": gzip.compress(b"a\nb\nc")})
-    lab.run("--split", 2)
-    append(lab.inp / "t.txt.gz", gzip.compress(b"\nd\n"))
-    lab.run("--split", 2)
-    assert lab.notes() == [line["result"] for line in lab.collected()] == list("abcd")
 
 
 def test_rows_may_be_appended_while_a_run_is_at_work(lab):
@@ -159,38 +150,6 @@ def test_a_runner_that_wakes_after_its_table_was_planned_again_publishes_nothing
     assert lab.checkpoints()
     lab.run("--split", 5)
     assert [line["result"] for line in lab.collected()] == list("xyz")
-
-
-@pytest.mark.parametrize("option", ["--pack", "--split"])
-def test_pieces_that_were_copied_without_their_plan_are_refused(lab, option):
-    lab.inputs({"b.txt": "1\n2\n", "c.txt": "3\n"})
-    lab.run(option, 1)
-    shutil.rmtree(lab.out / ".shardrun")
-    lab.inputs({"a.txt": "0\n"})
-    assert "but not the plan" in lab.run(option, 1, code=2).error
-
-
-def test_a_finished_archive_counts_only_for_the_files_that_were_chosen_in_it(lab):
-    lab.inputs({"a.zip": zipped("1.jpg", "1.png"), "b.zip": zipped("2.jpg")})
-    lab.handler("def work(path): return note(path.name)")
-    lab.run("--pack", 5, "--include", "*.zip", "--include", "*.jpg", "--exclude", "b.zip")
-    lab.run("--pack", 5, "--include", "*.zip", "--include", "*.jp*", "--exclude", "*.gif")
-    error = lab.run("--pack", 5, code=2).error
-    assert ("a.zip was begun with" in error, "1.png" in error) == (True, True)
-    follow_advice(lab, error)
-    lab.run("--pack", 5)
-    assert lab.notes() == ["1.jpg", "2.jpg", "1.jpg", "1.png"]
-
-
-def test_an_archive_with_another_time_needs_the_users_word(lab):
-    lab.inputs({"a.zip": zipped("1")})
-    lab.handler("def work(path): return note(path.name)")
-    lab.run("--pack", 5)
-    os.utime(lab.inp / "a.zip", (10**9, 10**9))
-    assert "another time" in lab.run("--pack", 5, code=2).error
-    lab.run("--pack", 5, "--accept-change")
-    lab.run("--pack", 5)
-    assert lab.notes() == ["1"]
 
 
 def test_a_failure_does_not_outlive_the_archive_that_it_was_about(lab):

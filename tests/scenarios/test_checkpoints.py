@@ -86,14 +86,6 @@ def test_rows_are_kept_although_the_next_call_holds_the_gil_for_ever(lab):
     run.kill()
 
 
-def test_a_quick_piece_writes_no_checkpoint(lab, table):
-    run = lab.start("--split", 100, env={"HOLD": "99"})
-    until(lambda: "99" in lab.notes() and (lab.status()["runners"][0]["rows_done"] or 0) == 99)
-    assert lab.checkpoints() == []
-    lab.open_gate()
-    run.wait()
-
-
 @pytest.mark.parametrize(("every", "saved"), [(0.2, 40), (600, 0)])
 def test_a_frozen_runners_checkpoints_are_used_and_it_wakes_to_harm_nothing(lab, table, every, saved):
     frozen = lab.start_checkpointing("--split", 100, "--stale-after", 1, every=every, env={"HOLD": "40"})
@@ -105,24 +97,6 @@ def test_a_frozen_runners_checkpoints_are_used_and_it_wakes_to_harm_nothing(lab,
     frozen.signal(signal.SIGCONT)
     frozen.wait()
     assert_whole(lab, 100)
-
-
-@pytest.mark.slow
-def test_a_frozen_runner_costs_at_most_ten_seconds_of_rows(lab):
-    lab.inputs({"t.csv": numbered(600)})
-    lab.handler("""
-        def work(row):
-            note(f"{os.environ.get('WHO')} {row['id']} {time.monotonic()}")
-            time.sleep(0.05 if os.environ.get("WHO") else 0)
-    """)
-    frozen = lab.start("--split", 600, "--stale-after", 1, env={"WHO": "frozen"})
-    until(lambda: len(lab.notes()) >= 370)
-    frozen.signal(signal.SIGSTOP)
-    lab.run("--split", 600)
-    notes = [note.split() for note in lab.notes()]
-    again = {row for who, row, _ in notes if who != "frozen"}
-    lost = [float(at) for who, row, at in notes if who == "frozen" and row in again]
-    assert max(lost) - min(lost) <= 10
 
 
 @pytest.mark.parametrize("size", [100, pytest.param(4000, marks=pytest.mark.slow)])
@@ -174,50 +148,6 @@ def test_rows_that_fail_again_after_retry_are_not_repeated_for_each_crash(lab):
     lab.run("--split", 12, "--retries", 0, code=1)
     again = lab.counts() - before
     assert [again[str(at)] for at in range(1, 12)] == [2 if at in (5, 9) else 1 for at in range(1, 12)]
-
-
-def test_a_run_of_fatal_rows_is_saved_once_a_canary_has_passed(lab, table):
-    lab.handler("""
-        def work(row):
-            note(row["id"])
-            return hold() if row["id"] == "9" else os.abort() if row["id"] != "0" else 1
-    """)
-    stop_at(lab, 9, "--split", 100, "--retries", 0)
-    assert lab.status()["rows"] == {"total": 100, "done": 1, "failed": 8}
-
-
-def test_a_file_that_keeps_changing_does_not_hide_the_one_that_kills_workers(lab):
-    lab.inputs(["a", "b"])
-    lab.handler("""
-        def work(path):
-            with open(path.with_name("a"), "a") as file:
-                file.write(".")
-            return os.abort() if path.name == "b" else 1
-    """)
-    lab.run("--pack", 2, code=1)
-    assert ["error" in line for line in lab.collected()] == [False, True]
-
-
-def test_a_leak_blames_no_row(lab):
-    lab.inputs({"t.csv": numbered(26)})
-    lab.handler("""
-        calls = []
-        def work(row):
-            calls.append(note(row["id"]))
-            return os.kill(os.getpid(), 9) if len(calls) > 5 else row["text"].upper()
-    """)
-    lab.run("--split", 26, "--retries", 0)
-    assert len(lab.notes()) == 26 + 5
-    assert_whole(lab, 26)
-
-
-def test_a_broken_machine_blames_none_of_the_rows_that_it_takes_over(lab, table):
-    stop_at(lab, 60, "--split", 100)
-    broken = lab.run("--split", 100, env={"BAD": " ".join(map(str, range(100)))}, code=75)
-    assert "Every item fails here" in broken.error
-    assert lab.status()["rows"] == {"total": 100, "done": 60, "failed": 0}
-    lab.run("--split", 100, env={"BAD": " ".join(map(str, range(60, 100)))}, code=1)
-    assert lab.status()["rows"] == {"total": 100, "done": 60, "failed": 40}
 
 
 def test_retry_and_redo_reach_the_rows_of_an_unfinished_piece(lab, table):

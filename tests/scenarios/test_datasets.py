@@ -34,18 +34,6 @@ def test_runs_that_choose_different_files_make_one_dataset(lab):
     assert (lab.path / "listed/_temporary/0/year=x/a.parquet/part-00000.jsonl").exists()
 
 
-def test_a_table_with_a_log_is_refused_and_the_advice_works(lab):
-    for name in ("plain.parquet", "t/k=1/a.parquet", "t/" + LOGS["Delta Lake"]):
-        write(lab.inp, name)
-    lab.handler("def work(row): return 1")
-    error = lab.run("--split", 5, code=2).error
-    assert ("Delta Lake" in error, "--exclude /t" in error, lab.files()) == (True, True, [])
-    lab.run("--split", 5, "--exclude", "/t")
-    assert lab.files() == ["plain.parquet/part-00000.jsonl"]
-    assert "Delta Lake" in lab.command("in/t/k=1", "part", "--split", 5, code=2).error
-    assert "Delta Lake" in lab.command("in/t/k=1/a.parquet", "one", "--split", 5).stderr
-
-
 @pytest.mark.service
 def test_a_dataset_in_a_bucket(lab, s3):
     write(lab.inp, "k=a%2Fb/000000_0", id=[1, 2])

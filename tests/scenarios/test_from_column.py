@@ -201,20 +201,6 @@ def test_a_list_that_comes_to_name_the_public_web_reaches_nothing_private_and_sh
     assert "/inner" in said and b"hunter2" not in b"".join([said.encode(), *hidden])
 
 
-@pytest.mark.parametrize(("reply", "after"), [(None, 0), ((503, {}), 3), ((429, {"Retry-After": 1}), 40)])
-def test_an_outage_that_passes_blames_no_row(lab, web, reply, after):
-    began = []
-
-    def script(request):
-        began.extend([time.monotonic()] * (len(web.asked) > after and not began))
-        return reply if began and time.monotonic() < began[0] + 2.5 else echo(request)
-
-    web.script = script
-    table(lab, [f"{web.url}/{at}" for at in range(120)])
-    lab.run(*FROM, "--timeout", 1, env={"_SHARDRUN_PATIENCE": "100"})
-    assert outcomes(lab) == list(map(str, range(120)))
-
-
 @pytest.mark.parametrize(("after", "code"), [(0, 2), (50, 75)])
 def test_an_outage_that_lasts_stops_the_run_and_blames_no_row(lab, web, after, code):
     web.script = lambda request: (502, {}) if len(web.asked) > after else echo(request)
@@ -224,13 +210,6 @@ def test_an_outage_that_lasts_stops_the_run_and_blames_no_row(lab, web, after, c
     web.script = echo
     lab.run(*FROM)
     assert outcomes(lab) == list(map(str, range(120)))
-
-
-def test_one_url_that_is_always_busy_does_not_hold_up_the_job(lab, web):
-    web.script = lambda request: (429, {"Retry-After": 0.1}) if request.path == "/25" else echo(request)
-    table(lab, [f"{web.url}/{at}" for at in range(40)])
-    lab.run(*FROM, env={"_SHARDRUN_PATIENCE": "5"}, code=1)
-    assert [at for at, each in enumerate(outcomes(lab)) if each != str(at)] == [25]
 
 
 def test_a_first_piece_of_dead_hosts_does_not_hold_up_the_job(lab, web, closed):

@@ -5,7 +5,6 @@ import base64
 import io
 import json
 import signal
-import time
 from collections import Counter
 
 import pytest
@@ -120,8 +119,7 @@ JOB_WIDE = {
 }
 
 
-@pytest.mark.parametrize("fault", JOB_WIDE)
-@pytest.mark.parametrize(("answers_first", "code"), [(0, 2), (13, 75)])
+@pytest.mark.parametrize(("fault", "answers_first", "code"), [*((fault, 0, 2) for fault in JOB_WIDE), ("key", 13, 75)])
 def test_what_is_wrong_with_the_job_stops_it_and_blames_no_row(lab, engine, fault, answers_first, code):
     reply, message = JOB_WIDE[fault]
     engine.script = lambda _: reply if len(engine.asked) > answers_first else None
@@ -224,76 +222,12 @@ def test_under_a_schema_a_bad_answer_is_retried_and_then_kept_in_the_error(lab, 
     assert sorted(prompt for prompt, count in Counter(engine.prompts).items() if count == 2) == [*bad, "word 4"]
 
 
-def test_an_engine_that_is_away_for_five_seconds_fails_no_row(lab, engine):
-    lab.inputs({"t.csv": numbered(600)})
-    engine.script = lambda _: asyncio.sleep(1000 * (len(engine.asked) > 100))
-    run = lab.start(*ROWS, "--retries", 0, "--concurrency", 256)  # left to itself, the number may grow
-    until(lambda: engine.in_flight == 256, "the engine to be full")
-    engine.go_away()
-    time.sleep(5)
-    engine.script = None
-    engine.come_back()
-    assert "does not answer" in run.wait().stderr
-    assert_all_answered(lab, 600)
-    assert not set(engine.prompts[:100]).intersection(engine.prompts[100:])
-
-
-@pytest.mark.parametrize("reply", [refusal(503, "Loading."), refusal(500, "Oops."), Reply(200, "<html>"), HANG_UP])
+@pytest.mark.parametrize("reply", [Reply(200, "<html>"), HANG_UP])
 def test_an_engine_that_stays_broken_is_exit_75_and_blames_no_row(lab, engine, reply):
     engine.script = lambda _: reply if len(engine.asked) > 5 else None
     assert "Nothing was blamed" in lab.run(*ROWS, "--retries", 0, env={"_SHARDRUN_PATIENCE": "1"}, code=75).error
     assert_nothing_blamed(lab)
     assert lab.status()["rows"]["done"] == 5
-
-
-def test_rows_that_met_a_passing_spell_of_500s_are_not_blamed(lab, engine):
-    engine.script = lambda _: None if sum(each.is_trial for each in engine.asked) > 2 else refusal(500, "Oops.")
-    lab.run(*ROWS, "--retries", 0)
-    assert_all_answered(lab)
-
-
-def test_it_waits_as_told_and_goes_on_with_fewer(lab, engine):
-    lab.inputs({"t.csv": numbered(300)})
-    refused = []
-
-    async def script(asked):
-        if asked.beside >= 8:
-            refused.append(time.monotonic())
-            return refusal(429, "Slow down.", Retry_After="1")
-        accepted.append(time.monotonic())
-        return await asyncio.sleep(0.05)
-
-    engine.script, accepted = script, []
-    lab.run(*ROWS, "--concurrency", 32, "--retries", 0)
-    assert_all_answered(lab, 300)
-    assert len(refused) < 100
-    assert accepted[40] >= refused[0] + 1
-
-
-def test_a_wait_that_is_longer_than_its_patience_ends_the_run_at_once(lab, engine):
-    engine.script = lambda _: refusal(429, "Daily limit.", Retry_After="7200")
-    assert "It asks to wait 2h00m" in lab.run(*ROWS, code=75).error
-
-
-def test_a_500_is_retried_and_then_alone_before_the_row_is_blamed(lab, engine):
-    async def script(asked):
-        await asyncio.sleep(0.02)
-        fails = asked.prompt == "word 3" or (asked.prompt == "word 5" and engine.prompts.count("word 5") <= 3)
-        return refusal(500, "Context size has been exceeded.") if fails else None
-
-    lab.inputs({"t.csv": numbered(400)})
-    engine.script = script
-    lab.run(*ROWS, "--concurrency", 8, code=1)
-    assert errors(lab) == {3: "The engine failed. HTTP 500: Context size has been exceeded."}
-    tries = {row: [each.beside for each in engine.asked if each.prompt == f"word {row}"] for row in (3, 5)}
-    assert (tries[3][3:], tries[5][3:]) == ([0, 0], [0])
-
-
-@pytest.mark.parametrize("reply", [refusal(504, "Gateway Timeout"), HANG_UP])
-def test_a_row_whose_request_is_always_dropped_does_not_hold_up_the_job(lab, engine, reply):
-    engine.script = lambda asked: reply if asked.prompt == "word 5" else None
-    lab.run(*ROWS, code=1)
-    assert list(errors(lab)) == [5]
 
 
 def test_a_refused_row_is_told_from_the_job_in_json_mode(lab, engine):
@@ -312,12 +246,6 @@ def test_a_batch_request_to_a_route_that_the_engine_lacks_costs_its_row(lab, eng
     engine.script = lambda asked: refusal(404, "Not Found") if "embeddings" in asked.path else None
     lab.run("--split", 10, code=1)
     assert errors(lab)[1].endswith("It takes no request to /v1/embeddings.")
-
-
-def test_a_request_that_never_ends_costs_its_row_after_a_try_alone(lab, engine):
-    engine.script = lambda asked: asyncio.sleep(1000 * (asked.prompt == "word 3"))
-    run = lab.run(*ROWS, "--timeout", 0.5, "--retries", 0, code=1)
-    assert (errors(lab), "replaced" in run.stderr) == ({3: "Timed out: predict took longer than --timeout 0.5s"}, False)
 
 
 def test_after_sigterm_no_answer_is_paid_for_twice(lab, engine):

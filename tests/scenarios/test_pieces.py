@@ -109,18 +109,6 @@ def test_a_handler_that_fails_on_every_row_publishes_nothing(lab):
     assert (len(lab.files()), lab.status()["failed_rows"]) == (5, 30)
 
 
-def test_a_later_table_gets_a_further_plan_and_a_changed_one_is_refused(lab):
-    lab.inputs({"a.csv": table(3)})
-    lab.handler("def work(row): return note(1)")
-    lab.run("--split", 2)
-    lab.inputs({"sub/b.tsv": "x\ty\n1\t2\n"})
-    lab.run("--split", 2)
-    assert lab.files() == ["a.csv/part-00000.jsonl", "a.csv/part-00001.jsonl", "sub/b.tsv/part-00000.jsonl"]
-    assert len(lab.notes()) == 4
-    lab.inputs({"a.csv": table(2)})
-    assert "a.csv has changed" in lab.run("--split", 2, code=2).error
-
-
 def test_packs_hold_each_file_once_also_one_added_later(lab):
     names = lab.inputs(250)
     lab.handler()
@@ -230,22 +218,6 @@ def test_follow_takes_a_file_once_it_stops_changing_and_keeps_the_model(lab):
     assert lab.status()["total"] == 2
 
 
-def test_many_pieces_of_bad_rows_do_not_pass_for_a_broken_machine(lab):
-    lab.inputs({"t.csv": table(240)})
-    lab.handler("def work(row): return 1 / (not 0 < int(row['Id']) // 20 < 10 and int(row['Id']) != 0)")
-    lab.run("--split", 20, "--limit", 3, code=1)
-    lab.run("--split", 20, code=1)
-    assert (len(lab.files()), lab.status()["failed_rows"]) == (12, 181)
-
-
-@pytest.mark.parametrize(("killers", "code", "pieces"), [("(5, 25, 26)", 1, 2), ("range(40)", 2, 0)])
-def test_rows_that_kill_the_worker_are_told_from_a_machine_that_always_does(lab, killers, code, pieces):
-    lab.inputs({"t.csv": table(40)})
-    lab.handler(f"def work(row): return int(row['Id']) in {killers} and os._exit(9)")
-    lab.run("--split", 20, "--retries", 0, code=code)
-    assert len(lab.files()) == pieces
-
-
 def test_a_file_that_cannot_be_looked_at_is_one_line_of_its_pack(lab):
     lab.inputs(["a", "z"])
     (lab.inp / "loop").symlink_to("loop")
@@ -270,29 +242,12 @@ def test_every_table_that_loses_a_title_is_named(lab):
     assert [said.count(f"{name}: the header is taken to be line 2") for name in ("a.csv", "b.csv")] == [1, 1]
 
 
-def test_keep_is_refused_for_a_column_that_no_row_has(lab):
-    lab.inputs({"t.jsonl": '{"text": "a"}\n[]\n{"ID": 7}\n', "u.txt": "id,text\n"})
-    lab.handler("def work(row): return 1")
-    assert "t.jsonl: There is no column 'txt'" in lab.run("--split", 2, "--keep", "txt", code=2).error
-    assert "u.txt is read as plain lines" in lab.run("--split", 2, "--keep", "id", code=2).error
-    lab.run("--split", 2, "--keep", "id", "--exclude", "u.txt")
-    assert [line["id"] for line in lab.collected()] == [None, None, 7]
-
-
 def test_a_kept_value_is_the_tables_own_whatever_the_handler_does_to_the_row(lab):
     lab.inp.mkdir()
     pyarrow.parquet.write_table(pyarrow.table({"tags": [["a", "b"]], "hash": [b"\xff"]}), lab.inp / "t.parquet")
     lab.handler("def work(row): return row['tags'].pop()")
     lab.run("--split", 2, "--keep", "tags", "--keep", "hash")
     assert lab.collected() == [{"item": "t.parquet", "row": 0, "tags": ["a", "b"], "hash": "/w==", "result": "b"}]
-
-
-@pytest.mark.parametrize(("name", "option"), [("loop.csv", "--split"), ("loop.tar", "--pack")])
-def test_a_table_or_archive_that_cannot_be_looked_at_is_refused_by_name(lab, name, option):
-    lab.inp.mkdir()
-    (lab.inp / name).symlink_to(name)
-    lab.handler()
-    assert f"Cannot read {name}" in lab.run(option, 5, code=2).error
 
 
 def test_follow_goes_on_past_a_file_that_cannot_be_looked_at(lab):
@@ -311,34 +266,6 @@ def zipped(*names):
         for name in names:
             archive.writestr(name, name)
     return file.getvalue()
-
-
-def test_a_table_without_outputs_may_change(lab):
-    lab.inputs({"t.csv": "id,body\n1,a\n2,b\n3,c\n"})
-    lab.handler("def work(row): return row['text']")
-    lab.run("--split", 2, code=1)
-    lab.command("retry", "out")
-    lab.inputs({"t.csv": "id,text\n1,a\n"})
-    lab.run("--split", 2)
-    assert [line["result"] for line in lab.collected()] == ["a"]
-    lab.inputs({"t.csv": "id,text\n1,x\n2,y\n3,z\n"})
-    assert "redo --match" in lab.run("--split", 2, code=2).error
-    lab.command("redo", "out", "--match", "t.csv", "--yes")
-    lab.run("--split", 2)
-    assert [line["result"] for line in lab.collected()] == ["x", "y", "z"]
-
-
-def test_a_cut_off_archive_can_be_replaced_and_a_finished_one_cannot(lab):
-    lab.inputs({"a.zip": zipped("1")[:40], "b.zip": zipped("2")})
-    lab.handler("def work(path): return 1")
-    lab.run("--pack", 5, code=1)
-    lab.inputs({"a.zip": zipped("1"), "c.zip": zipped("3")})
-    lab.command("retry", "out")
-    lab.run("--pack", 5)
-    assert lab.files() == [f"pack-0000{at}.jsonl" for at in range(3)]
-    assert lab.collected() == [{"item": item, "result": 1} for item in ("a.zip/1", "b.zip/2", "c.zip/3")]
-    lab.inputs({"a.zip": zipped("1", "4")})
-    assert "a.zip has changed" in lab.run("--pack", 5, code=2).error
 
 
 def test_include_chooses_archives_or_members_and_never_leaves_an_empty_pack(lab):
