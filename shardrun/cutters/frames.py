@@ -64,7 +64,7 @@ def _orientation_of(frame: Any) -> int:
 
 
 class FrameItem(DecodedItem):
-    """It stays as the decoder gave it, in half the memory of RGB, until a loader thread asks."""
+    """A video's frame. It stays as the decoder gave it, in half the memory of RGB, until a loader thread asks."""
 
     def __init__(self, name: str, frame: Any, orientation: int) -> None:
         self.name, self._frame, self._orientation = name, frame, orientation

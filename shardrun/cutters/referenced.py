@@ -35,7 +35,7 @@ class Referenced(Cutter):
 
     @property
     def ahead(self) -> int:
-        """A download starts when its item is made."""
+        """URLs are asked for early, since a download starts when its item is made."""
         return self.downloads().ahead if self.downloads and self.references.are_urls else 0
 
     @cached_property
@@ -81,7 +81,7 @@ _bucket = lru_cache(64)(open_input)
 
 
 def _other_spelling(path: str, exists: Callable[[str], bool]) -> str:
-    """A hint, if the file is there under a name that looks the same. It may be another file, so it is not taken."""
+    """Return a hint if a file has a name that looks the same. That may be another file, so it is not taken."""
     for form in ("NFC", "NFD"):
         if (other := unicodedata.normalize(form, path)) != path and exists(other):
             return f" A name that looks the same does, with accents in Unicode's {form}. Convert the column to that."

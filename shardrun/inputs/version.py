@@ -8,7 +8,7 @@ _DEEPEST = 8
 
 
 class Version(NamedTuple):
-    """An input's size and time. While both stay the same, its content is taken to."""
+    """An input's size and time. While both stay the same, the content is assumed to be the same."""
 
     size: int
     modified: float

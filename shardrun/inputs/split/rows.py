@@ -60,13 +60,13 @@ class Rows(Splitter):
         return f"{self.name}, row {line['row']}"
 
     def describe_error(self, line: Line, place: Line) -> Line:
-        """The values to "keep" include the place."""
+        """Name the row, with its kept values and the part's place under "keep"."""
         kept = {column: _brief(value) for column, value in line.items() if column not in ("row", "error")}
         return {"item": self.name, "row": line["row"], "error": line["error"]} | ({"keep": kept} if kept else {})
 
 
 def _brief(value: Any) -> Any:
-    """A kept value may be a whole document, a signed URL, or something that JSON cannot hold."""
+    """Shorten a kept value for a note. It may be a whole document, a signed URL, or not fit for JSON."""
     text = scrub(value) if isinstance(value, str) else to_exact_json(value)
     if text is not None and len(text) <= _LONGEST_NOTED and not isinstance(value, str | dict | list):
         return value

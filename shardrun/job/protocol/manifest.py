@@ -139,4 +139,4 @@ def _fact(label: str, fact: dict[str, str] | None, around: int) -> str:
     if fact is None:
         return f"no {label}"
     text, start, end = fact["text"], max(0, around - _SHOWN), around + _SHOWN
-    return f"{label.removeprefix('-o ')}={'…' * (start > 0)}{text[start:end]}{'…' * (end < len(text))}"
+    return f"{label.removeprefix('-o ')}={'…' if start else ''}{text[start:end]}{'…' if end < len(text) else ''}"

@@ -47,7 +47,7 @@ def encode_retry(part: int) -> bytes:
 
 
 def decode_lines(records: bytes) -> Iterator[SavedLine]:
-    """A damaged record, as a power cut under --no-fsync leaves, is left out, and so its part is computed again."""
+    """Yield the saved lines. A damaged one, as a power cut can leave, is left out, so its part is computed again."""
     for text in records.splitlines():
         try:
             record = from_json(text, 2)

@@ -28,7 +28,7 @@ class _OpenPiece:
 
 
 class CheckpointWriter:
-    """A piece is open from its first line until it is `published`, or its claim is released, which calls `close`.
+    """Holds each piece's lines until it is `published`, or its claim is released, which calls `close`.
 
     Only `tend`, `remove_void` and `close` call the storage, and they may run in any thread. One thread calls the rest.
     """
@@ -50,7 +50,7 @@ class CheckpointWriter:
         self._void: dict[str, int] = {}
 
     def resume(self, output: str, plan: str, tally: Tally, checkpoints: int) -> None:
-        """A worker has begun from earlier lines."""
+        """Note that a worker has begun the piece from saved lines."""
         piece = self._piece(output, plan)
         if piece.plan != plan:  # its input has changed, so what waits here is of no use
             self._open[output] = piece = _OpenPiece(plan, piece.saving, checkpoints=piece.checkpoints)
@@ -77,7 +77,7 @@ class CheckpointWriter:
             self._void[output] = piece.checkpoints
 
     def tend(self) -> None:
-        """Call this several times a second."""
+        """Save the lines that are due, and remove void checkpoints. Call this several times a second."""
         due = self._clock() - INTERVAL
         pieces = [pair for pair in list(self._open.items()) if self._is_due(pair[1].unsaved[:], due)]
         self._storage.map(lambda pair: self._save(*pair), pieces)

@@ -43,7 +43,7 @@ class SavedLines:
     checkpoints: int = 0
 
     def add(self, records: bytes) -> None:
-        """A later record replaces an earlier, but only a result replaces a result."""
+        """Add a checkpoint's records. A later one replaces an earlier, but only a result replaces a result."""
         for part, line, version in decode_lines(records):
             if "result" not in (line or ()) and "result" in self.lines.get(part, ()):
                 continue
@@ -66,7 +66,7 @@ class Checkpoints:
         self._runner = runner
 
     def read(self, output: str, plan: str) -> SavedLines:
-        """Read them only after claiming the piece: NFS would remember that there were none."""
+        """Read a piece's saved lines. Claim it first, or NFS would remember that it had no checkpoint."""
         saved, storage = SavedLines(), self._storage
         while True:
             ahead = range(1, min(saved.checkpoints + 1, storage.raw.parallel) + 1)

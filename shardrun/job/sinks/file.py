@@ -109,7 +109,7 @@ class FileSink(Sink):
         return self._read_each(record, listed)
 
     def sample(self, outputs: list[str]) -> Iterator[Found]:
-        """Only JSON and text are read."""
+        """Read a sample of the outputs, if they are JSON or text."""
         from shardrun.formats.export import decode_output
 
         def read(output: str) -> Found | None:

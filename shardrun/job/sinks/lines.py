@@ -34,7 +34,7 @@ class LineSink(Sink):
     def __init__(
         self, storage: RetryingStorage, runner: str, piece_of: Callable[[str], Piece | None], are_planned: bool
     ) -> None:
-        """A piece that no plan has made is one input file, of any size: `a.mp4` becomes `a.mp4.jsonl`."""
+        """Unless the pieces `are_planned`, each is one input file, of any size: `a.mp4` becomes `a.mp4.jsonl`."""
         super().__init__(storage, runner)
         self._name = PLANNED_PIECE if are_planned else _NAMED_AFTER_ITS_FILE
         # The names of pieces are all in the job's selection, so listing them in flat memory would save nothing.

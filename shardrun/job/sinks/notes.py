@@ -67,7 +67,7 @@ class Notes:
         return sorted(filter(None, notes), key=lambda note: note.file)
 
     def write_size(self, output: str, parts: int) -> None:
-        """The name says it all, so that one listing gives every size."""
+        """Note a piece's number of lines in the name of an empty file, so that one listing gives every size."""
         self._storage.create(f"{layout.SIZES}/{layout.digest(output)}-{parts}", b"")
 
     def sizes(self, fresh: bool = False) -> dict[str, list[int]]:

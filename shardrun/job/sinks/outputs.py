@@ -24,9 +24,10 @@ PLANNED_PIECE = re.compile(r"((?:part|pack)-[0-9]{5,})\.(?:jsonl|parquet)")
 
 
 class PieceOutputs(Outputs):
-    """A piece is claimed under a name without an extension, since its format depends on its results.
+    """Looks at pieces, and publishes them.
 
-    The first piece to be finished fixes the format for the whole job, so a piece can only ever have one name.
+    A piece is claimed under a name without an extension, since its format depends on its results. The first piece to be
+    finished fixes the format for the whole job, so a piece can only ever have one name.
     """
 
     def __init__(self, storage: RetryingStorage, runner: str, name: re.Pattern[str] = PLANNED_PIECE) -> None:
@@ -126,7 +127,7 @@ class PieceOutputs(Outputs):
         self._storage.map(lambda pair: self.checkpoints.remove(*pair), found)
 
     def remove_placeholders(self, outputs: list[str]) -> None:
-        """The caller must know that no runner is at work."""
+        """Remove every placeholder of these pieces. The caller must know that no runner is at work."""
         found = ((output, survey.claims.get(name, ())) for output, name, survey in self.look_at(outputs))
         self._storage.map(self._storage.remove, [layout.placeholder(each, at) for each, some in found for at in some])
 

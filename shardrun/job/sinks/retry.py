@@ -18,7 +18,7 @@ from shardrun.storage import RetryingStorage, join
 
 
 class RowRetry:
-    """Making one finds the pieces that hold errors, and changes nothing."""
+    """Finds the pieces that hold errors. Nothing changes until `forget_errors` is called."""
 
     def __init__(
         self,

@@ -74,7 +74,7 @@ def _open(location: str, out: RetryingStorage) -> Storage:
 
 
 def _is_behind_a_broken_link(root: Storage, folder: str) -> bool:
-    """A link to something that is away is listed as a file."""
+    """Whether the folder, or one above it, is a link to something that is away. That is listed as a file."""
     while folder and root.info(folder) is None:
         folder, name = split(folder)
         if name in root.list(folder).files:

@@ -30,7 +30,7 @@ class PlannedSource(Source):
         return entry.piece(output, self._cutters)._replace(inputs=entry.inputs) if entry else None
 
     def current_piece(self, output: str) -> Piece | None:
-        """An input that was only touched can still be read, if a run has found that by its hash."""
+        """Give the piece its input's present version, if a run has found by the hash that it was only touched."""
         if (entry := self._by_piece.get(output)) and entry.version and self._inputs:
             now = Version.of(self._inputs, entry.name)
             if Contents(self._storage, self._inputs).is_known_as(entry, now):

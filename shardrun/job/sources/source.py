@@ -92,7 +92,7 @@ class Source(ABC):
         """Return what an output is made from, or None if it is not one of the job's."""
 
     def current_piece(self, output: str) -> Piece | None:
-        """As `piece`, for reading the input again as it is now."""
+        """Return a piece whose splitter can read the input again as it is now."""
         return self.piece(output)
 
     @abstractmethod

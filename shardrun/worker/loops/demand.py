@@ -11,7 +11,7 @@ from shardrun.worker.work.base import Work
 
 
 class Demand:
-    """Several threads may use it at once."""
+    """Learns how many parts a ticket usually has. Several threads may use it at once."""
 
     def __init__(self, parts_per_ticket: int) -> None:
         self._usual = float(parts_per_ticket)
@@ -26,7 +26,7 @@ class Demand:
                 self._usual += (max(1, work.parts_given) - self._usual) / 4
 
     def tickets(self, parts: float) -> int:
-        """The number to hold, so that there are so many parts still to be read."""
+        """Return how many tickets to hold, so that this many parts are still to be read."""
         held = list(self._held.values())
         unread = sum(max(1, (work.size or self._usual) - work.position) for work in held if not work.exhausted)
         return max(1, len(held) + math.ceil((parts - unread) / self._usual))

@@ -50,7 +50,7 @@ class ProgramLoop(BatchLoop):
             self._program_failed(batch, error)
 
     def _pass_on(self, batch: list[Entry]) -> None:
-        """The program gives an error in place of each result that it did not write."""
+        """Pass on the results that the program wrote, and fail the other items."""
         passed = [entry for entry in batch if not isinstance(entry.value, ItemError)]
         self._lone_failures = max(0, self._lone_failures - len(passed))
         for entry in [entry for entry in batch if entry not in passed]:

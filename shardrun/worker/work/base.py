@@ -63,7 +63,7 @@ class Context:
 
     @property
     def parts_per_ticket(self) -> int:
-        """A first guess."""
+        """A first guess at how many things to predict each ticket has."""
         return (self.cutting.job.source.piece_size or _USUAL_PARTS) if self.cutting else 1
 
     def spend(self, name: str, seconds: float) -> None:
@@ -121,7 +121,7 @@ class Work(ABC):
         self.is_prepared = True
 
     def prepare(self) -> None:  # noqa: B027 (a file needs none)
-        """Called before `next` unless `is_prepared`. It passes over finished parts, with no `--timeout` running."""
+        """Pass over finished parts, with no `--timeout` running. It is called before `next` unless `is_prepared`."""
 
     @abstractmethod
     def next(self) -> Entry:
@@ -173,7 +173,7 @@ def spare_folder(runner: str) -> Path:
     return Path(tempfile.gettempdir(), f"shardrun-{runner}-inputs")
 
 
-class StoredItem(Item):
+class InputItem(Item):
     """An item in IN. If that is remote, it is copied here only when its path is asked for."""
 
     def __init__(self, name: str, context: Context, out: Callable[[], Path] | None = None) -> None:

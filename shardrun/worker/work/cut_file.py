@@ -6,7 +6,7 @@ from shardrun.errors import ItemError
 from shardrun.inputs.version import MISSING, Version
 from shardrun.job.sinks.checkpoints import SavedLines
 from shardrun.worker.messages import Outcome
-from shardrun.worker.work.base import StoredItem
+from shardrun.worker.work.base import InputItem
 from shardrun.worker.work.piece import PieceWork
 
 
@@ -24,8 +24,8 @@ class CutFileWork(PieceWork):
             raise ItemError(f"{self.ticket.claim.item} is still changing.")
         return super()._saved()
 
-    def _stored(self, name: str) -> StoredItem:
-        return StoredItem(name, self.context)
+    def _stored(self, name: str) -> InputItem:
+        return InputItem(name, self.context)
 
     def _conclude(self) -> Outcome:
         if self._version != MISSING and (now := self._look()) != MISSING:

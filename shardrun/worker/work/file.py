@@ -19,7 +19,7 @@ from shardrun.job.protocol.cut_marks import publish_marked
 from shardrun.models.user.command import CommandError
 from shardrun.storage import FAULTS
 from shardrun.worker.messages import Done, Failed, Outcome, Returned, Ticket
-from shardrun.worker.work.base import Context, Entry, StoredItem, Work
+from shardrun.worker.work.base import Context, Entry, InputItem, Work
 
 _EXTENSION = re.compile(r"(\.[A-Za-z0-9]{1,8}){1,2}\Z")
 
@@ -45,12 +45,12 @@ class FileWork(Work):
         elif (ticket.alone or ticket.rerun) and self.context.outputs.exists(ticket.claim.output):
             self._early = Done(ticket.id, 0.0)  # the last worker published it, and died before it could say so
         elif ticket.seen:
-            self._early = self.still_changing(StoredItem(entry.name, self.context).version())
+            self._early = self.still_changing(InputItem(entry.name, self.context).version())
         entry.skip = self._early is not None
         return entry
 
     def load(self, entry: Entry) -> Any:
-        entry.subject = item = StoredItem(entry.name, self.context, self._out)
+        entry.subject = item = InputItem(entry.name, self.context, self._out)
         self._version = None  # in case looking raises
         self._version = item.version()
         if self._version == MISSING:

@@ -20,7 +20,7 @@ from shardrun.job.sinks.checkpoints import SavedLines, Tally
 from shardrun.job.sinks.outputs import PieceOutputs
 from shardrun.worker.messages import Done, Failed, Outcome, PartFailed, PartsDone, Position, Resumed, Returned, Ticket
 from shardrun.worker.tracebacks import failure_of
-from shardrun.worker.work.base import MOST_CHANGES, Context, Entry, StoredItem, Work
+from shardrun.worker.work.base import MOST_CHANGES, Context, Entry, InputItem, Work
 from shardrun.worker.work.piece_lines import PieceLines
 from shardrun.worker.work.piece_parts import PieceParts
 from shardrun.worker.work.resuming import parts_left
@@ -29,7 +29,7 @@ _ARRAY_SUFFIXES = (".npy", ".npz", ".parquet")
 
 
 class PieceWork(Work):
-    """It starts from the piece's saved lines, and gives an entry for each other part, then one for the piece itself.
+    """The work on one piece. It gives an entry for each part that has no saved line, then one for the piece itself.
 
     Each result and each error goes to the journal at once. The failure policy decides which errors are saved.
     """
@@ -85,7 +85,7 @@ class PieceWork(Work):
 
     def _has_changed(self, line: Line, version: Version) -> bool:
         with contextlib.suppress(OSError):
-            return bool((now := StoredItem(line["item"], self.context).version()) and now.replaces(version))
+            return bool((now := InputItem(line["item"], self.context).version()) and now.replaces(version))
         return False
 
     def _parts_left(self, saved: SavedLines) -> Iterator[tuple[int, Part]]:
@@ -96,8 +96,8 @@ class PieceWork(Work):
             journal(Resumed(self.ticket.id, tally, saved.checkpoints, self._plan))
         return parts_left(saved, self._lines, self._source, lambda data: journal(PartsDone(self.ticket.id, data, 0)))
 
-    def _stored(self, name: str) -> StoredItem:
-        item = StoredItem(name, self.context)
+    def _stored(self, name: str) -> InputItem:
+        item = InputItem(name, self.context)
         if self.size is None:  # it is about to be cut
             self._cut_files[name] = item.version()
         return item
@@ -144,7 +144,7 @@ class PieceWork(Work):
 
     def load(self, entry: Entry) -> Any:
         subject = entry.subject
-        if isinstance(subject, StoredItem):
+        if isinstance(subject, InputItem):
             self._versions[entry.part] = subject.version()
         elif isinstance(subject, HeldItem):
             self._cutting.make_ready(subject)
@@ -157,7 +157,7 @@ class PieceWork(Work):
         return self.context.handler.load(row) if self.context.traits.has_own_load else row  # type: ignore[arg-type]
 
     def undo(self, entry: Entry, error: BaseException) -> bool:
-        if isinstance(entry.subject, StoredItem):
+        if isinstance(entry.subject, InputItem):
             self.context.root.require_present(unless_found=entry.name)
         elif isinstance(error, UnprovenError):
             self._doubting.add(entry.part)
@@ -216,11 +216,11 @@ class PieceWork(Work):
         start, subject, entry.subject = self._starts.pop(part), entry.subject, None
         if (version := self._versions.pop(part, None)) and self._has_changed(start, version):
             self._changed = version
-        if isinstance(subject, StoredItem | HeldItem):
+        if isinstance(subject, InputItem | HeldItem):
             subject.forget()
 
     def _conclude(self) -> Outcome:
-        """A piece in which nothing has passed, or the network is in doubt, goes to the failure policy unpublished."""
+        """Publish the piece. If nothing in it has passed, or the network is in doubt, leave it to the policy."""
         ticket, failed = self.ticket, self._failed
         if failed and failed.doubts_network:
             return failed._replace(at=time.monotonic(), parts=self._new_errors)

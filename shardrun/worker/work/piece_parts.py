@@ -110,7 +110,7 @@ class PieceParts:
             self._show()
 
     def _shown(self, parts: Iterator[Part]) -> Iterator[Part]:
-        """Each step of cutting is a new call, as far as `--timeout` goes."""
+        """Show each step of cutting as a new call, so that `--timeout` applies to each."""
         for part in parts:
             yield part
             self._show()

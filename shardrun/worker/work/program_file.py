@@ -13,7 +13,7 @@ from shardrun.job.protocol.side_files import SideFiles
 from shardrun.models.user.folder_command import BESIDE, FolderCommand, SidePaths, notice_dropped
 from shardrun.storage import Storage, join, split
 from shardrun.worker.messages import Returned
-from shardrun.worker.work.base import Entry, StoredItem
+from shardrun.worker.work.base import Entry, InputItem
 from shardrun.worker.work.file import FileWork
 
 
@@ -32,7 +32,7 @@ class ProgramWork(FileWork):
         shared = max((os.path.commonprefix([name, other]) for other in others), key=len, default="")  # noqa: RUF071
         start = re.sub(r"[^\W_]+\Z", "", shared)
         names = [join(folder, other) for other in sorted(others) if start and other.startswith(start)]
-        company = [StoredItem(each, self.context) for each in names[: FolderCommand.batch_size]]
+        company = [InputItem(each, self.context) for each in names[: FolderCommand.batch_size]]
         with contextlib.suppress(ItemError, OSError):
             results = company and cast(FolderCommand, self.context.handler).predict([entry.subject], company)
             return names if results and not isinstance(results[0], ItemError) else []
