@@ -1,5 +1,6 @@
 import compileall
 import contextlib
+import gc
 import os
 import sys
 
@@ -36,6 +37,17 @@ def lab(tmp_path, request):
 
 def pytest_addoption(parser):
     parser.addoption("--fresh", action="store_true", help="start every command as a new interpreter, not by a fork")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the tests makes a million permanent objects, which each garbage collection would scan in vain."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_configure(config):

@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md: imports point down its table, and a name means one thing."""
 
 import ast
+import functools
 import graphlib
 import re
 from collections import Counter
@@ -31,15 +32,17 @@ ONLY_IN = {
     "storage": {"fsspec", "s3fs", "gcsfs", "azure"},
     "cli": {"click"},
 }
-MODULES = {
-    ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text())
-    for path in (ROOT / "shardrun").rglob("*.py")
-}
+
+
+@functools.cache
+def modules():
+    paths = (ROOT / "shardrun").rglob("*.py")
+    return {".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text()) for path in paths}
 
 
 def imports():
     """Each module with the dotted name of each thing that it imports, inside functions too."""
-    for module, tree in MODULES.items():
+    for module, tree in modules().items():
         for node in ast.walk(tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
@@ -60,7 +63,7 @@ def test_no_modules_import_each_other_in_a_circle():
     graph = graphlib.TopologicalSorter()
     for module, name in imports():
         owners = (name, name.rpartition(".")[0], name.rpartition(".")[0] + ".__init__")
-        if (owner := next((each for each in owners if each in MODULES), module)) != module:
+        if (owner := next((each for each in owners if each in modules()), module)) != module:
             graph.add(module, owner)
     graph.prepare()
 
@@ -72,7 +75,7 @@ def test_each_library_stays_in_its_package():
 
 
 def test_no_two_classes_share_a_name():
-    names = Counter(node.name for tree in MODULES.values() for node in tree.body if isinstance(node, ast.ClassDef))
+    names = Counter(node.name for tree in modules().values() for node in tree.body if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1 and name[0] != "_"] == []
 
 
@@ -83,7 +86,7 @@ READS_A_FLAG = re.compile(
 
 
 def test_at_most_eight_files_read_the_flags_that_decide_a_jobs_kind():
-    readers = [module for module, tree in MODULES.items() if READS_A_FLAG.search(ast.unparse(tree))]
+    readers = [module for module, tree in modules().items() if READS_A_FLAG.search(ast.unparse(tree))]
     assert "shardrun.job.kind" in readers and len(readers) <= 8, readers
 
 

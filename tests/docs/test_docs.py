@@ -23,6 +23,7 @@ def each_page(pages=PAGES):
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
+@pytest.mark.slow
 @each_page([page for page in PAGES if "<!-- run -->\n```" in page.read_text()])
 def test_marked_examples_run(lab, page):
     coffee = files("skimage.data").joinpath("coffee.png").read_bytes()

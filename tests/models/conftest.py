@@ -1,13 +1,6 @@
 """Tiny models that are saved once. Exporting one takes about a second, and the cache then has it for every test."""
 
-import gc
-
 import pytest
-
-
-def pytest_collection_finish():
-    """The runtimes have made a million permanent objects, which each garbage collection would scan in vain."""
-    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -54,7 +54,7 @@ def test_torch_handler(lab, example):
     assert json.loads((lab.path / "labels/coffee.png.json").read_text())["index"] == 967  # espresso
 
 
-@pytest.mark.torch
+@pytest.mark.slow
 def test_segment_fcn(lab, example):
     (lab.path / "photos").mkdir()
     for name, (height, width) in {"small.png": (40, 70), "tiled.png": (300, 610)}.items():
