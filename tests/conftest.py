@@ -23,6 +23,13 @@ def _plain_environment():
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """The product calls the garbage collector, which would scan all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def lab(tmp_path, request):
     if request.node.get_closest_marker("fresh"):
@@ -53,6 +60,8 @@ def pytest_collection():
 def pytest_configure(config):
     if hasattr(config, "workerinput"):  # xdist's workers share what follows
         return
+    # There are more processes than cores, so an idle thread of a numerical library must sleep, not spin.
+    os.environ.update(OMP_WAIT_POLICY="PASSIVE", OPENBLAS_THREAD_TIMEOUT="4")
     # As an install does. Under PYTHONDONTWRITEBYTECODE, every command would compile the package afresh.
     compileall.compile_dir(ROOT / "shardrun", quiet=1)
     os.environ.pop(forks.FOLDER, None)

@@ -182,6 +182,7 @@ class KeepsARetiredSlotsTickets(FailurePolicy):
         return super().on_retired(slot)[:0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "broken"),
     [
@@ -240,6 +241,7 @@ class NeverGivesUpAPart(FailurePolicy):
         return super()._blame_a_part(slot, replace(ticket, alone=False), cause, at)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("policy", "broken"),
     [

@@ -176,6 +176,7 @@ def precisions(lab):
     return [each["precision"] for each in shardrun.status(lab.out)["runners"][0]["precision"]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "precision"), [(1.0, "float16"), (1e7, "float32")])
 @pytest.mark.torch
 def test_with_no_flags_half_precision_is_used_once_it_has_agreed(lab, gpus, scale, precision):

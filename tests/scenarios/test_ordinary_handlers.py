@@ -27,6 +27,7 @@ class Draw(shardrun.Handler):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at_the_top", ["import matplotlib.pyplot", ""])
 def test_pictures_drawn_with_pyplot_are_their_own_items(lab, at_the_top):
     greys = range(0, 240, 30)

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections import Counter
 
+import psutil
 import pytest
 
 from tests.cluster.standin import Site
@@ -81,6 +82,8 @@ def test_qdel_leaves_no_time_to_stop_and_loses_no_result(site, lab):
     task = site.start_task()
     until(lambda: len(lab.outputs()) == 2 and len(lab.notes()) == 3, "two results, and a third item at work")
     done = [name.removesuffix(".json") for name in lab.outputs()]
+    for process in psutil.Process(task.pid).children(recursive=True):
+        process.suspend()  # on a busy machine, the runner could otherwise stop before the test sends the kill
     assert site.qdel(task).code == -signal.SIGTERM
     assert lab.placeholders()
     assert "Stopped by" not in site.log()

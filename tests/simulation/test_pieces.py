@@ -46,6 +46,7 @@ def removing_first(self, note):
     self._storage.remove(note.file)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "method", "sabotaged", "promise"),
     [

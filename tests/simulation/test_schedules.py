@@ -152,6 +152,7 @@ class TakingFailuresAsFinal(Completion):
         return super().finish(selection, [], outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "sabotaged", "promise"),
     [

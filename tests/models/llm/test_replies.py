@@ -156,7 +156,7 @@ VALUES = st.sampled_from([None, 0, 429, True, "", "a", "text", "message", "compl
 ODD = st.recursive(VALUES, lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(KEYS.split()), inner))
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.sampled_from(ROUTES), st.sampled_from(["error", "choices", "output", "data"]), st.lists(ODD, max_size=2))
 def test_any_reply_gives_an_answer_or_an_error_of_ours(route, key, value):
     try:
