@@ -1,14 +1,13 @@
 """Downloads from hosts on loopback that fail, in virtual time."""
 
 import asyncio
-import socket
 
 import pytest
 
 from shardrun.errors import ItemError, StorageError, UnprovenError
 from shardrun.remote import downloads
 from tests.remote.virtual_time import VirtualLoop
-from tests.services.web import Web
+from tests.services.web import Web, closed  # noqa: F401
 
 PATIENCE = 40
 
@@ -21,14 +20,6 @@ def echo(request):
 def web():
     with Web(echo) as web:
         yield web
-
-
-@pytest.fixture
-def closed():
-    """The address of a port that is ours, and on which nothing listens."""
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
 @pytest.fixture

@@ -63,3 +63,11 @@ def test_a_whole_that_ends_its_worker_as_it_is_cut_fails_alone(end):
         lines = pool.run().files["piece-0"]
     assert [line["whole"] for line in lines if "result" in line and line["whole"] != 1] == [0, 0, 2, 2, 2]
     assert [line["whole"] for line in lines if "part" not in line] == [1]
+
+
+def test_a_line_that_has_moved_leaves_its_old_number_free_for_an_error():
+    script = [(["good", "offline", "offline", "good"], "crash"), (["bad", "crash"], None)]
+    scripts = {"piece-0": [([], "crash")], "piece-1": [([], "hang")], "piece-2": script}
+    with PiecePool(scripts, gpus=2, per_gpu=2, retries=2, timeout=1.0) as pool:
+        lines = pool.run().files["piece-2"]
+    assert [(line["whole"], line["part"]) for line in lines if "result" in line] == [(0, 0), (0, 3)]

@@ -1,7 +1,6 @@
 """`--from`: tables whose cells give files, as paths, URLs or bytes."""
 
 import json
-import socket
 import sys
 import threading
 import time
@@ -16,7 +15,7 @@ from shardrun.errors import ItemError
 from shardrun.remote.hosts import AT_ONCE_PER_HOST
 from shardrun.storage import open_input
 from tests.services.engine import StandInEngine
-from tests.services.web import Web
+from tests.services.web import Web, closed  # noqa: F401
 
 FROM = ("--split", 100, "--from", "file")
 CONTENT = """
@@ -39,14 +38,6 @@ def web(lab):
     lab.env["_SHARDRUN_PATIENCE"] = "20"
     with Web(echo) as web:
         yield web
-
-
-@pytest.fixture
-def closed():
-    """The address of a port that is ours, and on which nothing listens."""
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
 def table(lab, cells):

@@ -3,6 +3,7 @@
 {"plan": "…", "done": 2, "failed": 1, "errors": […]}              the header
 {"part": 0, "line": {"row": 0, "result": "cat"}}                  a line of the piece, and its place there
 {"part": 1, "line": {"row": 1, "result": null}, "arrays": […]}    NumPy's values stand beside the line, in base64
+{"part": 3, "line": {…}, "from": 5}                               this line was saved under another number before
 {"part": 2}                                                       this part's error is to be tried again
 """
 
@@ -24,14 +25,17 @@ class SavedLine(NamedTuple):
     line: Line | None
     version: Version | None = None
     """That of the file which the result was made from."""
+    moved_from: int | None = None
 
 
-def encode_line(part: int, line: Line, version: Version | None = None) -> tuple[bytes, bytes | Line]:
+def encode_line(
+    part: int, line: Line, version: Version | None = None, moved_from: int | None = None
+) -> tuple[bytes, bytes | Line]:
     """Return the record, and a copy of the line: its text in JSON Lines if that is exact, or else `storable` values."""
-    more = b""
+    more = b"" if moved_from is None else b', "from": %d' % moved_from
     if version:
         size = None if version.size == ANY_SIZE else version.size
-        more = b', "seen": %b' % json.dumps([size, version.modified]).encode()
+        more += b', "seen": %b' % json.dumps([size, version.modified]).encode()
     if not hasattr(line.get("result"), "dtype") and (text := to_exact_json(line)) is not None:
         return b'{"part": %d, "line": %b%b}\n' % (part, exact := check_depth(text.encode(), 1), more), exact
     try:
@@ -53,7 +57,8 @@ def decode_lines(records: bytes) -> Iterator[SavedLine]:
             record = from_json(text, 2)
             for array in record.get("arrays", ()):
                 _put_back(record["line"], **array)
-            yield SavedLine(record["part"], record.get("line"), _version(*record["seen"]) if "seen" in record else None)
+            version = _version(*record["seen"]) if "seen" in record else None
+            yield SavedLine(record["part"], record.get("line"), version, record.get("from"))
         except (ValueError, LookupError, TypeError, AttributeError, ItemError):
             continue
 

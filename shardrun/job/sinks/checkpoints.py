@@ -44,7 +44,7 @@ class SavedLines:
 
     def add(self, records: bytes) -> None:
         """Add a checkpoint's records. A later one replaces an earlier, but only a result replaces a result."""
-        for part, line, version in decode_lines(records):
+        for part, line, version, moved_from in decode_lines(records):
             if "result" not in (line or ()) and "result" in self.lines.get(part, ()):
                 continue
             self.versions.pop(part, None)
@@ -58,6 +58,9 @@ class SavedLines:
                     self.older.add(part + 1)
             if version:
                 self.versions[part] = version
+            if moved_from is not None and _place_of(self.lines.get(moved_from)) == _place_of(line):
+                del self.lines[moved_from]
+                self.versions.pop(moved_from, None)
 
 
 class Checkpoints:
@@ -114,6 +117,11 @@ class Checkpoints:
 
         key = layout.checkpoint(output, number)
         return layout.parse(self._storage.retry(read)) or {}
+
+
+def _place_of(line: Line | None) -> str:
+    """Return what tells a line from the others of its piece, in a form that compares whatever its values are."""
+    return repr({name: value for name, value in (line or {}).items() if name != "result"})
 
 
 def _encode(plan: str, tally: Tally, records: bytes, **more: object) -> bytes:

@@ -27,7 +27,7 @@ def parts_left(
     def restore(old: int) -> None:
         lines.restore(number := next(numbers), line := saved.lines[old])
         if old != number:  # its old record is about to be replaced
-            save(encode_line(number, line, saved.versions.get(old))[0])
+            save(encode_line(number, line, saved.versions.get(old), moved_from=old)[0])
 
     def find(number: int, part: Part) -> tuple[list[int], bool]:
         """Return the old numbers of the lines that are saved for a part, and whether those are all that it needs."""
