@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardrun.cutters.cutter import Cutter
-from shardrun.errors import UsageError
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.items import MAX_PIXELS
-from shardrun.inputs.split.splitter import Part, References
+from shardrun.inputs.split.splitter import References
 from shardrun.storage import Storage
 
 if TYPE_CHECKING:
@@ -75,7 +74,6 @@ class Cutters:
         self.unit = self.splitting[-1].name if self.splitting else None
         self.takes = next((kind.takes for kind in self.kinds if kind.takes), ())
         self.file_column: str | None = shape.get("from_")
-        self._keys = {kind.name: kind.key for kind in self.kinds}
         self._key = [name for kind in self.kinds for name in kind.key]
         self.place_fields = tuple(name for kind in self.kinds for name in kind.place)
         self.own_fields = [name for kind in self.kinds for name in kind.fields]
@@ -86,14 +84,6 @@ class Cutters:
 
     def __bool__(self) -> bool:
         return bool(self.kinds)
-
-    def cut(self, cutter: Cutter, whole: Any, name: str, start: int) -> Iterator[Part]:
-        """Yield a cutter's parts. One that lacks its key is refused, since a resumed run would take it for another."""
-        for part in cutter.cut(whole, name, start):
-            for field in self._keys[cutter.name]:
-                if field not in part.line:
-                    raise UsageError(f"The cutter {cutter.name} must give each part a {field!r}, to tell them apart.")
-            yield part
 
     def key_of(self, line: Line) -> tuple[Hashable, ...]:
         return tuple(line[name] for name in self._key if name in line)

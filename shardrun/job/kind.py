@@ -30,7 +30,6 @@ class Job:
         self.manifest = manifest
         self.cutters = Cutters(manifest.shape)
         self.source = self._choose_source(inputs)
-        self.source.depth = manifest.shape["folders"]
         self.flag = self.source.flag or next((kind.flag for kind in self.cutters), "")
         """The option that puts many results in one output, for messages."""
         self.sink = self._choose_sink(runner, stale_after)
@@ -64,14 +63,14 @@ class Job:
         if files := shape.get("pack"):
             from shardrun.job.sources.packs import PackSource
 
-            return PackSource(*common, piece_size=files)
+            return PackSource(*common, piece_size=files, depth=shape["folders"])
         # A piece is claimed without an extension, since its format depends on its results.
         naming = Naming("" if self.cutters else shape["suffix"], shape["drop_extension"], shape["strip"])
-        return FileSource(*common, naming=naming)
+        return FileSource(*common, naming=naming, depth=shape["folders"])
 
     def _choose_sink(self, runner: str, stale_after: float | None) -> Sink:
         shape = self.manifest.shape
-        if _has_pieces(shape):
+        if self.source.flag or self.cutters:
             from shardrun.job.sinks.lines import LineSink
 
             return LineSink(self.storage, runner, self.source.piece, are_planned=bool(self.source.flag))
@@ -80,7 +79,7 @@ class Job:
             runner,
             self.manifest,
             self.source.naming.suffix,
-            depth=shape["folders"],
+            depth=self.source.depth,
             in_place=shape["placeholder"] == "empty",
             stale_after=stale_after,
         )
@@ -88,15 +87,6 @@ class Job:
 
 def has_results(storage: RetryingStorage, manifest: Manifest) -> bool:
     return Job(storage, manifest).sink.has_results()
-
-
-def format_of(shape: dict[str, Any]) -> int:
-    return migrate.format_for(_has_pieces(shape))
-
-
-def _has_pieces(shape: dict[str, Any]) -> bool:
-    """Whether each output holds many results."""
-    return bool(shape.get("split") or shape.get("pack") or Cutters(shape))
 
 
 def shape_of(settings: Settings, suffix: str, cut: str | None) -> dict[str, Any]:

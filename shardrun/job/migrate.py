@@ -1,4 +1,4 @@
-"""All that is known of earlier formats and releases. Records are upgraded as they are read, and never rewritten."""
+"""All that is known of earlier formats and releases. Records are upgraded as they are read."""
 
 import contextlib
 import re
@@ -21,9 +21,9 @@ _NOT_IN_FORMAT_1 = ("frames", "pages", "dpi", "from_", "cut")
 _HASHED = re.compile("<([0-9a-f]{32})>")
 
 
-def format_for(has_pieces: bool) -> int:
+def format_of(shape: Mapping[str, Any]) -> int:
     """Format 2 added only to jobs of pieces, so a job of files is still written as format 1."""
-    return layout.FORMAT if has_pieces else 1
+    return layout.FORMAT if any(map(shape.get, ("split", "pack", *_NOT_IN_FORMAT_1))) else 1
 
 
 def shape_to_write(shape: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def upgrade_plan_entry(record: dict[str, Any], line: bytes) -> dict[str, Any]:
     """An entry of format 1 has no id, and one of format 2 may have a key that was there to make format 1 refuse it."""
     if "table" in record:
         dict.pop(record["table"]["dialect"], "planned_by_a_newer_shardrun", None)
-    return {"id": layout.digest(line.decode())} | record
+    return record if "id" in record else record | {"id": layout.digest(line.decode())}
 
 
 def lines_in(storage: RetryingStorage, file: str | None) -> int | None:

@@ -6,7 +6,7 @@ _GROW_EVERY = 5.0
 
 
 class ConcurrencyLimit:
-    """`calls` starts at `first`, and stays within 1 and `most`.
+    """`calls` starts at `first`, and stays within `least` and `most`.
 
     It grows while calls are not queued. If twice as many are in flight as the server runs at once, a new call waits
     about as long as one takes, so none is answered in under twice the quickest time. Each that is allows one more.
@@ -15,11 +15,11 @@ class ConcurrencyLimit:
     far as three quarters of where the trouble began, and then grows by a tenth every few seconds.
     """
 
-    def __init__(self, first: int, most: int) -> None:
+    def __init__(self, first: int, most: int, least: int = 1) -> None:
         self.calls = self._safe = self._highest = min(first, most)
         self.has_recovered = True
         """Whether the server has answered a call that began after its refusals did."""
-        self._most = most
+        self._least, self._most = least, most
         self._quickest = math.inf
         self._lowered_at = self._grown_at = -math.inf
 
@@ -40,9 +40,9 @@ class ConcurrencyLimit:
         if self.has_recovered:
             self._safe = max(1, 3 * min(self.calls, others + 1) // 4)
             self._lowered_at, self.has_recovered = now, False
-        self.calls, self._grown_at = max(1, min(self.calls - 1, others)), now
+        self.calls, self._grown_at = max(self._least, min(self.calls - 1, others)), now
 
     def on_timeout(self, now: float) -> None:
         """The call may have waited in the server's queue. One fewer for each leaves those that are answered in time."""
-        self.calls = self._safe = max(1, self.calls - 1)
+        self.calls = self._safe = max(self._least, self.calls - 1)
         self._grown_at = now

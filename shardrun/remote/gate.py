@@ -48,8 +48,8 @@ class Gate:
     have passed, the gate blames the item by raising `ServerError`.
     """
 
-    def __init__(self, first: int, most: int, proofs: int = 2) -> None:
-        self.limit = ConcurrencyLimit(first, most)
+    def __init__(self, first: int, most: int, proofs: int = 2, least: int = 1) -> None:
+        self.limit = ConcurrencyLimit(first, most, least)
         self.patience = float(os.environ.get("_SHARDRUN_PATIENCE", 300))  # tests cannot wait that long
         self.running: set[Call] = set()
         self.waiting = OrderedDict[Call, None]()

@@ -28,7 +28,8 @@ class Host(Gate):
     """
 
     def __init__(self, network: AllHosts) -> None:
-        super().__init__(AT_ONCE_PER_HOST, AT_ONCE_PER_HOST)
+        # A refusal only pauses it, since AIMD would leave a host that refuses at random just one download.
+        super().__init__(AT_ONCE_PER_HOST, AT_ONCE_PER_HOST, least=AT_ONCE_PER_HOST)
         self.answered: Any = None
         """The latest request that got a reply."""
         self._network = network
@@ -82,7 +83,6 @@ class Host(Gate):
         if is_proven or (is_minor and max(pause_for(call, 1), now - self.silent_since) > self._grace):
             raise ServerError(str(call.error))
         self._slow_down(call, now)
-        self.limit.calls = AT_ONCE_PER_HOST  # only pause: AIMD would leave a host that refuses at random one download
         return Step(min(backoff(call.failures), self._grace / 2))
 
     def _is_last_try(self, call: Call, now: float) -> bool:

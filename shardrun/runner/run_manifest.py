@@ -5,7 +5,7 @@ from dataclasses import replace
 from shardrun.config.settings import Settings
 from shardrun.cutters.registry import Cutters
 from shardrun.job import migrate
-from shardrun.job.kind import format_of, shape_of
+from shardrun.job.kind import shape_of
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.models.fingerprint import fingerprint
 from shardrun.models.spec import ModelSpec
@@ -40,4 +40,4 @@ def after_loading(own: Manifest, settings: Settings, ready: Ready) -> Manifest:
 def _with_handler(own: Manifest, settings: Settings, suffix: str, include: list[str], cut: str | None) -> Manifest:
     shape = shape_of(settings, suffix, cut)
     include = list(Cutters(shape).takes or include)
-    return replace(own, shape=shape, suffix=suffix, include=include, format=format_of(shape))
+    return replace(own, shape=shape, suffix=suffix, include=include, format=migrate.format_of(shape))

@@ -91,8 +91,17 @@ def describe(context: Context, suffix: str, batch_size: int = 1, prefetch: bool 
         import psutil
 
         resident = psutil.Process().memory_info().rss
-    ready = Ready(suffix, traits.include, traits.task, traits.weights, traits.title, batch_size, prefetch, resident)
-    return replace(ready, cut=traits.cut)
+    return Ready(
+        suffix,
+        traits.include,
+        traits.task,
+        traits.weights,
+        traits.title,
+        batch_size,
+        prefetch,
+        resident,
+        cut=traits.cut,
+    )
 
 
 def work_for(context: Context, ticket: Ticket) -> Work:

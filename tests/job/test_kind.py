@@ -3,7 +3,8 @@
 import pytest
 
 from shardrun.config.loading import gather
-from shardrun.job.kind import Job, format_of, has_results, shape_of
+from shardrun.job.kind import Job, has_results, shape_of
+from shardrun.job.migrate import format_of
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.storage import open_output
 

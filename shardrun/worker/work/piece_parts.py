@@ -88,7 +88,7 @@ class PieceParts:
         for kind, cutter in zip(self._kinds, self._cutting.cutters_for(self._splitter), strict=True):
             if splitting and kind is splitting[0]:
                 parts = self._watched(self._told_apart(parts), shows=not sought)  # a seek may outlast --timeout
-            parts = _read_ahead(self._cut_each(cutter, parts, sought if kind.key else 0), cutter)
+            parts = _read_ahead(self._cut_each(cutter, kind.key, parts, sought if kind.key else 0), cutter)
         return itertools.islice(self._shown(parts) if splitting else parts, start - sought, None)
 
     def _told_apart(self, wholes: Iterator[Part]) -> Iterator[Part]:
@@ -118,16 +118,21 @@ class PieceParts:
     def _show(self) -> None:
         self._cutting.board.show(self._ticket.id, -1, "load", self._whole)
 
-    def _cut_each(self, cutter: Cutter, wholes: Iterator[Part], start: int) -> Iterator[Part]:
+    def _cut_each(self, cutter: Cutter, key: tuple[str, ...], wholes: Iterator[Part], start: int) -> Iterator[Part]:
         for whole in wholes:
-            yield from [whole] if isinstance(whole.subject, ItemError) else self._cut(cutter, *whole, start)
+            yield from [whole] if isinstance(whole.subject, ItemError) else self._cut(cutter, key, *whole, start)
 
-    def _cut(self, cutter: Cutter, line: Line, subject: Any, start: int) -> Iterator[Part]:
+    def _cut(self, cutter: Cutter, key: tuple[str, ...], line: Line, subject: Any, start: int) -> Iterator[Part]:
         is_item, lease = isinstance(subject, Item), _Lease(subject)
         name = subject.name if is_item else self._splitter.name_of(line)
         try:
             self._cutting.make_ready(subject)
-            for fields, part in self._kinds.cut(cutter, subject, name, start):
+            for fields, part in cutter.cut(subject, name, start):
+                for field in key:
+                    if field not in fields:  # a resumed run would take the part for another
+                        raise UsageError(
+                            f"The cutter {cutter.name} must give each part a {field!r}, to tell them apart."
+                        )
                 if clash := next(filter(line.__contains__, fields), None):
                     raise UsageError(
                         f"Each part has a {clash!r}, and so has its line. For --keep, use {clash.upper()}."
