@@ -18,6 +18,7 @@ from shardrun.config.settings import MOST_CONCURRENCY
 STAGES = ("load", "predict", "save")
 _ROW = struct.Struct("qqqqq")
 _EMPTY = (0, 0, 0, 0, 0)
+_UNUSED = bytes(64 * _ROW.size)
 _THREADS = 256
 _ROWS = _THREADS + MOST_CONCURRENCY
 """One for each thread, and then one for each async call in flight."""
@@ -82,8 +83,9 @@ class ActivityBoard:
         self._memory[_BATCH_AT : _BATCH_AT + len(ids)] = ids
 
     def read(self) -> list[Activity]:
-        used = len(self._memory[:_BATCH_AT].rstrip(b"\0"))
-        rows = _ROW.iter_unpack(self._memory[: used + -used % _ROW.size])
+        """The runner does this for every worker at every tick, so unused rows are passed over a block at a time."""
+        blocks = (self._memory[at : min(at + len(_UNUSED), _BATCH_AT)] for at in range(0, _BATCH_AT, len(_UNUSED)))
+        rows = (row for block in blocks if block != _UNUSED for row in _ROW.iter_unpack(block))
         return [Activity(serial, id, part, STAGES[stage], whole) for serial, id, part, stage, whole in rows if serial]
 
     def in_calls(self) -> dict[int, int]:

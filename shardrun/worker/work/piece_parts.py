@@ -88,7 +88,9 @@ class PieceParts:
         for kind, cutter in zip(self._kinds, self._cutting.cutters_for(self._splitter), strict=True):
             if splitting and kind is splitting[0]:
                 parts = self._watched(self._told_apart(parts), shows=not sought)  # a seek may outlast --timeout
-            parts = _read_ahead(self._cut_each(cutter, kind.key, parts, sought if kind.key else 0), cutter)
+            parts = self._cut_each(cutter, kind.key, parts, sought if kind.key else 0)
+            if cutter.ahead:
+                parts = _read_ahead(parts, cutter)
         return itertools.islice(self._shown(parts) if splitting else parts, start - sought, None)
 
     def _told_apart(self, wholes: Iterator[Part]) -> Iterator[Part]:

@@ -18,6 +18,9 @@ def parts_left(
 
     Where parts keep their numbers, the number is the key, and the saved lines at the start are not read again.
     """
+    if not saved.lines:
+        yield from enumerate(parts.read(0))
+        return
     numbers = itertools.count()
     by_whole: dict[Hashable, dict[tuple[Hashable, ...], int]] = {}
     for old, line in () if parts.can_seek else saved.lines.items():
