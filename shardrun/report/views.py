@@ -18,6 +18,7 @@ from shardrun.report import pictures
 from shardrun.report.labels import Prediction, is_answer, predictions_in
 from shardrun.storage import Storage, join
 from shardrun.util import humanize
+from shardrun.util.humanize import first_few
 
 _IMAGES = Globs(IMAGE_GLOBS)
 _MAX_BYTES = {"image": 64 << 20, "npy": 64 << 20, "npz": 16 << 20, "json": 2 << 20}
@@ -84,7 +85,7 @@ class Viewer:
         names = sorted([*files, *(f"{name}/" for name in folders)])
         first = min((name for name in files if name[0] != "." and _IMAGES.match(name)), default=None)
         view = self.stored(storage, join(key, first)) if first else View()
-        listing = "\n".join([*names[:_NAMES], "…"] if len(names) > _NAMES else names)
+        listing = first_few(names, _NAMES, "\n")
         return replace(view, text=listing, caption=f"a folder of {len(names):,}")
 
 
@@ -135,7 +136,7 @@ def _array(array: Any) -> View:
     error = f"{array.size - finite.size:,} NaN or infinite" if finite.size < array.size else ""
     if (plain := array.squeeze()).ndim == 2 and min(plain.shape) >= 16:
         return View(pictures.heat_map(plain), caption=caption, error=error)
-    first = ", ".join(f"{value:.4g}" for value in array.flat[:4]) + (", …" if array.size > 4 else "")
+    first = first_few([f"{value:.4g}" for value in array.flat[:5]], 4, ", ")
     profile = pictures.profile(plain) if plain.ndim == 1 else ""
     return View(profile=profile, text=first, caption=caption, error=error)
 

@@ -28,7 +28,7 @@ from shardrun.models.spec import ModelSpec
 from shardrun.runner.missing_flags import MissingFlags
 from shardrun.runner.upstream import Upstream
 from shardrun.storage import is_url, join
-from shardrun.util.humanize import counted
+from shardrun.util.humanize import counted, first_few
 from shardrun.util.logs import log, start_thread
 
 _SHORTEST_PAUSE = 0.5
@@ -137,7 +137,7 @@ class Discovery:
 
     def _wrong_types(self, where: str) -> UsageError:
         job, hint, outline = self._job, self.flags.hint, self._run.model.outline
-        types = " ".join(job.manifest.include[:6]) + (" …" if len(job.manifest.include) > 6 else "")
+        types = first_few(job.manifest.include, 6)
         if job.source.unit == "row" or job.cutters.takes:
             taker, types = job.flag, "tables" if job.source.unit == "row" else types
             advice = f"Leave out {taker}. {hint}" if hint else f"Leave out {taker}, or take them anyway with --include."

@@ -1,4 +1,6 @@
-"""Numbers for people."""
+"""Numbers and lists for people."""
+
+from collections.abc import Sequence
 
 
 def duration(seconds: float) -> str:
@@ -32,3 +34,8 @@ def tokens(prompt_tokens: float, completion_tokens: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def first_few(values: Sequence[str], most: int, separator: str = " ") -> str:
+    """Join the first values, with an ellipsis in place of any others."""
+    return separator.join([*values[:most], "…"] if len(values) > most else values)

@@ -83,7 +83,7 @@ class ActivityBoard:
         self._memory[_BATCH_AT : _BATCH_AT + len(ids)] = ids
 
     def read(self) -> list[Activity]:
-        """The runner does this for every worker at every tick, so unused rows are passed over a block at a time."""
+        """Return the calls in flight. Unused rows are passed over a block at a time, since every tick asks."""
         blocks = (self._memory[at : min(at + len(_UNUSED), _BATCH_AT)] for at in range(0, _BATCH_AT, len(_UNUSED)))
         rows = (row for block in blocks if block != _UNUSED for row in _ROW.iter_unpack(block))
         return [Activity(serial, id, part, STAGES[stage], whole) for serial, id, part, stage, whole in rows if serial]

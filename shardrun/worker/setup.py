@@ -41,7 +41,7 @@ def set_up(config: WorkerConfig, journal: Callable[[Journalled], None], board: A
     shape = shape_of(settings, own_suffix, traits.cut)
     handler.suffix = shape["suffix"]
     job = Job(storage, Manifest(shape, {}), config.runner)
-    context = Context(config, handler, root, storage, job.sink.outputs, journal)
+    context = Context(config, handler, traits, root, storage, job.sink.outputs, journal)
     if traits.is_built_in and not config.model.outline:
         _check_built_in(cast(BuiltIn, handler), job, own_suffix)
     _check_loop(context)
@@ -107,7 +107,8 @@ def describe(context: Context, suffix: str, batch_size: int = 1, prefetch: bool 
 def work_for(context: Context, ticket: Ticket) -> Work:
     if ticket.piece is None:
         return (ProgramWork if context.traits.loop == "program" else FileWork)(context, ticket)
+    from shardrun.inputs.split.splitter import WholeFile
     from shardrun.worker.work.cut_file import CutFileWork
     from shardrun.worker.work.piece import PieceWork
 
-    return (PieceWork if ticket.piece.plans_read else CutFileWork)(context, ticket)
+    return (CutFileWork if isinstance(ticket.piece.splitter, WholeFile) else PieceWork)(context, ticket)

@@ -67,7 +67,7 @@ class Bench:
         self.job = Job(storage, Manifest(shape_of(config.settings, ".json", traits.cut), {}), "me")
         self.outputs, self.board = self.job.sink.outputs, ActivityBoard()
         cutting = Cutting(self.job, config, root.storage, traits.cutter, self.board, folder / "spare")
-        self.context = Context(config, handler, root, storage, self.outputs, self.journal.append, cutting)
+        self.context = Context(config, handler, traits, root, storage, self.outputs, self.journal.append, cutting)
 
     def write(self, **files):
         for name, text in files.items():

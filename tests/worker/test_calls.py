@@ -6,6 +6,7 @@ import torch
 from shardrun.handler import Handler
 from shardrun.models.base import Placement
 from shardrun.models.spec import ModelSpec
+from shardrun.models.traits import traits_of
 from shardrun.worker import calls
 from shardrun.worker.messages import WorkerConfig
 from shardrun.worker.work.base import Context
@@ -27,7 +28,7 @@ class SavesItself(Doubles):
 
 def predict(handler, values):
     config = WorkerConfig("me", "in", "out", ModelSpec("object"), placement=Placement("cuda:0"))
-    return calls.predict(Context(config, handler, None, None, None), handler, values)
+    return calls.predict(Context(config, handler, traits_of(handler, config.model), None, None, None), handler, values)
 
 
 def test_a_batch_of_results_comes_to_the_host_in_one_copy_and_each_owns_its_memory(cuda):

@@ -12,6 +12,7 @@ from shardrun.inputs.root import InputRoot
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.outputs import Outputs
 from shardrun.models.spec import ModelSpec
+from shardrun.models.traits import traits_of
 from shardrun.storage import RetryingStorage, mounts, posix, retrying
 from shardrun.worker import queues
 from shardrun.worker.activity import ActivityBoard
@@ -28,7 +29,8 @@ class Saving:
         self.out.mkdir()
         self.raw = posix.PosixStorage(str(self.out))
         storage, config = RetryingStorage(self.raw), WorkerConfig("me", "in", "out", ModelSpec("object"))
-        self.context = Context(config, Handler(), InputRoot(self.raw), storage, Outputs(storage, "me"))
+        traits = traits_of(handler := Handler(), config.model)
+        self.context = Context(config, handler, traits, InputRoot(self.raw), storage, Outputs(storage, "me"))
 
     def outcomes(self, entries, outcomes):
         self.reported += [outcome.ticket for outcome in outcomes]

@@ -13,6 +13,7 @@ from shardrun.inputs.split.unchanged import open_unchanged
 from shardrun.inputs.version import Version
 from shardrun.item import Item
 from shardrun.storage import Storage
+from shardrun.util.humanize import first_few
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Archive(Splitter):
                 yield Part({"item": name}, content if isinstance(content, ItemError) else BytesItem(name, content))
         if name is None and not start:
             include, exclude = self.globs.include, self.globs.exclude
-            matching = f" that matches {' '.join(include[:6])}{' …' if len(include) > 6 else ''}" if include else ""
+            matching = f" that matches {first_few(include, 6)}" if include else ""
             raise ItemError(
                 f"{self.name} holds no file{matching}{', once --exclude is applied' if exclude else ''}.\n"
                 "Choose its files with --include, or leave it out with --exclude."

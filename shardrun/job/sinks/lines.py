@@ -71,7 +71,7 @@ class LineSink(Sink):
             else:
                 checkpoints = self.outputs.checkpoints
                 plan = piece.plan or checkpoints.plan_of(each.output, each.checkpoint)
-                yield from (start | line for line in checkpoints.read(each.output, plan).lines.values())
+                yield from (start | line for line in checkpoints.read(each.output, plan).lines.scan())
 
     def _checked_lines(self, file: str, sizes: list[int] | None) -> Iterator[Line]:
         """Yield a published piece's lines, whose number must be one of `sizes`."""

@@ -13,6 +13,7 @@ from shardrun.item import Item
 from shardrun.models.spec import FOLDER_SLOT
 from shardrun.models.user.command import CommandError, CommandHandler
 from shardrun.models.user.result_names import ResultNames
+from shardrun.util.humanize import first_few
 from shardrun.util.logs import log
 from shardrun.util.processes import describe_exit
 
@@ -135,4 +136,4 @@ def _move(path: Path, target: Path) -> None:
 
 def notice_dropped(paths: list[str]) -> None:
     template = "Not kept from {out_dir}: %s. A file is published if it is named after an item, and its name is free."
-    log.warning(template, ", ".join(paths[:_SHOWN]) + (", …" if len(paths) > _SHOWN else ""), extra={"once": True})
+    log.warning(template, first_few(paths, _SHOWN, ", "), extra={"once": True})

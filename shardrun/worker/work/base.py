@@ -19,7 +19,7 @@ from shardrun.item import Item
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.protocol.outputs import Outputs
 from shardrun.models.base import MayBeCut
-from shardrun.models.traits import ModelTraits, traits_of
+from shardrun.models.traits import ModelTraits
 from shardrun.storage import RetryingStorage
 from shardrun.worker.batch_size import FailedBatch
 from shardrun.worker.messages import Journalled, Outcome, Returned, Ticket, WorkerConfig
@@ -37,6 +37,7 @@ MOST_CHANGES = 3
 class Context:
     config: WorkerConfig
     handler: Handler
+    traits: ModelTraits
     root: InputRoot
     storage: RetryingStorage
     outputs: Outputs
@@ -56,10 +57,6 @@ class Context:
         from shardrun.job.sources.plans import Plans
 
         return Plans(self.storage)
-
-    @cached_property
-    def traits(self) -> ModelTraits:
-        return traits_of(self.handler, self.config.model)
 
     @property
     def parts_per_ticket(self) -> int:

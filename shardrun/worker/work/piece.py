@@ -91,7 +91,7 @@ class PieceWork(Work):
     def _parts_left(self, saved: SavedLines) -> Iterator[tuple[int, Part]]:
         self._retried, self._is_resumed, journal = saved.retried, bool(saved.lines), self.context.journal
         if saved.lines or saved.checkpoints or self._plan != self._piece.plan:
-            errors = tuple(self._piece.describe_error(line) for line in saved.lines.values() if "error" in line)
+            errors = tuple(self._piece.describe_error(line) for line in saved.lines.scan() if "error" in line)
             tally = Tally().plus(len(saved.lines) - len(errors), errors)
             journal(Resumed(self.ticket.id, tally, saved.checkpoints, self._plan))
         return parts_left(saved, self._lines, self._source, lambda data: journal(PartsDone(self.ticket.id, data, 0)))
