@@ -8,6 +8,7 @@ import click
 
 from benchmarks import published, show
 from benchmarks.bench import ROOT, Bench
+from benchmarks.changes import changed_table, keys_of_photos
 from benchmarks.contests import CONTESTS
 from benchmarks.limits import LIMITS
 from benchmarks.llm import llm_contest, llm_limits
@@ -15,6 +16,7 @@ from benchmarks.rows import flat_rows, free_rows
 
 ALL_CONTESTS = CONTESTS | {"llm": llm_contest} | published.CONTESTS
 FIGURES = LIMITS | {"rows": free_rows, "flat": flat_rows, "engine": llm_limits, "long": published.long_files}
+FIGURES |= {"changed": changed_table, "keys": keys_of_photos}
 
 
 @click.command()

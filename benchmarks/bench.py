@@ -1,5 +1,6 @@
 """The place where benchmarks run, and the timing of one whole command."""
 
+import compileall
 import itertools
 import os
 import subprocess
@@ -50,6 +51,14 @@ class Bench:
 
     def fresh(self, extension: str = "") -> Path:
         return self.folder / f"{next(self._names)}{extension}"
+
+    def checkout(self, revision: str) -> Path:
+        """Return a folder with the shardrun of a git revision."""
+        (folder := self.fresh()).mkdir()
+        archive = subprocess.run(["git", "archive", revision, "shardrun"], cwd=ROOT, check=True, capture_output=True)
+        subprocess.run(["tar", "x", "-C", folder], input=archive.stdout, check=True)
+        compileall.compile_dir(folder, quiet=1)
+        return folder
 
     def start(self, words: Words, **variables: str) -> "subprocess.Popen[bytes]":
         cache = os.environ.get("HF_HOME") or os.path.join(

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import statistics
 import sys
 import time
@@ -17,7 +16,7 @@ import psutil
 import shardrun
 from benchmarks import inputs
 from benchmarks.bench import SHARDRUN, Bench, Words
-from shardrun.job.ops.status import read_runners
+from shardrun.job.protocol.runners import read_runners
 from shardrun.storage import open_output
 
 _SAMPLE_RATE = 50
@@ -127,14 +126,14 @@ def many_items(bench: Bench) -> Iterator[Figure]:
 
 
 def _restart(bench: Bench, source: Path, out: Path, count: int) -> Figure:
-    find = [shutil.which("sh") or "sh", "-c", 'find "$0" "$1" >/dev/null', source, out]
+    find = ["sh", "-c", 'find "$0" -printf "%T@" >/dev/null', source]
     pairs = [(bench.time(job(source, out, "Announced")), bench.time(find)) for _ in range(bench.repeats)]
     ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
-    allowed = 6 * theirs + 1
+    allowed = 3 * theirs + 1
     return Figure(
         f"Starting again on a finished job of {count:,}",
         f"{ours:.2f} s",
-        f"6 x find + 1 s = {allowed:.2f} s",
+        f"3 x find + 1 s = {allowed:.2f} s",
         ours <= allowed,
     )
 

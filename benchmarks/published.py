@@ -23,7 +23,6 @@ from benchmarks.peers.published_work import CHUNK, MINILM, RESNET, WHISPER, WORK
 from shardrun import Item
 from shardrun.inputs.decode.audio import read_audio
 from shardrun.job.kind import Job
-from shardrun.job.ops.collect import read_results
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.models.hf import files as hf_files
 from shardrun.models.loading import download
@@ -60,7 +59,8 @@ def _answers(out: Path) -> dict[str, Any]:
     import pyarrow.parquet
 
     if Manifest.read(storage := open_output(str(out))):
-        records = read_results(Job.open(storage))
+        job = Job.open(storage)
+        records = job.sink.records(job.source.listed(job.sink))
         found = [(each["row"], each.get("page", each.get("frame")), each["result"]) for each in records]
     else:
         rows = pyarrow.parquet.read_table(out).to_pylist()

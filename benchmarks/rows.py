@@ -1,8 +1,6 @@
 """What a row costs when the handler costs nothing, against an earlier revision of shardrun, and to collect."""
 
-import compileall
 import statistics
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,10 +10,7 @@ from benchmarks.limits import Figure, job, peak_memory
 
 
 def free_rows(bench: Bench) -> Iterator[Figure]:
-    (earlier := bench.fresh()).mkdir()
-    archive = subprocess.run(["git", "archive", bench.baseline, "shardrun"], cwd=ROOT, check=True, capture_output=True)
-    subprocess.run(["tar", "x", "-C", earlier], input=archive.stdout, check=True)
-    compileall.compile_dir(earlier, quiet=1)
+    earlier = bench.checkout(bench.baseline)
     count, options = bench.count(1_000_000), ("--split", 10_000, "--keep", "id")
     small, table = _table(bench, count // 10), _table(bench, count)
     for handler, kind in (("nothing", "one at a time"), ("RowLengths", "in batches")):

@@ -145,6 +145,8 @@ def summarise(summary: Summary, out: str) -> None:
     say, warn = partial(log.info, "%s", extra={"plain": True}), partial(log.warning, "%s", extra={"plain": True})
     counts, out = summary.rows or summary.items, shlex.quote(out)
     (warn if summary.exit_code else say)(_outcome(summary, counts))
+    if summary.reused or (summary.computed and summary.kept):
+        say(f"It kept {summary.kept:,}, reused {summary.reused:,} and computed {summary.computed:,}.")
     if summary.prompt_tokens or summary.completion_tokens:
         say(f"It used {humanize.tokens(summary.prompt_tokens, summary.completion_tokens)}.")
     if summary.cut_off:
@@ -174,7 +176,8 @@ def _outcome(summary: Summary, counts: Counts) -> str:
         return f"Stopped by --no-wait: {job}. {own} Other runners are doing the rest."
     if summary.stopped_by:
         return f"Stopped by {summary.stopped_by}: {job}. {own} The same command continues the job."
-    return f"{job}. {own if made or summary.items_computed else 'This runner made no new output.'}"
+    idle = "This runner computed nothing." if summary.reused else "This runner made no new output."
+    return f"{job}. {own if made or summary.items_computed else idle}"
 
 
 def _estimates(summary: Summary) -> Iterator[str]:

@@ -81,3 +81,7 @@ class Summary:
     """What this runner's requests to an `llm:` model have used, also those whose answers did not fit the schema."""
     cut_off: int = 0
     """This runner's results whose input the model cut, or whose answer stopped at a limit."""
+    reused: int = 0
+    """How many of `done` this runner took from earlier results."""
+    kept: int = 0
+    """How many of `done` were in place when it began."""

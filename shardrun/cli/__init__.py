@@ -12,7 +12,7 @@ from shardrun._version import __version__
 from shardrun.console import messages
 from shardrun.errors import ShardrunError, indented, suggest
 
-COMMANDS = ("run", "status", "retry", "redo", "collect", "report", "doctor", "submit")
+COMMANDS = ("run", "status", "retry", "redo", "clean", "collect", "report", "doctor", "submit")
 _HINT = "shardrun.hint"
 
 

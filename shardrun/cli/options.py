@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from shardrun.config.settings import OPTIONS
+from shardrun.errors import UsageError
 
 COMMAND = "shardrun.command"
 
@@ -87,3 +88,12 @@ def _declare(name: str) -> GroupedOption:
     return GroupedOption(
         names, group=about.group, help=about.help, metavar=about.metavar, multiple=about.repeatable, type=kind
     )
+
+
+def confirm(question: str, yes: bool) -> None:
+    try:
+        if yes or click.confirm(question, err=True):
+            return
+    except click.Abort:
+        click.echo(err=True)
+    raise UsageError("Nothing was removed. To go ahead without being asked, add --yes.")

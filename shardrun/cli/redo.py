@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from shardrun.cli.options import confirm
 from shardrun.errors import UsageError, printable
 from shardrun.inputs.globs import Globs
 from shardrun.util.humanize import counted
@@ -19,8 +20,8 @@ _SHOWN = 10
 @click.command()
 @click.argument("out", type=click.Path(readable=False))
 @click.option("--match", multiple=True, metavar="GLOB", help="The outputs whose own or whose inputs' names match.")
-@click.option("--changed", is_flag=True, help="The outputs that are older than their inputs.")
-@click.option("--orphans", is_flag=True, help="The outputs and failures whose inputs are gone. The job stays complete.")
+@click.option("--changed", is_flag=True, help="The outputs that are older than their inputs, even if only copied.")
+@click.option("--orphans", is_flag=True, help="Set aside the outputs and failures whose inputs are gone.")
 @click.option("--in", "source", metavar="IN", type=click.Path(), help="Where IN is, if it has moved.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 def redo(out: str, match: tuple[str, ...], changed: bool, orphans: bool, source: str | None, yes: bool) -> None:
@@ -58,20 +59,21 @@ def _remove(reset: "Reset", match: Globs, changed: bool, location: str | None, y
 
 def _remove_orphans(reset: "Reset", match: Globs, location: str | None, yes: bool) -> str:
     with _finding_in():
-        found = reset.orphans(location)
+        found = reset.orphans(location, trusts_empty=bool(match))
     found = [each for each in found if not match or any(map(match.match_with_folders, (each.output, each.item)))]
     orphans = [each for each in found if not each.is_shared]
     shared = len(found) - len(orphans)
     left = f" The results of {counted(shared, 'missing file')} stay, in packs with other files." if shared else ""
     if not orphans:
-        return f"There is no output whose inputs are gone.{left}"
-    if not any(reset.job.sink.endings):
+        hint = "" if match else " An empty folder may be a disk that is not mounted, so it counts only with --match."
+        return f"There is no output whose inputs are gone.{left}{hint}"
+    if not any(reset.job.sink.endings) and reset.job.manifest.first_format < 3:
         click.echo(
             "This job's outputs have no suffix, so files and folders of your own in OUT are listed too.", err=True
         )
-    _confirm(outputs := sorted({each.output for each in orphans}), yes)
+    _confirm(outputs := sorted({each.output for each in orphans}), yes, "Set aside")
     reset.remove_orphans(orphans)
-    return f"Removed {counted(len(outputs), 'output')}.{left}"
+    return f"Set aside {counted(len(outputs), 'output')}, until `shardrun clean`.{left}"
 
 
 @contextlib.contextmanager
@@ -82,14 +84,9 @@ def _finding_in() -> Iterator[None]:
         raise UsageError(f"{error}\nIf it has moved, say where it is now with --in.") from None
 
 
-def _confirm(outputs: list[str], yes: bool) -> None:
+def _confirm(outputs: list[str], yes: bool, verb: str = "Remove") -> None:
     for output in outputs[:_SHOWN]:
         click.echo(f"  {printable(output)}", err=True)
     if len(outputs) > _SHOWN:
         click.echo(f"  and {len(outputs) - _SHOWN:,} more", err=True)
-    try:
-        if yes or click.confirm(f"Remove {counted(len(outputs), 'output')}?", err=True):
-            return
-    except click.Abort:
-        click.echo(err=True)
-    raise UsageError("Nothing was removed. To go ahead without being asked, add --yes.")
+    confirm(f"{verb} {counted(len(outputs), 'output')}?", yes)

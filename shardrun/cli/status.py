@@ -88,7 +88,7 @@ def _overview(now: Status) -> Iterator[str]:
         yield humanize.rate(rate, unit) + left
     elif not (now["complete"] or alive):
         yield "The job is not finished, and nothing is running it. Run the same command again to go on."
-    yield from now["unfinished_runs"][:_CAUSES]
+    yield from filter(None, [now["mix"], *now["unfinished_runs"][:_CAUSES]])
     yield from now["changed_tables"][:_CAUSES]
     if oldest := now["oldest_claim"]:
         yield f"Longest in progress: {oldest['output']}, for {humanize.duration(oldest['seconds'])}"

@@ -70,6 +70,7 @@ def check_job(source: str, storage: RetryingStorage, settings: Settings, resourc
         settings.accept_change,
         lambda error: None,
         partial(has_results, storage),
+        settings.recompute,
     )
     if resources.after or settings.follow:
         _warn_if_missing(source)
@@ -77,8 +78,13 @@ def check_job(source: str, storage: RetryingStorage, settings: Settings, resourc
         discovery = Discovery(source, settings, session, spec)
         while not discovery.has_candidates():
             time.sleep(0.01)
-    if recorded := Manifest.read(storage):
-        session.registration.agrees(recorded, run_manifest.before_loading(settings, spec, source, recorded))
+    recorded = Manifest.read(storage)
+    if recorded or settings.reuse:
+        own = run_manifest.before_loading(settings, spec, source, recorded, storage.location)
+        if recorded:
+            session.registration.agrees(recorded, own)
+        if not resources.after:  # or the other job may yet be made
+            run_manifest.reusable(settings, spec, own, storage)
     return spec
 
 

@@ -88,9 +88,16 @@ class Settings:
         "Default: its name or stem, with any extension.",
     )  # fmt: skip
     accept_change: bool = _switch(
-        "Model",
-        "Go on although the model or its options differ from the job's manifest, or an archive has a new time.",
+        "Model", "Keep the results of another model, prompt or handler source, and make only the rest with this one."
     )
+    recompute: bool = _switch(
+        "Model", "Set aside the results of another model, prompt or handler source, and make them with this one.",
+        conflicts=("accept_change",),
+    )  # fmt: skip
+    reuse: tuple[str, ...] = _option(
+        "Model", (), parsers.texts, "DIR", "Also take results from this other OUT, which is only read.",
+        repeatable=True, is_path=True,
+    )  # fmt: skip
 
     include: tuple[str, ...] = _option(
         "Items", (), parsers.texts, "GLOB",

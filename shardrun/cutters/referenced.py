@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from shardrun.cutters.cells import reference_in
 from shardrun.cutters.cutter import Cutter
 from shardrun.errors import ItemError
+from shardrun.inputs.content import Reading
 from shardrun.inputs.items import BytesItem, HeldItem
 from shardrun.inputs.split.splitter import Part, References
 from shardrun.remote.addresses import beside_public, is_public
@@ -113,12 +114,14 @@ class _LocalItem(HeldItem):
 class StorageItem(HeldItem):
     """A file that is read through a `Storage`, outside a worker's IN."""
 
+    reading: Reading | None = None
+
     def __init__(self, name: str, storage: Storage, key: str) -> None:
         self.name, self._storage, self._key = name, storage, key
 
     def open(self) -> BinaryIO:
         try:
-            return self._storage.open(self._key)
+            return self.reading.open() if self.reading else self._storage.open(self._key)
         except FileNotFoundError:
             hint = _other_spelling(self._key, self._storage.exists)
             raise ItemError(f"{self.name} does not exist in {self._storage.location}.{hint}") from None

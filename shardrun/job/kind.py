@@ -4,7 +4,6 @@ from typing import Any, Self
 
 from shardrun.config.settings import DEFAULT_DPI, OPTIONS, Settings
 from shardrun.cutters.registry import Cutters
-from shardrun.job import migrate
 from shardrun.job.protocol.layout import Naming
 from shardrun.job.protocol.manifest import Manifest, as_flag
 from shardrun.job.sinks.file import FileSink
@@ -95,4 +94,4 @@ def shape_of(settings: Settings, suffix: str, cut: str | None) -> dict[str, Any]
     shape = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
     shape["dpi"] = settings.pages and (settings.dpi or DEFAULT_DPI)
     shape["suffix"] = suffix if settings.suffix is None else settings.suffix
-    return migrate.shape_to_write(shape | {"cut": cut})
+    return shape | {"cut": cut}

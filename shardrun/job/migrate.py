@@ -1,6 +1,8 @@
 """All that is known of earlier formats and releases. Records are upgraded as they are read."""
 
 import contextlib
+import hashlib
+import inspect
 import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -8,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from shardrun.errors import ShardrunError
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.heartbeat import Beat
-from shardrun.models.fingerprint import is_fast_path, slow_hash
+from shardrun.models.fingerprint import CODE, SERVED, VARIABLE, Facts, digest, is_fast_path, scripts_in, slow_hash
+from shardrun.models.source_code import Sources
+from shardrun.models.spec import ModelSpec
 from shardrun.storage import HIDDEN, RetryingStorage, split
 from shardrun.util.logs import log
 
@@ -17,24 +21,15 @@ if TYPE_CHECKING:
 
 Fact = dict[str, str]
 
-_NOT_IN_FORMAT_1 = ("frames", "pages", "dpi", "from_", "cut")
+_CLASS_NAME = re.compile(r'"<\w+>"')
+"""What stood for an object among the values of a handler's option."""
 _HASHED = re.compile("<([0-9a-f]{32})>")
-
-
-def format_of(shape: Mapping[str, Any]) -> int:
-    """Format 2 added only to jobs of pieces, so a job of files is still written as format 1."""
-    return layout.FORMAT if any(map(shape.get, ("split", "pack", *_NOT_IN_FORMAT_1))) else 1
-
-
-def shape_to_write(shape: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out the unset settings that format 1 lacks, so that a job without them has the manifest that it had."""
-    return {name: value for name, value in shape.items() if value or name not in _NOT_IN_FORMAT_1}
 
 
 def raise_format(storage: RetryingStorage, runner: str) -> None:
     """Call this before writing a plan or a checkpoint, which a release of format 1 would misread."""
     if (record := layout.parse(storage.read(layout.JOB))) and record.get("format") == 1:
-        record["format"] = layout.FORMAT
+        record["format"] = 2
         storage.put(layout.draft(runner, layout.JOB), layout.JOB, layout.dump(record), replace=True)
 
 
@@ -42,6 +37,38 @@ def dropped_facts(recorded: Mapping[str, Fact]) -> dict[str, Fact]:
     """Return what a built-in model's manifest holds although runs no longer record it: `-o precision=fp32`."""
     fact = recorded.get("-o precision")
     return {"-o precision": fact} if fact and is_fast_path("precision", fact["text"]) else {}
+
+
+def source_digest(spec: ModelSpec, given: Any) -> str:
+    """Digest the handler's source as formats 1 and 2 did: its bytes, and nothing that it imports."""
+    if spec.command:
+        return digest(scripts_in(spec.command).values())
+    if spec.kind == "module":
+        files = [path for _, path in Sources(spec.search_path).files_of(spec.target)]
+        return digest(files[-1:]) if files else ""
+    if spec.kind == "object":
+        code = getattr(given, "func", given)
+        with contextlib.suppress(OSError, TypeError):
+            code = code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
+            return hashlib.sha256(inspect.getsource(code).encode()).hexdigest()[:32]
+    return digest([spec.target]) if spec.kind == "file" else ""
+
+
+def upgrade_facts(old: Facts, old_source: str, own: Facts, own_source: str) -> Facts:
+    """Add to the facts of format 1 or 2 what it could not record, on the assumption that it is as this run has it.
+
+    If the digest of the source has changed, that digest stands for the handler's former code.
+    """
+    facts = old | {label: fact for label, fact in own.items() if label.startswith((CODE, VARIABLE, SERVED))}
+    handler = next((label for label in own if label.startswith(CODE)), None)
+    for label in old.keys() & own:
+        text, fact = old[label]["text"], own[label]
+        had_objects = handler and any(name not in fact["text"] for name in _CLASS_NAME.findall(text))
+        if had_objects or (fact.get("kind") == "folder" and fact["text"] == text):
+            facts[label] = fact
+    if handler and old_source and own_source and old_source != own_source:
+        facts[handler] = own[handler] | {"content": old_source}
+    return facts
 
 
 def are_one_secret(*facts: Fact) -> bool:

@@ -10,8 +10,9 @@ from shardrun.errors import printable
 from shardrun.inputs.split.splitter import describe_part
 from shardrun.job.kind import Job
 from shardrun.job.ops import bottleneck
-from shardrun.job.ops.status import add_up, read_runners, read_status
+from shardrun.job.ops.status import add_up, read_status
 from shardrun.job.protocol.failures import by_cause
+from shardrun.job.protocol.runners import read_runners
 from shardrun.report import charts, pictures
 from shardrun.report.samples import show_results
 from shardrun.report.timeline import Timeline

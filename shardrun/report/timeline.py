@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from shardrun.job import migrate
-from shardrun.job.ops.status import RunnerStatus
+from shardrun.job.protocol.runners import RunnerStatus
 from shardrun.summary import Counts
 
 _MAX_BINS = 120

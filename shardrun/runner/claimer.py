@@ -96,6 +96,9 @@ class Claimer:
     def release(self, claims: list[Claim]) -> None:
         self._inbox.put(lambda: self._session.storage.map(self._claims.release, claims))
 
+    def release_all(self) -> None:
+        self.release(list(self._claims.held.values()))
+
     def fail(self, claim: Claim, failure: Failure) -> None:
         self._inbox.put(partial(self._claims.fail, claim, failure))
 

@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from shardrun.config.settings import Settings
@@ -27,7 +27,7 @@ from shardrun.job.sources.source import Planner, RunContext
 from shardrun.models.spec import ModelSpec
 from shardrun.runner.missing_flags import MissingFlags
 from shardrun.runner.upstream import Upstream
-from shardrun.storage import is_url, join
+from shardrun.storage import RetryingStorage, is_url, join
 from shardrun.util.humanize import counted, first_few
 from shardrun.util.logs import log, start_thread
 
@@ -59,8 +59,9 @@ class Discovery:
             )
         self.unreadable = self._scan.unreadable
         self._left_out: Counter[str] = Counter()
-        self._run = RunContext(root, settings, session, model, threading.Event(), threading.Lock())
-        self._planner = job.source.planner(self._run)
+        self._run = RunContext(root, settings, session, model, threading.Event(), threading.Lock(), job.manifest)
+        self._planner = job.source.planner(self._run, job.sink)
+        session.beat.reads = self.location
         self.flags = MissingFlags(settings, model)
         if root.only and not out.exists(layout.JOB):  # a job that has taken it whole goes on so
             self.flags.check_one_file(root.only)
@@ -85,10 +86,11 @@ class Discovery:
             self.flags.require_work(self.location)
         return ended or self.flags.may_have_work
 
-    def items(self, job: Job) -> Iterator[Group | ScanEvent]:
+    def items(self, job: Job, reuse: Sequence[tuple[RetryingStorage, Manifest]]) -> Iterator[Group | ScanEvent]:
         """Return this job's items. Iterating takes as long as the scan does."""
         self._job, self._left_out = job, Counter()
-        self._planner = planner = job.source.planner(self._run)
+        self._run.manifest, self._run.reuse = job.manifest, reuse
+        self._planner = planner = job.source.planner(self._run, job.sink)
         narrow = partial(self._narrow, self._scan.file_types(job.source.file_types()), planner)
         return (
             self._follow(narrow, planner, job.source.naming) if self._settings.follow else self._find(narrow, planner)
@@ -118,8 +120,18 @@ class Discovery:
     def piece_sizes(self) -> dict[str, int | None]:
         return self._planner.sizes.copy()
 
-    def stop(self, wait: float = 0.0) -> None:
-        self._planner.finish(wait)
+    def is_current(self) -> bool:
+        return self._planner.is_current()
+
+    @property
+    def reused(self) -> int:
+        return self._run.reused
+
+    @property
+    def model_id(self) -> str:
+        return self._run.model_id
+
+    def stop(self) -> None:
         self._run.stopped.set()
 
     def nothing_to_do(self) -> UsageError:

@@ -40,6 +40,13 @@ class ClaimerUpdate(NamedTuple):
     job_state: JobState
 
 
+class Checked(NamedTuple):
+    """IN has been checked, after all the items of this claimer were settled."""
+
+    claimer: object
+    is_current: bool
+
+
 class ProbesClaimed(NamedTuple):
     slot: int
     claims: list[Claim]
@@ -58,7 +65,7 @@ class Signalled(NamedTuple):
     """It only wakes the loop. `Signals.received` is read ahead of the events that wait."""
 
 
-Event = ClaimerUpdate | ProbesClaimed | WorkerMessage | ThreadFailed | Signalled
+Event = ClaimerUpdate | Checked | ProbesClaimed | WorkerMessage | ThreadFailed | Signalled
 
 
 class StopReason(enum.Enum):

@@ -1,31 +1,68 @@
 """What this run would write in the job's manifest."""
 
+import os
 from dataclasses import replace
 
 from shardrun.config.settings import Settings
 from shardrun.cutters.registry import Cutters
+from shardrun.errors import UsageError
 from shardrun.job import migrate
 from shardrun.job.kind import shape_of
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.models.fingerprint import fingerprint
 from shardrun.models.spec import ModelSpec
+from shardrun.storage import RetryingStorage, is_url, open_output
 from shardrun.worker.messages import Ready
 
 
-def before_loading(settings: Settings, spec: ModelSpec, location: str, recorded: Manifest | None) -> Manifest:
+def before_loading(
+    settings: Settings, spec: ModelSpec, location: str, recorded: Manifest | None, out: str = ""
+) -> Manifest:
     """Return as much as is known without the model. The handler's own traits are assumed to be the recorded ones."""
-    facts, source_digest = fingerprint(spec, settings.model)
+    facts = fingerprint(spec, settings.model, settings.serve, location, out)
+    source = migrate.source_digest(spec, settings.model) if recorded and recorded.format < 3 else ""
+    if recorded and recorded.format >= 3:  # a path that held nothing when the job began is one that runs write to
+        facts |= {at: bare for at, fact in facts.items() if recorded.model.get(at) == (bare := {"text": fact["text"]})}
     if spec.task:
         facts["task"] = {"text": spec.task}
     if settings.produces:
         facts["--produces"] = {"text": settings.produces}
     if recorded and spec.is_built_in:
         facts = migrate.dropped_facts(recorded.model) | facts
-    own = Manifest({}, facts, source_digest, spec.task, input=location)
-    if recorded is None:
-        return _with_handler(own, settings, "", [], spec.cut)
-    cut = spec.cut if spec.is_built_in else recorded.cut
-    return _with_handler(own, settings, recorded.suffix, recorded.include, cut)
+    own = Manifest({}, facts, source, spec.task, input=location)
+    return _like(own, settings, spec, recorded) if recorded else _with_handler(own, settings, "", [], spec.cut)
+
+
+def assuming(own: Manifest, settings: Settings, spec: ModelSpec, known: Manifest) -> Manifest | None:
+    """Borrow from a job of the same model what only loading would tell. Return None if it may be another model."""
+    own = _like(own, settings, spec, known)
+    if known.differences(own) or own.task_asked not in (known.task_asked, known.model.get("task", {}).get("text", "")):
+        return None
+    loaded = {label: fact for label, fact in known.model.items() if label in ("task", "weights")}
+    return replace(own, model=own.model | loaded, id="")
+
+
+def reusable(
+    settings: Settings, spec: ModelSpec, own: Manifest, out: RetryingStorage
+) -> list[tuple[RetryingStorage, Manifest]]:
+    """Open each folder of --reuse, and refuse one that could give this run no result."""
+    jobs = []
+    for storage in map(open_output, dict.fromkeys(settings.reuse)):
+        start = f"--reuse {storage.location}"
+        if len({place if is_url(place) else os.path.realpath(place) for place in (storage.location, out.location)}) < 2:
+            raise UsageError(f"{start} is OUT itself, whose results are kept anyway. Leave it out.")
+        if (job := Manifest.read(storage)) is None:
+            raise UsageError(f"{start} holds no job. It must be the OUT of an earlier run.")
+        if job.format < 3:
+            raise UsageError(f"{start} was made by an earlier shardrun. Run its own command once, to give it keys.")
+        if differences := job.cannot_give_to(_like(own, settings, spec, job)):
+            raise UsageError(f"{start} has no result that this run can use. It was made with {differences}.")
+        jobs.append((storage, job))
+    return jobs
+
+
+def _like(own: Manifest, settings: Settings, spec: ModelSpec, known: Manifest) -> Manifest:
+    return _with_handler(own, settings, known.suffix, known.include, spec.cut if spec.is_built_in else known.cut)
 
 
 def after_loading(own: Manifest, settings: Settings, ready: Ready) -> Manifest:
@@ -40,4 +77,4 @@ def after_loading(own: Manifest, settings: Settings, ready: Ready) -> Manifest:
 def _with_handler(own: Manifest, settings: Settings, suffix: str, include: list[str], cut: str | None) -> Manifest:
     shape = shape_of(settings, suffix, cut)
     include = list(Cutters(shape).takes or include)
-    return replace(own, shape=shape, suffix=suffix, include=include, format=migrate.format_of(shape))
+    return replace(own, shape=shape, suffix=suffix, include=include, id="")

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, assert_never
+from typing import Any, Literal, assert_never
 
 from shardrun.config.model import read_model
 from shardrun.config.settings import DEFAULT_STALE_AFTER, Settings
@@ -31,13 +31,14 @@ from shardrun.runner.hardware import Hardware
 from shardrun.runner.metrics.reporter import Reporter, estimate
 from shardrun.runner.metrics.row_counter import RowCounter
 from shardrun.runner.piece_tracker import PieceTracker
+from shardrun.runner.recorder import Recorder
 from shardrun.runner.signals import Signals
 from shardrun.runner.supervisor import Launch, Supervisor
 from shardrun.runner.ticket_queue import TicketQueue
 from shardrun.runner.worker_process import WorkerProcess
 from shardrun.storage import open_output
 from shardrun.summary import Progress, Summary
-from shardrun.util.logs import log
+from shardrun.util.logs import log, start_thread
 from shardrun.worker.messages import Ready, WorkerConfig
 from shardrun.worker.work.base import spare_folder
 
@@ -46,7 +47,8 @@ _REBALANCE_EVERY = 0.2
 _GRACE = 1.0
 """After a signal, how long workers get to publish what they have computed."""
 _FREE_DEVICES_AFTER = 2.0
-_LAST_OF_HASHING = 5.0
+_MOST_CHECKS = 3
+"""Inputs that change without end must not keep a run from ending."""
 
 
 class Runner:
@@ -79,6 +81,7 @@ class Runner:
             settings.accept_change,
             on_error=lambda error: post(events.ThreadFailed(error)),
             has_output=partial(has_results, storage),
+            recompute=settings.recompute,
         )
         self.log_file = self._session.log
         self._discovery = Discovery(source, settings, self._session, self._spec)
@@ -87,6 +90,9 @@ class Runner:
         self._job_state = JobState()
         self._received = 0
         self._tickets = tickets = TicketQueue(self._discovery.piece_of)
+        self._recorder = Recorder(self._session, tickets, lambda error: post(events.ThreadFailed(error)))
+        self._checks = 0
+        self._check_state: Literal["due", "running", "passed"] = "due"
         self._policy = FailurePolicy(settings.retries)
         config = WorkerConfig(name, source, out, self._spec, replace(settings, model=None), self._discovery.identity)
         self._supervisor = Supervisor(config, tickets, self._policy, self._launcher(), post, hardware.scale)
@@ -96,6 +102,7 @@ class Runner:
         )
         self._recorded: Manifest | None = None
         self._own: Manifest
+        self._job: Job
         self._busy_at = time.monotonic()
         self._finishing = False
 
@@ -120,12 +127,17 @@ class Runner:
 
     def _compare_with_manifest(self) -> None:
         """If this run matches the job's manifest, the items can be found without loading the model."""
+        settings, spec, session = self._settings, self._spec, self._session
         self._recorded = recorded = Manifest.read(self._storage)
-        self._own = own = run_manifest.before_loading(self._settings, self._spec, self._discovery.location, recorded)
-        if recorded and self._session.registration.agrees(recorded, own):
-            self._session.beat.model = recorded.digest
-            if own.task_asked in (recorded.task_asked, recorded.model.get("task", {}).get("text", "")):
-                self._start_claiming(recorded)
+        source, out = self._discovery.location, self._storage.location
+        self._own = own = run_manifest.before_loading(settings, spec, source, recorded, out)
+        self._reusable = run_manifest.reusable(settings, spec, own, self._storage)
+        known = [] if recorded else [job for _, job in self._reusable]
+        if recorded and session.registration.agrees(recorded, own):
+            session.beat.model, known = recorded.digest, [recorded]
+        if assumed := next(filter(None, (run_manifest.assuming(own, settings, spec, job) for job in known)), None):
+            self._own, session.assumed, session.joined = assumed, assumed, recorded
+            self._start_claiming(assumed, register_first=bool(recorded and session.registration.ends_a_mix(recorded)))
         if outline := self._spec.outline:
             self._on_model_known(Ready(outline.suffix, outline.include, None, None, "", 1, False))
         elif self._spec.reads_only_files and Job(self._storage, own).gives_rows:
@@ -133,10 +145,14 @@ class Runner:
 
     def _on_model_known(self, ready: Ready) -> None:
         assumed, self._own = self._own, run_manifest.after_loading(self._own, self._settings, ready)
-        rewrites = self._recorded is not None and not self._session.registration.agrees(self._recorded, self._own)
+        session = self._session
+        before = self._recorded or session.assumed
+        agrees = before is None or session.registration.agrees(before, self._own)
+        rewrites = not agrees or bool(before and not session.assumed and session.registration.ends_a_mix(before))
+        session.joined = (session.joined or self._recorded) if agrees else None
         if not self._recorded and self._settings.placeholder != "empty" and self._storage.raw.holds_empty_placeholders:
             notice_foreign_placeholders(self._storage, Job(self._storage, self._own).source.naming.suffix)
-        self._session.manifest = self._own
+        session.manifest = self._own
         if rewrites or self._claimer is None or assumed.include != self._own.include:
             self._start_claiming(self._own, register_first=rewrites)
 
@@ -145,7 +161,7 @@ class Runner:
         if self._claimer:
             self._claimer.stop(wait=math.inf)
         job = Job(self._storage, manifest, self._session.id, stale_after=self._settings.stale_after)
-        found = self._discovery.items(job)
+        found = self._discovery.items(job, self._reusable)
 
         def items() -> Iterator[Group | ScanEvent]:
             if register_first:  # a job that takes a new manifest drops its failures and plans, so list only after
@@ -153,7 +169,8 @@ class Runner:
             yield from found
 
         self._track_pieces(job)
-        self._job_state = JobState()
+        self._job, self._job_state, self._check_state = job, JobState(), "due"
+        self._received = 0
         self._claimer = self._tickets.claimer = Claimer(
             self._session,
             self._discovery.completion,
@@ -166,11 +183,12 @@ class Runner:
         self._claimer.start(items())
 
     def _track_pieces(self, job: Job) -> None:
-        if self._tickets.pieces:
-            self._tickets.pieces.stop()
+        if before := self._tickets.pieces:
+            before.stop()
         self._tickets.pieces = self._reporter.rows = None
         if job.sink.writer:
             self._tickets.pieces = pieces = PieceTracker(job.sink.writer)
+            pieces.done, pieces.failed = (before.done, before.failed) if before else (0, 0)
             self._reporter.rows = RowCounter(job, self._discovery.piece_sizes, pieces)
             pieces.start(lambda error: self._events.put(events.ThreadFailed(error)))
 
@@ -178,6 +196,7 @@ class Runner:
         ticked = balanced = time.monotonic()
         while True:
             self._handle_events()
+            self._record_and_check()
             now = time.monotonic()
             if reason := self._stop_reason(now):
                 return reason
@@ -194,6 +213,22 @@ class Runner:
                 allowed = self._settings.limit - self._tickets.taken if self._settings.limit else math.inf
                 self._supervisor.share_cores(int(min(self._unclaimed(), allowed)))
                 balanced = now
+
+    def _record_and_check(self) -> None:
+        """A run ends only after a check that began when all was settled: a frozen runner may have woken meanwhile."""
+        job, claimer, post = self._job_state, self._claimer, self._events.put
+        self._recorder.take(self._discovery.model_id, is_idle=not (self._tickets.held or job.claimable))
+        if self._check_state != "due" or not job.settled or self._tickets.held or self._needs_a_model():
+            return
+
+        def check() -> None:
+            self._recorder.writer.flush()
+            post(events.Checked(claimer, self._discovery.is_current()))
+
+        self._checks += 1
+        self._check_state = "running" if job.total and self._checks <= _MOST_CHECKS else "passed"
+        if self._check_state == "running":
+            start_thread("check", check, lambda error: post(events.ThreadFailed(error)))
 
     def _handle_events(self) -> None:
         with contextlib.suppress(queue.Empty):
@@ -215,6 +250,11 @@ class Runner:
                     self._job_state, self._received = job_state, self._received + len(claims)
                     self._tickets.waiting += self._tickets.issue(claims)
                     self._policy.on_outputs_listed(job_state.examples)
+            case events.Checked(claimer, is_current):
+                if claimer is self._claimer and not self._finishing:
+                    self._check_state = "passed"
+                    if not is_current:
+                        self._start_claiming(self._job.manifest)
             case events.ProbesClaimed(slot, claims):
                 self._supervisor.on_probes(slot, claims)
             case events.ThreadFailed(error):
@@ -229,11 +269,11 @@ class Runner:
         job, tickets, settings = self._job_state, self._tickets, self._settings
         if self._signals.received:
             return StopReason.SIGNAL
-        if job.settled and not self._needs_a_model():
+        if self._check_state == "passed" and not self._needs_a_model():
             return StopReason.FINISHED
         if now >= self._deadline:
             return StopReason.MAX_TIME
-        if tickets.held or job.scanning:
+        if tickets.held or job.scanning or job.settled:
             return None
         if settings.limit and tickets.taken >= settings.limit:
             return StopReason.LIMIT if estimate(job, tickets).settled < job.total or job.more_may_come else None
@@ -260,8 +300,13 @@ class Runner:
                 self._reporter.update(self._job_state)  # so that even the first heartbeat names the devices
         elif not supervisor.has_workers:
             self._hardware.release()
+            if self._tickets.held and self._job_state.settled:  # others have finished what we held
+                self._tickets.release_all()
         elif now - self._busy_at > _FREE_DEVICES_AFTER and not (self._job_state.more_may_come or supervisor.stopping):
-            log.info("Other runners have taken the rest. Freeing the devices, and waiting in case one of them dies.")
+            if not (self._job_state.settled or self._job_state.scanning):
+                log.info(
+                    "Other runners have taken the rest. Freeing the devices, and waiting in case one of them dies."
+                )
             supervisor.stop()
 
     def _dispatch(self) -> None:
@@ -318,7 +363,6 @@ class Runner:
                 log.warning("The job is not complete yet. %s", record.explain(self._storage.location))
             if counter := self._reporter.rows:
                 rows = counter.count(chosen.sizes, fresh=True, sweep=self._session.has_heartbeat)
-                self._discovery.stop(wait=_LAST_OF_HASHING)
         if tickets.failed and not (job.done or tickets.done) and (hint := self._discovery.flags.hint_after_failures):
             log.warning("%s", hint, extra={"plain": True})
         match reason:
@@ -331,7 +375,7 @@ class Runner:
             case StopReason.SIGNAL:
                 assert self._signals.received
                 code, stopped_by = self._signals.exit_code, self._signals.received.name
-        return self._reporter.summary(job, rows, code, unreadable, stopped_by)
+        return self._reporter.summary(job, rows, code, unreadable, stopped_by, self._discovery.reused)
 
     def _clean_up(self) -> None:
         if self._supervisor.has_workers:
@@ -341,6 +385,8 @@ class Runner:
             self._claimer.stop(wait=0.1)
         if self._tickets.pieces:
             self._tickets.pieces.stop()
+        self._recorder.take(self._discovery.model_id, is_idle=True)
+        self._recorder.stop()
         self._session.release()
         self._hardware.release()
         self._reporter.stop(self._job_state)

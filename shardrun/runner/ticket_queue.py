@@ -28,6 +28,8 @@ class TicketQueue:
 
     def __init__(self, piece_of: Callable[[str], Piece | None], pieces: PieceTracker | None = None) -> None:
         self.pieces = pieces
+        self.made: list[tuple[Claim, tuple[str, str, str, bool]]] = []
+        """What is to be recorded of the outputs, since its reader last cleared it."""
         self.waiting: deque[Ticket] = deque()
         self.taken = 0
         """Claims made and not given back, which is what `--limit` counts."""
@@ -80,6 +82,7 @@ class TicketQueue:
         self.done += len(published)
         self.bytes += sum(done.size for _, done in published)
         self.bad_rows += sum(done.bad_rows for _, done in published)
+        self.made += [(ticket.claim, done.made) for ticket, done in published if done.made]
         if self.pieces:
             for ticket, _ in published:
                 self.pieces.published(ticket.claim.output)
@@ -89,6 +92,13 @@ class TicketQueue:
         if tickets:
             self.taken -= len(tickets)
             self.claimer.release([ticket.claim for ticket in tickets])
+
+    def release_all(self) -> None:
+        """Give up every claim, also those whose tickets went with workers that were stopped."""
+        self.taken -= self.held
+        self.waiting.clear()
+        self._postponed.clear()
+        self.claimer.release_all()
 
     def release_if_unwanted(self, seconds: float) -> None:
         """Give other runners the tickets that no worker has room for. Those that carry a history stay."""

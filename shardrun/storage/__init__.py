@@ -5,7 +5,7 @@ import re
 
 from shardrun.errors import UsageError
 from shardrun.storage import mounts
-from shardrun.storage.base import Info, Listing, Storage, join, split
+from shardrun.storage.base import FOLDER, Info, Listing, Storage, join, split
 from shardrun.storage.posix import PosixStorage
 from shardrun.storage.retrying import FAULTS, RetryingStorage
 from shardrun.storage.secrets import HIDDEN, holds_secret, redact, without_secrets
@@ -13,6 +13,7 @@ from shardrun.storage.urls import has_secret, is_url, scrub, store_of
 
 __all__ = [
     "FAULTS",
+    "FOLDER",
     "HIDDEN",
     "Info",
     "Listing",

@@ -1,9 +1,15 @@
 """The one interface to storage. A key is a path under the storage's root, with forward slashes; "" is the root."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Self
+
+FOLDER = "/"
+"""What a folder has in place of a stamp."""
+
+Stamps = list[str]
 
 
 class Listing(NamedTuple):
@@ -20,6 +26,10 @@ class Info(NamedTuple):
     is_folder: bool = False
     identity: object = None
     """Equal for two keys that lead to the same folder. None where there are no links."""
+    changed: float = 0.0
+    """When it was last written or renamed. Unlike `modified`, no program can set it back."""
+    stamp: str = ""
+    """A remote file's. `Storage.stamps` gives them on every storage."""
 
 
 class Storage(ABC):
@@ -70,6 +80,27 @@ class Storage(ABC):
         return self.info(key) is not None
 
     @abstractmethod
+    def stamps(self, folder: str, names: Sequence[str]) -> Stamps:
+        """Give each file's stamp: its size, and after a space some words that move whenever it may have changed.
+
+        A folder has `FOLDER`. What is missing, cannot be looked at, or is a pipe or a device has "". A stamp's last
+        word may be a time in nanoseconds, which is 0 if nothing tells one version from another.
+        """
+
+    def _stamp_each(self, stamp: Callable[[str], str], names: Sequence[str]) -> Stamps:
+        if (count := min(self.parallel, len(names))) < 2:
+            return list(map(stamp, names))
+        found = [""] * len(names)
+        with ThreadPoolExecutor(count, "stamps") as threads:
+            for first, share in enumerate(threads.map(lambda at: list(map(stamp, names[at::count])), range(count))):
+                found[first::count] = share
+        return found
+
+    def noting(self, seen: dict[str, str]) -> Self:
+        """Return a view whose `open` and `local` put into `seen` the stamp that comes with each remote key's bytes."""
+        return self
+
+    @abstractmethod
     def open(self, key: str) -> BinaryIO:
         """Open a file afresh, for reading and seeking."""
 
@@ -108,6 +139,10 @@ class Storage(ABC):
 
     def remove_tree(self, key: str) -> None:
         """Remove a file or a whole folder, if it is there."""
+        raise NotImplementedError
+
+    def move(self, key: str, to: str) -> bool:
+        """Give a file or folder an unused name. Return False if it is not there. It is safe to call again."""
         raise NotImplementedError
 
     # A draft is a result on its way to being published. It has a key, but only its writer uses it.

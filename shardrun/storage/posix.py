@@ -7,14 +7,14 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 from shardrun.storage import mounts
-from shardrun.storage.base import Info, Listing, Storage
+from shardrun.storage.base import FOLDER, Info, Listing, Stamps, Storage, join
 from shardrun.storage.marker_links import MarkerLinks
 
 T = TypeVar("T")
@@ -70,7 +70,30 @@ class PosixStorage(Storage):
             if error.errno in _ABSENT:
                 return None
             raise
-        return Info(found.st_size, found.st_mtime, stat.S_ISDIR(found.st_mode), (found.st_dev, found.st_ino))
+        identity = found.st_dev, found.st_ino
+        return Info(found.st_size, found.st_mtime, stat.S_ISDIR(found.st_mode), identity, found.st_ctime)
+
+    def stamps(self, folder: str, names: Sequence[str]) -> Stamps:
+        fd = None
+
+        def stamp(name: str) -> str:
+            try:
+                found = os.stat(name, dir_fd=fd)
+            except (OSError, ValueError):
+                return ""
+            if stat.S_ISREG(found.st_mode):  # The device is left out, since each machine has its own number for it.
+                return f"{found.st_size} {found.st_mtime_ns} {found.st_ino} {found.st_ctime_ns}"
+            return FOLDER if stat.S_ISDIR(found.st_mode) else ""
+
+        if len(names) > 1:
+            with contextlib.suppress(OSError, ValueError):
+                fd = os.open(self._root + folder, os.O_RDONLY | os.O_DIRECTORY)
+        if fd is None:
+            return [stamp(self._root + join(folder, name)) for name in names]
+        try:
+            return self._stamp_each(stamp, names)
+        finally:
+            os.close(fd)
 
     def open(self, key: str) -> BinaryIO:
         return open(self._root + key, "rb", io.DEFAULT_BUFFER_SIZE)  # told no size, Python asks if it is a terminal
@@ -120,6 +143,19 @@ class PosixStorage(Storage):
                     shutil.rmtree(path)
         else:
             self.remove(key)
+
+    def move(self, key: str, to: str) -> bool:
+        source, target = self._root + key, self._root + to
+        if os.path.lexists(target):  # An earlier try has worked, and whatever has the old name now is new.
+            return True
+        try:
+            os.lstat(source)  # No folder is made for a file that is not there.
+            self._in_its_folder(target, _rename, source, target)
+        except OSError as error:
+            if error.errno not in _ABSENT or os.path.lexists(source):
+                raise
+            return os.path.lexists(target)
+        return True
 
     def draft_path(self, draft: str) -> Path:
         path = self._root + draft
@@ -207,9 +243,7 @@ class PosixStorage(Storage):
         # Renaming never replaces a folder that has content. For a file, one whole result may replace another here.
         if os.path.lexists(target):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
-        if stat.S_ISDIR(mode := os.lstat(source).st_mode) and not mode & stat.S_IWUSR:
-            os.chmod(source, stat.S_IMODE(mode) | stat.S_IWUSR)  # a read-only folder cannot be moved
-        return os.rename(source, target)
+        return _rename(source, target)
 
     def _open(self, path: str, flags: int) -> int:
         fd = self._in_its_folder(path, os.open, path, flags, 0o666)
@@ -252,6 +286,12 @@ class PosixStorage(Storage):
                 os.chmod(file, wanted)
         except OSError:  # not a member of the group, or a filesystem without modes
             pass
+
+
+def _rename(source: str, target: str) -> None:
+    if stat.S_ISDIR(mode := os.lstat(source).st_mode) and not mode & stat.S_IWUSR:
+        os.chmod(source, stat.S_IMODE(mode) | stat.S_IWUSR)  # a read-only folder cannot be moved
+    os.rename(source, target)
 
 
 def _make_writable(folder: str) -> None:

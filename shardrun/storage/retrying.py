@@ -1,11 +1,13 @@
 """OUT as the protocol sees it: a passing fault is waited out, and a lasting one stops the run and blames no item."""
 
+import contextlib
 import errno
+import io
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from shardrun.errors import ShardrunError, StorageError, UsageError
 from shardrun.storage.base import Info, Listing, Storage
@@ -82,6 +84,23 @@ class RetryingStorage:
     def read(self, key: str) -> bytes | None:
         return self.retry(self.raw.read, key)
 
+    def open(self, key: str) -> BinaryIO:
+        """A file that is missing looks empty."""
+
+        def attempt() -> BinaryIO:
+            with contextlib.suppress(FileNotFoundError):
+                return self.raw.open(key)
+            return io.BytesIO()
+
+        return self.retry(attempt)
+
+    def first_line(self, key: str) -> bytes:
+        def read() -> bytes:
+            with self.open(key) as file:
+                return file.readline()
+
+        return self.retry(read)
+
     def peek(self, key: str) -> bytes | None:
         """Read another runner's file, once. One that cannot be read looks empty."""
         try:
@@ -104,6 +123,9 @@ class RetryingStorage:
 
     def remove_tree(self, key: str) -> None:
         self.retry(self.raw.remove_tree, key)
+
+    def move(self, key: str, to: str) -> bool:
+        return self.retry(self.raw.move, key, to)
 
     def remove_if_allowed(self, key: str, tree: bool = False) -> bool:
         """Remove a leftover. Return False if it is another user's, in a sticky or a private folder."""

@@ -5,9 +5,11 @@ import pickle
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, MutableMapping
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, MutableMapping
+from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from shardrun.errors import ShardrunError, TempFolderError, UsageError
 
@@ -147,6 +149,36 @@ class Spool(DiskDict[int, V]):
 
     def add(self, value: V) -> None:
         self[self._count] = value
+
+
+class Buckets(Generic[V]):
+    """Values that are added in any order, and taken a bucket at a time. Beyond a few megabytes they wait on disk."""
+
+    def __init__(self) -> None:
+        self._held: dict[Hashable, list[V]] = defaultdict(list)
+        self._held_bytes = 0
+        self._blocks: dict[Hashable, list[int]] = defaultdict(list)
+        self._spool = Spool[list[V]]()
+
+    def __contains__(self, bucket: Hashable) -> bool:
+        return bucket in self._held or bucket in self._blocks
+
+    def names(self) -> list[Hashable]:
+        return list(self._blocks | self._held)
+
+    def add(self, bucket: Hashable, value: V, size: int) -> None:
+        """`size` is about how many bytes the value takes."""
+        self._held[bucket].append(value)
+        self._held_bytes += size
+        if self._held_bytes > 2 * MOST_HELD:
+            for name, values in self._held.items():
+                self._blocks[name].append(len(self._spool))
+                self._spool.add(values)
+            self._held, self._held_bytes = defaultdict(list), 0
+
+    def take(self, bucket: Hashable) -> Iterator[V]:
+        blocks = map(self._spool.__getitem__, self._blocks.pop(bucket, ()))
+        return chain(chain.from_iterable(blocks), self._held.pop(bucket, ()))
 
 
 def cannot_write(error: Exception, folder: Path | None = None) -> ShardrunError:

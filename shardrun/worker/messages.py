@@ -137,6 +137,8 @@ class Done(NamedTuple):
     """When its predict began. Times in messages are `time.monotonic`, which a machine's processes share."""
     size: int = 0
     bad_rows: int = 0
+    made: tuple[str, str, str, bool] | None = None
+    """For its record: the input's stamp and digest, the output's digest, and whether the result was cut off."""
 
 
 class Failed(NamedTuple):

@@ -232,6 +232,8 @@ class Pipeline:
     def _saved(self, entries: list[Entry], outcomes: list[Outcome]) -> None:
         if goes_on := [entry.work for entry in entries if entry.blocks_next]:
             self.queues.add(goes_on)
+        if followers := [follower for entry in entries for follower in entry.followers]:
+            self._to_savers(followers)
         self._settle(outcomes)
 
     def _failed(self, entries: list[Entry], stage: str, error: BaseException) -> None:

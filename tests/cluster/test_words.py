@@ -62,7 +62,8 @@ def test_an_ordinary_word_stays_in_the_script(word):
     assert Words()(word) == word
 
 
-SWITCHES = {name: True for name, option in OPTIONS.items() if not option.metavar and name not in ("follow", "debug")}
+APART = ("follow", "debug", "recompute")
+SWITCHES = {name: True for name, option in OPTIONS.items() if not option.metavar and name not in APART}
 CASES = [
     {},
     SWITCHES,
@@ -73,7 +74,7 @@ CASES = [
     {"folders": 2, "loaders": 3, "stale_after": "1.5s", "timeout": 0.001, "max_time": "30d", "expect": ["*.gz"]},
     {"serve": "vllm --chat-template 'a b'", "gpus_per_worker": 2, "concurrency": 9},
     {"frames": "250ms", "split": 2, "from_": "a file", "produces": "runs/{stem}.*"},
-    {"frames": "all"},
+    {"frames": "all", "recompute": True, "reuse": ["first run", "s3://bucket/second"]},
     {"pages": True, "dpi": 72},
     {"endpoint": "http://127.0.0.1:8000/v1"},
     {"placeholder": "empty", "option": {"n": 5, "x": 1e-9, "on": True, "text": "a = 'b'\n", "zeros": "007"}},

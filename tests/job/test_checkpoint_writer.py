@@ -80,6 +80,7 @@ def test_a_header_counts_the_whole_piece_and_publishing_removes_every_runners_ch
     assert runner.add(2) == Tally(2, 1, (error,))
     runner.wait(INTERVAL)
     assert (runner.saved(), runner.checkpoints.tally("a", 2)) == ([0, 2], Tally(2, 1, (error,)))
+    runner.published.add("a")
     runner.writer.published("a")
     runner.wait(0)
     assert runner.files() == []

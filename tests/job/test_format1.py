@@ -52,7 +52,7 @@ def test_retry_keeps_its_good_rows_and_older_releases_then_refuse_the_job(lab):
     lab.command("retry", "out")
     assert (lab.status()["rows"], format_of(lab)) == ({"total": 5, "done": 3, "failed": 0}, 2)
     lab.handler("def double(row): return note(row)")
-    lab.run("--split", "2")
+    lab.run("--split", "2", "--accept-change")
     assert len(lab.notes()) == 2
     assert [line["result"] for line in lab.collected()] == [{"twice": 2}, {"twice": 4}, None, {"twice": 8}, None]
 
@@ -71,11 +71,4 @@ def test_its_table_can_grow_once_it_was_seen_unchanged_or_on_the_users_word(lab,
         lab.run(*options, "--accept-change", code=1)
     lab.run(*options, code=1)
     assert [line.get("result", {}).get("twice") for line in lab.collected()] == [2, 4, None, 8, 10, 2]
-    assert format_of(lab) == 2
-
-
-def test_a_job_of_files_stays_in_format_1(lab):
-    lab.inputs(1)
-    lab.handler()
-    lab.run()
-    assert format_of(lab) == 1
+    assert format_of(lab) == 3

@@ -4,7 +4,6 @@ import pytest
 
 from shardrun.config.loading import gather
 from shardrun.job.kind import Job, has_results, shape_of
-from shardrun.job.migrate import format_of
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.storage import open_output
 
@@ -37,7 +36,6 @@ def test_the_source_the_cutters_and_the_sink(tmp_path, options, source, cutters,
     assert [kind.name for kind in job.cutters] == cutters
     assert (job.unit, job.source.claimed_unit, job.flag) == (unit, claimed, flag)
     assert job.gives_rows == (options == {"split": 5})
-    assert format_of(job.manifest.shape) == (1 if sink == "FileSink" else 2)
     assert not has_results(job.storage, job.manifest)
     assert not (tmp_path / "out").exists()
 

@@ -18,11 +18,6 @@ TABLE = (TESTS / "job/format1/table/out" / layout.PLANS / "00000").read_bytes().
 PARQUET = (TESTS / "scenarios/parquet_job_0.1.0/out" / layout.PLANS / "00000").read_bytes().splitlines()[0]
 
 
-def test_a_shape_keeps_the_unset_settings_of_format_1_and_no_others():
-    shape = {"split": None, "strip": "", "frames": None, "pages": False, "from_": "file", "cut": None}
-    assert migrate.shape_to_write(shape) == {"split": None, "strip": "", "from_": "file"}
-
-
 def test_only_a_manifest_of_format_1_is_raised_and_all_else_in_it_is_kept(tmp_path):
     storage, manifest = open_output(str(tmp_path), fsync=False), tmp_path / layout.JOB
     migrate.raise_format(storage, "runner")

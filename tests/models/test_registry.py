@@ -29,7 +29,7 @@ def test_one_line_adds_a_runtime_with_a_prefix(monkeypatch, downloaded):
     assert (spec.kind, spec.target, spec.is_built_in) == ("toy", "small", True)
     with pytest.raises(UsageError, match=r"It takes timm:NAME, .*, toy:NAME, FILE\.py:NAME or"):
         parse_model("unknown", None, {})
-    assert fingerprint(spec) == ({"model": {"text": "toy:small"}, "-o size": {"text": "3"}}, "")
+    assert fingerprint(spec) == {"model": {"text": "toy:small"}, "-o size": {"text": "3"}}
     loading.download(spec)
     assert downloaded == ["small"]
     assert loading.load_handler(spec, Placement()) == ("small", "embed", {"size": 3}, Placement())
@@ -65,7 +65,7 @@ def test_fingerprints_are_those_stored_in_existing_output_folders(monkeypatch, t
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
     (tmp_path / "net.onnx").write_bytes(b"\x0a\x08location\x12\x08net.data")
-    assert fingerprint(parse_model(model, None, {})) == ({"model": fact}, "")
+    assert fingerprint(parse_model(model, None, {})) == {"model": fact}
 
 
 def test_the_registry_imports_only_the_standard_library():

@@ -2,8 +2,8 @@
 
 import pytest
 
-from shardrun.job.ops.status import RunnerStatus
 from shardrun.job.protocol.heartbeat import Beat
+from shardrun.job.protocol.runners import RunnerStatus
 from shardrun.report import charts
 from shardrun.report.timeline import Timeline
 from tests.report.pages import beat

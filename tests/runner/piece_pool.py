@@ -17,6 +17,7 @@ from shardrun.job.protocol.failures import Failure
 from shardrun.job.sinks.checkpoint_file import decode_lines
 from shardrun.job.sinks.checkpoint_writer import INTERVAL, CheckpointWriter
 from shardrun.job.sinks.checkpoints import Checkpoints, Tally
+from shardrun.job.sinks.piece_lines import PieceLines
 from shardrun.job.sources.piece import Piece
 from shardrun.runner.evidence import PROBES
 from shardrun.runner.piece_tracker import PieceTracker
@@ -33,7 +34,6 @@ from shardrun.worker.messages import (
     Resumed,
     Returned,
 )
-from shardrun.worker.work.piece_lines import PieceLines
 from shardrun.worker.work.resuming import parts_left
 from tests.runner.pool import BATCH, Pool, ScriptedWorker, require
 

@@ -126,7 +126,7 @@ def test_status_and_retry_work_on_the_url(lab, cloud):
     lab.command("retry", lab.out)
     assert (status(lab)["failed"], status(lab)["pending"]) == (0, 1)
     lab.handler()
-    lab.run()
+    lab.run("--accept-change")
     assert lab.notes() == ["00004.txt"]
     cloud.assert_complete(names)
 
@@ -140,7 +140,9 @@ def test_listings_of_more_than_a_thousand_keys_are_whole(lab, cloud):
     cloud.proxy.take_counts()
     lab.run()
     assert sorted(lab.notes()[1:]) == undone
-    assert len(cloud.proxy.requests) < 200  # what is done was learned from listings
+    assert sum(cloud.proxy.take_counts().values()) < 8 * len(names) + 200  # outputs without records are adopted
+    lab.run()
+    assert len(cloud.proxy.requests) < 200  # what is done and current was learned from listings
     assert (status(lab)["total"], status(lab)["done"]) == (1100, 1100)
 
 

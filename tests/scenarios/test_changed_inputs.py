@@ -2,7 +2,6 @@
 
 import io
 import os
-import shlex
 import shutil
 import signal
 
@@ -37,12 +36,8 @@ def parquet(values):
     return file.getvalue()
 
 
-def follow_advice(lab, error):
-    lab.command(*shlex.split(error.split("`")[-2])[1:], "--yes")
-
-
 def run_patched(lab, patch, *options, code=0):
-    modules = "shardrun.job.sources.table_planner as planning, shardrun.inputs.split.unchanged as stamp"
+    modules = "shardrun.job.sources.planner as planning, shardrun.inputs.content as content"
     script = f"import shardrun.cli, {modules}; {patch}"
     return lab.start_python("-c", f"{script}; shardrun.cli.main()", "in", "out", *options).wait(code)
 
@@ -87,7 +82,7 @@ def test_no_row_is_taken_from_a_table_that_is_edited_while_a_run_is_at_work(lab)
     [
         ("t.csv", numbered(6), "pass"),
         ("t.parquet", parquet([*range(6)]), "pass"),
-        ("t.parquet", parquet([*range(6)]), "planning._HASHED_AT_ONCE = 0"),
+        ("t.parquet", parquet([*range(6)]), "planning.LARGEST_HASHED = 0"),
     ],
     ids=["text", "small Parquet", "large Parquet"],
 )
@@ -96,41 +91,40 @@ def test_a_copy_is_the_same_table_and_is_read_once_to_see_that(lab, name, conten
     run_patched(lab, patch, "--split", 2, "--limit", 1)
     os.utime(lab.inp / name, (10**9, 10**9))
     lab.run("--split", 2, "--limit", 1)
-    run_patched(lab, "stamp.ContentHash.of_first = None", "--split", 2)
+    run_patched(lab, "content.ContentHash.of_first = None", "--split", 2)
     assert len(lab.notes()) == len(lab.collected()) == 6
 
 
 @pytest.mark.parametrize(
-    ("name", "before", "after", "cause"),
+    ("name", "before", "after", "new_rows"),
     [
-        ("t.csv", numbered(4), numbered(4).replace("word 3", "WORD 3"), "other than by rows appended"),
-        ("t.csv", numbered(4), numbered(6).replace("word 0", "WORD 0"), "other than by rows appended"),
-        ("t.csv", numbered(4).strip(), numbered(4).strip() + "0\n", "line 5 had no line end"),
-        ("t.parquet", parquet([1, 2, 3, 4]), parquet([1, 3, 2, 4]), "has changed"),
+        ("t.csv", numbered(4), numbered(4).replace("word 3", "WORD 3"), 1),
+        ("t.csv", numbered(4), numbered(6).replace("word 0", "WORD 0"), 3),
+        ("t.csv", numbered(4).strip(), numbered(4).strip() + "0\n", 1),
+        ("t.parquet", parquet([1, 2, 3, 4]), parquet([1, 3, 2, 4]), 0),
     ],
     ids=["same size", "edited and longer", "joined", "Parquet"],
 )
-def test_any_other_change_is_refused_with_advice_that_works(lab, name, before, after, cause):
+def test_any_other_change_costs_only_the_new_rows(lab, name, before, after, new_rows):
     lab.inputs({name: before})
     lab.run("--split", 2)
     lab.inputs({name: after})
-    error = lab.run("--split", 2, code=2).error
-    assert cause in error
-    follow_advice(lab, error)
-    calls = len(lab.notes())
     lab.run("--split", 2)
-    assert len(lab.notes()) - calls == len(lab.collected()) >= 4
+    assert len(lab.notes()) == 4 + new_rows
+    changed = lab.collected()
+    shutil.rmtree(lab.out)
+    lab.run("--split", 2)
+    assert changed == lab.collected()
 
 
-def test_the_advice_works_for_a_table_that_has_only_checkpoints_and_a_dead_runners_claim(lab):
+def test_a_table_that_has_only_checkpoints_and_a_dead_runners_claim_keeps_those_rows(lab):
     lab.inputs({"t.txt": "a\nb\nc\n"})
     run = lab.start_checkpointing("--split", 5, env={"HOLD": "c"})
     until(lab.checkpoints)
     run.kill()
-    lab.inputs({"t.txt": "x\ny\nz\n"})
-    follow_advice(lab, lab.run("--split", 5, code=2).error)
+    lab.inputs({"t.txt": "x\ny\na\n"})
     lab.run("--split", 5)
-    assert [line["result"] for line in lab.collected()] == list("xyz")
+    assert ([line["result"] for line in lab.collected()], lab.notes().count("a")) == (list("xya"), 1)
 
 
 def test_a_runner_that_wakes_after_its_table_was_planned_again_publishes_nothing(lab):

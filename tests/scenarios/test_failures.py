@@ -45,7 +45,7 @@ def test_only_the_guilty_items_of_a_batch_fail_and_retry_completes_the_job(lab):
     lab.command("retry", "out")
     assert not (lab.out / ".shardrun/complete").exists()
     lab.handler(TROUBLE.replace(".txt", ".gone"))
-    assert "source of handler.py:Trouble has changed" in lab.run().stderr
+    assert "made with another handler.py" in lab.run("--accept-change").stderr
     lab.assert_complete(names)
 
 

@@ -167,7 +167,7 @@ def test_debug_runs_in_this_process_and_stops_at_the_first_error(lab):
     assert "while processing b" in run.stderr
     assert lab.files() == ["a.json"]
     lab.handler("def work(path):\n if path.name == 'c': breakpoint()\n return 1")
-    assert "(Pdb) 'c'" in lab.run("--debug", stdin="path.name\nc\n").stdout
+    assert "(Pdb) 'c'" in lab.run("--debug", "--accept-change", stdin="path.name\nc\n").stdout
     assert lab.status()["complete"]
 
 
@@ -305,7 +305,7 @@ for make in (Says, says):
 before = dict(os.environ)
 for number in (1, 2):
     pathlib.Path("edited.py").write_text(f"def work(path): return {number}")
-    shardrun.run("in", "out", model="edited.py:work", debug=True, limit=1)
+    shardrun.run("in", "out", model="edited.py:work", debug=True, limit=1, accept_change=True)
 assert dict(os.environ) == before
 """
     lab.start_program(sys.executable, "-c", script).wait()

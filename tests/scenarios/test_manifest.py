@@ -48,13 +48,13 @@ def test_a_file_counts_by_its_content_and_not_by_its_place(lab):
     assert "another w.bin" in lab.run("-o", "weights=w.bin", code=2).error
 
 
-def test_a_commands_words_bind_and_its_script_may_be_fixed(lab):
+def test_a_commands_words_bind_and_so_does_its_script(lab):
     lab.inputs(2)
     (lab.path / "run.sh").write_text("echo $1")
     lab.run("--limit", 1, "--", "sh", "run.sh", "a")
     assert "sh run.sh a, and this run has sh run.sh b" in lab.run("--", "sh", "run.sh", "b", code=2).error
     (lab.path / "run.sh").write_text("echo fixed $1")
-    assert "has changed" in lab.run("--", "sh", "run.sh", "a").stderr
+    assert "--recompute" in lab.run("--", "sh", "run.sh", "a", code=2).error
 
 
 @pytest.mark.parametrize("options", [[], ["--suffix", ".txt"]])
@@ -124,7 +124,7 @@ def test_a_handler_that_now_takes_more_types_gets_them(lab):
     lab.handler(source.format("('*.JPG',)"))
     assert "left out 1 file (1 .png)" in lab.run().stderr
     lab.handler(source.format("('*.jpg', '*.png')"))
-    lab.run()
+    lab.run("--accept-change")
     assert lab.outputs() == ["a.jpg.json", "b.png.json"]
 
 
@@ -132,9 +132,9 @@ def test_a_newer_format_is_refused_by_name(lab):
     lab.inputs(1)
     lab.handler()
     (lab.out / ".shardrun").mkdir(parents=True)
-    (lab.out / ".shardrun/job").write_text(json.dumps({"format": 3}))
+    (lab.out / ".shardrun/job").write_text(json.dumps({"format": 4}))
     for words in (["in", "out"], ["status", "out"], ["retry", "out"]):
-        assert "format 3" in lab.command(*words, code=2).error
+        assert "format 4" in lab.command(*words, code=2).error
 
 
 def test_redo_asks_first_and_removes_only_what_was_named(lab):
@@ -221,3 +221,19 @@ class TestEmptyPlaceholders:
         lab.out.mkdir()
         (lab.out / "a.json").touch()
         assert "--placeholder empty" in lab.run().stderr
+
+
+def test_a_comment_is_no_change_and_an_edited_module_is_refused_by_name(lab):
+    lab.inputs(3)
+    (settings := lab.path / "settings.py").write_text("LABEL = 'old'")
+    lab.handler("import settings\ndef work(path): return settings.LABEL")
+    lab.run("--limit", 1)
+    settings.write_text('# why\nLABEL = "old"\n')
+    assert "Warning" not in lab.run("--limit", 1).stderr
+    settings.write_text("LABEL = 'newer'")
+    assert "another settings.py" in lab.run(code=2).error
+    assert "does not go with" in lab.run("--recompute", "--accept-change", code=2).error
+    for run in [lab.start("--recompute") for _ in range(3)]:
+        run.wait()
+    job = json.loads((lab.out / ".shardrun/job").read_text())
+    assert (job["epoch"], [each["kept"] for each in job["earlier"]]) == (1, [False])

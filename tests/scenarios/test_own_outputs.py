@@ -68,13 +68,13 @@ def test_an_input_that_comes_later_or_is_taken_at_the_same_time_is_refused_too(l
     assert "a_0.nii and a would both" in lab.run("--strip", "_0.nii", "--include", "a", code=2).error
 
 
-def test_inputs_that_were_converted_keep_their_outputs(lab):
+def test_an_input_that_was_converted_takes_over_the_name_of_its_output(lab):
     lab.inputs(["a.wav", "a.xml"])
     lab.handler()
     lab.run("--drop-extension", "--exclude", "*.xml")
     (lab.inp / "a.wav").rename(lab.inp / "a.flac")
     lab.run("--drop-extension", "--exclude", "*.xml")
-    assert lab.notes() == ["a.wav"]
+    assert (lab.notes(), lab.outputs()) == (["a.wav", "a.flac"], ["a.json"])
 
 
 @pytest.mark.parametrize("script", ["ln {in} {out}", "mkdir {out}; ln {in} {out}/x", "ln -s {in} {out}"])

@@ -64,7 +64,7 @@ shardrun.cli.main()
     planner = lab.start_python("-c", script, "in", "out", "--split", 4, "--stale-after", 1)
     until((lab.path / "planning").exists)
     waiter = lab.start("--split", 4)
-    until(lambda: "Another runner is planning" in waiter.stderr)
+    until(lambda: "Another runner is checking" in waiter.stderr)
     planner.signal(signal.SIGSTOP)
     waiter.wait()
     assert [line["result"] for line in lab.collected()] == [f"{at:05}" for at in range(10)]

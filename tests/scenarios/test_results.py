@@ -97,7 +97,7 @@ def test_collect_names_orphans_and_redo_removes_just_those_and_leaves_the_job_co
     said = lab.command("collect", "out", "all.csv").stderr
     assert " and 2 other inputs are no longer in " in said and "shardrun redo --orphans out" in said
     assert "Nothing was removed" in lab.command("redo", "out", "--orphans", code=2).error
-    assert "Removed 3 outputs" in lab.command("redo", "out", "--orphans", "--yes").stderr
+    assert "Set aside 3 outputs" in lab.command("redo", "out", "--orphans", "--yes").stderr
     left = sorted({*names, *["new.pdf"] * runs_again} - {"a.pdf", "bad.pdf", "gone/c.pdf"})
     now = lab.status()
     assert (items(lab), now["complete"], now["total"], now["pending"]) == (left, True, len(left), 0)

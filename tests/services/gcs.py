@@ -72,7 +72,11 @@ class Server(ThreadingHTTPServer):
     def describe(self, name):
         found = self.objects[name]
         updated = datetime.fromtimestamp(found.written, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-        return 200, {}, {"name": name, "size": str(len(found.data)), "updated": updated}
+        return (
+            200,
+            {},
+            {"name": name, "size": str(len(found.data)), "updated": updated, "generation": str(found.generation)},
+        )
 
     def insert(self, query, data):
         if old := self.objects.get(name := query["name"]):
@@ -100,8 +104,10 @@ class Server(ThreadingHTTPServer):
         inside = (name.removeprefix(prefix).partition("/") for name in self.objects if name.startswith(prefix))
         entries = sorted({(prefix + first + slash, bool(slash)) for first, slash, _ in inside})
         entries = [entry for entry in entries if entry[0] > query.get("pageToken", "")]
+        fields = re.search(r"items\((.*?)\)", query["fields"])[1].split(",")
+        items = [self.describe(name)[2] for name, is_prefix in entries[:most] if not is_prefix]
         page = {
-            "items": [{"name": name} for name, is_prefix in entries[:most] if not is_prefix],
+            "items": [{field: each[field] for field in fields} for each in items],
             "prefixes": [name for name, is_prefix in entries[:most] if is_prefix],
             "nextPageToken": entries[most - 1][0] if len(entries) > most else None,
         }

@@ -2,14 +2,18 @@
 
 import errno
 import io
+import itertools
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from shardrun.job.protocol import layout
-from shardrun.storage import Info, Listing, RetryingStorage, Storage, join, split
+from shardrun.storage import FOLDER, Info, Listing, RetryingStorage, Storage, join, split
 from tests.simulation.stand_ins import start_thread
 from tests.simulation.world import Broken
+
+CLOCK = 1e6
+"""How far the server's clock is from the world's."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,15 @@ class File:
     data: bytes
     maker: str
     made: float
+    inode: int = field(default_factory=itertools.count(1).__next__)
+    writes: int = 0
+    changed: float = 0.0
+    """When it was last written or given a name."""
+    renames: int = 0
+
+    @property
+    def stamp(self):
+        return f"{len(self.data)} {self.writes} {self.inode} {1 + self.writes + self.renames}"
 
 
 class Server:
@@ -54,6 +67,13 @@ class Server:
         folder, name = split(key)
         if file := self._folders[folder].pop(name, None):
             self.referee.removed(key, file, by)
+
+    def under(self, key):
+        """The files of this name, or in a folder of this name."""
+        if file := self.get(key):
+            return {key: file}
+        inside = [(path, files) for path, files in self._folders.items() if f"{path}/".startswith(f"{key}/")]
+        return {join(path, name): file for path, files in inside for name, file in files.items()}
 
     def list(self, folder):
         inside = [split(path)[1] for path in self._folders if path and split(path)[0] == folder]
@@ -105,8 +125,12 @@ class Client(Storage):
         self._absent_until[folder].pop(name, None)
         if self._server.get(key) and not replace:
             return None
+        file.changed, file.renames = self._world.now, file.renames + 1
         self._server.set(key, file)
         return file
+
+    def _write(self, file, data):
+        file.data, file.changed, file.writes = data, self._world.now, file.writes + 1
 
     def _new(self, key, data=b"", replace=False):
         return self._give_name(key, File(data, self._name, self._world.now), replace)
@@ -131,7 +155,16 @@ class Client(Storage):
 
     def info(self, key):
         file = self._request(self._look_up, key)
-        return file and Info(len(file.data), hash(file.made) % 2**31)  # a time that stays, and tells nothing
+        return file and Info(len(file.data), CLOCK + file.made, changed=CLOCK + max(file.made, file.changed))
+
+    def stamps(self, folder, names):
+        def stamp(key):
+            return file.stamp if (file := self._look_up(key)) else FOLDER if self._server.under(key) else ""
+
+        try:
+            return self._request(lambda: [stamp(join(folder, name)) for name in names])
+        except OSError:
+            return [""] * len(names)
 
     def open(self, key):
         if (data := self.read(key)) is None:
@@ -147,7 +180,7 @@ class Client(Storage):
     def create(self, key, data):
         if file := self._request(self._new, key):
             try:
-                self._request(setattr, file, "data", data)
+                self._request(self._write, file, data)
             except OSError:
                 self.remove(key)
                 raise
@@ -165,9 +198,19 @@ class Client(Storage):
 
     remove_tree = remove
 
+    def move(self, key, to):
+        def rename():
+            if not self._server.under(to):
+                for name, file in self._server.under(key).items():
+                    self._give_name(to + name.removeprefix(key), file)
+                    self._server.remove(name, self._name)
+            return bool(self._server.under(to))
+
+        return self._request(rename)
+
     def write_draft(self, draft, data):
         file = self._request(self._new, draft, data[: len(data) // 2], True)
-        self._request(setattr, file, "data", data)
+        self._request(self._write, file, data)
 
     def discard_draft(self, draft):
         for key in [join(draft, name) for name in self._server.list(draft).files]:

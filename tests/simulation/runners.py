@@ -61,14 +61,13 @@ class Outcome(NamedTuple):
     failure: Failure | None
 
 
-class Runner:
-    """Calls the claimer and the session in the order in which shardrun/runner/runner.py does."""
+class Mortal:
+    """A runner's processes and its mount of OUT. It meets its fate at one of its requests."""
 
-    def __init__(self, schedule, name, fate=None, include=()):
+    freezes_for = (0, 3 * TIMEOUT)
+
+    def __init__(self, schedule, name, fate):
         self.name, self.fate, self.code = name, fate, None
-        self._filter = Filter(include=list(include))
-        self._inputs = schedule.select(include)
-        schedule.referee.selections[name] = schedule.outputs_of(self._inputs)
         self._schedule, self._world, self._referee = schedule, schedule.world, schedule.referee
         self._chance = chance = schedule.chance
         self._process = Process(chance.randrange(3), chance.uniform(-7200, 7200))
@@ -79,7 +78,6 @@ class Runner:
         self._storage = Patient(self._client, self._world)
         self._events = stand_ins.Queue(self._world)
         self._claimer, self._job_state, self._received = None, JobState(), 0
-        self._waiting, self._running, self._failed = deque(), [], []
         self._signalled = self._finishing = False
 
     def start(self, delay=0.0):
@@ -101,12 +99,23 @@ class Runner:
             self._client.cut_off = True
             self._referee.died(self.name)
         elif self.fate == "freeze":
-            until = self._world.now + self._chance.uniform(0, 3 * TIMEOUT)
+            until = self._world.now + self._chance.uniform(*self.freezes_for)
             self._process.frozen_until = self._workers.frozen_until = until
             self._referee.stalled(self.name)
         elif self.fate == "stop":
             self._signalled = True
             self._events.put(Signalled())
+
+
+class Runner(Mortal):
+    """Calls the claimer and the session in the order in which shardrun/runner/runner.py does."""
+
+    def __init__(self, schedule, name, fate=None, include=()):
+        super().__init__(schedule, name, fate)
+        self._filter = Filter(include=list(include))
+        self._inputs = schedule.select(include)
+        schedule.referee.selections[name] = schedule.outputs_of(self._inputs)
+        self._waiting, self._running, self._failed = deque(), [], []
 
     def _run(self):
         protocol, post = self._schedule.protocol, self._events.put

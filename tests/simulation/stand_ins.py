@@ -9,13 +9,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from shardrun.job.content import file_check, records
 from shardrun.job.ops import reset
-from shardrun.job.protocol import claims, layout, session
+from shardrun.job.protocol import claims, layout, runners, session
 from shardrun.job.protocol.backlog import Backlog
 from shardrun.job.protocol.heartbeat import Heartbeat
 from shardrun.job.protocol.peers import Peers
 from shardrun.job.sinks import checkpoint_writer
-from shardrun.runner import claimer
+from shardrun.runner import claimer, piece_tracker, recorder, ticket_queue
 from shardrun.runner.metrics import peer_stats
 
 
@@ -120,6 +121,16 @@ def installed(world, chance, protocol):
             "Peers": partial(protocol.peers, stopwatch=world.clock, is_held=locks.is_held),
             "new_runner_id": lambda: "retry",
         },
+        recorder: {
+            "threading": threading,
+            "start_thread": partial(start_thread, world),
+            "RecordWriter": partial(records.RecordWriter, clock=world.clock),
+        },
+        piece_tracker: {"threading": threading, "start_thread": partial(start_thread, world)},
+        ticket_queue: {"time": time},
+        records: {"threading": threading},
+        file_check: {"time": time},
+        runners: {"time": time, "local_lock": locks},
         checkpoint_writer: {"time": time, "threading": threading},
         Peers: {"wait_for_verdicts": partialmethod(Peers.wait_for_verdicts, world.sleep)},
         claims: {"threading": threading},
@@ -130,4 +141,4 @@ def installed(world, chance, protocol):
         for module, names in stand_ins.items():
             for name, stand_in in names.items():
                 patch.setattr(module, name, stand_in)
-        yield
+        yield patch

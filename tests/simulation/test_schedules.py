@@ -186,7 +186,7 @@ def test_a_takeover_without_a_re_read_is_caught():
     calls has changed: start at the seed that it prints.
     """
     with pytest.raises(Broken, match=r"^once: "):
-        for seed in range(1607, 20000):
+        for seed in range(3812, 20000):
             schedule = Schedule(seed, Protocol(claims=NoReRead))
             schedule.weather, schedule.filters, schedule.retries = Weather(slow=0.05), [()], 0
             schedule.play(["stop"])

@@ -202,3 +202,28 @@ def test_sound_storage_passes_its_check_and_keeps_no_trace(storage, temporary):
     storage.verify(DRAFT)
     assert not storage.exists(DRAFT)
     assert [path for path in temporary.rglob("*") if path.is_file()] == []
+
+
+def test_a_stamp_is_the_same_among_many_as_alone(storage):
+    for name in (*NAMES, "sub/a"):
+        storage.create(f"f/{name}", b"12")
+    names = [*NAMES, "sub", "gone"]
+    stamps = storage.stamps("f", names)
+    assert stamps == [storage.stamps("f", [name])[0] for name in names]
+    assert [stamp[:2] for stamp in stamps] == ["2 "] * len(NAMES) + ["/", ""]
+    assert storage.stamps("gone", names) == [""] * len(names)
+    publish(storage, f"f/{NAMES[0]}", b"34", replace=True)
+    assert storage.stamps("f", names)[0] != stamps[0] and storage.stamps("f", names)[1:] == stamps[1:]
+    assert (info := storage.info(f"f/{NAMES[0]}")).changed == pytest.approx(info.modified, abs=5)
+
+
+@pytest.mark.parametrize("inside", [[""], ["/a", "/.b", "/sub/c"]], ids=["file", "folder"])
+@pytest.mark.parametrize("data", [b"", b"old"])
+def test_a_move_can_be_made_again_and_replaces_nothing(storage, inside, data):
+    assert not storage.move("x", "aside/1/x") and storage.info("aside") is None
+    for rest in inside:
+        storage.create(f"x{rest}", data)
+    assert storage.move("x", "aside/1/x") and storage.move("x", "aside/1/x") and storage.info("x") is None
+    storage.create(f"x{inside[0]}", b"new")
+    assert storage.move("x", "aside/1/x") and storage.read(f"x{inside[0]}") == b"new"
+    assert [storage.read(f"aside/1/x{rest}") for rest in inside] == [data] * len(inside)

@@ -9,7 +9,7 @@ def attempt(out, output, files, paths):
     for name, data in files.items():
         out.raw.write_draft(f".shardrun/tmp/me/draft/{name}", data)
     sides = SideFiles(out, "me", output)
-    taken = sides.reserve(paths, {"needed"})
+    taken = sides.reserve(paths, {"needed"}, "seal")
     sides.publish(".shardrun/tmp/me/draft", [name for name in files if name not in taken])
     return taken
 

@@ -9,6 +9,7 @@ import tarfile
 
 from shardrun.config.settings import Settings
 from shardrun.handler import Handler, PartsHandler
+from shardrun.inputs.content import digest_of
 from shardrun.inputs.root import open_root
 from shardrun.inputs.split.packs import Archive, MemberGlobs, Pack
 from shardrun.inputs.split.splitter import WholeFile
@@ -95,6 +96,9 @@ class Bench:
 
     def version(self, name):
         return Version.of(self.context.root.storage, name)
+
+    def digest(self, name):
+        return digest_of((self.inp / name).read_bytes())
 
     def begin(self, **ticket):
         self.journal.clear()

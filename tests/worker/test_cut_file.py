@@ -1,4 +1,4 @@
-"""A file that is a piece by itself: its version says which saved lines are its own."""
+"""A file that is a piece by itself: its digest says which saved lines are its own."""
 
 import pytest
 
@@ -15,9 +15,9 @@ def bench(tmp_path):
     return bench
 
 
-def test_the_runner_is_told_its_version_and_it_goes_on_where_it_stopped(bench):
+def test_the_runner_is_told_its_digest_and_it_goes_on_where_it_stopped(bench):
     bench.stop_after(2)
-    assert bench.journal[0] == Resumed(1, (0, 0, ()), 0, bench.version("a").id)
+    assert bench.journal[0] == Resumed(1, (0, 0, ()), 0, bench.digest("a"))
     assert (type(bench.run()), bench.handler.calls) == (Done, ["three"])
     assert bench.lines() == [{"part": at, "result": word} for at, word in enumerate(["ONE", "TWO", "THREE"])]
 
@@ -26,7 +26,7 @@ def test_the_runner_is_told_its_version_and_it_goes_on_where_it_stopped(bench):
 def test_the_lines_in_its_ticket_count_only_for_the_version_that_they_are_from(bench, text, calls):
     work = bench.begin()
     bench.step(work), bench.step(work)
-    bench.piece = bench.piece._replace(plan=bench.version("a").id)
+    bench.piece = bench.piece._replace(plan=bench.digest("a"))
     if text:
         bench.write(a=text)
     bench.run(unsaved=b"".join(bench.records()))

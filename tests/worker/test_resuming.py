@@ -45,7 +45,7 @@ def make_piece(bench, kind, chance):
 
 
 def saved_words(bench):
-    plan = bench.piece.plan or bench.version("a").id
+    plan = bench.piece.plan or bench.digest("a")
     lines = bench.outputs.checkpoints.read(bench.piece.output, plan).lines.values()
     return {line["result"].lower() for line in lines if "result" in line}
 

@@ -40,7 +40,8 @@ class Saving:
 
     def save(self, count):
         works = [FileWork(self.context, Ticket(at, Claim(str(at), str(at)))) for at in range(count)]
-        entries = [Entry(work, work.ticket.claim.item, value=[1]) for work in works]
+        read = SimpleNamespace(reading=SimpleNamespace(content=lambda: ("1", "a")), forget=lambda: None)
+        entries = [Entry(work, work.ticket.claim.item, read, value=[1]) for work in works]
         Saver(self.context, ActivityBoard(), self.outcomes, self.failed).save(entries)
 
     def published(self):

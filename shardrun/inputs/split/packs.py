@@ -64,10 +64,3 @@ class Archive(Splitter):
 
     def outline(self) -> Iterator[Line]:
         yield {"item": self.name}
-
-    def first_difference(self, storage: Storage, other: MemberGlobs) -> str | None:
-        """Return a member that only one of its own globs and the others choose."""
-        own, theirs = self.globs.matcher(), other.matcher()
-        with open_unchanged(storage, self.name, self.version) as file:
-            members = archives.read_members(file, self.name, lambda path: own(path) != theirs(path))
-            return next((path for path, _ in members), None)

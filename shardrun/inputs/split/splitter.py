@@ -10,6 +10,8 @@ from shardrun.inputs.version import Version
 from shardrun.item import Item
 from shardrun.storage import Storage
 
+NAME_COPY = "name_copy"
+"""An archive can hold several files of one name. In the parts of all but the first, this field says which it is."""
 _LONGEST_KEPT = 60
 
 

@@ -23,15 +23,19 @@ _SIGNATURES = {
 }
 
 
-def borrowed(file: BinaryIO, on_read: Callable[[int, bytes], None] = lambda offset, data: None) -> BinaryIO:
+def borrowed(
+    file: BinaryIO,
+    on_read: Callable[[int, bytes], None] = lambda offset, data: None,
+    on_close: Callable[[], None] = lambda: None,
+) -> BinaryIO:
     """Return a view of the caller's file, which stays open when the view is closed."""
-    return cast(BinaryIO, _Borrowed(file, on_read))
+    return cast(BinaryIO, _Borrowed(file, on_read, on_close))
 
 
 class _Borrowed(io.RawIOBase):
-    def __init__(self, file: BinaryIO, on_read: Callable[[int, bytes], None]) -> None:
+    def __init__(self, file: BinaryIO, on_read: Callable[[int, bytes], None], on_close: Callable[[], None]) -> None:
         self._file = file
-        self._on_read = on_read
+        self._on_read, self._on_close = on_read, on_close
 
     def readable(self) -> bool:
         return True
@@ -47,6 +51,13 @@ class _Borrowed(io.RawIOBase):
         offset, data = self._file.tell(), self._file.read(size)
         self._on_read(offset, data)
         return data
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def close(self) -> None:
+        super().close()
+        self._on_close()
 
     def readinto(self, buffer: Any) -> int:
         data = self.read(len(buffer))

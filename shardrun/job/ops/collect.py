@@ -31,19 +31,17 @@ class Collector:
         """Check the job now, and read its outputs as the records are asked for."""
         if top is not None and not (flat and isinstance(top, int) and top > 0):
             raise UsageError("--top takes a number from 1, and needs --flat (in Python, flat=True).")
-        records = read_results(self.job)
+        users_files = set[str]()
+        listed = (each for each in self.job.source.listed(self.job.sink) if each.output not in users_files)
+        records = self.job.sink.records(listed)
         now = read_status(self.job.storage, in_flat_memory=True)
         if not (partial or now["complete"]):
             raise _unfinished(now)
         self.failed = (now["rows"] or now)["failed"]
-        for message in (*now["changed_tables"][:_TABLES_NAMED], *_about_orphans(self.job, self._out)):
+        about_orphans = _about_orphans(self.job, self._out, users_files)
+        for message in filter(None, (now["mix"], *now["changed_tables"][:_TABLES_NAMED], *about_orphans)):
             log.warning("%s", message)
         return flatten(records, top, spool_in) if flat else records
-
-
-def read_results(job: Job) -> Iterator[Line]:
-    """Return a record for each input file, row or part, in order."""
-    return job.sink.records(job.source.listed(job.sink))
 
 
 def _unfinished(now: dict[str, Any]) -> UsageError:
@@ -55,13 +53,17 @@ def _unfinished(now: dict[str, Any]) -> UsageError:
     return UsageError("\n".join([f"The job is not finished{counts}.", *now["unfinished_runs"][:3], advice]))
 
 
-def _about_orphans(job: Job, out: str) -> Iterator[str]:
+def _about_orphans(job: Job, out: str, users_files: set[str]) -> Iterator[str]:
+    """Files that the job has not made are added to `users_files`."""
     try:
         inputs = InputListings(job.storage, job.manifest)
     except UsageError:  # results are often copied to a machine that has no IN
         return
     counts, first, latest = Counter[bool](), dict[bool, Orphan](), None
     for orphan in job.source.orphans(job.sink, inputs):
+        if orphan.is_users:
+            users_files.add(orphan.output)
+            continue
         first.setdefault(orphan.is_shared, orphan)
         counts[orphan.is_shared] += orphan.item != latest  # a table's pieces come one after another
         latest = orphan.item
@@ -72,7 +74,7 @@ def _about_orphans(job: Job, out: str) -> Iterator[str]:
         fix = (
             "They share their packs with other files, so `shardrun redo --orphans` leaves them."
             if is_shared
-            else f"To remove them, run: shardrun redo --orphans {quote(out)}"
+            else f"To set them aside, run: shardrun redo --orphans {quote(out)}"
         )
         whose = "their" if count > 1 else "its"
         yield f"{gone} no longer in {inputs.roots[0].location}, but {whose} results are included. {fix}"

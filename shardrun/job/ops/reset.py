@@ -11,6 +11,7 @@ from shardrun.inputs.globs import Globs
 from shardrun.inputs.root import InputRoot, open_root
 from shardrun.inputs.scan import Scan
 from shardrun.inputs.version import Version
+from shardrun.job.content.records import Record, Records
 from shardrun.job.kind import Job
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.claims import Claims
@@ -81,14 +82,15 @@ class Reset:
     def _inputs_of(self, output: str) -> Sequence[str]:
         return piece.inputs if (piece := self.job.source.piece(output)) else ()
 
-    def orphans(self, moved_to: str | None) -> list[Orphan]:
-        found = list(self.job.source.orphans(self._sink, InputListings(self._storage, self.job.manifest, moved_to)))
+    def orphans(self, moved_to: str | None, trusts_empty: bool = False) -> list[Orphan]:
+        inputs = InputListings(self._storage, self.job.manifest, moved_to, trusts_empty)
+        found = [each for each in self.job.source.orphans(self._sink, inputs) if not each.is_users]
         if moved_to and found and {each.output for each in found if not each.is_shared}.issuperset(self.outputs()):
             raise UsageError(f"None of this job's inputs is in {moved_to}.")
         return found
 
     def older_than_inputs(self, root: InputRoot) -> list[str]:
-        """Return the outputs whose inputs are newer. Tables and archives are left out: a run refuses changed ones."""
+        """Return the outputs whose inputs are newer. Tables and archives are left out."""
         source = Job(self._storage, self.job.manifest, inputs=root.storage).source
         pieces = [piece for piece in map(source.piece, self.outputs()) if piece and piece.splitter.version is None]
         # No plan vouches for an input that is told from an output's name: sub.json beside a folder sub is the user's.
@@ -116,13 +118,15 @@ class Reset:
             self._sink.remove(outputs)
 
     def remove_orphans(self, orphans: list[Orphan]) -> None:
-        """Remove orphans, and take them out of the job's counts too, so that a complete job stays complete."""
+        """Set orphans aside, and take them out of the job's counts too, so that a complete job stays complete."""
         storage, outputs = self._storage, sorted({each.output for each in orphans})
         failed = {each.output for each in orphans if each.is_failure}
         made = storage.map(self._sink.outputs.exists, outputs)  # a piece may be only begun
         with self._changing([]):
             stop_awaiting(storage, self._id, outputs)
-            self._sink.remove(outputs)
+            records = Records(storage, self._id)  # so that an input which comes back gets its result again
+            records.add(Record(output, "", after=len(some)) for output, some in records.histories({*outputs}).items())
+            self._sink.set_aside(outputs)
             storage.map(storage.remove, map(layout.failure_record, failed))
             if selection := Selection.read(storage):
                 finished = set(itertools.compress(outputs, made)) - failed

@@ -1,4 +1,4 @@
-"""Work out how far a job has come, without writing or waiting. In IN, only the sizes of tables are read."""
+"""Work out how far a job has come, without writing or waiting. IN is only compared with the records."""
 
 import time
 from collections import Counter
@@ -8,28 +8,17 @@ from typing import Any
 
 from shardrun.job.kind import Job
 from shardrun.job.ops import bottleneck
-from shardrun.job.protocol import layout, local_lock
+from shardrun.job.protocol import layout
 from shardrun.job.protocol.completion import unfinished
 from shardrun.job.protocol.cut_marks import read_marks
 from shardrun.job.protocol.failures import read_failures
-from shardrun.job.protocol.heartbeat import RUNNER_ID, Beat
+from shardrun.job.protocol.heartbeat import Beat
 from shardrun.job.protocol.outputs import Surveyor
 from shardrun.job.protocol.own_folders import OwnFolders
+from shardrun.job.protocol.runners import RunnerStatus, read_runners
 from shardrun.job.protocol.selection import Selection, count_outputs
 from shardrun.storage import RetryingStorage, join, split
 from shardrun.summary import Counts, Progress
-
-
-@dataclass
-class RunnerStatus:
-    beat: Beat
-    state: str
-    """The heartbeat's own, or "stale" for a runner that went silent without ending."""
-    silent_for: float
-
-    @property
-    def is_alive(self) -> bool:
-        return self.state in ("running", "waiting")
 
 
 @dataclass
@@ -81,9 +70,12 @@ def read_status(storage: RetryingStorage, in_flat_memory: bool = False) -> dict[
     eta = Progress(items, rows).seconds_left
     used = add_up("counts", (each.beat for each in runners))
     tokens = {name: used[name] for name in ("prompt_tokens", "completion_tokens")}
+    made_by = job.sink.models() if manifest.earlier else {manifest.id}
     oldest = min(((since, output) for output, since in running if since), default=None)
     return {
         "model": manifest.title,
+        "models": [each for each in manifest.models() if each["id"] in made_by],
+        "mix": manifest.describe_mix(made_by),
         "total": total,
         **counts,
         "pending": total - sum(counts.values()),
@@ -98,8 +90,8 @@ def read_status(storage: RetryingStorage, in_flat_memory: bool = False) -> dict[
         "unfinished_runs": [
             each.explain(storage.location) for each in others if each.selection.filter != latest.filter
         ],
-        # A runner that is at work may be planning a table's new rows just now.
-        "changed_tables": [] if alive else job.source.changes(latest),
+        # A runner that is at work may be doing the difference just now.
+        "changed_tables": [] if alive else job.source.changes(job.sink, latest),
         "items_per_second": round(items.per_second, 4),
         "rows_per_second": rows and round(rows.per_second, 4),
         "eta_seconds": 0.0 if items.left == 0 else eta and round(eta, 1),
@@ -128,22 +120,6 @@ def _least_total(selection: Selection, settled: Counter[str]) -> int:
     """Count the items in a selection's folders, and those that are settled in other folders."""
     outside = settled.total() - sum(settled[folder] for folder in selection.folders)
     return selection.total + selection.strangers + len(selection.strange_failures) + outside
-
-
-def read_runners(storage: RetryingStorage) -> list[RunnerStatus]:
-    """Read every runner's heartbeat. Staleness is judged by file times, which is good enough only for display."""
-
-    def sight(runner: str) -> RunnerStatus | None:
-        key = layout.heartbeat(runner)
-        beat = Beat.decode(storage.peek(key)) or Beat.decode(storage.peek(key))  # once more if caught mid-write
-        if beat is None or beat.state == "ended":
-            return RunnerStatus(beat, "ended", 0.0) if beat else None
-        silent_for = max(0.0, time.time() - info.modified) if (info := storage.info(key)) else 0.0
-        gone = silent_for > beat.stale_after or local_lock.is_held(runner) is False
-        return RunnerStatus(beat, "stale" if gone else beat.state, silent_for)
-
-    names = [name for name in storage.list(layout.RUNNERS).files if RUNNER_ID.fullmatch(name)]
-    return sorted(filter(None, storage.map(sight, names)), key=lambda each: each.beat.started)
 
 
 def _count(outputs: Surveyor, suffix: str, selection: Selection | None) -> _Listing:

@@ -20,6 +20,8 @@ class Failure:
     host: str = ""
     device: str = ""
     attempts: int = 1
+    input_changed: float | None = None
+    """When the file that failed had last changed, or 0 if it was missing. Its record may be written much later."""
 
     def encode(self) -> bytes:
         return layout.dump(asdict(self))

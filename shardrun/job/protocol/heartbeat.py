@@ -38,6 +38,8 @@ class Beat:
     """The digest of this runner's manifest."""
     filter: str = ""
     """The digest of the arguments that chose its items."""
+    reads: str = ""
+    """Where it sees IN. Releases that keep no records of their inputs leave it out."""
     devices: list[str] = field(default_factory=list)
     workers: int = 0
     total: int = 0
@@ -51,8 +53,15 @@ class Beat:
     rows_per_second: float = 0.0
     started: float = 0.0
     """The runner's own wall clock, never compared with another's by the protocol."""
+    first_beat_at: float = 0.0
+    """On OUT's clock. The first heartbeat itself cannot say it."""
     seconds: float = 0.0
     details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def earliest(self) -> float:
+        """A time before it read any input, both on OUT's clock and on its own."""
+        return min(self.started, self.first_beat_at)
 
     @property
     def items(self) -> Counts:

@@ -12,7 +12,7 @@ from typing import Any
 from shardrun.errors import UsageError
 from shardrun.storage import join, split
 
-FORMAT = 2
+FORMAT = 3
 """The newest that is known. `job/migrate.py` knows the earlier ones."""
 
 HOME = ".shardrun"
@@ -32,6 +32,10 @@ ROW_ERRORS = f"{HOME}/errors"
 SIZES = f"{HOME}/sizes"
 CONTENTS = f"{HOME}/contents"
 SIDES = f"{HOME}/sides"
+RECORDS = f"{HOME}/records"
+KEYS = f"{HOME}/keys"
+ASIDE = f"{HOME}/aside"
+CHECKS = f"{HOME}/checks"
 
 MARKER = re.compile(r"\.(?P<stem>.+)\.(?:claim(?P<number>[1-9][0-9]*)?|(?P<kind>failed|side|cut-off))", re.DOTALL)
 """The name of a placeholder, a failure record, a side file's tag or the mark of a result that was cut off."""

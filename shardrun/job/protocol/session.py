@@ -31,6 +31,7 @@ class Session:
         accept_change: bool,
         on_error: Callable[[BaseException], None],
         has_output: Callable[[Manifest], bool] = lambda manifest: True,
+        recompute: bool = False,
     ) -> None:
         self.id = runner
         self.storage = storage
@@ -38,16 +39,20 @@ class Session:
         self.log = LogFile(storage, runner)
         self._heartbeat = Heartbeat(storage, self.beat)
         self.peers = Peers(storage, runner, stale_after, self._heartbeat.stopwatch)
-        self.registration = Registration(storage, self.peers, runner, accept_change, has_output)
+        self.registration = Registration(storage, self.peers, runner, accept_change, has_output, recompute)
         self.manifest: Manifest | None = None
         """This run's manifest, once its model has loaded."""
+        self.assumed: Manifest | None = None
+        """What stands in for it until then, if a job's manifest says what loading would tell."""
+        self.joined: Manifest | None = None
+        """The manifest in OUT after the latest join. Before that it is the recorded one, if this run agrees with it."""
         self.has_heartbeat = False
         self._on_error = on_error
         self._claims: list[Claims] = []
         self._lock = contextlib.ExitStack()
         self._writing = threading.Lock()
         self._registering = threading.Lock()
-        self._registered = False
+        self._registered: Manifest | None = None
         self._left = threading.Event()
 
     def claims_on(self, outputs: Outputs) -> Claims:
@@ -64,21 +69,24 @@ class Session:
             if self.has_heartbeat:
                 return
             self.storage.verify(layout.draft(self.id, "probe"))
-            self._lock.enter_context(local_lock.hold(self.id))
-            self._heartbeat.beat()
+            with contextlib.ExitStack() as lock:
+                lock.enter_context(local_lock.hold(self.id))
+                self._heartbeat.beat()
+                self._lock = lock.pop_all()
             self.has_heartbeat = True
+            self.beat.first_beat_at = info.modified if (info := self.storage.info(layout.heartbeat(self.id))) else 0.0
         start_thread("heartbeat", self._keep_beating, self._on_error)
 
     def register(self) -> None:
         """Start the heartbeat, and check or write the manifest. This must precede any result."""
         with self._registering:
-            if self.manifest and not self._registered:
-                self.beat.model = self.manifest.digest
+            if (own := self.manifest or self.assumed) and own is not self._registered:
+                self.beat.model = (self.joined or own).digest
                 if self.has_heartbeat:
                     self._beat()
                 self.start_heartbeat()
-                self.registration.join(self.manifest)
-                self._registered = True
+                self.joined, self._registered = self.registration.join(own, self._beat), own
+                self.beat.model = self.joined.digest
             self.start_heartbeat()
 
     def release(self) -> None:

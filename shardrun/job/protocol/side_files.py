@@ -19,11 +19,11 @@ class SideFiles:
         self._folder, self._owner = split(output)[0], os.fsencode(output)
         self._record = join(layout.SIDES, layout.digest(output))
 
-    def reserve(self, paths: list[str], unavailable: Container[str]) -> list[str]:
+    def reserve(self, paths: list[str], unavailable: Container[str], seal: str) -> list[str]:
         """Tag the paths that are free, and return the others. What an earlier attempt left is removed first."""
         self.remove()
         if paths:
-            self._storage.put(self._draft(), self._record, layout.dump({"paths": paths}), replace=True)
+            self._storage.put(self._draft(), self._record, layout.dump({"paths": paths, "seal": seal}), replace=True)
         return [path for path in paths if path.partition("/")[0] in unavailable or not self._tag(path)]
 
     def publish(self, drafts: str, files: Iterable[str]) -> None:
@@ -35,13 +35,20 @@ class SideFiles:
                 raise self._storage.explain(error) from None
             self._storage.publish(join(drafts, file), join(self._folder, file))
 
+    def seal(self) -> str:
+        """A random word that ends the result's digest in its record, since equal results may have other side files."""
+        return str((layout.parse(self._storage.read(self._record)) or {}).get("seal", ""))
+
+    def keys(self) -> list[str]:
+        record = layout.parse(self._storage.read(self._record)) or {}
+        keys = filter(layout.is_inside, (join(self._folder, path) for path in record.get("paths", ())))
+        return [key for key in keys if self._storage.read(layout.side_tag(key)) == self._owner]
+
     def remove(self) -> None:
-        if record := layout.parse(self._storage.read(self._record)):
-            for key in (join(self._folder, path) for path in record["paths"]):
-                if layout.is_inside(key) and self._storage.read(layout.side_tag(key)) == self._owner:
-                    self._storage.remove_tree(key)
-                    self._storage.remove(layout.side_tag(key))
-            self._storage.remove(self._record)
+        for key in self.keys():
+            self._storage.remove_tree(key)
+            self._storage.remove(layout.side_tag(key))
+        self._storage.remove(self._record)
 
     def _tag(self, path: str) -> bool:
         """The folders above it, as in figures/a_1.png, are shared, so their tags are empty."""

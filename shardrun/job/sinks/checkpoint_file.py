@@ -3,6 +3,7 @@
 {"plan": "…", "done": 2, "failed": 1, "errors": […]}              the header
 {"part": 0, "line": {"row": 0, "result": "cat"}}                  a line of the piece, and its place there
 {"part": 1, "line": {"row": 1, "result": null}, "arrays": […]}    NumPy's values stand beside the line, in base64
+{"part": 4, "line": {…}, "key": "…", "file": […]}                 what the line was made from
 {"part": 3, "line": {…}, "from": 5}                               this line was saved under another number before
 {"part": 2}                                                       this part's error is to be tried again
 """
@@ -18,6 +19,7 @@ from shardrun.formats.depth import TOO_DEEP, check_depth, from_json
 from shardrun.formats.encode import to_exact_json
 from shardrun.formats.piece_file import Line, storable
 from shardrun.inputs.version import ANY_SIZE, Version
+from shardrun.job.content.keys import Basis
 
 
 class SavedLine(NamedTuple):
@@ -26,13 +28,17 @@ class SavedLine(NamedTuple):
     version: Version | None = None
     """That of the file which the result was made from."""
     moved_from: int | None = None
+    basis: Basis | None = None
 
 
 def encode_line(
-    part: int, line: Line, version: Version | None = None, moved_from: int | None = None
+    part: int, line: Line, version: Version | None = None, basis: Basis | None = None, moved_from: int | None = None
 ) -> tuple[bytes, bytes | Line]:
     """Return the record, and a copy of the line: its text in JSON Lines if that is exact, or else `storable` values."""
     more = b"" if moved_from is None else b', "from": %d' % moved_from
+    if basis:
+        more += b', "key": "%b"' % basis.key.encode()
+        more += b', "file": %b' % json.dumps(basis.file).encode() if basis.file else b""
     if version:
         size = None if version.size == ANY_SIZE else version.size
         more += b', "seen": %b' % json.dumps([size, version.modified]).encode()
@@ -58,7 +64,8 @@ def decode_lines(records: bytes) -> Iterator[SavedLine]:
             for array in record.get("arrays", ()):
                 _put_back(record["line"], **array)
             version = _version(*record["seen"]) if "seen" in record else None
-            yield SavedLine(record["part"], record.get("line"), version, record.get("from"))
+            basis = Basis(record["key"], tuple(record.get("file", ())) or None) if "key" in record else None
+            yield SavedLine(record["part"], record.get("line"), version, record.get("from"), basis)
         except (ValueError, LookupError, TypeError, AttributeError, ItemError):
             continue
 

@@ -85,7 +85,8 @@ class CheckpointWriter:
 
     def remove_void(self) -> None:
         for output, count in list(self._void.items()):
-            self._checkpoints.remove(output, range(1, count + 1))
+            if self._is_published(output):  # if it has been set aside, these numbers may hold its reused lines
+                self._checkpoints.remove(output, range(1, count + 1))
             self._void.pop(output, None)
 
     def close(self, output: str) -> None:

@@ -4,7 +4,6 @@ Each is published like an output, and never changes. Whoever claims a piece read
 that has none costs one look, and no listing.
 """
 
-import contextlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,6 +11,8 @@ from typing import Any, NamedTuple
 
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.version import Version
+from shardrun.job.content.aside import CHECKPOINTS, Shelved
+from shardrun.job.content.keys import Basis
 from shardrun.job.protocol import layout
 from shardrun.job.sinks.checkpoint_file import decode_lines
 from shardrun.job.sinks.notes import ERRORS_NOTED
@@ -36,6 +37,7 @@ class Tally(NamedTuple):
 class SavedLines:
     lines: DiskDict[int, Line] = field(default_factory=DiskDict)
     versions: dict[int, Version] = field(default_factory=dict)
+    bases: dict[int, Basis] = field(default_factory=dict)
     retried: set[int] = field(default_factory=set)
     """Parts that have been errors, and are to be tried again."""
     older: set[int] = field(default_factory=set)
@@ -44,10 +46,11 @@ class SavedLines:
 
     def add(self, records: bytes) -> None:
         """Add a checkpoint's records. A later one replaces an earlier, but only a result replaces a result."""
-        for part, line, version, moved_from in decode_lines(records):
+        for part, line, version, moved_from, basis in decode_lines(records):
             if "result" not in (line or ()) and "result" in self.lines.get(part, ()):
                 continue
             self.versions.pop(part, None)
+            self.bases.pop(part, None)
             if line is None:
                 self.lines.pop(part, None)
                 self.retried.add(part)
@@ -58,9 +61,12 @@ class SavedLines:
                     self.older.add(part + 1)
             if version:
                 self.versions[part] = version
+            if basis:
+                self.bases[part] = basis
             if moved_from is not None and _place_of(self.lines.get(moved_from)) == _place_of(line):
                 del self.lines[moved_from]
                 self.versions.pop(moved_from, None)
+                self.bases.pop(moved_from, None)
 
 
 class Checkpoints:
@@ -105,18 +111,22 @@ class Checkpoints:
         copy_of, published = self._header(output, 1).get("copy_of"), self._storage.info(file)
         return published is not None and copy_of != [published.size, published.modified]
 
+    def set_aside(self, output: str, numbers: list[int]) -> None:
+        """Keep the records of each plan in one file, without the headers."""
+        by_plan: dict[object, list[bytes]] = {}
+        for data in self._storage.map(self._storage.read, [layout.checkpoint(output, at) for at in sorted(numbers)]):
+            header, _, records = (data or b"").partition(b"\n")
+            by_plan.setdefault((layout.parse(header) or {}).get("plan"), []).append(records)
+        for records in map(b"".join, by_plan.values()):
+            self._storage.put(layout.draft(self._runner, output), Shelved.new(output, CHECKPOINTS).key(), records)
+        self.remove(output, numbers)
+
     def remove(self, output: str, numbers: Iterable[int]) -> None:
         keys = [layout.checkpoint(output, number) for number in sorted(numbers, reverse=True)]
         self._storage.map(self._storage.remove_if_allowed, keys)
 
     def _header(self, output: str, number: int) -> dict[str, Any]:
-        def read() -> bytes:
-            with contextlib.suppress(FileNotFoundError), self._storage.raw.open(key) as file:
-                return file.readline()
-            return b""
-
-        key = layout.checkpoint(output, number)
-        return layout.parse(self._storage.retry(read)) or {}
+        return layout.parse(self._storage.first_line(layout.checkpoint(output, number))) or {}
 
 
 def _place_of(line: Line | None) -> str:

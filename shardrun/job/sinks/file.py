@@ -3,12 +3,15 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import TypeVar
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.formats.encode import extension_of
 from shardrun.formats.piece_file import Line
+from shardrun.job.content.aside import WITH_SIDES, copy_to_draft, remove_shelved, set_aside
 from shardrun.job.protocol import layout
+from shardrun.job.protocol.cut_marks import publish_marked
 from shardrun.job.protocol.in_place import InPlaceOutputs, forget_empty_result
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.outputs import Outputs, Survey, Surveyor
@@ -126,7 +129,26 @@ class FileSink(Sink):
             yield from self._storage.map(read, some)
 
     def remove(self, outputs: list[str]) -> None:
+        remove_shelved(self._storage, outputs)
         self._storage.map(self._remove, outputs)
+
+    def set_aside(self, outputs: list[str]) -> None:
+        def move(output: str) -> None:
+            sides = SideFiles(self._storage, self._runner, output)
+            keys = sides.keys()
+            for key in (output, *keys):
+                set_aside(self._storage, output, key, WITH_SIDES if keys else "")
+            self._forget(output)
+
+        self._storage.map(move, outputs)
+
+    def restore(self, output: str, source: RetryingStorage, key: str, result: str, is_cut_off: bool) -> bool:
+        if not copy_to_draft(source, key, result, self._storage, draft := layout.draft(self._runner, output)):
+            return False
+        publish = partial(self.outputs.publish, draft, output, 0)
+        with contextlib.suppress(OSError):  # its name is too long, which a worker will record as its failure
+            return publish_marked(self._storage, self._runner, output, [output] if is_cut_off else None, publish)
+        return False
 
     def _remove(self, output: str) -> None:
         storage, key = self._storage, output
@@ -134,7 +156,10 @@ class FileSink(Sink):
             # Rename it away first: a half-removed folder must never have an output's name.
             storage.publish(output, key := layout.draft(self._runner, output), replace=True)
         storage.remove_tree(key)
-        storage.remove(layout.cut_mark(output))
-        SideFiles(storage, self._runner, output).remove()
+        self._forget(output)
+
+    def _forget(self, output: str) -> None:
+        self._storage.remove(layout.cut_mark(output))
+        SideFiles(self._storage, self._runner, output).remove()
         if self._in_place:
-            forget_empty_result(storage, output)
+            forget_empty_result(self._storage, output)

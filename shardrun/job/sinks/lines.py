@@ -1,20 +1,27 @@
 """The sink in which each output is a piece: a file with a line for each row, file or part."""
 
+import contextlib
 import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 
 from shardrun.errors import ItemError, UsageError
-from shardrun.formats.piece_file import Line
+from shardrun.formats.piece_file import Line, read_piece_file
+from shardrun.inputs.content import result_digest
 from shardrun.inputs.globs import Globs
 from shardrun.job import migrate
+from shardrun.job.content.aside import copy_to_draft, remove_shelved
+from shardrun.job.content.key_files import VOID, KeyFiles
+from shardrun.job.content.keys import Basis
 from shardrun.job.protocol import layout
+from shardrun.job.protocol.cut_marks import publish_marked
 from shardrun.job.protocol.outputs import Outputs, Survey
 from shardrun.job.sinks.counting import Census, count_rows
-from shardrun.job.sinks.notes import FORMATS
+from shardrun.job.sinks.notes import FORMATS, agreed_format
 from shardrun.job.sinks.outputs import PLANNED_PIECE, PieceOutputs
+from shardrun.job.sinks.piece_lines import PieceLines
 from shardrun.job.sinks.retry import RowRetry
 from shardrun.job.sinks.sink import Changing, Found, Sink
 from shardrun.job.sources.piece import Listed, Piece
@@ -41,7 +48,7 @@ class LineSink(Sink):
         self.outputs = self.surveyor = PieceOutputs(storage, runner, self._name)
         self.writer = self.outputs.writer
         self.writer.most_unsaved = math.inf if are_planned else MOST_HELD
-        self._piece_of = piece_of
+        self._piece_of, self._are_planned = piece_of, are_planned
 
     def names(self, survey: Survey) -> set[str]:
         names = itertools.chain(survey.names, survey.checkpoints, survey.claims)
@@ -117,7 +124,42 @@ class LineSink(Sink):
             migrate.raise_format(self._storage, self._runner)
             return retry.forget_errors()
 
+    def set_aside(self, outputs: list[str]) -> None:
+        self.outputs.set_aside(outputs)
+
+    def restore(self, output: str, source: RetryingStorage, key: str, result: str, is_cut_off: bool) -> bool:
+        """It is for a file that is a piece by itself. One with errors is made again."""
+        extension, piece, lines = agreed_format(source), self._piece_of(output), PieceLines(is_bounded=False)
+        if not (piece and extension and source.retry(result_digest, source.raw, key) == result):
+            return False
+        with contextlib.suppress(ItemError, OSError), source.raw.open(key) as file:
+            for part, line in enumerate(read_piece_file(file, extension)):
+                lines.restore(part, line)
+            if lines.errors or self.outputs.agree_on_format(extension) != extension:
+                return False
+            self.outputs.notes.write_size(output, len(lines))
+            if copy_to_draft(source, key, result, self._storage, draft := layout.draft(self._runner, output)):
+                publish, names = partial(self.outputs.publish, draft, output, 0), [output] * len(lines.cut_off)
+                return publish_marked(self._storage, self._runner, output, names or None, publish)
+        return False
+
+    def files_named(self, output: str) -> list[str]:
+        return [output + extension for extension in FORMATS]
+
+    def models(self) -> set[str]:
+        key_files = KeyFiles(self._storage)
+        headers = self._storage.map(key_files.header, key_files.latest())
+        return super().models().union(*(each["models"] for each in headers))
+
     def remove(self, outputs: list[str]) -> None:
+        key_files = KeyFiles(self._storage, self._runner)
+        for output in outputs if self._are_planned else ():
+            piece, names = self._piece_of(output), key_files.in_place(layout.digest(output))
+            saved = self.outputs.checkpoints.read(output, piece.plan if piece else "").bases.values()
+            if bases := [*(Basis(key) for name in names for key in key_files.keys(name)), *saved]:
+                key_files.write(output, VOID, "", (Basis(basis.key) for basis in bases))
+            key_files.remove(names)
+        remove_shelved(self._storage, [] if self._are_planned else outputs)
         self.outputs.remove_checkpoints(outputs)  # first, or an interruption would leave lines to start from
         self._storage.map(self._storage.remove, filter(None, self._storage.map(self.outputs.file_of, outputs)))
         self._storage.map(self._storage.remove, map(layout.cut_mark, outputs))

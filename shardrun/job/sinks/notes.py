@@ -11,6 +11,11 @@ FORMATS = (".jsonl", ".parquet")
 ERRORS_NOTED = 100
 
 
+def agreed_format(storage: RetryingStorage) -> str | None:
+    agreed = (storage.read(layout.PIECE_FORMAT) or b"").decode("ascii", "replace")
+    return agreed if agreed in FORMATS else None
+
+
 @dataclass(frozen=True)
 class ErrorNote:
     """The errors in one piece. It is valid only if the piece has its size, since another runner's piece may win."""

@@ -4,20 +4,27 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import IO
 
 from shardrun.errors import ShardrunError
 from shardrun.formats import piece_file
+from shardrun.formats.column_types import decode_types
 from shardrun.formats.piece_file import Line
+from shardrun.inputs.content import result_digest
+from shardrun.job.content.aside import digest_of_result, set_aside
+from shardrun.job.content.key_files import KeyFiles
+from shardrun.job.content.keys import Basis
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.cut_marks import publish_marked
 from shardrun.job.protocol.outputs import Outputs, Survey
 from shardrun.job.sinks.checkpoint_writer import CheckpointWriter
 from shardrun.job.sinks.checkpoints import Checkpoints
-from shardrun.job.sinks.notes import ERRORS_NOTED, FORMATS, ErrorNote, Notes
+from shardrun.job.sinks.notes import ERRORS_NOTED, FORMATS, ErrorNote, Notes, agreed_format
+from shardrun.job.sinks.piece_lines import PieceLines
+from shardrun.job.sources.piece import Piece
 from shardrun.storage import Listing, RetryingStorage, join, split
 
 PLANNED_PIECE = re.compile(r"((?:part|pack)-[0-9]{5,})\.(?:jsonl|parquet)")
@@ -36,6 +43,7 @@ class PieceOutputs(Outputs):
         self.notes = Notes(storage, runner)
         self.checkpoints = Checkpoints(storage, runner)
         self.writer = CheckpointWriter(storage, self.checkpoints, self._exists_by_now)
+        self._key_files = KeyFiles(storage, runner)
         self._name = name
         self._format: str | None = None
 
@@ -78,9 +86,21 @@ class PieceOutputs(Outputs):
             first = self._storage.put(
                 layout.draft(self._runner, layout.PIECE_FORMAT), layout.PIECE_FORMAT, suits.encode()
             )
-            agreed = suits if first else (self._storage.read(layout.PIECE_FORMAT) or b"").decode("ascii", "replace")
-            self._format = agreed if agreed in FORMATS else suits
+            self._format = (None if first else agreed_format(self._storage)) or suits
         return self._format
+
+    def publish_lines(
+        self, claim: Claim, piece: Piece, lines: PieceLines, like: Line, marks_cuts: bool, made_from: str = ""
+    ) -> tuple[int, str | None]:
+        """Publish a piece in the agreed format, as `publish_piece` does. `like` is any good line of the job."""
+        assert self._format
+        data = lines.encode(self._format, like, decode_types(piece.splitter.kept_types))
+        if piece.size is None:
+            self.notes.write_size(claim.output, len(lines))
+        errors = [line for _, line in sorted(lines.errors.items())]
+        cut_off = [piece.splitter.name_of(line) for _, line in sorted(lines.cut_off.items())] if marks_cuts else None
+        keyed = (piece.plan, bases, lines.partless) if not made_from and (bases := lines.bases()) is not None else None
+        return self.publish_piece(claim, data, errors, piece.describe_error, made_from, cut_off, keyed)
 
     def publish_piece(
         self,
@@ -90,8 +110,12 @@ class PieceOutputs(Outputs):
         describe: Callable[[Line], Line],
         made_from: str = "",
         cut_off: list[str] | None = None,
-    ) -> int:
-        """Note the piece's error lines, as `describe` gives them, and publish it. Return its size."""
+        keyed: tuple[str, list[Basis], list[tuple[str, str, str]]] | None = None,
+    ) -> tuple[int, str | None]:
+        """Note the piece's error lines, as `describe` gives them, write its keys under its plan's id, and publish it.
+
+        Return its size, and its digest unless another runner's piece was there first.
+        """
         assert self._format
         storage, file = self._storage, claim.output + self._format
         size = len(data) if isinstance(data, bytes) else data.seek(0, os.SEEK_END)
@@ -104,12 +128,16 @@ class PieceOutputs(Outputs):
         has_noted = self.notes.write(note(errors))
         draft = layout.draft(self._runner, claim.output)
         storage.retry(self._write_draft, draft, data)
+        result = digest_of_result(data, partial(storage.raw.draft_path, draft))
+        keys = keyed and self._key_files.write(claim.output, result, *keyed)
         publish = partial(self.publish, draft, claim.output, claim.number)
         is_first = publish_marked(storage, self._runner, claim.output, cut_off, publish)
         if has_noted and not is_first:  # we may have replaced the winner's note
             lines = self.lines(file) if (theirs := storage.info(file)) and theirs.size == size else ()
             self.notes.write(note([line for line in lines if "error" in line]))
-        return size
+        if keys and not is_first and storage.retry(result_digest, storage.raw, file) != result:
+            self._key_files.remove([keys])
+        return size, result if is_first else None
 
     def _write_draft(self, draft: str, data: bytes | IO[bytes]) -> None:
         raw = self._storage.raw
@@ -120,6 +148,22 @@ class PieceOutputs(Outputs):
         with raw.draft_path(draft).open("wb") as file:
             shutil.copyfileobj(data, file)
         raw.flush_draft(draft)
+
+    def set_aside(self, outputs: Sequence[str]) -> None:
+        """Move these pieces and their checkpoints aside, and forget their notes and failures."""
+
+        def move(look: tuple[str, str, Survey]) -> None:
+            output, name, survey = look
+            if numbers := survey.checkpoints.get(layout.checkpoint_stem(name)):
+                self.checkpoints.set_aside(output, numbers)
+            if name in survey.names and (file := self.file_of(output)):
+                set_aside(self._storage, output, file)
+            for stems, key in ((survey.cut_marks, layout.cut_mark), (survey.failures, layout.failure_record)):
+                if layout.stem(name) in stems:
+                    self._storage.remove(key(output))
+
+        self._storage.map(move, self.look_at(outputs))
+        self.notes.forget(outputs)
 
     def remove_checkpoints(self, outputs: list[str]) -> None:
         looks = self.look_at(outputs)

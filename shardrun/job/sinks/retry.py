@@ -8,6 +8,8 @@ from shardrun.formats.piece_file import Line
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.split.splitter import describe_part
 from shardrun.inputs.version import Version
+from shardrun.job.content.key_files import KeyFiles
+from shardrun.job.protocol import layout
 from shardrun.job.protocol.outputs import Survey
 from shardrun.job.sinks.checkpoint_file import encode_line, encode_retry
 from shardrun.job.sinks.checkpoints import Tally
@@ -32,6 +34,7 @@ class RowRetry:
         self._outputs = outputs
         self._piece_of = piece_of
         self._match = match
+        self._key_files = KeyFiles(storage)
         self._checkpoints: dict[str, list[int]] = {}
         self.unfinished: list[str] = []
         for folder, survey in folders:
@@ -70,16 +73,19 @@ class RowRetry:
         """Copy a published piece to a checkpoint, and only then remove it."""
         entry, earlier = self._piece_of(note.output), self._checkpoints.get(note.output, [])
         published, forgotten = self._storage.info(note.file), note.count
+        names = self._key_files.in_place(layout.digest(note.output))
         if published and entry:
-            # The piece that is published next is newer, so without this `redo --changed` would miss a change.
-            version = None if entry.splitter.is_one_input else Version.before(published.modified)
+            # The piece that is published next is newer, so a line without a key needs this to show a change.
+            version = None if names or entry.splitter.is_one_input else Version.before(published.modified)
             splitter, records, done, left = entry.splitter, list[bytes](), 0, list[Line]()
+            bases = self._key_files.bases(names, note.file)
             with contextlib.suppress(ItemError):  # of a damaged piece, what can be read
                 for part, line in enumerate(self._outputs.lines(note.file)):
                     if "error" in line and self._matches(note.output, splitter.name_of(line)):
                         records.append(encode_retry(part))
+                        next(bases, None)
                         continue
-                    records.append(encode_line(part, line, version)[0])
+                    records.append(encode_line(part, line, version, next(bases, None))[0])
                     done += "error" not in line
                     left += [entry.describe_error(line)] if "error" in line else []
             if (forgotten := note.count - len(left)) <= 0:
@@ -92,6 +98,7 @@ class RowRetry:
                 )
         self._storage.remove(note.file)
         self._storage.remove(note.key)
+        self._key_files.remove(names)
         return forgotten
 
     def _reopen(self, output: str) -> int:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from shardrun.errors import UsageError
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.globs import Globs
+from shardrun.job.content.records import Records
 from shardrun.job.protocol.outputs import Outputs, Survey, Surveyor
 from shardrun.job.protocol.own_folders import OwnFolders
 from shardrun.job.protocol.selection import Selection
@@ -107,6 +108,22 @@ class Sink(ABC):
     @abstractmethod
     def remove(self, outputs: list[str]) -> None:
         """Remove outputs with all that is noted of them. No runner may be at work."""
+
+    @abstractmethod
+    def set_aside(self, outputs: list[str]) -> None:
+        """Move outputs out of the way, and forget what is noted of them."""
+
+    @abstractmethod
+    def restore(self, output: str, source: RetryingStorage, key: str, result: str, is_cut_off: bool) -> bool:
+        """Publish a copy of `key` as the output, if it has the digest `result`. Return whether that was done."""
+
+    def files_named(self, output: str) -> list[str]:
+        """Return the names that an output may have, in this OUT or in one like it."""
+        return [output]
+
+    def models(self) -> set[str]:
+        """Return the ids of the models that have made the outputs."""
+        return {record.model for record in Records(self._storage).latest()}
 
     def _damaged(self, file: str, cause: str) -> UsageError:
         command = shlex.join(["shardrun", "redo", scrub(self._storage.location), "--match", f"/{glob.escape(file)}"])

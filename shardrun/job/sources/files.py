@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -13,18 +14,23 @@ from shardrun.inputs.globs import Globs
 from shardrun.inputs.root import open_root
 from shardrun.inputs.scan import Group, without_litter
 from shardrun.inputs.split.splitter import WholeFile
+from shardrun.job.content.file_check import FileCheck
+from shardrun.job.content.records import Records
+from shardrun.job.content.touched import describe_changes
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.endings import Endings
 from shardrun.job.protocol.failures import read_failures
 from shardrun.job.protocol.layout import Naming
 from shardrun.job.protocol.outputs import subfolders
 from shardrun.job.protocol.peers import Peers
+from shardrun.job.protocol.selection import Selection
 from shardrun.job.sinks.sink import Sink
 from shardrun.job.sorted_listing import sort_inputs
 from shardrun.job.sources.listings import InputListings
 from shardrun.job.sources.piece import Listed, Orphan, Piece
 from shardrun.job.sources.source import Planner, RunContext, Source
 from shardrun.storage import Listing, Storage, join, split
+from shardrun.util.disk_dict import DiskDict
 from shardrun.util.external_sort import external_sort
 
 
@@ -34,8 +40,8 @@ class FileSource(Source):
         self.claimed_unit = "file" if self._cutters else "item"
         self._inputs_in = lru_cache(64)(self._list_inputs)
 
-    def planner(self, run: RunContext) -> Planner:
-        return _FilePlanner(run, self.naming, self._cutters)
+    def planner(self, run: RunContext, sink: Sink) -> Planner:
+        return _FilePlanner(run, sink, self.naming, self._cutters)
 
     def piece(self, output: str) -> Piece:
         name = output.removesuffix(self.naming.suffix)
@@ -89,7 +95,25 @@ class FileSource(Source):
             failed = sorted(join(folder, stem) for stem in failures)
             for key, failure in zip(failed, read_failures(self._storage, failed), strict=True):
                 found.append(Orphan(key, failure.item, is_failure=True))
-            yield from (each for each in found if naming.loses_endings or not inputs.finds(each.item))
+            for each in found:
+                if naming.loses_endings or not inputs.finds(each.item):
+                    is_ours = (
+                        each.is_failure or self._is_recorded(each.output) or split(each.output)[1] not in survey.names
+                    )
+                    yield each if is_ours else each._replace(is_users=True)
+
+    def _is_recorded(self, output: str) -> bool:
+        """In a job that began without records, any file that is named like an output may be one."""
+        return self._manifest.first_format < 3 or os.fsencode(output) in self._recorded
+
+    @cached_property
+    def _recorded(self) -> DiskDict[bytes, None]:
+        (found := DiskDict[bytes, None]()).update((os.fsencode(each.output), None) for each in Records(self._storage))
+        return found
+
+    def _changes(self, sink: Sink, selection: Selection, root: Storage) -> Iterator[str]:
+        latest = Records(self._storage).latest()
+        return describe_changes(root, ((each.item, each.stamp, each.content) for each in latest))
 
     @cached_property
     def _root(self) -> Storage | None:
@@ -116,22 +140,43 @@ class FileSource(Source):
 
 
 class _FilePlanner(Planner):
-    def __init__(self, run: RunContext, naming: Naming, cutters: Cutters) -> None:
+    def __init__(self, run: RunContext, sink: Sink, naming: Naming, cutters: Cutters) -> None:
         super().__init__()
-        self._session, self._naming, self._cutters = run.session, naming, cutters
+        self._run, self._session, self._naming, self._cutters = run, run.session, naming, cutters
         self._endings = Endings(run.session.storage, run.session.id, naming, run.root.storage, self._has_rivals)
+        self._check = FileCheck(run, sink, naming)
+        self._names: dict[str, list[str]] = {}
+        self._was_done = False
 
     def items(self, found: Iterable[Group]) -> Iterator[Group]:
-        for group in found:
-            if self._naming.loses_endings:
-                self._naming.check(*group)
-                self._endings.take(group.folder, group.names)
-            if self._cutters:
-                self.sizes |= dict.fromkeys(join(group.folder, name) for name in self._naming.outputs(group.names))
-            yield group
+        """Under --follow this is called for each scan. Only the first with any files is checked before its work."""
+        is_first, self._was_done = not self._names, False
+        groups: Iterable[Group] = map(self._take, found)
+        if is_first and self._check.is_needed_first:
+            groups = list(groups)
+            with self._run.planning:
+                self._was_done = bool(self._names) and self._check.check(self._names, is_last=False) == 0
+        yield from groups
+
+    def _take(self, group: Group) -> Group:
+        self._naming.check(*group)
+        if self._naming.loses_endings:
+            self._endings.take(group.folder, group.names)
+        if self._cutters:
+            self.sizes |= dict.fromkeys(join(group.folder, name) for name in self._naming.outputs(group.names))
+        if group.names:
+            earlier = self._names.get(group.folder)
+            self._names[group.folder] = earlier + group.names if earlier else group.names
+        return group
+
+    def is_current(self) -> bool:
+        return self._was_done or not self._check.check(self._names, is_last=True)
 
     def piece_of(self, item: str) -> Piece | None:
-        return Piece(self._naming.output(item), WholeFile(item), self._cutters.place_fields) if self._cutters else None
+        if not self._cutters:
+            return None
+        output, epoch = self._naming.output(item), (self._session.joined or self._run.manifest).epoch
+        return Piece(output, WholeFile(item), self._cutters.place_fields, epoch=epoch)
 
     def _has_rivals(self) -> bool:
         """Whether a run with another filter is at work."""

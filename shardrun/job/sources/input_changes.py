@@ -1,120 +1,91 @@
-"""Whether a table or an archive still is what its pieces were planned from, and what to do if it is not."""
+"""Whether a table or an archive still is what its pieces were planned from."""
 
 import contextlib
 import enum
-import shlex
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+import json
+import math
+from collections.abc import Iterator
 
-from shardrun.errors import ItemError, UsageError
-from shardrun.inputs.split.unchanged import ContentHash
+from shardrun.errors import ItemError, ShardrunError, UsageError
+from shardrun.inputs.content import LARGEST_HASHED, ContentHash, digest_of, stamps
 from shardrun.inputs.version import Version
 from shardrun.job.protocol import layout
-from shardrun.job.protocol.session import Session
-from shardrun.job.sinks.outputs import PieceOutputs
-from shardrun.job.sources.contents import Contents
 from shardrun.job.sources.plans import Planned
-from shardrun.storage import Storage
+from shardrun.storage import RetryingStorage, Storage
+
+_END = 64 << 10
 
 
 class Likeness(enum.Enum):
-    KEPT = "it has the planned content, and perhaps more rows after that"
-    UNKNOWN = "it may have, but no hash was taken"
+    SAME = "it has the planned content"
+    GROWN = "it has that, and more after it"
+    UNKNOWN = "it may be either, but no hash was taken"
     OTHER = "it has other content"
 
 
 class InputChanges:
-    def __init__(self, root: Storage, session: Session, accept_change: bool) -> None:
-        self.contents = Contents(session.storage, root, session.id)
+    """With a `runner`, hashes are kept in OUT, so that none is taken twice. Without one, only a few are taken."""
+
+    def __init__(self, storage: RetryingStorage, root: Storage, runner: str = "") -> None:
         self.versions: dict[str, Version] = {}
         """The versions that this machine sees, of the inputs that were compared."""
-        self._root = root
-        self._accept_change = accept_change
-        self._storage = session.storage
-        self._outputs = PieceOutputs(session.storage, session.id)
+        self.stamps: dict[str, str] = {}
+        """Their stamps, from just before."""
+        self._storage, self._root, self._runner = storage, root, runner
+        self._allowance = math.inf if runner else LARGEST_HASHED
 
     def version(self, name: str) -> Version:
         with reading(name):
             return Version.of(self._root, name)
 
-    def require_unmoved(self, name: str, version: Version) -> None:
-        if self.version(name) != version:
+    def stamp(self, name: str) -> str:
+        return stamps(self._root, [name])[0]
+
+    def ends(self, name: str, version: Version) -> str:
+        """Shards often have one size and time, and what they begin and end with tells them apart."""
+        with reading(name), self._root.open(name) as file:
+            first = file.read(_END)
+            file.seek(max(0, version.size - _END))
+            return digest_of(first + file.read(_END))
+
+    def require_unmoved(self, name: str, version: Version, stamp: str = "") -> None:
+        if self.version(name) != version or (stamp and self.stamp(name) != stamp):
             raise UsageError(f"{name} changed while it was being read. Run this again once it is complete.")
 
-    def is_unchanged(self, entry: Planned) -> bool:
-        """Whether the input is as planned. It is read only if it has its planned size and a time not seen before."""
+    def compare(self, entry: Planned) -> Likeness:
+        """The input is read only if it may have its planned content, and has a stamp that was not seen before."""
         assert entry.version
-        self.versions[entry.name] = now = self.version(entry.name)
-        return now.size == entry.version.size and self._compare(entry, now) is Likeness.KEPT
-
-    def revise(self, entries: list[Planned], carry_over: Callable[[Planned, bool], Planned]) -> list[Planned | None]:
-        """Return for each an entry that keeps its pieces, or None if it is to be planned anew. Or else refuse."""
-        pieces = [piece for entry in entries for piece in entry.pieces]
-        found = {piece: (name, survey) for piece, name, survey in self._outputs.look_at(pieces)}
-        revised, replaced = list[Planned | None](), list[str]()
-        for entry in entries:
-            likeness = self._compare(entry, now := self.version(entry.name))
-            # A cut-off archive has checkpoints of its first files, and putting a whole one in its place must work.
-            keeps_checkpoints = bool(entry.table) or likeness is not Likeness.OTHER
-            is_begun = any(
-                name in survey.names
-                or (name in survey.claims and name not in survey.failures)
-                or (name in survey.checkpoints and keeps_checkpoints)
-                for name, survey in map(found.__getitem__, entry.pieces)
-            )
-            try:
-                self._require_kept(entry, now, likeness)
-                revised.append(carry_over(replace(entry, version=now), is_begun))
-            except UsageError:
-                if is_begun:
-                    raise
-                replaced += entry.pieces
-                revised.append(None)
-        self._forget(replaced)
-        return revised
-
-    def refusal(self, name: str, problem: str, fix: str) -> UsageError:
-        redo = shlex.join(["shardrun", "redo", "--match", f"/{name}", self._storage.location])
-        return UsageError(f"{name} {problem}.\n{fix} use another output folder, or drop its results with `{redo}`.")
-
-    def _compare(self, entry: Planned, now: Version) -> Likeness:
-        assert entry.version
-        then = entry.version
-        if now == then:
-            return Likeness.KEPT
+        name, then, stamp = entry.name, entry.version, self.stamp(entry.name)
+        self.versions[name] = now = self.version(name)
+        self.stamps[name] = stamp
         if now.size < then.size or (now.size > then.size and not (entry.table and entry.table.can_grow)):
             return Likeness.OTHER
-        if (planned := self.contents.planned(entry)) is None:
-            return Likeness.KEPT if then.resembles(now) else Likeness.UNKNOWN
-        with reading(entry.name):
-            if now.size == then.size:
-                return Likeness.KEPT if self.contents.of(entry.name, now) == planned else Likeness.OTHER
-            with self._root.open(entry.name) as file:
-                return Likeness.KEPT if ContentHash(file).of_first(then.size) == planned else Likeness.OTHER
+        if now == then and entry.stamp in ("", stamp):
+            return Likeness.SAME
+        if not (planned := entry.sha256 or self._recorded(name, *then)):
+            # Each machine may have a copy of its own, and only a store's stamps are the same on all of them.
+            is_alike = (now == then and not self._root.whole_files) if entry.stamp else then.resembles(now)
+            if is_alike and entry.ends and self.ends(name, now) != entry.ends:
+                return Likeness.OTHER
+            return Likeness.SAME if is_alike else Likeness.UNKNOWN
+        if not (found := self._recorded(name, stamp, then.size)):
+            self._allowance -= then.size
+            if self._allowance < 0:
+                return Likeness.UNKNOWN
+            with reading(name), self._root.open(name) as file:
+                found = ContentHash(file).of_first(then.size) or ""
+            with contextlib.suppress(ShardrunError):  # rerunning a finished job needs no write access
+                if self._runner and self.stamp(name) == stamp:
+                    key = _key(name, stamp, then.size)
+                    self._storage.put(layout.record_draft(self._runner), key, f"{found}\n".encode())
+        return Likeness.OTHER if found != planned else Likeness.SAME if now.size == then.size else Likeness.GROWN
 
-    def _require_kept(self, entry: Planned, now: Version, likeness: Likeness) -> None:
-        if likeness is Likeness.UNKNOWN and not self._accept_change:
-            what = "been given another time" if entry.version and now.size == entry.version.size else "grown"
-            raise self.refusal(
-                entry.name,
-                f"has {what} since this job planned its pieces, and the job has no hash to compare it by",
-                "If what it held then is unchanged, say so with --accept-change (`cp -p` keeps the time). If not,",
-            )
-        if likeness is Likeness.OTHER:
-            problem, fix = "has changed since this job planned its pieces", "Put it back as it was"
-            if entry.table and entry.table.can_grow:
-                problem += ", other than by rows appended at its end"
-                fix += " and append any corrected rows"
-            raise self.refusal(entry.name, problem, f"{fix}. Or else")
+    def _recorded(self, *about: object) -> str:
+        return (self._storage.read(_key(*about)) or b"").decode("ascii", "replace").strip()
 
-    def _forget(self, pieces: list[str]) -> None:
-        """Remove the checkpoints, notes and failures of these pieces, so that none is taken for a new piece's."""
-        if pieces:
-            self._outputs.remove_checkpoints(pieces)
-            self._outputs.notes.forget(pieces)
-            failed = [piece for piece, name, survey in self._outputs.look_at(pieces) if name in survey.failures]
-            self._outputs.remove_placeholders(failed)
-            self._storage.map(self._storage.remove, map(layout.failure_record, failed))
+
+def _key(*about: object) -> str:
+    return f"{layout.CONTENTS}/{layout.digest(json.dumps(about))}"
 
 
 @contextlib.contextmanager

@@ -22,8 +22,11 @@ def input_locations(storage: RetryingStorage, manifest: Manifest) -> list[str]:
 
 
 class InputListings:
-    def __init__(self, storage: RetryingStorage, manifest: Manifest, moved_to: str | None = None) -> None:
+    def __init__(
+        self, storage: RetryingStorage, manifest: Manifest, moved_to: str | None = None, trusts_empty: bool = False
+    ) -> None:
         """Raise if any IN is out of reach, since it may hold any input, unless the user says that it has moved."""
+        self._trusts_empty = trusts_empty
         self.roots = [] if moved_to is None else [_open(moved_to, storage)]
         for location in input_locations(storage, manifest):
             try:
@@ -39,7 +42,7 @@ class InputListings:
             for page in root.list_pages(folder):
                 is_empty = is_empty and not any(page)
                 yield page
-            if is_empty and _is_behind_a_broken_link(root, folder):
+            if is_empty and _may_be_away(root, folder, self._trusts_empty):
                 raise FileNotFoundError(folder)
 
     def lacks(self, item: str) -> bool:
@@ -73,10 +76,10 @@ def _open(location: str, out: RetryingStorage) -> Storage:
     return root
 
 
-def _is_behind_a_broken_link(root: Storage, folder: str) -> bool:
-    """Whether the folder, or one above it, is a link to something that is away. That is listed as a file."""
+def _may_be_away(root: Storage, folder: str, trusts_empty: bool) -> bool:
+    """Whether the folder, or one above it, is an empty mount point, or a link to nothing, which is listed as a file."""
+    name = None
     while folder and root.info(folder) is None:
         folder, name = split(folder)
-        if name in root.list(folder).files:
-            return True
-    return False
+    files, folders = root.list(folder)
+    return name in files or not (trusts_empty or files or folders)

@@ -1,17 +1,16 @@
 """`--pack`: the source whose pieces are packs of files, or archives."""
 
+import contextlib
 import itertools
-import shlex
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import cache
 
-from shardrun.errors import ItemError
+from shardrun.errors import UsageError
 from shardrun.inputs.archives import ARCHIVE_GLOBS
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.root import InputRoot
-from shardrun.inputs.split.packs import Archive, MemberGlobs
-from shardrun.job.sources.input_changes import reading
+from shardrun.inputs.split.packs import MemberGlobs
+from shardrun.job.sinks.sink import Sink
+from shardrun.job.sources.input_changes import Likeness
 from shardrun.job.sources.planned import PlannedSource
 from shardrun.job.sources.planner import PiecePlanner
 from shardrun.job.sources.plans import Planned, pack_name
@@ -23,7 +22,7 @@ _ARCHIVES = Globs(ARCHIVE_GLOBS)
 class PackSource(PlannedSource):
     flag, unit, claimed_unit = "--pack", "file", "pack"
 
-    def planner(self, run: RunContext) -> Planner:
+    def planner(self, run: RunContext, sink: Sink) -> Planner:
         return _PackPlanner(run, self._cutters, self.piece_size, self._manifest.include)
 
     def file_types(self) -> Sequence[str]:
@@ -38,11 +37,13 @@ class _PackPlanner(PiecePlanner):
     _archives: list[str]
     """Those of the run's files that are read member by member."""
     _globs: MemberGlobs
+    _alike: dict[MemberGlobs, bool]
 
     def _select(self, names: list[str]) -> list[str]:
         self._archives = Globs(self._file_types).select("", _ARCHIVES.select("", names), matching=False)
         include = tuple(glob for glob in self._run.settings.include if not self._chooses_archives(glob))
         self._globs = MemberGlobs(include or tuple(self._file_types), self._run.settings.exclude)
+        self._alike = {}
         return names
 
     def _chooses_archives(self, glob: str) -> bool:
@@ -59,9 +60,11 @@ class _PackPlanner(PiecePlanner):
         changed = set(globs.exclude).symmetric_difference(self._globs.exclude)
         return set(globs.include) == set(self._globs.include) and all(map(self._excludes_archives, changed))
 
-    def _outdated(self, entries: list[Planned]) -> list[Planned]:
-        chooses_alike = cache(self._chooses_alike)  # each call may go through the names of all archives
-        return [entry for entry in entries if not (self._changes.is_unchanged(entry) and chooses_alike(entry.globs))]
+    def _likeness(self, entry: Planned) -> Likeness:
+        if entry.globs not in self._alike:  # each call may go through the names of all archives
+            self._alike[entry.globs] = self._chooses_alike(entry.globs)
+        likeness = super()._likeness(entry)
+        return likeness if self._alike[entry.globs] else Likeness.OTHER
 
     def _new_entries(self, names: list[str]) -> list[Planned]:
         size, archives = self._piece_size, set(self._archives)
@@ -71,21 +74,14 @@ class _PackPlanner(PiecePlanner):
         return packs + [self._entry_anew(Planned(next(places), name)) for name in names if name in archives]
 
     def _entry_anew(self, entry: Planned) -> Planned:
-        return Planned(entry.place, entry.name, self._changes.version(entry.name), globs=self._globs)
+        stamp, version = self._changes.stamp(entry.name), self._changes.version(entry.name)
+        entry = Planned(entry.place, entry.name, version, globs=self._globs, stamp=stamp)
+        with contextlib.suppress(UsageError):  # a worker will say why it cannot be read
+            return self._fingerprinted(entry)
+        return entry
 
-    def _carry_over(self, entry: Planned, is_begun: bool) -> Planned:
-        if entry.globs != self._globs and (member := self._first_difference(entry) if is_begun else "*"):
-            flags = (("--include", entry.globs.include), ("--exclude", entry.globs.exclude))
-            words = shlex.join(word for flag, some in flags for glob in some[:6] for word in (flag, glob))
-            problem = f"was begun with {words or 'all its files'}, and this run chooses otherwise for {member}"
-            raise self._changes.refusal(entry.name, problem, "Choose the same files in it. Or else")
-        return replace(entry, globs=self._globs)
-
-    def _first_difference(self, entry: Planned) -> str | None:
-        assert entry.version
-        with reading(entry.name):
-            try:
-                archive = Archive(entry.name, entry.version, entry.globs)
-                return archive.first_difference(self._run.root.storage, self._globs)
-            except ItemError:  # what can be read of it is chosen alike
-                return None
+    def _may_gain(self, entry: Planned) -> bool:
+        """Reading an archive takes long, so a new one is searched for known files only if it may have been moved."""
+        own = self._plans.entries.values()
+        moved = (one for one in own if one.version and entry.version and one.version.size == entry.version.size)
+        return not entry.version or any(not self._changes.stamp(one.name) for one in moved)

@@ -20,6 +20,9 @@ class Piece(NamedTuple):
     plan: str = ""
     """The id of its plan's entry. A file that is a piece by itself has none, and its version stands in for one."""
     plans_read: int = 0
+    model: str = ""
+    """The id of the run's model."""
+    epoch: int = 0
     inputs: Sequence[str] = ()
     """The files of IN that it may be from. Workers are not sent these."""
 
@@ -50,3 +53,5 @@ class Orphan(NamedTuple):
     is_failure: bool = False
     is_shared: bool = False
     """Its output is a pack which also holds the results of files that are there."""
+    is_users: bool = False
+    """It is only named like an output: the job has not made it."""

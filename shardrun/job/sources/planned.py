@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
 
-from shardrun.inputs.version import Version
 from shardrun.job import migrate
+from shardrun.job.content.key_files import KeyFiles
+from shardrun.job.content.touched import RUN_AGAIN, describe_changes
 from shardrun.job.protocol.failures import read_failures
 from shardrun.job.protocol.selection import Selection
 from shardrun.job.sinks.sink import Sink
-from shardrun.job.sources.contents import Contents
+from shardrun.job.sources.input_changes import InputChanges, Likeness
 from shardrun.job.sources.listings import InputListings
 from shardrun.job.sources.piece import Listed, Orphan, Piece
 from shardrun.job.sources.plans import Planned, Plans
 from shardrun.job.sources.source import Source
-from shardrun.storage import split
+from shardrun.storage import Storage, split
+from shardrun.util.humanize import first_few, size
 
 
 class PlannedSource(Source):
@@ -30,12 +32,31 @@ class PlannedSource(Source):
         return entry.piece(output, self._cutters)._replace(inputs=entry.inputs) if entry else None
 
     def current_piece(self, output: str) -> Piece | None:
-        """Give the piece its input's present version, if a run has found by the hash that it was only touched."""
+        """Give the piece its input's present version, if that was only touched."""
         if (entry := self._by_piece.get(output)) and entry.version and self._inputs:
-            now = Version.of(self._inputs, entry.name)
-            if Contents(self._storage, self._inputs).is_known_as(entry, now):
-                return entry.piece(output, self._cutters, now=now)
+            changes = InputChanges(self._storage, self._inputs)
+            if changes.compare(entry) in (Likeness.SAME, Likeness.GROWN):
+                return entry.piece(output, self._cutters, now=changes.versions[entry.name])
         return self.piece(output)
+
+    def _changes(self, sink: Sink, selection: Selection, root: Storage) -> Iterator[str]:
+        changes, folders = InputChanges(self._storage, root), set(selection.folders)
+        made = [entry for entry in self._entries if entry.table and entry.folder not in folders]
+        made = [entry for entry in made if folders and sink.outputs.survey(entry.folder).names]
+        if others := first_few([entry.name for entry in made], 3, ", "):
+            yield f"OUT also holds the results of {others}, which the latest run did not take. They are collected too."
+        entries = [one for one in self._entries if one.version and one.folder in folders and root.info(one.name)]
+        for entry, likeness in zip(entries, self._storage.map(changes.compare, entries), strict=True):
+            assert entry.version
+            if likeness is not Likeness.SAME:
+                more = changes.versions[entry.name].size - entry.version.size
+                change = f"grown by {size(more)}" if more else "been touched"
+                change = "changed" if likeness is Likeness.OTHER else change
+                yield f"{entry.name} has {change} since the job ran. {RUN_AGAIN}"
+        if self._cutters.file_column or any(entry.version is None for entry in self._entries):
+            key_files = KeyFiles(self._storage)
+            files = (file for name in key_files.latest() for file in key_files.header(name)["files"])
+            yield from describe_changes(root, files)
 
     def has_taken(self, name: str, sink: Sink) -> bool:
         return any(name in entry.inputs for entry in self._entries)

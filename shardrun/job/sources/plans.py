@@ -1,14 +1,12 @@
 """The plans of `--split` and `--pack`: which inputs make up each piece.
 
-A plan is published like any output, by whoever claims it, so a planner that dies is taken over. It never changes:
-inputs that come later get a further plan. So does a table that has grown, or an input that changes before anything is
-made from it, and its later entry then replaces the earlier.
+A plan is made in a check of IN, and published like any output. It never changes: inputs that come later get a further
+plan. So does an input that has changed, and its later entry then replaces the earlier.
 """
 
 import json
 import os
 import threading
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -21,10 +19,12 @@ from shardrun.inputs.tables import Table
 from shardrun.inputs.version import Version
 from shardrun.job import migrate
 from shardrun.job.protocol import layout
-from shardrun.job.protocol.claims import Claims
-from shardrun.job.protocol.outputs import Outputs
 from shardrun.job.sources.piece import Piece
 from shardrun.storage import RetryingStorage, split
+
+
+def new_plan_id() -> str:
+    return os.urandom(8).hex()
 
 
 def number_of(piece: str) -> int:
@@ -44,12 +44,19 @@ class Planned:
     table: Table | None = None
     sha256: str | None = None
     globs: MemberGlobs = field(default_factory=MemberGlobs)
-    id: str = field(default_factory=lambda: os.urandom(8).hex())
+    id: str = field(default_factory=new_plan_id)
     """A later entry has the same id if every piece that both have is the same."""
     holds_urls: bool = False
     """Whether the --from column holds URLs, not paths."""
     hosts: tuple[str, ...] | None = None
     """The web hosts that its first cells name. If the plan does not say, each run reads them from the table."""
+    stamp: str = ""
+    """That of its table or archive, on the machine that planned it."""
+    ends: str = ""
+    """Without a `sha256`, the digest of that file's first and last bytes."""
+    epoch: int = 0
+    seeded: tuple[str, ...] = ()
+    """Digests of the earlier results that its pieces have been offered."""
 
     @property
     def folder(self) -> str:
@@ -77,27 +84,33 @@ class Planned:
             return dict(zip(self.pieces, (piece.rows for piece in self.table.pieces), strict=True))
         return {self.place: None if self.version else self.names.count("\0") + 1}
 
-    def piece(self, output: str, cutters: Cutters, keep: tuple[str, ...] = (), now: Version | None = None) -> Piece:
+    def piece(
+        self, output: str, cutters: Cutters, keep: tuple[str, ...] = (), now: Version | None = None, stamp: str = ""
+    ) -> Piece:
         """`now` is the input's present version, if that is known to stand for the same content."""
         splitter: Splitter
         if self.version is None:
             splitter = Pack(self.inputs)
         elif self.table:
             table = self.table.only(number_of(output))
-            splitter = Rows(self.name, now or self.version, table, keep, self.holds_urls, self.hosts or ())
+            splitter = Rows(
+                self.name, now or self.version, table, keep, self.holds_urls, self.hosts or (), stamp or self.stamp
+            )
         else:
             splitter = Archive(self.name, now or self.version, self.globs)
         return Piece(output, splitter, cutters.place_fields, None if cutters.splitting else splitter.size, self.id)
 
     def to_record(self) -> dict[str, Any]:
-        record: dict[str, Any] = {"id": self.id}
+        record: dict[str, Any] = {"id": self.id, "seen": self.stamp, "epoch": self.epoch, "seeded": self.seeded}
         if self.version:
             record["stamp"] = {"name": self.name} | self.version._asdict()
+        if self.ends:
+            record["ends"] = self.ends
         if self.holds_urls:
             record |= {"urls": True, "hosts": self.hosts}
         if self.table:
             return record | {"folder": self.place, "sha256": self.sha256, "table": self.table.to_record()}
-        members = asdict(self.globs) if self.version else {"names": self.inputs}
+        members = asdict(self.globs) | {"sha256": self.sha256} if self.version else {"names": self.inputs}
         return record | {"pack": number_of(self.place)} | members
 
     @classmethod
@@ -114,6 +127,10 @@ class Planned:
             id=record["id"],
             holds_urls=record.get("urls", False),
             hosts=None if record.get("hosts") is None else tuple(record["hosts"]),
+            stamp=record.get("seen", ""),
+            ends=record.get("ends", ""),
+            epoch=record.get("epoch", 0),
+            seeded=tuple(record.get("seeded", ())),
         )
         if not all(map(layout.is_inside, (planned.place, *planned.inputs))):
             raise ValueError("it leads out of IN or OUT")
@@ -129,10 +146,8 @@ class Plans:
         self.entries: dict[str, Planned] = {}
         """Keyed by `place`."""
         self.count = 0
-        self.outputs = Outputs(storage, runner)
         self._storage = storage
         self._runner = runner
-        self._placeholders: list[int] = []
         self._checking = threading.Lock()
 
     @property
@@ -141,9 +156,9 @@ class Plans:
 
     def read_new(self, fresh: bool = False) -> list[Planned]:
         """Read the plans that have been published since the last call."""
-        survey = self.outputs.survey(layout.PLANS, fresh)
+        names = set(self._storage.list(layout.PLANS, fresh).files)
         found: dict[str, Planned] = {}
-        while (name := f"{self.count:05}") in survey.names:
+        while f"{self.count:05}" in names:
             try:
                 new = list(map(Planned.read, (self._storage.read(self._next) or b"").splitlines()))
             except (ValueError, KeyError, TypeError) as error:
@@ -151,25 +166,13 @@ class Plans:
             found |= {entry.place: entry for entry in new}
             self.count += 1
         self.entries |= found
-        self._placeholders = survey.claims.get(name, [])
         return list(found.values())
 
-    def has_new(self) -> bool:
-        return f"{self.count:05}" in self.outputs.survey(layout.PLANS, fresh=True).names
-
-    def try_to_add(self, claims: Claims, make: Callable[[], list[Planned]]) -> bool:
-        """Make and publish the next plan, unless another runner holds it."""
-        key = self._next
-        claim = claims.take_over(key, key, self._placeholders)
-        if claim is None:
-            return False
-        data = "".join(json.dumps(entry.to_record()) + "\n" for entry in make()).encode()
-        migrate.raise_format(self._storage, self._runner)
-        draft = layout.draft(self._runner, key)
-        self._storage.retry(self._storage.raw.write_draft, draft, data)
-        self.outputs.publish(draft, key, claim.number)
-        claims.published(claim)
-        return True
+    def add(self, entries: list[Planned]) -> None:
+        """Publish the next plan, unless another runner has, which took this one for dead."""
+        data = "".join(json.dumps(entry.to_record()) + "\n" for entry in entries).encode()
+        self._storage.put(layout.draft(self._runner, self._next), self._next, data)
+        self.read_new(fresh=True)
 
     def require_current(self, piece: Piece) -> None:
         """Raise if another run has planned the piece's input again. A worker asks this before it publishes."""
@@ -180,6 +183,6 @@ class Plans:
         entry = self.entries.get(split(piece.output)[0] or piece.output)
         if entry and entry.id != piece.plan:
             raise UsageError(
-                f"Another run has planned {entry.name} again, since it found the file changed or chose other "
-                "files in it.\nGive all runs the same IN and the same options."
+                f"Another run has planned {entry.name} again, since it found the file changed, chose other "
+                "files in it or has another model.\nRun this again, with the same IN and options as that run."
             )

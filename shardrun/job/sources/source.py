@@ -1,13 +1,15 @@
 """`Source` says what a job claims and which inputs each output is from. Its `Planner` does so during a run."""
 
+import contextlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from shardrun.config.settings import Settings
 from shardrun.cutters.registry import Cutters
+from shardrun.errors import ShardrunError, UsageError
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.root import InputRoot
 from shardrun.inputs.scan import Group
@@ -16,16 +18,19 @@ from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.selection import Filter, Selection
 from shardrun.job.protocol.session import Session
 from shardrun.job.sinks.sink import Sink
-from shardrun.job.sources.listings import InputListings
+from shardrun.job.sources.listings import InputListings, input_locations
 from shardrun.job.sources.piece import Listed, Orphan, Piece
 from shardrun.models.spec import ModelSpec
-from shardrun.storage import RetryingStorage, Storage
+from shardrun.storage import RetryingStorage, Storage, open_input
+from shardrun.util.humanize import counted, first_few
+from shardrun.util.logs import log
 
 if TYPE_CHECKING:
     from shardrun.formats.export import InputTypes
 
 
-class RunContext(NamedTuple):
+@dataclass
+class RunContext:
     """What a planner is told of the run that it serves."""
 
     root: InputRoot
@@ -35,6 +40,34 @@ class RunContext(NamedTuple):
     stopped: threading.Event
     planning: threading.Lock
     """A run gets a new planner if its model turns out to take other files, and the two must not plan at once."""
+    manifest: Manifest
+    """The job's, as of the last `read_manifest`."""
+    reuse: Sequence[tuple[RetryingStorage, Manifest]] = ()
+    reused: int = 0
+
+    @property
+    def model_id(self) -> str:
+        return (self.session.joined or self.manifest).id
+
+    @property
+    def topic(self) -> list[object]:
+        """What, beside their items, two runs must share for one's check to serve the other."""
+        return [self.model_id, self.manifest.epoch, [storage.location for storage, _ in self.reuse]]
+
+    def read_manifest(self) -> None:
+        """Another run may have brought its own model, whose results this run must not take for outdated ones."""
+        if own := self.session.joined:
+            self.manifest = now = Manifest.read(self.session.storage) or own
+            if not now.usable(now)(own.id, False):
+                raise UsageError(f"Another run has replaced this job's model with {now.title}, by --recompute.")
+
+
+def say_set_aside(inputs: Sequence[str], of_other_models: int = 0) -> None:
+    if inputs:
+        names, has = first_few(inputs, 3, ", "), "has" if len(inputs) == 1 else "have"
+        log.info("%s %s changed (%s). Only the difference will be computed.", counted(len(inputs), "input"), has, names)
+    if of_other_models:
+        log.info("Set aside %s of an earlier model.", counted(of_other_models, "output"))
 
 
 class Planner(ABC):
@@ -55,8 +88,9 @@ class Planner(ABC):
     def piece_of(self, item: str) -> Piece | None:
         """Return what a worker must know of an item, if it has many results."""
 
-    def finish(self, seconds: float) -> None:  # noqa: B027
-        """Give work in the background this long to end."""
+    @abstractmethod
+    def is_current(self) -> bool:
+        """Once all items are settled, check IN again. Return False if that has left work to do."""
 
 
 @dataclass(eq=False)
@@ -77,7 +111,7 @@ class Source(ABC):
     """What it gives to the cutters or the model, and what has one claim and one output."""
 
     @abstractmethod
-    def planner(self, run: RunContext) -> Planner: ...
+    def planner(self, run: RunContext, sink: Sink) -> Planner: ...
 
     def file_types(self) -> Sequence[str]:
         """Return the globs of the files that a run takes, unless the user chooses others."""
@@ -124,9 +158,14 @@ class Source(ABC):
         """Return the pieces of these selections, each with its number of lines if that is known."""
         return {piece: size for each in selections for piece, size in each.sizes.items()}
 
-    def changes(self, selection: Selection) -> list[str]:
-        """Return a message for each input that is plainly no longer what its results were made from."""
+    def changes(self, sink: Sink, selection: Selection) -> list[str]:
+        """Say how IN differs from what the results were made from. It need not be within reach."""
+        with contextlib.suppress(ShardrunError, OSError):
+            return list(self._changes(sink, selection, open_input(input_locations(self._storage, self._manifest)[0])))
         return []
+
+    @abstractmethod
+    def _changes(self, sink: Sink, selection: Selection, root: Storage) -> Iterator[str]: ...
 
     def kept_types(self) -> "InputTypes":
         """Return the types that the `--keep` columns have in the inputs."""

@@ -1,6 +1,5 @@
 """Plan the pieces of tables: new ones, those that have grown, and the files of a Parquet dataset."""
 
-import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -9,9 +8,9 @@ from shardrun.cutters.cells import holds_urls, web_hosts
 from shardrun.cutters.registry import Cutters
 from shardrun.errors import ItemError, UsageError
 from shardrun.inputs import tables
+from shardrun.inputs.content import ContentHash
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.scan import Group, Scan
-from shardrun.inputs.split.unchanged import ContentHash
 from shardrun.inputs.tables.dataset import Dataset, is_ignored
 from shardrun.job import migrate
 from shardrun.job.protocol.layout import Naming
@@ -22,10 +21,7 @@ from shardrun.job.sources.plans import Planned
 from shardrun.job.sources.source import RunContext
 from shardrun.storage import join, split
 from shardrun.util.humanize import counted
-from shardrun.util.logs import log, start_thread
-
-_HASHED_AT_ONCE = 256 << 20
-"""The bytes of Parquet that are hashed while planning, which needs only the footer. The rest is hashed later."""
+from shardrun.util.logs import log
 
 
 class TablePlanner(PiecePlanner):
@@ -36,8 +32,6 @@ class TablePlanner(PiecePlanner):
         self._folder_naming = Naming("", settings.drop_extension, settings.strip)
         self._columns = ColumnChecks(settings.keep, cutters, run.model)
         self._dataset = Dataset(self._root, Scan(run.root, run.session.storage), self._tables)
-        self._parquet_bytes = 0
-        self._hashing: threading.Thread | None = None
 
     def also_takes(self, group: Group, chosen: list[str]) -> list[str]:
         """Add the files of a Parquet dataset that have no extension."""
@@ -48,10 +42,6 @@ class TablePlanner(PiecePlanner):
         for group in (groups := list(found)):
             self._folder_naming.check(*group)
         return super().items(groups)
-
-    def finish(self, seconds: float) -> None:
-        if self._hashing:
-            self._hashing.join(seconds)
 
     def _tables(self) -> Iterator[tables.Table]:
         return (entry.table for entry in self._plans.entries.values() if entry.table)
@@ -81,9 +71,10 @@ class TablePlanner(PiecePlanner):
         return list(map(self._plan_table, names))
 
     def _entry_anew(self, entry: Planned) -> Planned:
-        return self._plan_table(entry.name)
+        return self._checked(self._plan_table(entry.name))  # a table that is refused displaces no result
 
     def _plan_table(self, name: str) -> Planned:
+        stamp = self._changes.stamp(name)
         version, keep, column = self._changes.version(name), self._run.settings.keep, self._cutters.file_column
         log.info("Planning the pieces of %s.", name, extra={"once": True})
         with reading(name), self._root.open(name) as file:
@@ -92,27 +83,26 @@ class TablePlanner(PiecePlanner):
             self._columns.check_new(file, name, table)
             rows = partial(tables.good_rows, file, name, table)
             hosts = web_hosts(rows(), column) if column and holds_urls(rows(), column) else None
-            if table.format == "parquet":
-                self._parquet_bytes += version.size
-            is_cheap = table.format != "parquet" or self._parquet_bytes <= _HASHED_AT_ONCE
-            sha256 = content.of_first(version.size) if is_cheap else None
-        self._changes.require_unmoved(name, version)
+            sha256 = content.of_first(version.size) if table.format != "parquet" else None  # of which little was read
         folder = self._folder_naming.output(name)
+        entry = Planned(folder, name, version, table, sha256, holds_urls=hosts is not None, hosts=hosts, stamp=stamp)
+        entry = self._fingerprinted(entry) if table.format == "parquet" else entry
+        self._changes.require_unmoved(name, version)
         if (other := self._plans.entries.get(folder)) and other.name != name:
             raise UsageError(f"{other.name} and {name} would both become {folder}. Rename the second.")
         columns = f", with the columns {', '.join(table.columns[:12])}" if table.columns else ""
         log.info("%s has %s%s.", name, counted(table.rows, "row"), columns, extra={"once": True})
-        return Planned(folder, name, version, table, sha256, holds_urls=hosts is not None, hosts=hosts)
+        return entry
 
-    def _carry_over(self, entry: Planned, is_begun: bool) -> Planned:
+    def _carry_over(self, entry: Planned) -> Planned | None:
         assert entry.table and entry.version
         if not entry.table.can_grow:
             return entry
         with reading(name := entry.name), self._root.open(name) as file:
             try:
                 grown = tables.extend_text(file, name, entry.table, self._piece_size, self._options)
-            except tables.NotAppendedError as error:
-                raise self._changes.refusal(name, f"has grown, but {error.problem}", f"{error.fix}. Or else") from None
+            except tables.NotAppendedError:
+                return None
             except ItemError as error:
                 raise UsageError(str(error)) from None
             sha256 = ContentHash(file).of_first(entry.version.size)
@@ -122,12 +112,7 @@ class TablePlanner(PiecePlanner):
         return replace(entry, table=grown, sha256=sha256, hosts=None)
 
     def _ready(self, entries: list[Planned]) -> list[Planned]:
-        entries = list(map(self._checked, entries))
-        unhashed = [(entry, self._changes.versions[entry.name]) for entry in entries if not entry.sha256]
-        if unhashed and not self._hashing:
-            record = partial(self._changes.contents.record_missing, unhashed, self._session, self._run.stopped)
-            self._hashing = start_thread("hashing", record)
-        return entries
+        return list(map(self._checked, entries))
 
     def _checked(self, entry: Planned) -> Planned:
         """Check a table at every start, since the model may differ from that of the run which made the plan."""

@@ -10,6 +10,7 @@ from typing import Any
 from shardrun.errors import ItemError, UsageError, missing_extra
 from shardrun.inputs.decode.images import IMAGE_GLOBS, MAX_PIXELS
 from shardrun.inputs.decode.text import decode_user_file, lookup_encoding, read_user_bytes
+from shardrun.inputs.tables.columns import normalised
 from shardrun.models.llm.replies import CHAT, EMBEDDINGS, RESPONSES
 from shardrun.models.llm.template import Template
 from shardrun.models.options import Options
@@ -51,6 +52,20 @@ class LlmOptions:
                 raise UsageError(f"-o body cannot hold {key!r}: {_SET_HERE[key]}.")
             if key in self._own_fields(CHAT):
                 raise UsageError(f"-o body cannot hold {key!r}: another -o has set that.")
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether equal requests have one answer."""
+        fields = self.fields(CHAT)
+        return fields.get("temperature") == 0 or fields.get("seed") is not None
+
+    def cells_read(self, row: Mapping[str, Any], has_file: bool) -> object:
+        """Return as much of a row as its request depends on."""
+        templates = [each for each in (self.system, self.prompt) if each]
+        if has_file and "text" not in map(normalised, row):
+            row = {**row, "text": ""}  # the file's text takes that name
+        cells = {name: text for template in templates for name, text in template.cells(row).items()}
+        return cells if has_file or (cells and self.prompt) else row
 
     def refuse_typos(self, columns: Collection[str]) -> None:
         try:

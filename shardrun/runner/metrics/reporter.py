@@ -84,7 +84,7 @@ class Reporter:
         self._show(Progress(items, rows, activity, job_state.scanning, 1 + others.runners))
 
     def summary(
-        self, job_state: JobState, rows: Counts | None, code: int, unreadable: int, stopped_by: str | None
+        self, job_state: JobState, rows: Counts | None, code: int, unreadable: int, stopped_by: str | None, reused: int
     ) -> Summary:
         """`rows` is None if the job has no pieces, or if the run ended with no time to count them."""
         self.count()
@@ -92,12 +92,15 @@ class Reporter:
         items = replace(estimate(job_state, tickets), per_second=self._meter.items.overall(workers))
         if self.rows:
             rows = replace(rows or self.rows.estimate(job_state), per_second=self._meter.rows.overall(workers))
-        counts = rows or items
+        counts, computed = rows or items, tickets.done if self._rows_done is None else self._rows_done
+        by_others = (job_state.others.rows if rows else job_state.others.items).done
         return Summary(
             total=counts.total,
             done=counts.done,
             failed=counts.failed,
-            computed=tickets.done if self._rows_done is None else self._rows_done,
+            computed=computed,
+            reused=reused,
+            kept=max(0, counts.done - computed - reused - by_others),
             seconds=self._meter.seconds,
             exit_code=code,
             items=items,

@@ -11,11 +11,11 @@ from azure.storage.blob import BlobBlock, ContentSettings
 from azure.storage.blob.aio import BlobPrefix
 
 from shardrun.errors import UsageError
-from shardrun.storage.base import Info, Listing
-from shardrun.storage.remote.bucket import CONNECT_TIMEOUT, READ_TIMEOUT, BucketStorage, content_type, send_parts
+from shardrun.storage.base import Info
+from shardrun.storage.remote.bucket import CONNECT_TIMEOUT, READ_TIMEOUT, BucketStorage, Page, content_type, send_parts
 from shardrun.storage.remote.connection import Send
 from shardrun.storage.remote.ranged import Stored, whole_size
-from shardrun.storage.remote.storage import NO_CACHE
+from shardrun.storage.remote.storage import NO_CACHE, described, stamp_of
 
 _LOWEST_SDK = (12, 26)
 """The first release of the SDK that can leave a gzip-encoded blob packed. adlfs allows older ones."""
@@ -42,7 +42,7 @@ class AzureStorage(BucketStorage):
 
     def _info(self, path: str) -> Info:
         found = self._run(self._blob(path).get_blob_properties, **self._options)
-        return Info(found.size, found.last_modified.timestamp(), _marks_a_folder(found))
+        return described(found.size, found.last_modified.timestamp(), found.etag, _marks_a_folder(found))
 
     def _get(self, path: str, start: int, end: int, sink: IO[bytes]) -> Stored:
         async def get() -> Stored:
@@ -54,19 +54,19 @@ class AzureStorage(BucketStorage):
 
         return self._run(get)
 
-    def _page(self, bucket: str, prefix: str, token: str | None, most: int | None) -> tuple[Listing, str | None]:
-        async def page() -> tuple[Listing, str | None]:
+    def _page(self, bucket: str, prefix: str, token: str | None, most: int | None) -> Page:
+        async def page() -> Page:
             container = self._filesystem.service_client.get_container_client(bucket)
             walk = container.walk_blobs(prefix or None, ["metadata"], results_per_page=most, **self._options)
-            pages, listing = walk.by_page(token), Listing([], [])
+            pages, files, folders = walk.by_page(token), {}, []
             async for each in await anext(pages):
                 if isinstance(each, BlobPrefix):
-                    listing.folders.append(each.name)
+                    folders.append(each.name)
                 elif _marks_a_folder(each) and not each.name.endswith("/"):
-                    listing.folders.append(f"{each.name}/")
+                    folders.append(f"{each.name}/")
                 else:
-                    listing.files.append(each.name)
-            return listing, pages.continuation_token
+                    files[each.name] = stamp_of(each.size, each.etag)
+            return files, folders, pages.continuation_token
 
         return self._run(page)
 

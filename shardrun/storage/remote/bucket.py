@@ -7,7 +7,7 @@ import stat
 import tempfile
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,17 +16,22 @@ from typing import TypeVar
 import aiohttp.client
 
 from shardrun.errors import UsageError
-from shardrun.storage.base import Info, Listing, join
+from shardrun.storage.base import FOLDER, Info, Listing, Stamps, join
 from shardrun.storage.posix import PosixStorage
 from shardrun.storage.remote import ranged
 from shardrun.storage.remote.connection import Send
+from shardrun.storage.remote.storage import EMPTY
 
 T = TypeVar("T")
 Content = TypeVar("Content", bytes, Path)
+Page = tuple[dict[str, str], list[str], str | None]
+"""The objects' stamps by their names, the prefixes, and the next page's token."""
 
 CONNECT_TIMEOUT = 3
 READ_TIMEOUT = 30
 _MAX_PARTS = 10_000
+_FEW = 3
+"""No listing is begun for so few stamps."""
 
 # When a connection drops, aiohttp sends these again and tells no one. By default PUT is among them, and a conditional
 # one whose reply was lost would be refused because of its own object. There is no option for it.
@@ -44,8 +49,8 @@ class BucketStorage(ranged.RangedStorage):
         """Describe the object of exactly this name."""
 
     @abstractmethod
-    def _page(self, bucket: str, prefix: str, token: str | None, most: int | None) -> tuple[Listing, str | None]:
-        """Return the whole keys and prefixes on one page of a listing, and the next page's token."""
+    def _page(self, bucket: str, prefix: str, token: str | None, most: int | None) -> Page:
+        """Return one page of a listing, with whole keys and prefixes."""
 
     @abstractmethod
     def _put_whole(self, path: str, data: bytes, exclusive: bool) -> None: ...
@@ -92,14 +97,34 @@ class BucketStorage(ranged.RangedStorage):
         return None
 
     def _pages(self, path: str, most: int | None = None) -> Iterator[Listing]:
+        return (Listing([*files], folders) for files, folders, _ in self._stamped_pages(path, most))
+
+    def _stamped_pages(self, path: str, most: int | None = None) -> Iterator[Page]:
         """A page may be empty and still not be the last."""
         (bucket, key), token = self._split(path), None
         prefix = f"{key}/" if key else ""
         while True:
-            (keys, prefixes), token = self._send(partial(self._page, bucket, prefix, token, most))
-            yield Listing([each[len(prefix) :] for each in keys], [each[len(prefix) : -1] for each in prefixes])
+            keys, prefixes, token = self._send(partial(self._page, bucket, prefix, token, most))
+            files = {each[len(prefix) :]: stamp for each, stamp in keys.items()}
+            yield files, [each[len(prefix) : -1] for each in prefixes], token
             if not token:
                 return
+
+    def stamps(self, folder: str, names: Sequence[str]) -> Stamps:
+        """List until as many pages have been of no use as there are names left, and ask for those one by one."""
+        found: dict[str, str] = {}
+        left, useless = set(names), 0
+        with contextlib.suppress(OSError):  # A policy may grant the objects and no listing.
+            pages = self._stamped_pages(self._path(folder)) if len(left) > _FEW else ()
+            for files, folders, more in pages:
+                found |= (new := {name: stamp for name, stamp in files.items() if name in left})
+                left -= {name for name, stamp in new.items() if stamp != EMPTY}  # That may be a folder's marker.
+                found |= dict.fromkeys(left.intersection(folders), FOLDER)
+                left.difference_update(folders if more else names)
+                if len(left) <= (useless := useless + (not new)):
+                    break
+        found |= zip(left, super().stamps(folder, [*left]), strict=True)
+        return [found.get(name, "") for name in names]
 
     def _put(self, path: str, content: bytes | Path, exclusive: bool, send: Send) -> None:
         if isinstance(content, Path) and content.stat().st_size > ranged.PART:
@@ -125,6 +150,21 @@ class BucketStorage(ranged.RangedStorage):
             tuple(threads.map(self.remove, [join(key, name) for name in files]))
         if key:
             self.remove(key)
+
+    def move(self, key: str, to: str) -> bool:
+        if (found := self.info(key)) is None:
+            return self.info(to) is not None
+        if found.is_folder:
+            for name in {name for names in self.list(key) for name in names}:
+                self.move(join(key, name), join(to, name))
+            self.remove(key)
+            return True
+        with tempfile.TemporaryDirectory() as spare:
+            self._download(key, copy := Path(spare, "copy"))
+            # If an earlier try has left other bytes there, whatever has the old name now is new.
+            if self._put_new(to, copy, self._put) or self._content_equals(to, copy.stat().st_size, copy):
+                self.remove(key)
+        return True
 
     @cached_property
     def _drafts(self) -> PosixStorage:

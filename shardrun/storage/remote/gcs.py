@@ -16,12 +16,12 @@ from urllib.parse import quote
 import aiohttp
 from gcsfs.core import GCSFileSystem  # type: ignore[import-untyped]
 
-from shardrun.storage.base import Info, Listing
+from shardrun.storage.base import Info
 from shardrun.storage.remote import ranged
-from shardrun.storage.remote.bucket import CONNECT_TIMEOUT, READ_TIMEOUT, BucketStorage, content_type
+from shardrun.storage.remote.bucket import CONNECT_TIMEOUT, READ_TIMEOUT, BucketStorage, Page, content_type
 from shardrun.storage.remote.connection import Send
 from shardrun.storage.remote.error_kinds import RefusedError
-from shardrun.storage.remote.storage import NO_CACHE
+from shardrun.storage.remote.storage import NO_CACHE, described, stamp_of
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class GcsStorage(BucketStorage):
 
     def _info(self, path: str) -> Info:
         found = self._call("GET", self._object(path), _json)
-        return Info(int(found["size"]), datetime.fromisoformat(found["updated"]).timestamp())
+        return described(int(found["size"]), datetime.fromisoformat(found["updated"]).timestamp(), found["generation"])
 
     def _get(self, path: str, start: int, end: int, sink: IO[bytes]) -> ranged.Stored:
         # A client that accepts gzip gets the stored bytes. For any other, GCS unpacks them and ignores the range.
@@ -50,12 +50,12 @@ class GcsStorage(BucketStorage):
         receive = partial(ranged.receive, sink=sink, version_header="X-Goog-Generation")
         return self._call("GET", self._object(path, "/download"), receive, {"alt": "media"}, headers)
 
-    def _page(self, bucket: str, prefix: str, token: str | None, most: int | None) -> tuple[Listing, str | None]:
+    def _page(self, bucket: str, prefix: str, token: str | None, most: int | None) -> Page:
         query = {"prefix": prefix, "delimiter": "/", "pageToken": token, "maxResults": most}
-        query["fields"] = "items(name),prefixes,nextPageToken"
+        query["fields"] = "items(name,size,generation),prefixes,nextPageToken"
         page = self._call("GET", self._objects(bucket), _json, query)
-        keys = [each["name"] for each in page.get("items", ())]
-        return Listing(keys, page.get("prefixes", [])), page.get("nextPageToken")
+        keys = {each["name"]: stamp_of(int(each["size"]), each["generation"]) for each in page.get("items", ())}
+        return keys, page.get("prefixes", []), page.get("nextPageToken")
 
     def _put(self, path: str, content: bytes | Path, exclusive: bool, send: Send) -> None:
         if not exclusive and (last := self._written.get(path)):

@@ -18,7 +18,7 @@ from fsspec.spec import AbstractBufferedFile  # type: ignore[import-untyped]
 
 from shardrun.storage.remote import content_encoding
 from shardrun.storage.remote.error_kinds import http_status
-from shardrun.storage.remote.storage import BLOCK, RemoteStorage
+from shardrun.storage.remote.storage import BLOCK, RemoteStorage, stamp_of
 
 T = TypeVar("T")
 
@@ -37,6 +37,12 @@ class Stored(NamedTuple):
     size: int
     version: str | None = None
     encoding: str = ""
+    tag: str = ""
+    """It tells versions apart in a stamp, where that is not left to `version`."""
+
+    @property
+    def stamp(self) -> str:
+        return stamp_of(self.size, self.tag or self.version)
 
 
 class RangedStorage(RemoteStorage):
@@ -58,11 +64,13 @@ class RangedStorage(RemoteStorage):
         self._finish(path, self._get_range(path, 0, PART, content), content)
         return content.getvalue()
 
-    def _copy(self, path: str, target: Path) -> None:
+    def _copy(self, path: str, target: Path) -> str:
         with target.open("w+b") as file:
-            self._finish(path, self._get_range(path, 0, PART, file), file)
+            stored = self._get_range(path, 0, PART, file)
+            self._finish(path, stored, file)
+        return stored.stamp
 
-    def _open(self, path: str) -> BinaryIO:
+    def _open(self, path: str) -> tuple[str, BinaryIO]:
         """Opening gets the first block, which for most inputs is all of it."""
         with contextlib.ExitStack() as unless_returned:
             file = unless_returned.enter_context(tempfile.SpooledTemporaryFile(BLOCK))
@@ -70,17 +78,17 @@ class RangedStorage(RemoteStorage):
             if file.tell() < stored.size and not content_encoding.compression(stored.encoding):
                 file.seek(0)
                 more = partial(self._get_more, path, stored)
-                return cast(BinaryIO, _Object(self._filesystem, path, stored.size, file.read(), more))
+                return stored.stamp, cast(BinaryIO, _Object(self._filesystem, path, stored.size, file.read(), more))
             self._finish(path, stored, file)
             file.seek(0)
             unless_returned.pop_all()
-        return cast(BinaryIO, file)
+        return stored.stamp, cast(BinaryIO, file)
 
     def _get_more(self, path: str, stored: Stored, start: int, end: int) -> bytes:
         """Return exactly this range of the object that an earlier reply described."""
         part = io.BytesIO()
         while (at := start + part.tell()) < end:  # a server may send less than was asked for
-            if self._get_range(path, at, end, part) != stored:
+            if self._get_range(path, at, end, part)._replace(tag=stored.tag) != stored:
                 raise OSError(errno.EIO, "The object was replaced while it was being read")
             if not at < start + part.tell() <= end:
                 raise OSError(errno.EIO, "The server did not send the range that was asked for")

@@ -9,12 +9,12 @@ import fsspec.config  # type: ignore[import-untyped]
 from s3fs import S3FileSystem  # type: ignore[import-untyped]
 
 from shardrun.errors import ShardrunError
-from shardrun.storage.base import Info, Listing
-from shardrun.storage.remote.bucket import CONNECT_TIMEOUT, READ_TIMEOUT, BucketStorage, content_type, send_parts
+from shardrun.storage.base import Info
+from shardrun.storage.remote.bucket import CONNECT_TIMEOUT, READ_TIMEOUT, BucketStorage, Page, content_type, send_parts
 from shardrun.storage.remote.connection import Send
 from shardrun.storage.remote.error_kinds import ErrorKind, diagnose
 from shardrun.storage.remote.ranged import CHUNK, Stored, range_header, whole_size
-from shardrun.storage.remote.storage import NO_CACHE, PARALLEL
+from shardrun.storage.remote.storage import NO_CACHE, PARALLEL, described, stamp_of
 from shardrun.util.logs import log
 
 _IF_NEW = {True: {"IfNoneMatch": "*"}, False: {}}
@@ -40,7 +40,7 @@ class S3Storage(BucketStorage):
             if diagnose(error)[0] in (ErrorKind.DENIED, ErrorKind.OTHER):
                 self._get(path, 0, 1, io.BytesIO())
             raise
-        return Info(found["ContentLength"], found["LastModified"].timestamp())
+        return described(found["ContentLength"], found["LastModified"].timestamp(), found.get("ETag"))
 
     def _get(self, path: str, start: int, end: int, sink: IO[bytes]) -> Stored:
         async def get() -> Stored:
@@ -53,13 +53,13 @@ class S3Storage(BucketStorage):
 
         return self._run(get)
 
-    def _page(self, bucket: str, prefix: str, token: str | None, most: int | None) -> tuple[Listing, str | None]:
+    def _page(self, bucket: str, prefix: str, token: str | None, most: int | None) -> Page:
         asked: dict[str, object] = {"Bucket": bucket, "Prefix": prefix, "Delimiter": "/"}
         asked |= {name: value for name, value in (("ContinuationToken", token), ("MaxKeys", most)) if value}
         page = self._filesystem.call_s3("list_objects_v2", **asked, **self._filesystem.req_kw)
-        keys = [each["Key"] for each in page.get("Contents", ())]
+        keys = {each["Key"]: stamp_of(each.get("Size", 0), each.get("ETag")) for each in page.get("Contents", ())}
         prefixes = [each["Prefix"] for each in page.get("CommonPrefixes", ())]
-        return Listing(keys, prefixes), page["NextContinuationToken"] if page.get("IsTruncated") else None
+        return keys, prefixes, page["NextContinuationToken"] if page.get("IsTruncated") else None
 
     def _put_whole(self, path: str, data: bytes, exclusive: bool) -> None:
         self._call("put_object", path, Body=data, **self._content_type(path), **_IF_NEW[exclusive])

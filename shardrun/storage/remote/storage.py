@@ -5,7 +5,7 @@ import copy
 import errno
 import io
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from email.utils import parsedate_to_datetime
@@ -17,7 +17,7 @@ from fsspec.archive import AbstractArchiveFileSystem  # type: ignore[import-unty
 
 from shardrun.errors import UsageError, printable
 from shardrun.storage import urls
-from shardrun.storage.base import Info, Listing, Storage, join, split
+from shardrun.storage.base import FOLDER, Info, Listing, Stamps, Storage, join, split
 from shardrun.storage.remote.connection import Connection
 from shardrun.storage.remote.error_kinds import absent
 from shardrun.storage.remote.file import RemoteFile
@@ -29,6 +29,8 @@ PARALLEL = 32
 BLOCK = 4 * 2**20
 """An open file asks for this many bytes at a time."""
 NO_CACHE = {"use_listings_cache": False, "skip_instance_cache": True}
+EMPTY = "0 empty"
+"""The stamp of every empty object."""
 
 _LONGEST_KEY = 1024
 _HADOOP_MARKER = "_$folder$"
@@ -36,6 +38,7 @@ _HADOOP_MARKER = "_$folder$"
 
 class RemoteStorage(Storage):
     whole_files = True
+    _seen: dict[str, str] | None = None
 
     def __init__(self, url: str, root: str, filesystem: Any) -> None:
         """`root` is the filesystem's own path for the URL."""
@@ -90,8 +93,28 @@ class RemoteStorage(Storage):
     def exists(self, key: str) -> bool:
         return (self._request_or_none(self._file_info, key) if key else self.info("")) is not None
 
+    def stamps(self, folder: str, names: Sequence[str]) -> Stamps:
+        return self._stamp_each(lambda name: self._stamp(join(folder, name)), names)
+
+    def _stamp(self, key: str) -> str:
+        with contextlib.suppress(OSError):
+            if found := self.info(key):
+                return FOLDER if found.is_folder else found.stamp
+        return ""
+
+    def noting(self, seen: dict[str, str]) -> Self:
+        view = copy.copy(self)
+        view._seen = seen
+        return view
+
+    def _note(self, key: str, stamp: str) -> None:
+        if self._seen is not None:
+            self._seen[key] = stamp
+
     def open(self, key: str) -> BinaryIO:
-        return io.BufferedReader(RemoteFile(self._request(self._open, key), self._send))
+        stamp, file = self._request(self._open, key)
+        self._note(key, stamp)
+        return io.BufferedReader(RemoteFile(file, self._send))
 
     def read(self, key: str) -> bytes | None:
         return self._request_or_none(self._read, key)
@@ -116,7 +139,7 @@ class RemoteStorage(Storage):
 
     def _download(self, key: str, target: Path) -> None:
         try:
-            self._request(partial(self._copy, target=target), key)
+            self._note(key, self._request(partial(self._copy, target=target), key))
         except BaseException:
             with contextlib.suppress(OSError):
                 target.unlink()
@@ -176,7 +199,8 @@ class RemoteStorage(Storage):
 
     def _info(self, path: str) -> Info:
         found = self._filesystem.info(path)
-        return Info(found.get("size") or 0, _modified(found), self._is_folder(found))
+        tag = found.get("ETag") or found.get("CRC")
+        return described(found.get("size") or 0, time_of(found), tag, self._is_folder(found))
 
     def _is_folder(self, found: dict[str, Any]) -> bool:
         return bool(found["type"] == "directory")
@@ -194,19 +218,31 @@ class RemoteStorage(Storage):
                 raise FileNotFoundError(path) from None
             raise
 
-    def _open(self, path: str) -> BinaryIO:
-        return cast(BinaryIO, self._filesystem.open(path, "rb", block_size=BLOCK))
+    def _open(self, path: str) -> tuple[str, BinaryIO]:
+        """Like `_copy`, it also returns the stamp of what it reads."""
+        return self._info(path).stamp, cast(BinaryIO, self._filesystem.open(path, "rb", block_size=BLOCK))
 
-    def _copy(self, path: str, target: Path) -> None:
-        self._file_info(path)  # it raises for a folder
+    def _copy(self, path: str, target: Path) -> str:
+        found = self._file_info(path)  # it raises for a folder
         self._filesystem.get_file(path, str(target))
+        return found.stamp
+
+
+def stamp_of(size: int, tag: object, modified: float = 0.0) -> str:
+    """Some replies quote an ETag and others do not, and none comes with an empty object's bytes."""
+    word = str(tag or "").removeprefix("W/").strip('"')
+    return f"{size} {word or round(modified * 1e6) * 1000}" if size else EMPTY
+
+
+def described(size: int, modified: float, tag: object, is_folder: bool = False) -> Info:
+    return Info(size, modified, is_folder, changed=modified, stamp=stamp_of(size, tag, modified))
 
 
 def _is_name(name: str) -> bool:
     return name not in ("", ".", "..") and "/" not in name and "\0" not in name
 
 
-def _modified(found: dict[str, Any]) -> float:
+def time_of(found: Mapping[str, Any]) -> float:
     """Return a file's time, for which each library has its own name and type."""
     for name in ("mtime", "LastModified", "last_modified", "created"):
         if isinstance(when := found.get(name), datetime):

@@ -1,8 +1,10 @@
 """Reads from a web server. Names are escaped, a folder is an index page, and the query goes with every request."""
 
+import contextlib
 import errno
 import html
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, Self
@@ -13,7 +15,7 @@ import fsspec  # type: ignore[import-untyped]
 
 from shardrun.storage.base import Listing, join
 from shardrun.storage.remote.ranged import RangedStorage, Stored, range_header, receive
-from shardrun.storage.remote.storage import NO_CACHE
+from shardrun.storage.remote.storage import BLOCK, EMPTY, NO_CACHE, time_of
 from shardrun.util.http import exact_url, reply_options
 
 _HREF = re.compile(r"""<a\s[^>]*?href=(["'])(.*?)\1""", re.IGNORECASE)
@@ -71,10 +73,24 @@ class WebStorage(RangedStorage):
                 if reply.status not in (200, 203) and not (reply.status == 206 and re.match(rf"\D*{start}-", sent)):
                     raise OSError(errno.EIO, f"The reply is not what was asked for: HTTP {reply.status} {sent}")
                 # Not the ETag, which may differ among the machines behind one address.
-                return await receive(reply, sink, "Last-Modified")
+                stored = await receive(reply, sink, "Last-Modified")
+                return stored._replace(tag=reply.headers.get("ETag") or str(int(time_of(reply.headers)) * 10**9))
 
         return self._run(get, {"Range": range_header(start, end)})
 
-    def _copy(self, path: str, target: Path) -> None:
+    def _stamp(self, key: str) -> str:
+        """A reply to HEAD gives no size for a file that is stored compressed or is made as it is sent."""
+        if (stamp := super()._stamp(key)) != EMPTY:
+            return stamp
+
+        def ask(path: str) -> str:
+            with tempfile.SpooledTemporaryFile(BLOCK) as sink:
+                return self._get_range(path, 0, 1, sink).stamp
+
+        with contextlib.suppress(OSError):
+            return self._request(ask, key)
+        return ""
+
+    def _copy(self, path: str, target: Path) -> str:
         self._file_info(path)  # a folder would be copied as its index page
-        super()._copy(path, target)
+        return super()._copy(path, target)

@@ -29,4 +29,5 @@ class Demand:
         """Return how many tickets to hold, so that this many parts are still to be read."""
         held = list(self._held.values())
         unread = sum(max(1, (work.size or self._usual) - work.position) for work in held if not work.exhausted)
+        unread += sum(work.parts_waiting for work in held)  # or a table of equal rows would be claimed whole
         return max(1, len(held) + math.ceil((parts - unread) / self._usual))

@@ -4,15 +4,16 @@ import os
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from shardrun.config.settings import Settings
 from shardrun.errors import ItemError
 from shardrun.handler import Handler
+from shardrun.inputs.content import Reading
 from shardrun.inputs.root import InputRoot
 from shardrun.inputs.version import Version
 from shardrun.item import Item
@@ -23,6 +24,7 @@ from shardrun.models.traits import ModelTraits
 from shardrun.storage import RetryingStorage
 from shardrun.worker.batch_size import FailedBatch
 from shardrun.worker.messages import Journalled, Outcome, Returned, Ticket, WorkerConfig
+from shardrun.worker.work.keying import SharedAnswers
 
 if TYPE_CHECKING:
     from shardrun.job.sources.plans import Plans
@@ -45,6 +47,7 @@ class Context:
     cutting: "Cutting | None" = None
     """Set if the job has pieces."""
     seconds: dict[str, float] = field(default_factory=dict)
+    answers: SharedAnswers = field(default_factory=SharedAnswers)
     good_line: dict[str, Any] = field(default_factory=dict)
     """Any line of a piece that held a result, to give a piece of nothing but errors the same columns."""
 
@@ -97,6 +100,8 @@ class Entry:
     """It goes straight to `Work.finish`."""
     is_cut_off: bool | None = None
     """Whether the model cut its input or its answer. It is None for a model that never does."""
+    followers: Sequence["Entry"] = ()
+    """Those of equal rows, which have waited for this one, and can be finished once it is."""
 
     def take_result(self, result: Any, began: float = 0.0) -> None:
         if isinstance(self.value, MayBeCut):
@@ -108,6 +113,8 @@ class Entry:
 class Work(ABC):
     size: int | None = 1
     """How many parts it has, if that is known."""
+    parts_waiting = 0
+    """How many of its parts wait for the answer of an equal row."""
     position = parts_given = 0
     """The number of its next part, and how many it has given. A resumed piece passes over some."""
 
@@ -173,6 +180,8 @@ def spare_folder(runner: str) -> Path:
 class InputItem(Item):
     """An item in IN. If that is remote, it is copied here only when its path is asked for."""
 
+    reading: Reading | None = None
+
     def __init__(self, name: str, context: Context, out: Callable[[], Path] | None = None) -> None:
         self.name = name
         self._context = context
@@ -186,7 +195,8 @@ class InputItem(Item):
             if self._context.root.storage.whole_files:
                 self._copy = spare_folder(self._context.config.runner) / os.urandom(8).hex()
                 self._copy.parent.mkdir(mode=0o700, exist_ok=True)
-            self._local = self._context.root.storage.local(self.name, self._copy or _NOWHERE)
+            local = self.reading.local if self.reading else partial(self._context.root.storage.local, self.name)
+            self._local = local(self._copy or _NOWHERE)
         return self._local
 
     @property
@@ -196,13 +206,15 @@ class InputItem(Item):
         return self._make_out()
 
     def open(self) -> BinaryIO:
-        return self._context.root.storage.open(self.name)
+        return self.reading.open() if self.reading else self._context.root.storage.open(self.name)
 
     def version(self) -> Version | None:
         """Return None on a storage where files appear whole, so that none is ever seen being copied."""
         return None if self._context.root.storage.whole_files else Version.of(self._context.root.storage, self.name)
 
     def forget(self) -> None:
+        if self.reading:
+            self.reading.close()
         if self._copy:
             shutil.rmtree(self._copy, ignore_errors=True)
 

@@ -6,14 +6,17 @@ import os
 import re
 import stat
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from shardrun.errors import ItemError
 from shardrun.formats.encode import encode
+from shardrun.inputs.content import Reading
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.version import MISSING, Version
+from shardrun.job.content.aside import digest_of_result
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.cut_marks import publish_marked
 from shardrun.models.user.command import CommandError
@@ -34,6 +37,7 @@ class FileWork(Work):
         self._encoded: bytes | None = None
         self._needs_flush = False
         self._size = 0
+        self._input_changed: float | None = None
 
     def next(self) -> Entry:
         self.exhausted = True
@@ -56,6 +60,7 @@ class FileWork(Work):
         if self._version == MISSING:
             link = os.path.islink(item.path)
             raise ItemError(f"{entry.name} is {'a link to a file that does not exist' if link else 'no longer in IN'}.")
+        item.reading = Reading(self.context.root.storage, entry.name)
         return self.context.handler.load(item)
 
     def undo(self, entry: Entry, error: BaseException) -> bool:
@@ -64,6 +69,8 @@ class FileWork(Work):
                 raise self.context.storage.explain(fault)
             self.context.root.require_present(unless_found=entry.name)
             with contextlib.suppress(OSError, ItemError):
+                found = self.context.root.storage.info(entry.name)
+                self._input_changed = 0.0 if not found else None if found.is_folder else found.changed
                 self._early = self._changed(entry)  # half a file is not a bad file
         finally:
             self._clear(entry)
@@ -110,10 +117,14 @@ class FileWork(Work):
         if self._early:
             return self._early
         if entry.failure:
-            return Failed(self.ticket.id, entry.failure, entry.failed_at or 0.0)
-        outcome = self._changed(entry) or Done(self.ticket.id, entry.began, self._size)
+            failure = replace(entry.failure, input_changed=self._input_changed)
+            return Failed(self.ticket.id, failure, entry.failed_at or 0.0)
+        stamp, content = entry.subject.reading.content()
+        outcome = (None if content else self._changed(entry)) or Done(self.ticket.id, entry.began, self._size)
         if isinstance(outcome, Done) and not self.ticket.canary:
-            self._publish(entry)
+            made = stamp, content, self._digest(), bool(entry.is_cut_off)
+            if self._publish(entry):
+                outcome = Done(self.ticket.id, entry.began, self._size, 0, made)
         self._clear(entry)
         return outcome
 
@@ -156,19 +167,26 @@ class FileWork(Work):
     def _changed(self, entry: Entry) -> Returned | None:
         return self._version and self.changed_meanwhile(self._version, entry.subject.version())
 
-    def _publish(self, entry: Entry) -> None:
+    def _digest(self) -> str:
+        with contextlib.suppress(OSError):  # publishing will find what has become of the draft
+            return digest_of_result(self._encoded, self._out)
+        return ""
+
+    def _publish(self, entry: Entry) -> bool:
+        """Return False if another runner's result was there first."""
         claim, context = self.ticket.claim, self.context
         cut_off = None
         if entry.is_cut_off is not None:
             cut_off = [entry.name] if entry.is_cut_off else []
         publish = partial(context.outputs.publish, self._draft_key(), claim.output, claim.number)
         try:
-            publish_marked(context.storage, context.config.runner, claim.output, cut_off, publish)
+            is_first = publish_marked(context.storage, context.config.runner, claim.output, cut_off, publish)
         except OSError:
             raise ItemError(
                 f"The name of {claim.item}'s output is too long for the filesystem. Rename it, or use --drop-extension."
             ) from None
         self._draft = self._path = None
+        return is_first
 
     def _storage_fault(self, error: BaseException) -> OSError | None:
         """Return the error of OUT's behind a handler's exception, if any. Its words are no evidence: ask the disk."""

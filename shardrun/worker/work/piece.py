@@ -11,17 +11,20 @@ from typing import Any, cast
 from shardrun.errors import ItemError, StorageError, UnavailableError, UnprovenError, UsageError
 from shardrun.formats import column_types
 from shardrun.formats.piece_file import Line
+from shardrun.inputs.content import Content
 from shardrun.inputs.items import HeldItem
 from shardrun.inputs.split.splitter import Part
 from shardrun.inputs.version import Version
 from shardrun.item import Item
+from shardrun.job.content.keys import Basis
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.sinks.checkpoints import SavedLines, Tally
 from shardrun.job.sinks.outputs import PieceOutputs
+from shardrun.job.sinks.piece_lines import PieceLines
 from shardrun.worker.messages import Done, Failed, Outcome, PartFailed, PartsDone, Position, Resumed, Returned, Ticket
 from shardrun.worker.tracebacks import failure_of
 from shardrun.worker.work.base import MOST_CHANGES, Context, Entry, InputItem, Work
-from shardrun.worker.work.piece_lines import PieceLines
+from shardrun.worker.work.keying import SharedAnswer, Subject
 from shardrun.worker.work.piece_parts import PieceParts
 from shardrun.worker.work.resuming import parts_left
 
@@ -47,6 +50,12 @@ class PieceWork(Work):
         self._starts: dict[int, Line] = {}
         self._versions: dict[int, Version | None] = {}
         """Of the files that the parts in hand are from."""
+        self._subjects: dict[int, Subject | None] = {}
+        self._answers: dict[int, tuple[SharedAnswer, bool]] = {}
+        """For a row that may have equals: the answer, and whether this row is the one to find it."""
+        self._shares_answers = context.cutting.given.is_fixed and not (
+            context.cutting.job.cutters.splitting or ticket.alone
+        )
         self._cut_files: dict[str, Version | None] = {}
         self._lines = PieceLines(is_bounded=self.size is not None)
         self._lock = threading.Lock()
@@ -81,6 +90,7 @@ class PieceWork(Work):
                 self._changed = version
             else:
                 del saved.lines[part]
+                saved.bases.pop(part, None)
         return saved
 
     def _has_changed(self, line: Line, version: Version) -> bool:
@@ -131,6 +141,7 @@ class PieceWork(Work):
         self.position, self.parts_given = part + 1, self.parts_given + 1
         if identify := self.context.traits.identify:
             self._starts[part] |= identify(subject)
+        self._subjects[part] = keyed = self._source.subject_of(self._starts[part], subject)
         entry = Entry(self, self._piece.splitter.name_of(self._starts[part]), subject, part)
         entry.blocks_next = entry.unbatched = part < self.ticket.unbatched_below
         with self._lock:
@@ -140,10 +151,15 @@ class PieceWork(Work):
         elif isinstance(subject, ItemError):
             self.undo(entry, subject)
             self.give_up(entry, Failure(entry.name, str(subject), "load"))
+        elif self._shares_answers and keyed and keyed.given:
+            self._answers[part] = _, is_first = self.context.answers.find(keyed.given)
+            entry.skip = not is_first
         return entry
 
     def load(self, entry: Entry) -> Any:
         subject = entry.subject
+        if (keyed := self._subjects[entry.part]) and not self._cutting.job.cutters.splitting:
+            keyed.begin(self.context.root.storage, subject)
         if isinstance(subject, InputItem):
             self._versions[entry.part] = subject.version()
         elif isinstance(subject, HeldItem):
@@ -179,7 +195,7 @@ class PieceWork(Work):
     def give_up(self, entry: Entry, failure: Failure) -> None:
         super().give_up(entry, failure)
         ticket, part, line = self.ticket, entry.part, self._starts[entry.part] | {"error": failure.error}
-        record = self._lines.add_error(part, line, self._versions.get(part))
+        record = self._lines.add_error(part, line, self._versions.get(part), self._basis(part, False))
         error = PartFailed(
             ticket.id, record, self._piece.describe_error(line), part in self._retried, part in self._doubting
         )
@@ -195,10 +211,50 @@ class PieceWork(Work):
     def _add_result(self, entry: Entry) -> bytes:
         mark = {"cut_off": True} if entry.is_cut_off else {}
         line = {**self._starts[entry.part], **mark, "result": entry.value}
-        return self._lines.add_result(entry.part, line, self._versions.get(entry.part))
+        record = self._lines.add_result(entry.part, line, self._versions.get(entry.part), self._basis(entry.part))
+        if self._answers and (shared := self._answers.get(entry.part)):
+            shared[0].size = len(record)
+        return record
+
+    def _basis(self, part: int, is_result: bool = True) -> Basis | None:
+        if keyed := self._subjects[part]:
+            basis = keyed.basis(is_final=self.context.root.storage.whole_files)
+            return basis if is_result else Basis("", basis.file)
+        return None
+
+    def _share_answer(self, entry: Entry) -> bool:
+        """Give the outcome of the first of some equal rows to the others. Return False if this one must wait for it."""
+        (answer, is_first), answers = self._answers[entry.part], self.context.answers
+        if is_first:
+            keyed, answer.began = self._subjects[entry.part], entry.began
+            outcome = entry.failure or (entry.value, entry.is_cut_off)
+            assert keyed
+            answer.basis = keyed.basis(is_final=True)
+            entry.followers = answers.settle(keyed.given, answer, outcome, None if entry.failure else answer.size)
+            return True
+        if answers.must_wait(answer, entry):
+            self.parts_waiting += 1
+            return False
+        self.parts_waiting = max(0, self.parts_waiting - 1)
+        del self._answers[entry.part]
+        if isinstance(answer.outcome, Failure):
+            entry.failed_at = time.monotonic()
+            self.give_up(entry, answer.outcome)
+        else:
+            entry.value, entry.is_cut_off = answer.outcome
+            entry.began = answer.began
+            if keyed := self._subjects[entry.part]:
+                keyed.share(answer)
+            self.context.traits.counts["cut_off"] += bool(entry.is_cut_off)
+            self.keep([entry])
+        return True
 
     def finish(self, entry: Entry) -> Outcome | None:
         if entry.part >= 0:
+            if not entry.failure and not entry.skip and entry.part not in self._lines:
+                self._add_result(entry)
+            if entry.part in self._answers and not self._share_answer(entry):
+                return None
             self._take(entry)
         with self._lock:
             self._unfinished -= 1
@@ -210,9 +266,9 @@ class PieceWork(Work):
     def _take(self, entry: Entry) -> None:
         part = entry.part
         if not entry.failure:
-            if part not in self._lines:
-                self._add_result(entry)
             self._began = max(self._began, entry.began)
+        del self._subjects[part]
+        self._answers.pop(part, None)
         start, subject, entry.subject = self._starts.pop(part), entry.subject, None
         if (version := self._versions.pop(part, None)) and self._has_changed(start, version):
             self._changed = version
@@ -242,22 +298,23 @@ class PieceWork(Work):
     def _publish(self) -> Outcome:
         context, claim, lines, piece = self.context, self.ticket.claim, self._lines, self._piece
         made_from = self._require_current()
+        if files := self._source.files_cut():
+            lines.note_files(files)
         if not context.good_line:
             context.good_line.update(lines.first_result())
-        extension = self._outputs.agree_on_format(self._suitable_format())
-        data = lines.encode(extension, context.good_line, column_types.decode_types(piece.splitter.kept_types))
-        if self.size is None:
-            self._outputs.notes.write_size(claim.output, len(lines))
-        errors = [line for _, line in sorted(lines.errors.items())]
-        cut_off = None
-        if context.traits.is_built_in:
-            cut_off = [piece.splitter.name_of(line) for _, line in sorted(lines.cut_off.items())]
+        self._outputs.agree_on_format(self._suitable_format())
         try:
-            size = self._outputs.publish_piece(claim, data, errors, piece.describe_error, made_from, cut_off)
+            like, marks_cuts = context.good_line, context.traits.is_built_in
+            size, result = self._outputs.publish_lines(claim, piece, lines, like, marks_cuts, made_from)
         except OSError:
             error = "The name of its output is too long for the filesystem. Rename it, or use --drop-extension."
             return Failed(self.ticket.id, Failure(claim.item, error, "save"), 0.0)
-        return Done(self.ticket.id, self._began, size, len(errors))
+        made = (*content, result, bool(lines.cut_off)) if result and (content := self._content()) else None
+        return Done(self.ticket.id, self._began, size, len(lines.errors), made)
+
+    def _content(self) -> Content | None:
+        """Return that of the piece's input, if it is to have a record."""
+        return None
 
     def _suitable_format(self) -> str:
         if self.context.settings.suffix in (".json", ".jsonl"):

@@ -13,19 +13,19 @@ from shardrun.cutters.registry import CutterSetup
 from shardrun.errors import ItemError, StorageError, UnavailableError, UsageError, message_of
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.items import MAX_PIXELS, HeldItem
-from shardrun.inputs.split.splitter import Part, Splitter, WholeFile
+from shardrun.inputs.split.splitter import NAME_COPY, Part, Splitter, WholeFile
 from shardrun.item import Item
+from shardrun.job.content.keys import Given
+from shardrun.job.content.wholes import whole_of
 from shardrun.job.kind import Job
 from shardrun.models.options import Options
 from shardrun.storage import Storage
 from shardrun.worker.activity import ActivityBoard
 from shardrun.worker.messages import Position, Ticket, WorkerConfig
+from shardrun.worker.work.keying import Subject
 
 if TYPE_CHECKING:
     from shardrun.remote.downloads import Downloads
-
-_COPY = "name_copy"
-"""An archive can hold several files of one name. In the lines of all but the first, this field says which it is."""
 
 
 class Cutting:
@@ -39,6 +39,7 @@ class Cutting:
         self._config, self._models, self._spare = config, models, spare
         options = config.model.options if config.model.is_built_in else {}
         self._max_pixels = Options(options, options, "").integer("max_pixels", MAX_PIXELS)
+        self.given = Given(config.model, job.cutters, root)
         self._downloads: Downloads | None = None
         self._starting = threading.Lock()
 
@@ -72,14 +73,15 @@ class PieceParts:
         self._cutting, self._ticket, self._stored = cutting, ticket, stored
         self._splitter, self._kinds = ticket.piece.splitter, cutting.job.cutters
         self._is_one_file = isinstance(self._splitter, WholeFile)
-        self._whole = -1
+        self._whole, self._model = -1, ticket.piece.model
+        self._subjects: dict[Hashable, Subject] = {}
         splitting = self._kinds.splitting
         self.can_seek = not splitting or (self._is_one_file and len(splitting) == 1 and splitting[0].can_seek)
         """Whether a part has the same number in every run. If not, a file that failed before may have many now."""
 
     def key_of(self, line: Line) -> tuple[Hashable, ...]:
         """Return what tells a part from all others of its piece. The first element is the key of its whole."""
-        return (self._splitter.name_of(line), line.get(_COPY)), *self._kinds.key_of(line)
+        return (self._splitter.name_of(line), line.get(NAME_COPY)), *self._kinds.key_of(line)
 
     def read(self, start: int = 0) -> Iterator[Part]:
         """Yield the parts from number `start` on."""
@@ -87,17 +89,36 @@ class PieceParts:
         parts = self._splitter.parts(self._cutting.root, self._stored, 0 if splitting else sought)
         for kind, cutter in zip(self._kinds, self._cutting.cutters_for(self._splitter), strict=True):
             if splitting and kind is splitting[0]:
-                parts = self._watched(self._told_apart(parts), shows=not sought)  # a seek may outlast --timeout
+                parts = self._watched(self._keyed(self._told_apart(parts)), shows=not sought)  # a seek may take long
             parts = self._cut_each(cutter, kind.key, parts, sought if kind.key else 0)
             if cutter.ahead:
                 parts = _read_ahead(parts, cutter)
         return itertools.islice(self._shown(parts) if splitting else parts, start - sought, None)
 
+    def subject_of(self, line: Line, subject: Any) -> Subject | None:
+        """Return the row or file that a part is from. A file that is a piece by itself has a record instead."""
+        if self._kinds.splitting:
+            return None if self._is_one_file else self._subjects[whole_of(line)]
+        return Subject(self._cutting.given.of(subject, self._splitter), self._model)
+
+    def files_cut(self) -> list[tuple[str, str, str]]:
+        """Return the files that were cut, each as in a `Basis`."""
+        return list(filter(None, (each.basis(is_final=True).file for each in self._subjects.values())))
+
+    def _keyed(self, wholes: Iterator[Part]) -> Iterator[Part]:
+        for line, whole in wholes:
+            if not self._is_one_file:
+                self._subjects[whole_of(line)] = subject = Subject(
+                    self._cutting.given.of(whole, self._splitter), self._model
+                )
+                subject.begin(self._cutting.root, whole)
+            yield Part(line, whole)
+
     def _told_apart(self, wholes: Iterator[Part]) -> Iterator[Part]:
         seen = Counter[str]()
         for line, subject in wholes:
             seen[name := self._splitter.name_of(line)] += 1
-            yield Part(line | {_COPY: seen[name]} if seen[name] > 1 else line, subject)
+            yield Part(line | {NAME_COPY: seen[name]} if seen[name] > 1 else line, subject)
 
     def _watched(self, wholes: Iterator[Part], shows: bool) -> Iterator[Part]:
         """Show the runner which row or file is being cut, so that it can blame that for a crash or a timeout."""

@@ -19,6 +19,7 @@ from shardrun.worker.work.file import FileWork
 
 class ProgramWork(FileWork):
     _sides: SidePaths
+    _seal = ""
 
     def hand_back(self, entry: Entry) -> None:
         """Leave it to the runner, which gives it out again by itself if the worker is still trusted."""
@@ -41,20 +42,24 @@ class ProgramWork(FileWork):
     def begin_saving(self, entry: Entry) -> float:
         if not (entry.skip or isinstance(entry.value, ItemError)):
             self._sides, entry.value = entry.value, None
+            self._seal = os.urandom(8).hex() if self._sides else ""
         return super().begin_saving(entry)
 
-    def _publish(self, entry: Entry) -> None:
+    def _digest(self) -> str:
+        return super()._digest() + self._seal
+
+    def _publish(self, entry: Entry) -> bool:
         context, claim, draft = self.context, self.ticket.claim, self._draft_key()
         if not context.outputs.exists(claim.output):
             files, sides = SideFiles(context.storage, context.config.runner, claim.output), self._sides
             naming = Naming(context.handler.suffix, context.settings.drop_extension, context.settings.strip)
             needed = _names_in_out(context.root.storage, split(claim.item)[0], naming) if sides else ()
-            if taken := files.reserve(list(sides), needed):
+            if taken := files.reserve(list(sides), needed, self._seal):
                 self._refuse_wrong_links(taken, files)
                 notice_dropped(taken)
             files.publish(draft + BESIDE, (file for side in sides.keys() - taken for file in sides[side]))
         self._discard_sides()
-        super()._publish(entry)
+        return super()._publish(entry)
 
     def _refuse_wrong_links(self, taken: list[str], files: SideFiles) -> None:
         content = self._out().read_bytes() if self._out().is_file() else b""

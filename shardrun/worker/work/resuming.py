@@ -7,7 +7,7 @@ from shardrun.errors import ItemError
 from shardrun.inputs.split.splitter import Part
 from shardrun.job.sinks.checkpoint_file import encode_line
 from shardrun.job.sinks.checkpoints import SavedLines
-from shardrun.worker.work.piece_lines import PieceLines
+from shardrun.job.sinks.piece_lines import PieceLines
 from shardrun.worker.work.piece_parts import PieceParts
 
 
@@ -28,9 +28,9 @@ def parts_left(
         by_whole.setdefault(key[0], {})[key] = old
 
     def restore(old: int) -> None:
-        lines.restore(number := next(numbers), line := saved.lines[old])
+        lines.restore(number := next(numbers), line := saved.lines[old], basis := saved.bases.get(old))
         if old != number:  # its old record is about to be replaced
-            save(encode_line(number, line, saved.versions.get(old), moved_from=old)[0])
+            save(encode_line(number, line, saved.versions.get(old), basis, moved_from=old)[0])
 
     def find(number: int, part: Part) -> tuple[list[int], bool]:
         """Return the old numbers of the lines that are saved for a part, and whether those are all that it needs."""

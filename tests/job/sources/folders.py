@@ -50,10 +50,10 @@ class Run:
         settings, _ = gather(options)
         storage, root = open_output(str(out), fsync=False), open_root(str(inp))
         self.session = Session(storage, new_runner_id(), 60, settings.accept_change, on_error=lambda error: None)
-        self.context = RunContext(root, settings, self.session, model, threading.Event(), threading.Lock())
         manifest = Manifest(shape_of(settings, ".json", model.cut), {}, include=list(types), input=str(inp))
+        self.context = RunContext(root, settings, self.session, model, threading.Event(), threading.Lock(), manifest)
         self.job = Job(storage, manifest, self.session.id, root.storage)
-        self.planner = self.job.source.planner(self.context)
+        self.planner = self.job.source.planner(self.context, self.job.sink)
         include = self.job.source.file_globs(root, settings.include)
         self._scan = Scan(root, storage, include, settings.exclude, settings.files)
 
@@ -76,7 +76,6 @@ class Run:
         return {piece: [line.get("item", row) for line, row in self.parts(piece)] for piece in self.plan()}
 
     def end(self):
-        self.planner.finish(60)
         self.session.release()
         self.session.leave()
 

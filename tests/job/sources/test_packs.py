@@ -37,22 +37,19 @@ def test_if_in_is_one_archive_every_include_chooses_among_its_files(folders):
     assert folders.contents("a.zip", pack=5, include=["*.cls"]) == {FIRST: ["a.zip/1.cls"]}
 
 
-@pytest.mark.parametrize("trace", ["output", "claim", "checkpoint"])
-def test_a_begun_archive_takes_other_globs_only_if_they_choose_the_same_files(folders, trace):
+def test_an_archive_is_planned_anew_under_other_globs(folders):
     folders.write("a.zip", zipped("1.jpg", "1.png"))
     (first := folders.start(pack=5, include=["*.zip", "*.jpg"])).plan()
-    folders.leave(FIRST, trace)
-    second = folders.start(pack=5, include=["*.zip", "*.jp*"], exclude=["*.gif"])
-    assert second.contents() == {FIRST: ["a.zip/1.jpg"]}
-    assert second.planner.piece_of(FIRST).plan == first.planner.piece_of(FIRST).plan
-    with pytest.raises(UsageError, match=r"a\.zip was begun with --include '\*\.jp\*' --exclude .* for 1\.png"):
-        folders.contents(pack=5)
+    folders.leave(FIRST, "checkpoint")
+    second = folders.start(pack=5)
+    assert (second.contents(), folders.traces(FIRST)) == ({FIRST: ["a.zip/1.jpg", "a.zip/1.png"]}, [])
+    assert second.planner.piece_of(FIRST).plan != first.planner.piece_of(FIRST).plan
 
 
 def test_an_archive_that_is_not_begun_takes_any_globs_and_loses_its_failure(folders):
     folders.write("a.zip", zipped("1.jpg"))
     folders.start(pack=5, include=["*.zip", "*.jpeg"]).plan()
-    folders.leave(FIRST, "claim", "failure")
+    folders.leave(FIRST, "failure")
     assert (folders.contents(pack=5), folders.traces(FIRST)) == ({FIRST: ["a.zip/1.jpg"]}, [])
 
 
@@ -74,20 +71,18 @@ def test_a_new_exclude_is_not_matched_with_all_archives_for_each_of_them(folders
     assert len(calls) < 10 * 40
 
 
-def test_a_finished_archive_with_another_time_needs_the_users_word(folders):
+def test_a_finished_archive_with_another_time_is_known_by_its_hash(folders):
     folders.write("a.zip", zipped("1"))
     folders.contents(pack=5)
     folders.leave(FIRST, "output")
     folders.touch("a.zip")
-    with pytest.raises(UsageError, match="another time"):
-        folders.contents(pack=5)
-    assert folders.contents(pack=5, accept_change=True) == folders.contents(pack=5) == {FIRST: ["a.zip/1"]}
+    assert (folders.contents(pack=5), folders.traces(FIRST), folders.plans()) == ({FIRST: ["a.zip/1"]}, ["output"], 1)
 
 
-def test_a_cut_off_archive_can_be_replaced_and_a_finished_one_cannot(folders):
+def test_a_cut_off_archive_can_be_replaced_and_one_whose_pack_has_no_keys_cannot(folders):
     folders.write("a.zip", zipped("1")[:40])
     folders.start(pack=5).plan()
-    folders.leave(FIRST, "claim", "failure", "checkpoint")
+    folders.leave(FIRST, "failure", "checkpoint")
     folders.write("a.zip", zipped("1"))
     folders.write("b.zip", zipped("2"))
     assert (folders.contents(pack=5), folders.traces(FIRST)) == ({FIRST: ["a.zip/1"], SECOND: ["b.zip/2"]}, [])

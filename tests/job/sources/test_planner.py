@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from shardrun.errors import UsageError
+from shardrun.errors import UnfinishedError, UsageError
 from shardrun.inputs import tables
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.session import Session
@@ -78,8 +78,14 @@ def test_a_planner_that_waits_gives_up_when_its_run_is_stopped(folders, monkeypa
     folders.write("t.txt", "a\n")
     second, found = folders.start(split=2), []
     second.context.stopped.set()
-    while_planning(monkeypatch, lambda: found.append(second.plan()))
-    assert (folders.start(split=2).plan(), found) == ([PIECE], [[]])
+
+    def give_up():
+        with pytest.raises(UnfinishedError) as stopped:
+            second.plan()
+        found.append(stopped)
+
+    while_planning(monkeypatch, give_up)
+    assert (folders.start(split=2).plan(), len(found)) == ([PIECE], 1)
 
 
 @pytest.mark.parametrize("traces", [(), ("output",)])

@@ -4,34 +4,32 @@ import gzip
 import logging
 import os
 import random
-import threading
 
 import pytest
 
 from shardrun.errors import UsageError
 from shardrun.inputs import tables
-from shardrun.inputs.split.unchanged import ContentHash
-from shardrun.job.sources import table_planner
-from shardrun.job.sources.contents import Contents
+from shardrun.inputs.content import ContentHash
+from shardrun.job.protocol import layout
+from shardrun.job.sources import planner
 from tests.job.sources.folders import parquet
 from tests.lab import numbered
 
 FIRST, SECOND, THIRD = (f"t.txt/part-{at:05}" for at in range(3))
 CHANGES = {
-    "same size": ("t.csv", numbered(4), numbered(4).replace("word 3", "WORD 3"), "other than by rows appended"),
-    "shorter": ("t.csv", numbered(4), numbered(3), "other than by rows appended"),
-    "edited and longer": ("t.csv", numbered(4), numbered(6).replace("word 0", "WORD 0"), "other than by rows appended"),
-    "joined": ("t.csv", numbered(4).strip(), numbered(4).strip() + "0\n", "line 5 had no line end"),
-    "Parquet": ("t.parquet", parquet(id=[1, 2, 3]), parquet(id=[1, 3, 2]), "has changed since .* its pieces.\n"),
-    "longer Parquet": ("t.parquet", parquet(id=[1, 2]), parquet(id=[1, 2, 3]), "has changed since .* its pieces.\n"),
+    "same size": ("t.csv", numbered(4), numbered(4).replace("word 3", "WORD 3")),
+    "shorter": ("t.csv", numbered(4), numbered(3)),
+    "edited and longer": ("t.csv", numbered(4), numbered(6).replace("word 0", "WORD 0")),
+    "joined": ("t.csv", numbered(4).strip(), numbered(4).strip() + "0\n"),
+    "Parquet": ("t.parquet", parquet(id=[1, 2, 3]), parquet(id=[1, 3, 2])),
+    "longer Parquet": ("t.parquet", parquet(id=[1, 2]), parquet(id=[1, 2, 3])),
 }
 
 
 @pytest.fixture
 def unhashed(monkeypatch):
-    """Tables are planned without a hash, and no run records one later."""
+    """Tables are planned without a hash."""
     monkeypatch.setattr(ContentHash, "of_first", lambda *_: None)
-    monkeypatch.setattr(Contents, "record_missing", lambda *_: None)
 
 
 def test_each_table_has_a_folder_of_pieces_and_a_later_one_gets_a_further_plan(folders):
@@ -75,13 +73,8 @@ def test_a_compressed_table_grows_by_a_further_member(folders):
     assert list(folders.contents(split=2).values()) == [["a", "b"], ["c"], ["d"]]
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "hashed_at_once"),
-    [("t.csv", numbered(3), 0), ("t.parquet", parquet(id=[1, 2, 3]), 1 << 20), ("t.parquet", parquet(id=[1, 2, 3]), 0)],
-    ids=["text", "small Parquet", "large Parquet"],
-)
-def test_a_touched_table_is_the_same_and_is_read_once_to_see_that(folders, monkeypatch, name, content, hashed_at_once):
-    monkeypatch.setattr(table_planner, "_HASHED_AT_ONCE", hashed_at_once)
+@pytest.mark.parametrize(("name", "content"), [("t.csv", numbered(3)), ("t.parquet", parquet(id=[1, 2, 3]))])
+def test_a_touched_table_is_the_same_and_is_read_once_to_see_that(folders, monkeypatch, name, content):
     folders.write(name, content)
     before = folders.contents(split=2)
     folders.leave(min(before), "output")
@@ -107,76 +100,62 @@ def test_the_report_can_read_a_touched_table_once_a_run_has_found_it_unchanged(f
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_any_other_change_is_refused_once_something_is_made_and_planned_anew_if_not(folders, tmp_path, change):
-    name, before, after, cause = CHANGES[change]
+def test_any_other_change_is_planned_anew_but_pieces_without_keys_need_the_users_word(folders, tmp_path, change):
+    name, before, after = CHANGES[change]
     folders.write(name, before)
     piece = (first := folders.start(split=2)).plan()[0]
     folders.leave(piece, "output")
     folders.write(name, after)
-    with pytest.raises(UsageError, match=cause) as refusal:
+    with pytest.raises(UsageError, match=r"(?s)has changed .* no keys.*--recompute"):
         folders.contents(split=2, accept_change=True)
-    assert f"`shardrun redo --match /{name} {folders.out}`" in str(refusal.value)
 
-    (folders.out / f"{piece}.jsonl").unlink()
-    second = folders.start(split=2)
+    second = folders.start(split=2, recompute=True)
     planned_again = second.contents()
     assert second.planner.piece_of(piece).plan != first.planner.piece_of(piece).plan
+    assert (folders.traces(piece), len(list((folders.out / layout.ASIDE).iterdir()))) == ([], 1)
     folders.out = tmp_path / "fresh"
     assert planned_again == folders.contents(split=2)
 
 
-@pytest.mark.parametrize("trace", ["claim", "checkpoint"])
-def test_work_that_is_only_begun_forbids_a_change_until_the_table_is_put_back(folders, trace):
+def test_the_checkpoints_of_a_changed_table_are_set_aside(folders):
     folders.write("t.txt", "a\nb\nc\n")
-    before = folders.contents(split=2)
-    folders.leave(SECOND, trace)
+    folders.contents(split=2)
+    folders.leave(SECOND, "checkpoint")
     folders.write("t.txt", "x\n")
-    with pytest.raises(UsageError, match="Put it back as it was and append any corrected rows"):
-        folders.contents(split=2)
-    folders.write("t.txt", "a\nb\nc\n")
-    assert (folders.contents(split=2), folders.traces(SECOND)) == (before, [trace])
+    assert (folders.contents(split=2), folders.traces(SECOND)) == ({FIRST: ["x"]}, [])
+    assert len(list((folders.out / layout.ASIDE).iterdir())) == 1
 
 
 def test_a_failure_does_not_forbid_a_change_and_does_not_outlive_it(folders):
     folders.write("t.txt", "a\n")
     folders.contents(split=2)
-    folders.leave(FIRST, "claim", "failure")
+    folders.leave(FIRST, "failure")
     folders.write("t.txt", "x\n")
     assert (folders.contents(split=2), folders.traces(FIRST)) == ({FIRST: ["x"]}, [])
 
 
-@pytest.mark.parametrize(("more", "what"), [("", "been given another time"), ("c\n", "grown")])
-def test_without_a_hash_only_the_user_can_say_that_a_table_is_unchanged(folders, unhashed, more, what):
+@pytest.mark.parametrize("more", ["", "c\n"])
+def test_without_a_hash_or_keys_only_the_user_can_say_that_a_table_is_unchanged(folders, unhashed, more):
     folders.write("t.txt", "a\nb\n")
     folders.contents(split=2)
     folders.leave(FIRST, "output")
     folders.append("t.txt", more)
-    with pytest.raises(UsageError, match=f"(?s)has {what} .*no hash.*--accept-change"):
+    with pytest.raises(UsageError, match=r"(?s)has been touched .*no keys.*--accept-change"):
         folders.contents(split=2)
     accepted = folders.contents(split=2, accept_change=True)
     assert list(accepted.values()) == ([["a", "b"], ["c"]] if more else [["a", "b"]])
     assert folders.contents(split=2) == accepted
 
 
-def test_without_a_hash_times_are_compared_to_the_second(folders, unhashed):
-    folders.write("t.txt", "a\n")
-    folders.contents(split=2)
-    folders.leave(FIRST, "output")
-    os.utime(folders.inp / "t.txt", ((folders.inp / "t.txt").stat().st_mtime + 0.5,) * 2)
-    assert (folders.contents(split=2), folders.plans()) == ({FIRST: ["a"]}, 1)
-
-
-def test_a_run_that_follows_starts_no_further_thread_to_hash(folders, monkeypatch):
-    monkeypatch.setattr(table_planner, "_HASHED_AT_ONCE", 0)
-    done = threading.Event()
-    monkeypatch.setattr(Contents, "record_missing", lambda *_: done.wait())
-    run = folders.start(split=2)
-    for name in ("a.parquet", "b.parquet"):
-        folders.write(name, parquet(id=[1]))
-        run.plan()
-    hashing = [thread for thread in threading.enumerate() if thread.name == "hashing"]
-    done.set()
-    assert len(hashing) == 1
+def test_a_table_without_a_hash_is_told_from_another_of_its_size_and_time_by_its_ends(folders, monkeypatch):
+    monkeypatch.setattr(planner, "LARGEST_HASHED", 0)
+    folders.write("t.parquet", parquet(id=[1, 2]))
+    before, written = folders.contents(split=2), (folders.inp / "t.parquet").stat().st_mtime_ns
+    for ids, plans in (([1, 2], 1), ([3, 4], 2)):
+        folders.write("new", parquet(id=ids))
+        os.utime(folders.inp / "new", ns=(written, written))
+        (folders.inp / "new").replace(folders.inp / "t.parquet")
+        assert (folders.contents(split=2), folders.plans()) == ({min(before): [{"id": id} for id in ids]}, plans)
 
 
 def test_a_table_that_is_written_to_while_it_is_planned_gets_no_plan(folders, monkeypatch):

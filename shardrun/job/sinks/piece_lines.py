@@ -7,13 +7,14 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO
 
+from shardrun.errors import message_of
 from shardrun.formats import piece_file
 from shardrun.formats.encode import to_json
 from shardrun.formats.piece_file import Line, Types, storable
 from shardrun.inputs.version import Version
+from shardrun.job.content.keys import Basis
 from shardrun.job.sinks.checkpoint_file import encode_line
 from shardrun.util.disk_dict import MOST_HELD, DiskDict, cannot_write
-from shardrun.worker.tracebacks import summary
 
 _GROUP_BYTES = 1 << 20
 """Writing a row group takes about ten times its size."""
@@ -28,6 +29,9 @@ class PieceLines:
         self.errors: dict[int, Line] = {}
         self.cut_off: dict[int, Line] = {}
         """The lines whose answer the model cut off, each with None as its result."""
+        self.partless: list[tuple[str, str, str]] = []
+        """The files that were cut into no parts, each as in a `Basis`."""
+        self._bases: dict[int, Basis] = {}
         self._lines = DiskDict[int, bytes | Line](math.inf if is_bounded else MOST_HELD)
         """A line that JSON holds exactly is kept as that text."""
 
@@ -37,27 +41,46 @@ class PieceLines:
     def __len__(self) -> int:
         return len(self._lines)
 
-    def restore(self, part: int, line: Line) -> None:
+    def restore(self, part: int, line: Line, basis: Basis | None = None) -> None:
         self._lines[part] = line
-        self._note(part, line)
+        self._note(part, line, basis)
 
-    def add_result(self, part: int, line: Line, version: Version | None) -> bytes:
+    def add_result(self, part: int, line: Line, version: Version | None, basis: Basis | None = None) -> bytes:
         """Add the line and return its record for a checkpoint. Raise if no file can hold it."""
-        record, self._lines[part] = encode_line(part, line, version)
-        self._note(part, line)
+        record, self._lines[part] = encode_line(part, line, version, basis)
+        self._note(part, line, basis)
         return record
 
-    def _note(self, part: int, line: Line) -> None:
+    def _note(self, part: int, line: Line, basis: Basis | None) -> None:
+        if basis:
+            self._bases[part] = basis
         if "error" in line:
             self.errors[part] = line
         elif line.get("cut_off") is True:
             self.cut_off[part] = line | {"result": None}
 
-    def add_error(self, part: int, line: Line, version: Version | None) -> bytes:
+    def add_error(self, part: int, line: Line, version: Version | None, basis: Basis | None = None) -> bytes:
         try:
-            return self.add_result(part, line, version)
+            return self.add_result(part, line, version, basis)
         except Exception:
-            return self.add_result(part, _without_kept_values(line), version)
+            return self.add_result(part, _without_kept_values(line), version, basis)
+
+    def note_files(self, files: list[tuple[str, str, str]]) -> None:
+        """Take the files that were cut for this piece, with the content that they had then."""
+        digests, with_lines = {path: digest for path, _, digest in files}, set[str]()
+        for part, basis in sorted(self._bases.items()):
+            if file := basis.file:
+                with_lines.add(file[0])
+                # Saved lines of an earlier content may not be all that it had, so they must not pass for all.
+                if digests.get(file[0]) not in (file[2], "", None) and self._bases.get(part + 1) != basis:
+                    self._bases[part] = Basis("", file)
+        self.partless = [file for file in files if file[0] not in with_lines]
+
+    def bases(self) -> list[Basis] | None:
+        """Return what each line was made from, unless some line was saved in an earlier format."""
+        if len(self._bases) < len(self._lines):
+            return None
+        return [Basis("", basis.file) if part in self.errors else basis for part, basis in sorted(self._bases.items())]
 
     def first_result(self) -> Line:
         return next((_parsed(self._lines[part]) for part in self._lines if part not in self.errors), {})
@@ -109,7 +132,7 @@ def _error_of(line: Line, extension: str, types: Types) -> str | None:
     try:
         piece_file.write_piece([line], extension, None, types)
     except Exception as error:
-        return summary(error)
+        return message_of(error) or type(error).__name__
     return None
 
 

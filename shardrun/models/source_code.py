@@ -1,0 +1,111 @@
+"""Digest the user's own Python without its comments or layout, and follow its imports without running them."""
+
+import ast
+import hashlib
+import os
+import sys
+import sysconfig
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+_NOT_OWN = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1])
+
+
+class Sources:
+    def __init__(self, search_path: Sequence[str]) -> None:
+        self.digests: dict[str, str] = {}
+        """By each file's name under the folder that it is imported from, so its place does not count."""
+        self.attributes: set[object] = set()
+        """The names of the attributes that the code may read, of any object."""
+        self._search_path = search_path
+
+    def add_file(self, name: str, path: str, is_main: bool = False) -> None:
+        """Add a file and what it imports. `if __name__ == "__main__"` counts only in a file that is run."""
+        waiting = [(name, path)]
+        for at, (name, path) in enumerate(waiting):
+            if name in self.digests:
+                continue
+            if (tree := parse(data := Path(path).read_bytes())) is None:
+                self.digests[name] = hashlib.sha256(data).hexdigest()[:32]
+                continue
+            if at or not is_main:
+                tree.body = [kept for node in tree.body for kept in _when_imported(node)]
+            self.digests[name] = digest_of(tree)
+            self.attributes.update(node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+            waiting += self._own_files(imports(tree, name.split("/")[:-1]))
+
+    def add_modules(self, modules: Iterable[str], is_main: bool = False) -> None:
+        for name, path in self._own_files(modules):
+            self.add_file(name, path, is_main)
+
+    def files_of(self, module: str) -> Iterator[tuple[str, str]]:
+        """Yield the name and path of each file that importing the module runs, beginning with its packages'."""
+        folders, parts = self._search_path, module.split(".")
+        for at, part in enumerate(parts, 1):
+            places = [os.path.join(folder, part) for folder in folders] + _editable(".".join(parts[:at]))
+            folders = list(filter(os.path.isdir, places))  # a namespace package, unless a file is found
+            options = ((place, end) for place in places for end in ("/__init__.py", ".py"))
+            if found := next((each for each in options if os.path.isfile("".join(each))), None):
+                yield "/".join(parts[:at]) + found[1], "".join(found)
+                folders = found[:1]
+
+    def _own_files(self, modules: Iterable[str]) -> list[tuple[str, str]]:
+        return [file for module in sorted(set(modules)) for file in self.files_of(module) if is_own(file[1])]
+
+
+def _editable(module: str) -> list[str]:
+    """Return where setuptools' `pip install -e` has a module, which is often not on the search path."""
+    found = (finder.find_spec(module, None) for finder in sys.meta_path if "__editable__" in str(finder))
+    return [each.origin.removesuffix(".py").removesuffix("/__init__") for each in found if each and each.origin]
+
+
+def is_own(path: str) -> bool:
+    """Whether a file is the user's own, and not Python's, an installed package's or shardrun's."""
+    real = Path(path).resolve()
+    return {"site-packages", "dist-packages"}.isdisjoint(real.parts) and not any(map(real.is_relative_to, _NOT_OWN))
+
+
+def parse(source: str | bytes) -> ast.Module | None:
+    with warnings.catch_warnings(action="ignore"):  # the worker that runs it gives them
+        try:
+            return ast.parse(source)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return None
+
+
+def digest_of(tree: ast.AST) -> str:
+    """Digest a syntax tree alike in every Python. Newer ones add empty fields, and empty texts in f-strings."""
+    whole, waiting = hashlib.sha256(), list[object]([tree])
+    while waiting:
+        if isinstance(node := waiting.pop(), ast.AST):
+            fields = {name: value for name, value in ast.iter_fields(node) if value not in (None, [])}
+            if isinstance(node, ast.JoinedStr):
+                fields["values"] = [part for part in node.values if getattr(part, "value", None) != ""]
+            names = sorted(fields.keys() - {"kind"})  # the u of u"text"
+            token = f"{type(node).__name__}({names})"
+            waiting += map(fields.get, names)
+        elif isinstance(node, list):
+            token = f"[{len(node)}]"
+            waiting += node
+        else:
+            token = hex(node) if type(node) is int else ascii(node)
+        whole.update(f"{token}\n".encode())
+    return whole.hexdigest()[:32]
+
+
+def imports(tree: ast.AST, package: Sequence[str] = ()) -> Iterator[str]:
+    """Yield the full name of whatever is imported anywhere in the tree, which need not be a module."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level <= len(package):
+            start = package[: len(package) + 1 - node.level] if node.level else ()
+            yield from (".".join(filter(None, (*start, node.module, each.name))) for each in node.names)
+
+
+def _when_imported(node: ast.stmt) -> list[ast.stmt]:
+    match node:
+        case ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")])):
+            return node.orelse
+    return [node]
