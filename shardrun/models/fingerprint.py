@@ -18,6 +18,7 @@ from typing import Any
 
 from shardrun.errors import UsageError
 from shardrun.models.live_objects import LiveObjects, as_json
+from shardrun.models.named_paths import WEIGHTS
 from shardrun.models.registry import RUNTIMES
 from shardrun.models.source_code import Sources, is_own
 from shardrun.models.spec import ModelSpec
@@ -26,13 +27,12 @@ from shardrun.storage import HIDDEN, holds_secret
 Facts = dict[str, dict[str, str]]
 """By label, a "text" to show, and for a file a "content" digest, which is compared instead of the text."""
 
-CODE, VARIABLE, SERVED = "code ", "variable ", "--serve weights"
+CODE, FILE, VARIABLE, SERVED = "code ", "file ", "variable ", "--serve weights"
 """The labels, or their beginnings, of the kinds of fact that format 3 added."""
 
 _SCRIPTS = (".py", ".sh", ".bash", ".pl", ".r", ".rb", ".js", ".jl", ".m", ".awk", ".lua")
 _VALUES = (str, os.PathLike, int, float, tuple, list, dict, set, frozenset)
 _LONGEST_TEXT = 1000
-_WEIGHTS = re.compile(r"\.(gguf|ggml|llamafile|safetensors|bin|pth?|onnx|ckpt|keras|joblib)$", re.I)
 _WRITTEN_TO = re.compile(
     r"(?<![a-z])(cache|o|out|output|log|tmp|temp|scratch|save|work|working|dest|dst|result|debug|dump)"
     r"s?(dir|folder|path)?(?![a-z])"
@@ -62,7 +62,7 @@ def fingerprint(spec: ModelSpec, given: Any = None, serve: str | None = None, so
                 text = _as_text(objects.describe(value))
                 folder = key in spec.options and not spec.is_built_in and folder_fact(key, text)
                 facts[f"-o {key}"] = folder or _argument_fact(text)
-        _add_code(facts, [*objects.code, *sources.digests.items()])
+        _add_code(facts, [*objects.code, *sources.digests], sources.weights)
         for name, value in objects.variables:
             if name not in options or _as_text(value) != facts[f"-o {name}"]["text"]:
                 _add(facts, VARIABLE + name, _variable_fact(value))
@@ -104,7 +104,7 @@ def _as_text(described: Any) -> str:
 
 def _variable_fact(described: Any) -> dict[str, str]:
     """Only numbers are shown. The user never chose to publish a variable, and any text may be a secret."""
-    if isinstance(described, str) and _WEIGHTS.search(described) and os.path.isfile(described):
+    if isinstance(described, str) and WEIGHTS.search(described) and os.path.isfile(described):
         return {"text": os.path.basename(described), "content": digest([described])}
     text = as_json(described)
     return {"text": HIDDEN, "content": slow_hash(text, 10_000)} if '"' in text or text[80:] else {"text": text}
@@ -116,9 +116,12 @@ def _add(facts: Facts, label: str, fact: dict[str, str]) -> None:
     facts[next(each for each in labels if facts.get(each, fact) == fact)] = fact
 
 
-def _add_code(facts: Facts, digests: Iterable[tuple[str, str]]) -> None:
+def _add_code(facts: Facts, digests: Iterable[tuple[str, str]], weights: Iterable[str] = ()) -> None:
     for name, content in digests:
         _add(facts, CODE + name, {"text": name, "content": content})
+    for path in dict.fromkeys(map(os.path.abspath, weights)):
+        if not _WRITTEN_TO.search((name := os.path.basename(path)).lower()):
+            _add(facts, FILE + name, {"text": name, "content": digest([path])})
 
 
 def _model_fact(spec: ModelSpec) -> dict[str, str]:
@@ -176,10 +179,10 @@ def _command(words: tuple[str, ...], folder_fact: Callable[[str, str], dict[str,
     for path in dict.fromkeys([*mains, *filter(is_own, filter(_is_script, named))]):
         sources = Sources([os.path.dirname(os.path.realpath(path)), *search_path])
         sources.add_file(os.path.basename(path), path, is_main=True)
-        _add_code(facts, sources.digests.items())
+        _add_code(facts, sources.digests, sources.weights)
     sources = Sources([".", *search_path])
     sources.add_modules((f"{module}.__main__" for module in _PYTHON_MODULE.findall(line)), is_main=True)
-    _add_code(facts, sources.digests.items())
+    _add_code(facts, sources.digests, sources.weights)
     return facts
 
 
@@ -239,7 +242,7 @@ def _served_weights(serve: str) -> Facts:
     for path in (Path(_flag_and_path(word)[1] or os.devnull) for word in shlex.split(serve)):
         is_model = os.path.isdir(path) and any(path.glob("*config.json"))
         files = sorted(path.iterdir()) if is_model else [path]
-        if files := [file for file in files if _WEIGHTS.search(file.name) and os.path.isfile(file)]:
+        if files := [file for file in files if WEIGHTS.search(file.name) and os.path.isfile(file)]:
             names.append(path.name)
         for file in files:
             with file.open("rb") as opened:

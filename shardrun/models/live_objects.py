@@ -18,7 +18,7 @@ from functools import cached_property, partial
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
-from shardrun.models.source_code import Sources, digest_of, imports, is_own, parse
+from shardrun.models.source_code import Sources, digest_of, is_own, parse
 
 _PRINTED_WHOLE = re.compile(r"complex|range|date(time)?|timedelta|Timestamp|Decimal|Fraction|ufunc|dtype|itemgetter")
 _READ_WHOLE = re.compile(r"(sklearn|scipy\.sparse|xgboost|lightgbm|torchvision\.transforms|string)\b")
@@ -162,7 +162,7 @@ class LiveObjects:
         steps = [step for each in codes for step in dis.get_instructions(each)]
         if node := _definition(function):
             self.code.append((code.co_qualname, digest_of(node)))
-            self._sources.add_modules(imports(node))
+            self._sources.add_function(node)
         else:  # it was typed at a prompt, so only the same Python will agree
             done = [(step.opname, None if step.opcode in dis.hasjrel else step.argval) for step in steps]
             text = self._text([[each for each in done if each[0] != "NOP"], function.__doc__])

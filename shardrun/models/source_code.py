@@ -9,31 +9,54 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from shardrun.models.named_paths import NamedPaths
+
 _NOT_OWN = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1])
 
 
 class Sources:
     def __init__(self, search_path: Sequence[str]) -> None:
-        self.digests: dict[str, str] = {}
-        """By each file's name under the folder that it is imported from, so its place does not count."""
+        self.digests: list[tuple[str, str]] = []
+        """Each has its file's name under the folder that it is imported from, so its place does not count."""
+        self.weights: list[str] = []
+        """The paths of the weights that the code names."""
         self.attributes: set[object] = set()
         """The names of the attributes that the code may read, of any object."""
-        self._search_path = search_path
+        self._search_path = list(dict.fromkeys(search_path))
+        self._files: set[tuple[str, str]] = set()
+        self._imported: set[str] = set()
 
     def add_file(self, name: str, path: str, is_main: bool = False) -> None:
         """Add a file and what it imports. `if __name__ == "__main__"` counts only in a file that is run."""
         waiting = [(name, path)]
         for at, (name, path) in enumerate(waiting):
-            if name in self.digests:
+            if (file := (name, os.path.realpath(path))) in self._files:
                 continue
+            self._files.add(file)
             if (tree := parse(data := Path(path).read_bytes())) is None:
-                self.digests[name] = hashlib.sha256(data).hexdigest()[:32]
+                self.digests.append((name, hashlib.sha256(data).hexdigest()[:32]))
                 continue
             if at or not is_main:
                 tree.body = [kept for node in tree.body for kept in _when_imported(node)]
-            self.digests[name] = digest_of(tree)
+            self.digests.append((name, digest_of(tree)))
             self.attributes.update(node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-            waiting += self._own_files(imports(tree, name.split("/")[:-1]))
+            waiting += self._named_by(tree, name, path)
+
+    def add_function(self, tree: ast.AST) -> None:
+        """Add what a function that has no file imports and names."""
+        for name, path in self._named_by(tree):
+            self.add_file(name, path)
+
+    def _named_by(self, tree: ast.AST, name: str = "", path: str = "") -> list[tuple[str, str]]:
+        """Note the weights that the code names, and return the files that it imports."""
+        named, modules = NamedPaths(tree, path), set(imports(tree, name.split("/")[:-1]))
+        self.weights += named.weights()
+        self._imported |= modules
+        files = self._own_files(modules)
+        if (longer := named.search_path(self._search_path)) != self._search_path:
+            self._search_path = longer  # any import may come after that, also another file's
+            files += self._own_files(self._imported)
+        return files
 
     def add_modules(self, modules: Iterable[str], is_main: bool = False) -> None:
         for name, path in self._own_files(modules):
@@ -48,7 +71,7 @@ class Sources:
             options = ((place, end) for place in places for end in ("/__init__.py", ".py"))
             if found := next((each for each in options if os.path.isfile("".join(each))), None):
                 yield "/".join(parts[:at]) + found[1], "".join(found)
-                folders = found[:1]
+                folders = [found[0]]
 
     def _own_files(self, modules: Iterable[str]) -> list[tuple[str, str]]:
         return [file for module in sorted(set(modules)) for file in self.files_of(module) if is_own(file[1])]
@@ -97,11 +120,14 @@ def digest_of(tree: ast.AST) -> str:
 def imports(tree: ast.AST, package: Sequence[str] = ()) -> Iterator[str]:
     """Yield the full name of whatever is imported anywhere in the tree, which need not be a module."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (each.name for each in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.level <= len(package):
-            start = package[: len(package) + 1 - node.level] if node.level else ()
-            yield from (".".join(filter(None, (*start, node.module, each.name))) for each in node.names)
+        match node:
+            case ast.Import(names):
+                yield from (each.name for each in names)
+            case ast.ImportFrom(module, names, level) if level <= len(package):
+                start = package[: len(package) + 1 - level] if level else ()
+                yield from (".".join(filter(None, (*start, module, each.name))) for each in names)
+            case ast.Call(ast.Attribute(_, "import_module") | ast.Name("import_module"), [ast.Constant(str(name))]):
+                yield name
 
 
 def _when_imported(node: ast.stmt) -> list[ast.stmt]:

@@ -98,6 +98,68 @@ def test_the_users_own_imports_are_followed_and_their_place_does_not_count():
     assert set(code("pkg.a:f")) == set(before) - {"h.py", "space/c.py"}
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "sys.path.append('lib')",
+        "sys.path.insert(0, os.path.join(os.path.dirname(__file__), '..', 'lib'))",
+        "from pathlib import Path\nROOT = Path(__file__).resolve().parents[1]\nsys.path += [str(ROOT / 'lib')]",
+        "import os.path as osp\nsys.path = [osp.abspath(osp.dirname(__file__) + '/../lib')] + sys.path",
+        "from os.path import dirname\nsys.path[:0] = [f'{dirname(dirname(__file__))}/lib']",
+        "def load():\n  at: str = os.environ['LIB']\n  if at not in sys.path: sys.path.extend([at])",
+        "old = list(sys.path)\nsys.path.insert(0, 'lib')\nsys.path = old",
+        "import set_paths",
+    ],
+)
+@pytest.mark.parametrize("statement", ["import net", "importlib.import_module('net')"])
+def test_a_module_counts_when_the_code_adds_its_folder_to_the_search_path(lines, statement, monkeypatch):
+    monkeypatch.setenv("LIB", "lib")
+    write({"job/h.py": f"import os, sys\n{lines}\n{statement}", "lib/net.py": "import layers", "lib/layers.py": ""})
+    write({"job/set_paths.py": "import sys\nsys.path.append('lib')"})
+    search_path = list(sys.path)
+    assert set(code()) - {"set_paths.py"} == {"h.py", "net.py", "layers.py"}
+    assert code(command=["cat", "job/h.py"]) == code()
+    assert sys.path == search_path
+
+
+@pytest.mark.parametrize("edited", ["job/utils.py", "lib/utils.py"])
+def test_both_modules_of_a_name_count_where_the_order_of_lines_decides_between_them(edited):
+    write({"job/h.py": "import sys, utils\nsys.path.insert(0, 'lib')", "job/utils.py": "a", "lib/utils.py": "b"})
+    before = code()
+    write({edited: "c"})
+    assert code() != before
+
+
+@pytest.mark.parametrize(
+    ("lines", "counts"),
+    [
+        ("net = torch.load('job/best.pt') * 2", True),
+        ("def f(path, weights='job/best.pt'): pass", True),
+        ("HERE = Path(__file__).parent\nYOLO(HERE / 'best.pt')", True),
+        ("NAME = 'best'\nopen(os.path.join(os.path.dirname(__file__), f'{NAME}.pt'), 'rb')", True),
+        ("load(settings.get('weights', 'job/best.pt'))", True),
+        ("AT = 'job/best.pt'\ntorch.save(net, f=AT)", False),
+        ("Path('job/best.pt').write_bytes(data)", False),
+        ("open('job/best.pt', 'ab')", False),
+        ("load('job/cache.pt')", False),
+        ("A = B\nB = A\nload(A + '/best.pt')", False),
+    ],
+)
+def test_weights_that_the_code_names_count_unless_it_writes_them(lines, counts):
+    def now(text):
+        write({"job/h.py": f"import os\nfrom pathlib import Path\n{lines}", "job/best.pt": text, "job/cache.pt": text})
+        return facts(), facts(command=["cat", "job/h.py"])
+
+    assert [one != other for one, other in zip(now("one"), now("two"), strict=True)] == [counts, counts]
+
+
+def test_working_out_a_path_runs_nothing_else():
+    lines = ["A = os.mkdir('a')", "sys.path.append(A)", "sys.path.append(os.mkdir('b'))", "x = [os.mkdir('c.pt')]"]
+    write({"job/h.py": "\n".join(["import os, sys", *lines, "os.environ['SET_BY_HANDLER'] = 'a.pt'"])})
+    assert set(facts()) == {"model", "code h.py"}
+    assert os.listdir() == ["job"] and "SET_BY_HANDLER" not in os.environ
+
+
 def test_the_main_block_counts_only_in_a_script_that_is_run():
     def both(number):
         write({"job/h.py": f"import b\nif __name__ == '__main__': main({number})", "job/b.py": ""})

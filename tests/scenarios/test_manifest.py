@@ -237,3 +237,39 @@ def test_a_comment_is_no_change_and_an_edited_module_is_refused_by_name(lab):
         run.wait()
     job = json.loads((lab.out / ".shardrun/job").read_text())
     assert (job["epoch"], [each["kept"] for each in job["earlier"]]) == (1, [False])
+
+
+RESEARCH = """
+import sys
+from pathlib import Path
+HERE = Path(__file__).parent
+sys.path.append(str(HERE / "repo"))
+import network
+
+def work(path):
+    return network.NAME + (HERE / "best.pt").read_text()
+"""
+
+
+def test_a_retrained_checkpoint_and_an_edit_in_a_cloned_repository_are_refused_by_name(lab):
+    lab.inputs(2)
+    lab.handler(RESEARCH)
+    (lab.path / "repo").mkdir()
+    (module := lab.path / "repo/network.py").write_text("NAME = 'a'")
+    (weights := lab.path / "best.pt").write_text("1")
+    lab.run("--limit", 1)
+    module.write_text("NAME = 'bb'")
+    weights.write_text("2")
+    error = lab.run(code=2).error
+    assert "another network.py" in error and "another best.pt" in error
+    lab.run("--recompute")
+    assert [lab.result(name[:-5]) for name in lab.outputs()] == ["bb2", "bb2"]
+
+
+def test_weights_that_the_first_run_fetches_are_no_change_and_bind_later_runs(lab):
+    lab.inputs(3)
+    lab.handler("import os\nif not os.path.exists('net.pt'): os.system('echo 1 >net.pt')\ndef work(path): return 1")
+    lab.run("--limit", 1)
+    lab.run("--limit", 1)
+    (lab.path / "net.pt").write_text("2")
+    assert "another net.pt" in lab.run(code=2).error

@@ -12,13 +12,13 @@ from shardrun._version import __version__
 from shardrun.errors import NoJobError, UsageError
 from shardrun.job import migrate
 from shardrun.job.protocol import layout
-from shardrun.models.fingerprint import CODE, SERVED, VARIABLE, Facts, slow_hash
+from shardrun.models.fingerprint import CODE, FILE, SERVED, VARIABLE, Facts, slow_hash
 from shardrun.storage import HIDDEN, RetryingStorage, without_secrets
 
 _SHOWN = 80
 _DECIDES_RESULTS = ("suffix", "frames", "pages", "dpi", "cut")
-_NOT_ALWAYS_KNOWN = ("task", "weights", SERVED)
-"""These facts count only between two models that both have them."""
+_NOT_ALWAYS_KNOWN = ("task", "weights", SERVED, FILE)
+"""Facts whose labels begin so count only between two models that both have them. Code may download its weights."""
 _LIMIT = "-o max_tokens"
 
 
@@ -248,7 +248,7 @@ def _changed(old: Facts, new: Facts) -> list[str]:
             part = "content" if "content" in old[label] and "content" in new[label] else "text"
             if old[label][part] != new[label][part] and not migrate.are_one_secret(old[label], new[label]):
                 labels.append(label)
-        elif label not in _NOT_ALWAYS_KNOWN and (both_have_code or not label.startswith(CODE)):
+        elif not label.startswith(_NOT_ALWAYS_KNOWN) and (both_have_code or not label.startswith(CODE)):
             labels.append(label)
     return labels
 
@@ -276,7 +276,7 @@ def _show(label: str, facts: Facts, among: list[Facts]) -> str:
         return f"no {label.removeprefix(CODE)}"
     around = sum(1 for _ in takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False)))
     text, start, end = fact["text"], max(0, around - _SHOWN), around + _SHOWN
-    name = "" if label.startswith(CODE) else label.removeprefix("-o ").removeprefix(VARIABLE) + "="
+    name = "" if label.startswith((CODE, FILE)) else label.removeprefix("-o ").removeprefix(VARIABLE) + "="
     return f"{name}{'…' if start else ''}{text[start:end]}{'…' if end < len(text) else ''}{hashed}"
 
 
