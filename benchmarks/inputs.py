@@ -50,10 +50,15 @@ def made_up_photos(folder: Path) -> list[Path]:
 
 
 def texts(count: int, words: Sequence[str]) -> list[str]:
-    """Runs of `words`, in lengths like those of reviews: half have under 35, and one in fifteen over 150."""
-    chance = random.Random(0)
-    lengths = [min(400, 1 + int(chance.lognormvariate(3.5, 1.0))) for _ in range(count)]
-    return [" ".join(words[(first := chance.randrange(len(words) - 400)) : first + length]) for length in lengths]
+    """Runs of `words`, in lengths like those of reviews: half have under 35, and one in fifteen over 150.
+
+    No two are equal, since shardrun would compute those once, and its peers twice.
+    """
+    chance, found = random.Random(0), dict[str, None]()
+    while len(found) < count:
+        first, length = chance.randrange(len(words) - 400), min(400, 1 + int(chance.lognormvariate(3.5, 1.0)))
+        found[" ".join(words[first : first + length])] = None
+    return list(found)
 
 
 def english_words() -> list[str]:

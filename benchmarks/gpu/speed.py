@@ -120,8 +120,10 @@ def peers_images(rig: Rig, kind: str, precision: str) -> Speed:
     return _peer(rig, kind, precision, rig.made("resnet.pth"), rig.folder / "photos", rig.architecture, rig.size)
 
 
-def _texts(rig: Rig) -> list[str]:
-    return inputs.texts(100 if rig.is_rehearsal else 5000, inputs.MADE_UP_WORDS)
+def _texts(rig: Rig, count: int = 0) -> Iterator[str]:
+    """One round of texts, or else `count`. Each round has another first word, so that no row shares an answer."""
+    texts = inputs.texts(100 if rig.is_rehearsal else 5000, inputs.MADE_UP_WORDS)
+    return itertools.islice((f"{word} {text}" for word in inputs.MADE_UP_WORDS for text in texts), count or len(texts))
 
 
 def our_texts(rig: Rig, *options: str) -> Speed:
@@ -131,14 +133,12 @@ def our_texts(rig: Rig, *options: str) -> Speed:
             print(
                 "pyarrow is not installed, so shardrun reads and writes a file for each text, not tables.", flush=True
             )
-            originals = [
-                lab.inp / name for name in lab.inputs({f"{at}.txt": t for at, t in enumerate(_texts(rig)[:_FOLDER])})
-            ]
+            names = lab.inputs({f"{at}.txt": text for at, text in enumerate(_texts(rig, _FOLDER))})
+            originals = [lab.inp / name for name in names]
             return _shardrun(rig, lab, _many(rig, originals, "many texts"), options)
         if not (table := rig.folder / "texts.csv").exists():
             with table.open("w") as file:
-                rows = itertools.islice(itertools.cycle(_texts(rig)), 3 * _item_count(rig))
-                file.writelines(f"{row}\n" for row in itertools.chain(["text"], rows))
+                file.writelines(f"{row}\n" for row in itertools.chain(["text"], _texts(rig, 3 * _item_count(rig))))
         piece = 100 if rig.is_rehearsal else _PIECE
         return _shardrun(rig, lab, table, (*options, "--split", piece, "--header", 1), piece)
 
