@@ -135,6 +135,7 @@ class DiskDict(MutableMapping[K, V]):
                         address, self._folder = "", None  # so it makes its own in TMPDIR, which is on disk there
                     self._database = sqlite3.connect(address, uri=True, check_same_thread=False)
                     self._database.executescript(_SETUP)
+                    self._database.execute(f"PRAGMA cache_size = -{min(2000, 256 + self._most_held // 1024):.0f}")  # kB
             yield self._database
         except (OSError, sqlite3.DatabaseError) as error:
             self._failure = cannot_write(error, self._folder)

@@ -25,5 +25,6 @@ def external_sort(values: Iterable[T], key: Callable[[T], Any]) -> Iterator[T]:
         for at in range(0, len(run), _BLOCK_LENGTH):
             blocks.add(run[at : at + _BLOCK_LENGTH])
         runs.append(chain.from_iterable(blocks[number] for number in range(first, len(blocks))))
+        run.clear()  # before the next one is read
         run = sorted(islice(values, RUN_LENGTH), key=key)
     return iter(heapq.merge(*runs, key=key))
