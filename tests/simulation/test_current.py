@@ -113,9 +113,10 @@ def adopting_by_the_outputs_time(patch):
 
 
 def trusting_records_of_other_results(patch):
-    def age(self, adoption, output, item, history):
+    def age(self, adoption, output, item, history, usable):
         result = self._storage.retry(result_digest, self._storage.raw, output)
-        return real(self, adoption, output, item, [each._replace(result=each.result and result) for each in history])
+        history = [each._replace(result=each.result and result) for each in history]
+        return real(self, adoption, output, item, history, usable)
 
     real = FileCheck._age
     patch.setattr(FileCheck, "_age", age)

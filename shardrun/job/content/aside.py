@@ -46,6 +46,11 @@ def list_shelved(storage: RetryingStorage, folder: str = layout.ASIDE) -> dict[s
     return found
 
 
+def stored_digest(storage: RetryingStorage, key: str) -> str:
+    """Return the digest of a result that is in an OUT, or "" if it is missing."""
+    return storage.retry(result_digest, storage.raw, key)
+
+
 def digest_of_result(data: object, path: Callable[[], Path]) -> str:
     """Return the digest of a draft, without reading it if `data` is its bytes."""
     return digest_of(data) if isinstance(data, bytes) else result_digest_at(path())
@@ -72,7 +77,7 @@ def copy_to_draft(source: RetryingStorage, key: str, result: str, storage: Retry
 
 def set_aside(storage: RetryingStorage, output: str, file: str, kind: str = "") -> None:
     """The new name is unique, so nothing is lost even if `file` has just been replaced. Readers check the digest."""
-    if result := kind or storage.retry(result_digest, storage.raw, file):
+    if result := kind or stored_digest(storage, file):
         storage.move(file, Shelved.new(output, result).key())
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from shardrun.errors import ItemError
 from shardrun.formats.piece_file import Line, read_piece_file
-from shardrun.inputs.content import Content, result_digest, size_of
+from shardrun.inputs.content import Content, size_of
 from shardrun.inputs.split.splitter import NAME_COPY
-from shardrun.job.content.aside import CHECKPOINTS, Shelved
+from shardrun.job.content.aside import CHECKPOINTS, Shelved, stored_digest
 from shardrun.job.content.key_files import VOID, KeyFiles
 from shardrun.job.content.records import Usable
 from shardrun.job.protocol import layout
@@ -96,7 +96,7 @@ class EarlierLines:
 
     def _lines(self, file: str, result: str) -> Iterator[Line]:
         """Yield nothing unless the file is the one that the keys were written for."""
-        if self._storage.retry(result_digest, self._storage.raw, file) == result:
+        if stored_digest(self._storage, file) == result:
             with contextlib.suppress(ItemError), self._storage.open(file) as opened:
                 yield from read_piece_file(opened, self.format)
 

@@ -4,12 +4,13 @@ import time
 from dataclasses import dataclass, field
 from itertools import chain, compress, repeat
 
-from shardrun.inputs.content import Content, content_of, is_same, result_digest, size_of, stamps
+from shardrun.inputs.content import Content, content_of, is_same, size_of, stamps
 from shardrun.job.content import records
 from shardrun.job.content.adoption import Adoption, Age, refuse_older
+from shardrun.job.content.aside import stored_digest
 from shardrun.job.content.checks import FEW_FILES, Checks, read_each
 from shardrun.job.content.file_reuse import FileReuse
-from shardrun.job.content.records import Record, Records, last_word
+from shardrun.job.content.records import Record, Records, Usable, last_word
 from shardrun.job.content.vouching import Standing, Vouching
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.completion import await_outputs
@@ -67,8 +68,9 @@ class FileCheck:
         return self._checks.share([names, is_last, *self._run.topic], lambda: self._mend(inputs, is_last))
 
     def _may_gain(self, doubts: _Doubts) -> bool:
-        has_spare = doubts.has_others or self._run.reuse or any(self._storage.list(layout.ASIDE))
-        return bool((doubts.open and has_spare) or (doubts.has_others and self._run.manifest.epoch))
+        if doubts.has_others and self._run.manifest.epoch:
+            return True
+        return bool(doubts.open and (doubts.has_others or self._run.reuse or any(self._storage.list(layout.ASIDE))))
 
     def _look(self, inputs: _Inputs, is_last: bool) -> _Doubts:
         self._run.read_manifest()
@@ -153,12 +155,12 @@ class FileCheck:
             adoption.see_runners()  # before their records, since one may write its last and end in between
         histories = self._await_records(doubts.made)
         outdated, older, current = list[Record](), list[str](), list[Record]()
-
-        def judge(output: str) -> tuple[Age, Record]:
-            return self._age(adoption, output, doubts.made[output], histories.get(output, []))
-
         manifest = self._run.manifest
         usable, changed = manifest.usable(manifest), list[str]()
+
+        def judge(output: str) -> tuple[Age, Record]:
+            return self._age(adoption, output, doubts.made[output], histories.get(output, []), usable)
+
         for some in self._checks.steps(list(doubts.made)):
             for age, record in read_each(self._storage, judge, some):
                 model = usable(record.model, record.is_cut_off)
@@ -185,18 +187,19 @@ class FileCheck:
             self._checks.pause(0.2)
         return histories
 
-    def _age(self, adoption: Adoption, output: str, item: str, history: list[Record]) -> tuple[Age, Record]:
+    def _age(
+        self, adoption: Adoption, output: str, item: str, history: list[Record], usable: Usable
+    ) -> tuple[Age, Record]:
         """Return whether the output was made from its input as that is now, and a record that would say so."""
         manifest, file, unknown = self._run.manifest, self._sink.file_of(output), Record(output, item)
         unknown = unknown._replace(after=len(history))
         if not (written := self._storage.info(file)):
             return Age.DOUBTFUL, unknown
-        result = self._storage.retry(result_digest, self._storage.raw, file)
+        result = stored_digest(self._storage, file)
         result += SideFiles(self._storage, "", output).seal() if self._run.settings.command else ""
         own = [record for record in history if record.result == result]
         if not own and (last := last_word(history)) and last.result and not adoption.possible_makers(written):
             own = [last]  # the user has edited it
-        usable = manifest.usable(manifest)
         for record in sorted(own, key=lambda record: not usable(record.model, record.is_cut_off)):
             is_named_alike = record.item == item or self._run.model.is_built_in
             if is_named_alike and (now := is_same(Content(record.stamp, record.content), self._root, item)):

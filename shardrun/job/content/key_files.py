@@ -13,8 +13,7 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
-from shardrun.inputs.content import result_digest
-from shardrun.job.content.aside import Shelved, list_shelved
+from shardrun.job.content.aside import Shelved, list_shelved, stored_digest
 from shardrun.job.content.keys import MODEL, Basis
 from shardrun.job.protocol import layout
 from shardrun.storage import RetryingStorage
@@ -86,7 +85,7 @@ class KeyFiles:
 
     def bases(self, names: list[Shelved], file: str) -> Iterator[Basis]:
         """Yield what each line of a published piece was made from, if one of these is its own."""
-        result = self.storage.retry(result_digest, self.storage.raw, file) if names else ""
+        result = stored_digest(self.storage, file) if names else ""
         for name in [name for name in names if name.result == result][-1:]:
             header = self.header(name)
             for key, at in zip_longest(self.keys(name), header.get("read", ())):

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from shardrun.cutters.registry import Cutters
 from shardrun.errors import ItemError
-from shardrun.inputs.content import Content, is_same, result_digest, size_of, stamps
+from shardrun.inputs.content import Content, is_same, size_of, stamps
 from shardrun.job.content.adoption import Adoption, Age, refuse_older
-from shardrun.job.content.aside import Shelved
+from shardrun.job.content.aside import Shelved, stored_digest
 from shardrun.job.content.checks import Checks, read_each
 from shardrun.job.content.key_files import KeyFiles
 from shardrun.job.content.keys import Basis, Given
@@ -71,7 +71,7 @@ class PieceCheck:
         if not (names := self.key_files.of(output)):
             return []
         file = self._outputs.file_of(output)
-        if not (result := file and self._storage.retry(result_digest, self._storage.raw, file)):
+        if not (result := file and stored_digest(self._storage, file)):
             return [name._replace(plan="") for name in names]  # another runner has just set it aside, as stale
         if all(name.result != result for name in names):  # it may have been published since the keys were listed
             names = KeyFiles(self._storage).of(output)
@@ -139,7 +139,7 @@ class PieceCheck:
             self.found.stale.append(piece.output)
             bases = [Basis(key, (read[0], "0 changed", "") if read and not key else read) for key, read in bases]
         if run.session.has_heartbeat:
-            result = self._storage.retry(result_digest, self._storage.raw, file)
+            result = stored_digest(self._storage, file)
             self.key_files.write(piece.output, result, piece.plan, bases, partless)
         self.found.unkeyed.remove(piece.output)
         return []

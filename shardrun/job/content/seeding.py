@@ -116,7 +116,9 @@ class Seeding:
                     first = first[GIVEN] + model + first[SAMPLE]
             if lines and (sought is None or first[GIVEN] in sought):
                 data = pickle.dumps(lines)
-                self._offered.add(first[:2], (first, data, lot.is_whole and len(lines) == len(group)), len(data) + 200)
+                self._offered.add(
+                    first[:2], (first, data, lot.is_whole and len(lines) == len(group)), len(data) + _ENTRY_BYTES
+                )
                 if lot.output:
                     self._taken.add(first[:2], (first, table), _ENTRY_BYTES)
 

@@ -9,10 +9,9 @@ from functools import cache, partial
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.formats.piece_file import Line, read_piece_file
-from shardrun.inputs.content import result_digest
 from shardrun.inputs.globs import Globs
 from shardrun.job import migrate
-from shardrun.job.content.aside import copy_to_draft, remove_shelved
+from shardrun.job.content.aside import copy_to_draft, remove_shelved, stored_digest
 from shardrun.job.content.key_files import VOID, KeyFiles
 from shardrun.job.content.keys import Basis
 from shardrun.job.protocol import layout
@@ -130,7 +129,7 @@ class LineSink(Sink):
     def restore(self, output: str, source: RetryingStorage, key: str, result: str, is_cut_off: bool) -> bool:
         """It is for a file that is a piece by itself. One with errors is made again."""
         extension, piece, lines = agreed_format(source), self._piece_of(output), PieceLines(is_bounded=False)
-        if not (piece and extension and source.retry(result_digest, source.raw, key) == result):
+        if not (piece and extension and stored_digest(source, key) == result):
             return False
         with contextlib.suppress(ItemError, OSError), source.raw.open(key) as file:
             for part, line in enumerate(read_piece_file(file, extension)):

@@ -12,8 +12,7 @@ from shardrun.errors import ShardrunError
 from shardrun.formats import piece_file
 from shardrun.formats.column_types import decode_types
 from shardrun.formats.piece_file import Line
-from shardrun.inputs.content import result_digest
-from shardrun.job.content.aside import digest_of_result, set_aside
+from shardrun.job.content.aside import digest_of_result, set_aside, stored_digest
 from shardrun.job.content.key_files import KeyFiles
 from shardrun.job.content.keys import Basis
 from shardrun.job.protocol import layout
@@ -135,7 +134,7 @@ class PieceOutputs(Outputs):
         if has_noted and not is_first:  # we may have replaced the winner's note
             lines = self.lines(file) if (theirs := storage.info(file)) and theirs.size == size else ()
             self.notes.write(note([line for line in lines if "error" in line]))
-        if keys and not is_first and storage.retry(result_digest, storage.raw, file) != result:
+        if keys and not is_first and stored_digest(storage, file) != result:
             self._key_files.remove([keys])
         return size, result if is_first else None
 
