@@ -33,8 +33,8 @@ class Adoption:
 
     @cached_property
     def _unended(self) -> list[Beat]:
-        """The runners whose records may be missing."""
-        own, runners = self._session.beat, read_runners(self._session.storage)
+        """The runners whose records may be missing. A listing from NFS's cache would lack the newest."""
+        own, runners = self._session.beat, read_runners(self._session.storage, fresh=True)
         others = [each.beat for each in runners if each.beat.reads and each.state != "ended" and each.beat.id != own.id]
         return [*others, own] if own.done or own.held else others
 

@@ -20,7 +20,7 @@ class RunnerStatus:
         return self.state in ("running", "waiting")
 
 
-def read_runners(storage: RetryingStorage) -> list[RunnerStatus]:
+def read_runners(storage: RetryingStorage, fresh: bool = False) -> list[RunnerStatus]:
     """Read every runner's heartbeat. Staleness is judged by file times, so no result may depend on it."""
 
     def sight(runner: str) -> RunnerStatus | None:
@@ -33,5 +33,5 @@ def read_runners(storage: RetryingStorage) -> list[RunnerStatus]:
         gone = silent_for > beat.stale_after or local_lock.is_held(runner) is False
         return RunnerStatus(beat, "stale" if gone else beat.state, silent_for)
 
-    names = [name for name in storage.list(layout.RUNNERS).files if RUNNER_ID.fullmatch(name)]
+    names = [name for name in storage.list(layout.RUNNERS, fresh).files if RUNNER_ID.fullmatch(name)]
     return sorted(filter(None, storage.map(sight, names)), key=lambda each: each.beat.started)
