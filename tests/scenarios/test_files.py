@@ -161,3 +161,12 @@ def test_a_list_of_files_and_the_status_of_the_latest_selection(lab):
     assert [status[name] for name in ("total", "done", "failed", "pending", "failures")] == [3, 2, 0, 1, []]
     lab.run("--files", "list")
     assert lab.outputs() == ["a.json", "b.json", "sub/d.json", "sub/é.json"]
+
+
+def test_what_another_runner_makes_meanwhile_is_not_said_to_be_kept(lab):
+    lab.inputs(40)
+    lab.handler("import os\ndef work(path): note(os.getpid()); hold(); return 1")
+    runs = [lab.start("--workers-per-gpu", 1) for _ in range(2)]
+    until(lambda: len(set(lab.notes())) == 2)
+    lab.open_gate()
+    assert [run.wait().stderr.count("It kept") for run in runs] == [0, 0]

@@ -94,13 +94,14 @@ class Reporter:
             rows = replace(rows or self.rows.estimate(job_state), per_second=self._meter.rows.overall(workers))
         counts, computed = rows or items, tickets.done if self._rows_done is None else self._rows_done
         by_others = (job_state.others.rows if rows else job_state.others.items).done
+        kept = max(0, counts.done - computed - reused - by_others)
         return Summary(
             total=counts.total,
             done=counts.done,
             failed=counts.failed,
             computed=computed,
             reused=reused,
-            kept=max(0, counts.done - computed - reused - by_others),
+            kept=kept if rows else min(kept, job_state.done_at_first),  # others' heartbeats lag behind their work
             seconds=self._meter.seconds,
             exit_code=code,
             items=items,
