@@ -84,7 +84,7 @@ def is_same(recorded: Content, storage: Storage, name: str, stamp: str | None = 
         return None
     if stamp == recorded.stamp or recorded.digest == _unread(storage, name, {"": stamp}):
         return Content(stamp, recorded.digest)
-    found = content_of(storage, name)
+    found = _read(storage, name)  # If the stamp moves meanwhile, as for a new link, the next look reads it again.
     return found if found.digest == recorded.digest else None
 
 
@@ -169,7 +169,7 @@ class Reading:
             return before
         # A new link or mode moves only a stamp's last word. So does `cp -p`, and only the bytes tell them apart.
         if now.rpartition(" ")[0] == before.stamp.rpartition(" ")[0]:
-            found = content_of(self._storage, self._name)
+            found = _read(self._storage, self._name)
             if found.digest == before.digest:
                 self._known[0] = found
                 return found

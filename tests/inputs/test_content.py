@@ -194,6 +194,20 @@ def test_a_handler_may_link_its_input_but_not_write_to_it(disk, tmp_path, name):
     assert reading.content() == (stamp(disk, name) + "!", "")  # no later stamp is equal to it
 
 
+def test_links_that_keep_coming_as_in_a_backup_change_nothing(disk, tmp_path, monkeypatch):
+    path = write(tmp_path / "in/a", b"one")
+    first, reading, real = content_of(disk, "a"), Reading(disk, "a"), content._hash
+
+    def link(*arguments):
+        time.sleep(0.02)
+        os.link(path, tmp_path / os.urandom(4).hex())
+        return arguments and real(*arguments)
+
+    monkeypatch.setattr(content, "_hash", link)
+    link()
+    assert reading.content().digest == is_same(first, disk, "a").digest == first.digest
+
+
 def test_a_reading_on_a_filesystem_gives_a_real_file_and_sees_it_come_and_go(disk, tmp_path, opened):
     early = Reading(disk, name := str(tmp_path / "a"))
     with pytest.raises(FileNotFoundError):
