@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from shardrun.util.humanize import counted
 
-_CORES_PER_WORKER = 4
+_CORES_PER_WORKER = 2
+"""A process that decodes photos keeps fewer than three cores busy, however many threads it has."""
 _MOST_WORKERS, _MOST_ON_A_CPU = 8, 32
 _LEAST_FOOTPRINT = 2**30
 _ROOM_FOR_BATCHES = 2**30
@@ -23,7 +24,7 @@ class Footprint(NamedTuple):
 
 
 def workers_for_cores(cores: int) -> int:
-    return min(max(1, (cores + _CORES_PER_WORKER // 2) // _CORES_PER_WORKER), _MOST_WORKERS)
+    return min(max(1, cores // _CORES_PER_WORKER), _MOST_WORKERS)
 
 
 def count_workers(cores: int, gpu: Footprint | None, host: Footprint) -> tuple[int, str]:

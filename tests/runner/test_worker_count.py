@@ -13,9 +13,9 @@ ROOMY = Footprint(2 * GIB, 128 * GIB)
 @pytest.mark.parametrize(
     ("cores", "gpu", "host", "count", "reason"),
     [
-        (16, ROOMY, ROOMY, 4, "16 cores"),
+        (12, ROOMY, ROOMY, 6, "12 cores"),
         (2, ROOMY, ROOMY, 1, "2 cores"),
-        (6, ROOMY, ROOMY, 2, "6 cores"),
+        (5, ROOMY, ROOMY, 2, "5 cores"),
         (128, ROOMY, ROOMY, 8, "128 cores"),
         (16, Footprint(5 * GIB, 24 * GIB), ROOMY, 2, "its memory holds"),
         (16, Footprint(20 * GIB, 24 * GIB), ROOMY, 1, "its memory holds"),
@@ -48,8 +48,8 @@ def machine(monkeypatch):
 def test_each_gpu_starts_one_worker_and_divides_its_cores_among_those_that_fit(machine):
     devices, used = machine()
     first, second = devices.acquire()
-    assert (first.placement.threads, second.placement.threads) == (4, 4)
-    used |= {"a": 2 * GIB, "b": 6 * GIB}
+    assert (first.placement.threads, second.placement.threads) == (2, 2)
+    used |= {"a": 3 * GIB, "b": 6 * GIB}
     places = [place for each in (first, second) for place in devices.scale(each, GIB)]
     found = [(place.number, place.device.pin, place.placement.threads) for place in places]
     assert found == [(0, "a", 4), (2, "a", 4), (4, "a", 4), (6, "a", 4), (1, "b", 8), (3, "b", 8)]
