@@ -51,7 +51,7 @@ def main(rehearse: bool, only: tuple[str, ...], photos: Path | None, scratch: st
     pinning        two workers on each GPU see only their own; --gpus N is nvidia-smi's N
     memory cap     --gpu-memory stops a large item in torch and in ONNX Runtime, and --cpu-fallback
                    rescues it in torch
-    doctor         it finds no problem
+    doctor         it finds no problem, but for an ONNX Runtime that is built for CPUs
     out of memory  batches of 64 shrink to what fits, and an item that never fits is the only failure.
                    This fills the GPU for some seconds
 

@@ -22,8 +22,9 @@ def handler(name: str) -> tuple[str, str]:
 def doctor(rig: Rig) -> str:
     with rig.lab() as lab:
         run = lab.command("doctor", lab.out, code=None)
-        assert run.code == 0, run.stdout + run.stderr
-    return "no problems"
+    problems = [line for line in run.stdout.splitlines() if line.startswith("problem")]
+    assert run.code == bool(problems) and all("the one for CPUs" in line for line in problems), run.stdout + run.stderr
+    return "it finds only that onnxruntime is the one for CPUs" if problems else "no problems"
 
 
 def _whereabouts(rig: Rig, gpus: str, per_gpu: int, expected: Counter[str]) -> None:

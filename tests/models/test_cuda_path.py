@@ -14,8 +14,9 @@ from shardrun.models.hf import load as hf_model
 from shardrun.models.network import Resizing, Sample
 from shardrun.models.timm import load as timm_model
 from shardrun.models.torch import load as torch_file
-from shardrun.models.torch import tuning
+from shardrun.models.torch import programs, tuning
 from shardrun.models.torch.graphs import Graph
+from shardrun.models.torch.precision import cast_weights
 from shardrun.models.torch.resize import FILTERS, resize_images
 from shardrun.models.torch.transfer import Transfers
 from shardrun.models.vision import fast_paths, samples
@@ -36,6 +37,7 @@ TEXTS = ["a good film", "bad", "a bad film a good film a good film", "good good"
 @pytest.fixture(autouse=True)
 def _small_trials(monkeypatch):
     monkeypatch.setattr(tuning, "_GRAPH_SIZES", (8,))
+    monkeypatch.setattr(tuning, "_LONG_BATCH", 1e9)
     monkeypatch.setattr(tuning, "_PHOTO_SHAPES", ((45, 60), (60, 40)))
 
 
@@ -118,17 +120,36 @@ def test_resizing_that_gives_other_pixels_is_not_used(cuda, resnet, photos, monk
     assert handler.load(photos[0]).resizing is None
 
 
-def test_fast_paths_that_are_no_faster_are_not_used(cuda, resnet, monkeypatch):
-    monkeypatch.setattr(fast_paths, "_timed_gain", lambda *_: 1.01)
-    handler = resnet(GPU)
-    assert (handler.fast_paths, handler.network.graphs) == ([EXPORTED], {})
+def test_a_neighbour_that_spoils_the_timing_costs_no_fast_path(cuda, resnet, monkeypatch):
+    """The copy in half precision is loaded beside busy workers, and must take the samples that the first one loads."""
+    monkeypatch.setattr(fast_paths, "_timed_gain", lambda *_: 0.5)
+    assert resnet(GPU, precision="fp16").fast_paths == [EXPORTED, *BOTH]
+
+
+@pytest.mark.parametrize(("long_batch", "sizes"), [(1e9, [2, 4]), (0, [2])])
+def test_graphs_stop_at_the_first_batch_that_takes_long(cuda, resnet, monkeypatch, long_batch, sizes):
+    monkeypatch.setattr(tuning, "_GRAPH_SIZES", (2, 4))
+    monkeypatch.setattr(tuning, "_LONG_BATCH", long_batch)
+    assert [size for *_, size in resnet(GPU).network.graphs] == sizes
+
+
+def test_fused_convolutions_show_an_overflow_that_their_relu_would_hide(cuda):
+    layers = nn.Conv2d(3, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 1), nn.ReLU(), nn.Flatten()
+    model, images = nn.Sequential(*layers).eval().requires_grad_(False), torch.ones(2, 3, 2, 2)
+    layers[0].weight.fill_(1), layers[2].weight.copy_(torch.tensor([1, -1, 1, -0.5])[:, None, None])
+    program = programs.load(programs.export(model, [(images,)], [(1, None)]), "cuda:0", lambda: model, tuned=True)
+    cast_weights(program, torch.float16)
+    cuda.forget()
+    torch.testing.assert_close(program(images.to("cuda:0")).cpu().float(), model(images), atol=0.01, rtol=0)
+    assert (cuda.calls["cudnn_convolution_relu"], cuda.calls["conv2d"]) == (2, 0)
+    assert program((30_000 * images).to("cuda:0")).cpu().isnan().all()
 
 
 def test_graphs_stop_at_the_size_that_runs_out_of_memory_and_are_given_up_when_a_batch_does(
     cuda, resnet, photos, monkeypatch
 ):
     def fault(name, args):
-        if name == "conv2d" and len(args[0]) > 10:
+        if "conv" in name and len(args[0]) > 10:
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
     cuda.fault = fault

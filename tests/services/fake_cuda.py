@@ -21,7 +21,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
 _TAKE_BOTH_DEVICES = {aten.copy_, aten.index, aten.index_put_}
-_ON_TENSOR_CORES = {aten.conv2d, aten.linear}
+_FUSED = {aten.cudnn_convolution_relu, aten.cudnn_convolution_add_relu}
+_ON_TENSOR_CORES = {aten.conv2d, aten.linear, *_FUSED}
 _MAY_COPY = {aten.to, aten.type_as}
 _WAIT = {aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.nonzero, aten.equal, aten.masked_select}
 
@@ -95,6 +96,7 @@ class FakeCuda(TorchDispatchMode):
                 return operator.decompose(*args, **kwargs)
         self._check(operator, args, leaves, ours)
         host_args, host_kwargs = tree_map(_on_host, (args, kwargs))
+        operator = _fused_convolution if packet in _FUSED else operator
         operator = _summing_in_float32(operator) if packet in _ON_TENSOR_CORES else operator
         result = operator(*host_args, **host_kwargs)
         if packet is aten._to_copy and (asked == "cpu" or not ours):
@@ -206,6 +208,12 @@ class FakeCuda(TorchDispatchMode):
             "_lazy_init": lambda: None,
             "is_initialized": lambda: True,
         }
+
+
+def _fused_convolution(images, weight, *rest):
+    """As those of cuDNN's kernels whose ReLU turns NaN into 0."""
+    values = torch.conv2d(images, weight, *rest[-5:])
+    return (values + rest[0] * rest[1] if len(rest) > 5 else values).relu().nan_to_num(0, torch.inf)
 
 
 def _summing_in_float32(operator):

@@ -62,8 +62,8 @@ def load(exported: Exported | None, device: str, original: Callable[[], nn.Modul
         return None
     with optional("the exported graph"), torch.no_grad():
         graph = _decode(exported, device)
-        if tuned and device == "cpu":
-            rewrites.use_tuned_layers(graph)
+        if tuned:
+            rewrites.use_tuned_layers(graph, on_gpu=device != "cpu")
         answer = graph(*(each.to(device) for each in exported["example"]))
         require_same(answer, exported["answer"], _tolerance(exported, device))
         return Program(graph, exported, original)

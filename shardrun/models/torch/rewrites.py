@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule, Node
 
+from shardrun.models.torch.fused import FusedConvolution, show_overflows
 from shardrun.models.torch.layers import ACTIVATIONS, Attention, Convolution, Layer, Linear
 
 aten = torch.ops.aten
@@ -42,11 +43,15 @@ def allow_any_layout(module: GraphModule) -> None:
     module.recompile()
 
 
-def use_tuned_layers(module: GraphModule) -> None:
-    """For a CPU: make a `Layer` of each attention, convolution or linear operator, with the steps that follow it."""
+def use_tuned_layers(module: GraphModule, on_gpu: bool = False) -> None:
+    """Make a `Layer` of each attention, convolution or linear operator, with the steps that follow it.
+
+    On a GPU, only convolutions have a quicker method than torch's own.
+    """
     allow_any_layout(module)
+    calls, others = [], () if on_gpu else (aten.linear.default, aten.scaled_dot_product_attention.default)
     for node in list(module.graph.nodes):
-        if node.target not in (aten.conv2d.default, aten.linear.default, aten.scaled_dot_product_attention.default):
+        if node.target not in (aten.conv2d.default, *others):
             continue
         given = arguments(node)
         chain = [node]
@@ -61,15 +66,20 @@ def use_tuned_layers(module: GraphModule) -> None:
                 inputs.append(residual)
             if activation := _activation(chain[-1]):
                 chain.append(next(iter(chain[-1].users)))
-            layer = (Convolution if given else Linear)(weights[0], weights[1], activation, **given)
+            if not on_gpu:
+                layer = (Convolution if given else Linear)(weights[0], weights[1], activation, **given)
+            elif FusedConvolution.suits(activation, given):
+                layer = FusedConvolution(weights[0], weights[1], activation, **given)
         if layer is not None:
             module.add_module(name := f"{node.name}_tuned", layer)
             with module.graph.inserting_before(chain[-1]):
-                call = module.graph.call_module(name, tuple(inputs))
+                calls.append(call := module.graph.call_module(name, tuple(inputs)))
             call.meta = chain[-1].meta
             chain[-1].replace_all_uses_with(call)
             for each in reversed(chain):
                 module.graph.erase_node(each)
+    if on_gpu and calls:
+        show_overflows(module, calls)
     for node in module.graph.find_nodes(op="get_attr"):
         if not node.users:  # each would be looked up in every call
             module.graph.erase_node(node)

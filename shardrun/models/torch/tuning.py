@@ -1,5 +1,9 @@
-"""The fast paths of a torch network on a GPU, each checked and timed against the plain path as the model loads."""
+"""The fast paths of a torch network on a GPU, each checked against the plain path as the model loads.
 
+None is given up for its timing: other workers share the GPU by then, and what both save is the host's time under load.
+"""
+
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -14,6 +18,8 @@ from shardrun.models.torch.resize import FILTERS
 from shardrun.models.vision.fast_paths import Answer, RejectedError, Trial, close, speedup, try_fast_path
 
 _GRAPH_SIZES = (8, 32, 64, 128)
+_LONG_BATCH = 0.05
+"""Launching kernels is a small part of a batch that takes more seconds than this."""
 _PHOTO_SHAPES = ((375, 500), (500, 333), (480, 480), (160, 213))
 
 
@@ -31,7 +37,7 @@ def tune(network: TorchNetwork, trial: Trial | None) -> None:
 
 
 def _capture(network: TorchNetwork, trial: Trial, reduce: Reduce) -> float:
-    """Capture a graph for each batch size, from the smallest up to the first at which the GPU is the limit."""
+    """Capture a graph for each batch size, from the smallest up to the first that takes long."""
     largest = network.largest_batch or _GRAPH_SIZES[-1]
     sizes = sorted({min(max(size, network.smallest_batch), largest) for size in _GRAPH_SIZES})
     examples, gains = trial.examples(sizes[-1] + 1), list[float]()
@@ -41,13 +47,17 @@ def _capture(network: TorchNetwork, trial: Trial, reduce: Reduce) -> float:
         # Tested on other images than it was captured with, to catch a graph that returns stale outputs.
         captured, tried = (network.upload_images(examples[first : first + size]) for first in (0, 1))
         graph, download = Graph(compute, captured), network.transfers.download
-        graph.gain = speedup(lambda: download(graph(tried))(), lambda: download(compute(tried))(), close)
+        graph.gain = speedup(lambda: download(graph(tried))(), lambda: download(compute(tried))(), close, least=0)
         network.graphs[(reduce, trial.size, size)] = graph
-        return graph.gain
+        gains.append(graph.gain)
+        began = time.perf_counter()
+        download(graph(tried))()
+        return time.perf_counter() - began
 
     for size in sizes:
         try:
-            gains.append(add(size))
+            if add(size) > _LONG_BATCH:
+                break
         except (RejectedError, torch.OutOfMemoryError):
             if not gains:
                 raise
@@ -56,7 +66,7 @@ def _capture(network: TorchNetwork, trial: Trial, reduce: Reduce) -> float:
 
 
 def _resize(network: TorchNetwork, trial: Trial) -> float:
-    """Resize on the GPU from now on, if that is faster than as many loader threads as the worker has."""
+    """Resize on the GPU from now on, if that gives the loaders' pixels."""
     images, rng = trial.images, np.random.default_rng(0)
     decoded = [rng.integers(0, 256, (*shape, 4), np.uint8) for shape in _PHOTO_SHAPES]
     if not (decoded := [pixels for pixels in decoded if images.unresized(pixels)]):
@@ -73,6 +83,6 @@ def _resize(network: TorchNetwork, trial: Trial) -> float:
             batch = filter(None, map(images.unresized, decoded)) if on_gpu else loaders.map(images.prepared, decoded)
             return network.transfers.download({"pixels": network.upload_images(list(batch))})()
 
-        gain = speedup(partial(load, on_gpu=True), partial(load, on_gpu=False), agree)
+        gain = speedup(partial(load, on_gpu=True), partial(load, on_gpu=False), agree, least=0)
     images.resizes_on_device = True
     return gain

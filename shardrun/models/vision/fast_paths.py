@@ -55,11 +55,16 @@ def try_fast_path(network: Network, name: str, attempt: Callable[[], float]) -> 
         network.fast_paths.append(name)
 
 
-def speedup(fast: Callable[[], Answer], plain: Callable[[], Answer], agree: Callable[[Answer, Answer], bool]) -> float:
+def speedup(
+    fast: Callable[[], Answer],
+    plain: Callable[[], Answer],
+    agree: Callable[[Answer, Answer], bool],
+    least: float = _MIN_SPEEDUP,
+) -> float:
     """Return how many times faster `fast` is, or raise `RejectedError`. Each must wait for its device."""
     if not agree(fast(), plain()):  # which also warms both up
         raise RejectedError("its answers differ from the plain path's")
-    if (gain := _timed_gain(fast, plain)) < _MIN_SPEEDUP:
+    if (gain := _timed_gain(fast, plain)) < least:
         raise RejectedError(f"it is {gain:.2f} times as fast as the plain path")
     return gain
 
