@@ -62,6 +62,20 @@ class Announced(shardrun.Handler):
         return [{}]
 
 
+class HdMask(shardrun.Handler):
+    """A mask of 2 MB for each frame, whatever the frame's size."""
+
+    batch_size = 1
+
+    def load(self, item: shardrun.Item) -> Any:
+        import numpy as np
+
+        return np.asarray(shardrun.read_image(item).convert("L").resize((1920, 1080), 0))
+
+    def predict(self, batch: list[Any]) -> list[Any]:
+        return batch
+
+
 class Thumbnail(shardrun.Handler):
     """Its results are as large as a model's vectors."""
 

@@ -16,6 +16,7 @@ import psutil
 import shardrun
 from benchmarks import inputs
 from benchmarks.bench import SHARDRUN, Bench, Words
+from benchmarks.media import grey_frames, write_video
 from shardrun.job.protocol.runners import read_runners
 from shardrun.storage import open_output
 
@@ -154,6 +155,21 @@ def large_tables(bench: Bench) -> Iterator[Figure]:
         yield Figure(what, f"{small / 1e6:.0f} MB, {large / 1e6:.0f} MB", "within 1.25 x", large <= 1.25 * small)
 
 
+def hd_masks(bench: Bench) -> Iterator[Figure]:
+    counts, peaks = (bench.count(60), bench.count(600)), []
+    for count in counts:
+        video, out = write_video(bench.fresh(".mp4"), grey_frames(count), 25), bench.fresh()
+        commands = (
+            job(video, out, "HdMask", "--frames", "all"),
+            [*SHARDRUN, "collect", out, bench.fresh(".parquet")],
+            [*SHARDRUN, "report", out, bench.fresh(".html")],
+        )
+        peaks.append([peak_memory(bench, words) for words in commands])
+    first = f"An HD mask for each of {counts[0]:,} and {counts[1]:,} frames: peak memory to run"
+    for what, few, many in zip((first, "the same: to collect", "the same: for the report"), *peaks, strict=True):
+        yield Figure(what, f"{few / 1e6:.0f} MB, {many / 1e6:.0f} MB", "within 1.25 x", many <= 1.25 * few)
+
+
 def following_advice(bench: Bench) -> Iterator[Figure]:
     source = inputs.tiny_files(bench.fresh(), 5000)  # at any scale, since a short run gets no advice
     before = bench.time(job(source, out := bench.fresh(), "SlowToDecode"))
@@ -208,5 +224,6 @@ LIMITS = {
     "runners": many_runners,
     "items": many_items,
     "tables": large_tables,
+    "masks": hd_masks,
     "advice": following_advice,
 }

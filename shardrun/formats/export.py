@@ -26,7 +26,7 @@ from shardrun.util.logs import log
 InputTypes = Mapping[str, Sequence[ArrowType | None]]
 """The types that each kept column has in the inputs. None stands for an input without types, such as CSV."""
 
-_GROUP_BYTES = 16 << 20
+_GROUP_BYTES = 8 << 20
 _GROUP_ROWS = 1 << 14
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"\s*[+-](?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)

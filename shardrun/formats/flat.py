@@ -5,8 +5,9 @@ the records are read twice: once to learn their layout, and once to spread them 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -25,9 +26,15 @@ KeyPath = tuple[str, ...]
 """The keys that lead to a value. The result itself has none."""
 
 
-def flatten(records: Iterable[Line], top: int | None = None, spool_in: Path | None = None) -> Iterator[Line]:
-    """Yield the records as flat rows, with only the `top` best of each list of dicts. Errors stay as they are."""
-    layout, spool = _Layout(top), Spool[Line](spool_in)
+def flatten(
+    records: Iterable[Line], top: int | None = None, spool_in: Path | None = None, kept: Container[str] | None = None
+) -> Iterator[Line]:
+    """Yield the records as flat rows, with only the `top` best of each list of dicts. Errors stay as they are.
+
+    For records of parts, give the `kept` columns: the dicts in all other fields are then spread too. A record with
+    neither a result nor an error is null in every column that it lacks.
+    """
+    layout, spool = _Layout(top, kept), Spool[Line](spool_in)
     for record in records:
         layout.learn(record)
         spool.add(record)
@@ -105,32 +112,33 @@ class _Columns:
 class _Layout:
     """The columns of the flat table. Call `learn` for every record, then `name_columns`, then `rows` for each."""
 
-    def __init__(self, top: int | None) -> None:
-        self._top = top
+    def __init__(self, top: int | None, kept: Container[str] | None) -> None:
+        self._top, self._kept = top, kept
         self._own = {"item", "row", "error"}
-        self._result = _Columns()
+        self._fields, self._result = _Columns(), _Columns()
         self._lists: dict[KeyPath, _Columns] = {}
         self._rank = "rank"
 
     def learn(self, record: Line) -> None:
         self._own.update(record)
-        if "result" not in record:
-            return
-        self._result.learn(cells := cells_of(record["result"]))
+        if self._kept is not None:
+            self._fields.learn(self._fields_of(record, self._kept))
+        self._result.learn(cells := cells_of(record["result"]) if "result" in record else {})
         for path, value in cells.items():
             if holds_dicts(value) and not any(key.endswith("logprobs") for key in path):
                 columns = self._lists.get(path) or self._lists.setdefault(path, _Columns())
                 columns.beside.update(cells)
                 for member in _ranked(value, cells)[: self._top]:
                     columns.learn(cells_of(member))
-        if len(self._result.names) + sum(len(each.names) for each in self._lists.values()) > MOST_COLUMNS:
+        if sum(len(each.names) for each in (self._fields, self._result, *self._lists.values())) > MOST_COLUMNS:
             raise UsageError(
                 f"The results have over {MOST_COLUMNS:,} different keys, which is too many for columns.\n"
                 "Collect them without --flat, or have the handler return a list of dicts: [{'word': …, 'count': …}]."
             )
 
     def name_columns(self) -> None:
-        own = self._own - {"result"}
+        self._fields.give_names(own := set[str](), set(), "part")
+        own |= self._own - {"result"}
         if self._lists or () in self._result.names:
             self._rank = "result.rank" if "rank" in own else "rank"
             own.add(self._rank)
@@ -140,10 +148,12 @@ class _Layout:
             columns.give_names(beside, own, ".".join(path))
 
     def rows(self, record: Line) -> Iterator[Line]:
-        if "result" not in record:
-            yield record
+        has_result, cells = "result" in record, cells_of(record.pop("result", None))
+        if self._kept is not None:
+            record = self._fields.row(self._fields_of(record, self._kept))
+        if not has_result:
+            yield record if "error" in record else self._nulls | record
             return
-        cells = cells_of(record.pop("result"))
         paths = self._lists_in(cells)
         if len(paths) != 1:
             self._keep_whole(paths, cells)
@@ -155,6 +165,21 @@ class _Layout:
             yield dict.fromkeys([*record, self._rank, *columns.names.values()]) | record
         for rank, member in enumerate(_ranked(members or [], cells)[: self._top], 1):
             yield {**record, self._rank: rank, **columns.row(cells_of(member))}
+
+    def _fields_of(self, record: Line, kept: Container[str]) -> dict[KeyPath, Any]:
+        cells: dict[KeyPath, Any] = {}
+        for name, value in record.items():
+            if name != "result":
+                cells |= {(name,): value} if name in kept else cells_of(value, (name,))
+        return cells
+
+    @cached_property
+    def _nulls(self) -> Line:
+        names = [name for path, name in self._fields.names.items() if path not in (("error",), ("cut_off",))]
+        names += [name for path, name in self._result.names.items() if path not in self._lists]
+        for columns in self._lists.values():
+            names += [self._rank, *columns.names.values()]
+        return dict.fromkeys(names)
 
     def _lists_in(self, cells: dict[KeyPath, Any]) -> list[KeyPath]:
         """Find the lists of dicts. An empty one counts if it holds dicts elsewhere, or if every result is empty."""

@@ -2,6 +2,8 @@
 
 Parquet needs one type for a column, and results have whatever types a handler returned. `shape_of` describes a value,
 `merge` finds a shape that holds two others, and values that share none are stored as JSON text.
+
+While Arrow writes or reads a list, it spends up to 17 bytes on each number in it, so it gets few of them at a time.
 """
 
 import functools
@@ -9,7 +11,7 @@ import io
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, chain, repeat
+from itertools import accumulate, chain, pairwise, repeat
 from typing import IO, Any, BinaryIO
 
 from shardrun.errors import ItemError
@@ -37,6 +39,7 @@ _NATIVE = {f"{'<' if sys.byteorder == 'little' else '>'}f{bits // 8}": f"float{b
 _MAX_KEYS = 256  # beyond this, keys are data, as in counts of words
 _MAX_LEVELS = 32  # Arrow cannot read a column of 50 nested lists
 _METADATA = b"shardrun"
+_AT_ONCE = 2 << 20  # numbers of one column, or bytes
 
 
 def write_piece(lines: Iterable[Line], suffix: str, like: Line | None = None, types: Types | None = None) -> bytes:
@@ -77,11 +80,23 @@ def write_parquet(
 def write_groups(
     file: IO[bytes], groups: Iterable[list[Line]], shapes: dict[str, Shape], types: Types, metadata: Any = None
 ) -> None:
-    """Write a Parquet file with these columns, and a row group for each list of lines."""
+    """Write a Parquet file with these columns. Each list of lines is a row group, or for large arrays several."""
     schema = _to_table([], shapes, types).replace_schema_metadata(metadata).schema
     with arrow().parquet.ParquetWriter(file, schema) as writer:
         for lines in groups:
-            writer.write_table(_to_table(lines, shapes, types))
+            table = _to_table(lines, shapes, types)
+            numbers = max(_numbers_in(chunk) for column in table.columns for chunk in column.chunks)
+            writer.write_table(table, _rows_at_once(len(table), numbers))
+
+
+def _numbers_in(column: Any) -> int:
+    if arrow().types.is_struct(column.type):
+        return max(map(_numbers_in, column.flatten()), default=0)
+    return _numbers_in(column.values) if hasattr(column, "values") else len(column)
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    return max(1, rows * _AT_ONCE // max(size, 1))
 
 
 def read_piece_file(file: BinaryIO, suffix: str) -> Iterator[Line]:
@@ -112,12 +127,19 @@ def _read_parquet(file: BinaryIO) -> Iterator[Line]:
         raise ValueError("shardrun did not write it")
     exact = {(at, name): value for at, name, value in notes["exact"]}
     shapes = notes["shapes"]
-    batches = reader.iter_batches(256, use_threads=False)
+    batches = _batches(reader)
     rows = (row for batch in batches for row in zip(*map(_from_column, batch.columns, shapes.values()), strict=True))
     for at, row in enumerate(rows):
         line = {name: exact.get((at, name), value) for name, value in zip(shapes, row, strict=True)}
         del line["error" if line["error"] is None else "result"]
         yield line
+
+
+def _batches(reader: Any) -> Iterator[Any]:
+    """Yield the rows in batches of a bounded size. Earlier releases wrote a whole piece as one row group."""
+    for at, group in enumerate(map(reader.metadata.row_group, range(reader.num_row_groups))):
+        size = max(group.total_byte_size, *(group.column(each).num_values for each in range(group.num_columns)))
+        yield from reader.iter_batches(min(256, _rows_at_once(group.num_rows, size)), [at], use_threads=False)
 
 
 def storable(value: Any) -> Any:
@@ -239,21 +261,20 @@ def _to_column(values: list[Any], shape: Shape) -> Any:
         fields = [_to_column([(value or {}).get(key) for value in values], inner) for key, inner in shape.items()]
         return pa.StructArray.from_arrays(fields, list(shape), mask=missing)
     present = [value for value in values if value is not None]
-    if shape[0] == "array" and shape[2] == 1:
-        members = pa.array(np.concatenate([np.empty(0, shape[1]), *present]))
+    if shape[0] == "array":
+        members = pa.array(np.concatenate([np.empty(0, shape[1]), *(value.ravel() for value in present)]))
+        sides = np.array([value.shape for value in present], np.int64).reshape(-1, shape[2])
+        for axis in reversed(range(1, shape[2])):
+            lengths = sides[:, axis].repeat(sides[:, :axis].prod(axis=1))
+            members = pa.ListArray.from_arrays(pa.array(np.append(0, lengths.cumsum()), pa.int32()), members)
     else:
-        members = _to_column([member for value in present for member in _members(value)], _member(shape))
+        lists = (value.tolist() if getattr(value, "ndim", 0) == 1 else value for value in present)
+        members = _to_column(list(chain.from_iterable(lists)), shape[1])
     offsets = accumulate((0 if value is None else len(value) for value in values), initial=0)
     return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), members, mask=missing)
 
 
-def _members(value: Any) -> Iterable[Any]:
-    return list(value.tolist() if getattr(value, "ndim", 0) == 1 else value)
-
-
 def _from_column(column: Any, shape: Shape) -> list[Any]:
-    import numpy as np
-
     if shape in ("json", {}):
         return [text and from_json(text.encode()) for text in column.to_pylist()]
     if shape == "typed":
@@ -266,17 +287,25 @@ def _from_column(column: Any, shape: Shape) -> list[Any]:
     elif isinstance(shape, dict):
         fields = map(_from_column, column.flatten(), shape.values())
         values = [dict(zip(shape, row, strict=True)) for row in zip(*fields, strict=True)]
+    elif shape[0] == "array":
+        values = _arrays_in(column, shape[2])
     else:
-        flat, is_array = column.flatten(), shape[0] == "array"
-        is_vector = is_array and shape[2] == 1
-        members = flat.to_numpy(zero_copy_only=False) if is_vector else _from_column(flat, _member(shape))
-        ends = list(accumulate((size or 0 for size in column.value_lengths().to_pylist()), initial=0))
-        values = [members[ends[at] : ends[at + 1]] for at in range(len(column))]
-        if is_array:
-            values = [
-                np.array(value, shape[1]) if len(value) else np.empty([0] * shape[2], shape[1]) for value in values
-            ]
+        members = _from_column(column.values, shape[1])
+        values = [members[start:end] for start, end in pairwise(column.offsets.to_pylist() if len(column) else ())]
     return [value if valid else None for value, valid in zip(values, column.is_valid().to_pylist(), strict=True)]
+
+
+def _arrays_in(column: Any, dimensions: int) -> list[Any]:
+    """Return an array for each cell of nested lists, with no Python object for the lists inside it."""
+    import numpy as np
+
+    ends, sides = np.arange(len(column) + 1), []
+    for _ in range(dimensions):
+        inner = column.offsets.to_numpy()[ends] if len(column) else 0 * ends
+        sides.append((np.diff(inner) // np.maximum(np.diff(ends), 1)).tolist())
+        ends, column = inner, column.values
+    numbers, spans = column.to_numpy(zero_copy_only=False), pairwise(ends.tolist())
+    return [numbers[start:end].reshape(shape).copy() for (start, end), *shape in zip(spans, *sides, strict=True)]
 
 
 def _escaped(text: str) -> str:

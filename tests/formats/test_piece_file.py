@@ -51,6 +51,18 @@ def test_arrays_keep_their_dtype_and_shape(dtype, shape):
     assert (whole["result"].tolist(), part["result"].tolist()) == (array.tolist(), array[:1].tolist())
 
 
+@pytest.mark.parametrize("at_once", [1, 50, 10**6])
+def test_arrays_of_many_sizes_come_back_however_the_rows_are_grouped(monkeypatch, at_once):
+    monkeypatch.setattr("shardrun.formats.piece_file._AT_ONCE", at_once)
+    shapes = [(2, 3, 4), (0, 0, 0), (1, 1, 1), (3, 0, 0), (2, 2, 0), (5, 1, 2)]
+    arrays = [np.arange(np.prod(shape), dtype="u1").reshape(shape) for shape in shapes]
+    values = [{"one": array, "some": [array] * at} if at != 3 else None for at, array in enumerate(arrays * 2)]
+    assert repr(results_of(values)) == repr(values)
+    lines = [{"row": row, "result": array} for row, array in enumerate(arrays)]
+    column = pq.read_table(io.BytesIO(write_piece(lines, ".parquet")))["result"]
+    assert column.to_pylist() == [array.tolist() for array in arrays]
+
+
 def test_tensors_are_arrays_too():
     import torch
 

@@ -161,6 +161,7 @@ class Seeding:
                 records += [] if is_complete else [record]
         if is_complete:
             self._outputs.agree_on_format(extension)
+            lines.wholes = [start for start, _, _ in wholes] if is_cut else []
             claim = Claim(piece.output, piece.output, 0)
             self._outputs.publish_lines(claim, piece, lines, lines.first_result(), self._run.model.is_built_in)
         else:

@@ -41,7 +41,13 @@ class Collector:
         about_orphans = _about_orphans(self.job, self._out, users_files)
         for message in filter(None, (now["mix"], *now["changed_tables"][:_TABLES_NAMED], *about_orphans)):
             log.warning("%s", message)
-        return flatten(records, top, spool_in) if flat else records
+        if not (cutters := self.job.cutters).splitting:
+            return flatten(records, top, spool_in) if flat else records
+        kept = self.job.manifest.shape.get("keep") or ()
+        keys = (name for kind in cutters for name in kind.key)
+        nulls = dict.fromkeys((*kept, *cutters.own_fields, *keys, *(() if flat else ("result",))))
+        records = (each if "result" in each or "error" in each else each | nulls | each for each in records)
+        return flatten(records, top, spool_in, kept) if flat else records
 
 
 def _unfinished(now: dict[str, Any]) -> UsageError:

@@ -14,13 +14,14 @@ from shardrun.job import migrate
 from shardrun.job.content.aside import copy_to_draft, remove_shelved, stored_digest
 from shardrun.job.content.key_files import VOID, KeyFiles
 from shardrun.job.content.keys import Basis
+from shardrun.job.content.wholes import whole_of
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.cut_marks import publish_marked
 from shardrun.job.protocol.outputs import Outputs, Survey
 from shardrun.job.sinks.counting import Census, count_rows
 from shardrun.job.sinks.notes import FORMATS, agreed_format
 from shardrun.job.sinks.outputs import PLANNED_PIECE, PieceOutputs
-from shardrun.job.sinks.piece_lines import PieceLines
+from shardrun.job.sinks.piece_lines import MOST_HELD_IF_BOUNDED, PieceLines
 from shardrun.job.sinks.retry import RowRetry
 from shardrun.job.sinks.sink import Changing, Found, Sink
 from shardrun.job.sources.piece import Listed, Piece
@@ -31,6 +32,16 @@ from shardrun.util.spread import spread
 
 MOST_SAMPLED, _MOST_SAMPLED_PIECES = 100_000, 1000
 _NAMED_AFTER_ITS_FILE = re.compile(r"(.+)\.(?:jsonl|parquet)", re.DOTALL)
+
+
+def _with_partless(lines: Iterator[Line], wholes: list[Line]) -> Iterator[Line]:
+    """Add, each in its place, the start of every whole that has no line. It has neither a result nor an error."""
+    places, passed = {whole_of(start): at for at, start in enumerate(wholes)}, 0
+    for whole, its_lines in itertools.groupby(lines, whole_of):
+        yield from wholes[passed : places.get(whole, 0)]
+        passed = max(passed, places.get(whole, len(wholes)) + 1)  # earlier releases did not note an archive's files
+        yield from its_lines
+    yield from wholes[passed:]
 
 
 class LineSink(Sink):
@@ -46,7 +57,7 @@ class LineSink(Sink):
         # The names of pieces are all in the job's selection, so listing them in flat memory would save nothing.
         self.outputs = self.surveyor = PieceOutputs(storage, runner, self._name)
         self.writer = self.outputs.writer
-        self.writer.most_unsaved = math.inf if are_planned else MOST_HELD
+        self.writer.most_unsaved = MOST_HELD_IF_BOUNDED if are_planned else MOST_HELD
         self._piece_of, self._are_planned = piece_of, are_planned
 
     def names(self, survey: Survey) -> set[str]:
@@ -72,12 +83,20 @@ class LineSink(Sink):
             if each.failure:
                 yield from (start | line | {"error": each.failure.error} for line in piece.splitter.outline())
             elif file := self.outputs.file_of(each.output):
-                sizes = noted.get(layout.digest(each.output)) if piece.size is None else [piece.size]
-                yield from (start | line for line in self._checked_lines(file, sizes))
+                lines: Iterator[Line]
+                lines = (start | line for line in self._checked_lines(file, self._sizes_of(each.output, noted)))
+                if piece.place_fields:
+                    wholes = self._are_planned and self.outputs.notes.wholes(each.output)
+                    lines = _with_partless(lines, [start | whole for whole in wholes or piece.splitter.outline()])
+                yield from lines
             else:
                 checkpoints = self.outputs.checkpoints
                 plan = piece.plan or checkpoints.plan_of(each.output, each.checkpoint)
                 yield from (start | line for line in checkpoints.read(each.output, plan).lines.scan())
+
+    def _sizes_of(self, output: str, noted: Mapping[str, list[int]]) -> list[int] | None:
+        piece = self._piece_of(output)
+        return [piece.size] if piece and piece.size is not None else noted.get(layout.digest(output))
 
     def _checked_lines(self, file: str, sizes: list[int] | None) -> Iterator[Line]:
         """Yield a published piece's lines, whose number must be one of `sizes`."""
@@ -99,9 +118,13 @@ class LineSink(Sink):
                 yield found
 
     def examples(self, outputs: list[str], count: int, apart: int) -> list[Found]:
-        pieces = sorted(outputs[:count])
-        each = math.ceil(count / max(1, len(pieces)))
-        chosen = [found for one in pieces for found in spread(list(self._first_lines(one, each * apart)), each)]
+        noted = self.outputs.notes.sizes()
+        pieces = sorted(itertools.islice((one for one in outputs if noted.get(layout.digest(one)) != [0]), count))
+        each, chosen = math.ceil(count / max(1, len(pieces))), list[Found]()
+        for output in pieces:
+            size = min(self._sizes_of(output, noted) or [each])
+            places = spread(range(min(size, each * apart)), each) or [0]
+            chosen += (found for found in self._first_lines(output, places[-1] + 1) if found.at in places)
         return spread(chosen, count)
 
     def _first_lines(self, output: str, most: int) -> Iterator[Found]:

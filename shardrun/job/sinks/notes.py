@@ -1,5 +1,6 @@
-"""What is noted about pieces, so that no one has to read them: their errors, and how many files an archive has."""
+"""What is noted about pieces, so that no one has to read them: their errors, their sizes, and what was cut."""
 
+import json
 from collections.abc import Container, Iterable
 from dataclasses import asdict, dataclass
 
@@ -14,6 +15,10 @@ ERRORS_NOTED = 100
 def agreed_format(storage: RetryingStorage) -> str | None:
     agreed = (storage.read(layout.PIECE_FORMAT) or b"").decode("ascii", "replace")
     return agreed if agreed in FORMATS else None
+
+
+def _key_of_wholes(output: str) -> str:
+    return f"{layout.SIZES}/{layout.digest(output)}-wholes"
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,14 @@ class Notes:
             if size.isdecimal():
                 found.setdefault(digest, []).append(int(size))
         return found
+
+    def write_wholes(self, output: str, wholes: list[Line]) -> None:
+        """Note the start of each row or file that was cut for a piece, since one without parts leaves no line there."""
+        data = json.dumps({"wholes": wholes}).encode()
+        self._storage.put(layout.draft(self._runner, output), _key_of_wholes(output), data, replace=True)
+
+    def wholes(self, output: str) -> list[Line]:
+        return list((layout.parse(self._storage.read(_key_of_wholes(output))) or {}).get("wholes", ()))
 
     def forget(self, outputs: Iterable[str]) -> None:
         digests, storage = set(map(layout.digest, outputs)), self._storage

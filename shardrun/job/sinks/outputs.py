@@ -96,6 +96,8 @@ class PieceOutputs(Outputs):
         data = lines.encode(self._format, like, decode_types(piece.splitter.kept_types))
         if piece.size is None:
             self.notes.write_size(claim.output, len(lines))
+        if lines.wholes and lines.wholes != list(piece.splitter.outline()):
+            self.notes.write_wholes(claim.output, lines.wholes)
         errors = [line for _, line in sorted(lines.errors.items())]
         cut_off = [piece.splitter.name_of(line) for _, line in sorted(lines.cut_off.items())] if marks_cuts else None
         keyed = (piece.plan, bases, lines.partless) if not made_from and (bases := lines.bases()) is not None else None

@@ -1,9 +1,10 @@
 """The finished lines of one piece, from which its file is made. A bad value fails only its own line."""
 
 import contextlib
+import io
 import json
-import math
 import tempfile
+import time
 from collections.abc import Iterator
 from typing import IO
 
@@ -16,23 +17,25 @@ from shardrun.job.content.keys import Basis
 from shardrun.job.sinks.checkpoint_file import encode_line
 from shardrun.util.disk_dict import MOST_HELD, DiskDict, cannot_write
 
-_GROUP_BYTES = 1 << 20
-"""Writing a row group takes about ten times its size."""
-_GROUP_ROWS = 512
+MOST_HELD_IF_BOUNDED = 32 << 20
+_GROUP_BYTES, _GROUP_ROWS = 1 << 20, 512
 
 
 class PieceLines:
     """A piece's lines by their numbers. Threads may add lines at once."""
 
     def __init__(self, is_bounded: bool) -> None:
-        """The lines of a piece that `is_bounded`, by a size that the user chose, all stay in memory."""
+        """A piece that `is_bounded`, by a size that the user chose, keeps more of its lines in memory."""
         self.errors: dict[int, Line] = {}
         self.cut_off: dict[int, Line] = {}
         """The lines whose answer the model cut off, each with None as its result."""
         self.partless: list[tuple[str, str, str]] = []
         """The files that were cut into no parts, each as in a `Basis`."""
+        self.wholes: list[Line] = []
+        """The start of each row or file that was cut into parts, or into none."""
+        self.seconds_encoding = 0.0
         self._bases: dict[int, Basis] = {}
-        self._lines = DiskDict[int, bytes | Line](math.inf if is_bounded else MOST_HELD)
+        self._lines = DiskDict[int, bytes | Line](MOST_HELD_IF_BOUNDED if is_bounded else MOST_HELD)
         """A line that JSON holds exactly is kept as that text."""
 
     def __contains__(self, part: int) -> bool:
@@ -103,21 +106,19 @@ class PieceLines:
         return self._encode(extension, {}, types)  # `like` may be such a line
 
     def _encode(self, extension: str, like: Line, types: Types) -> bytes | IO[bytes]:
-        texts = (line if isinstance(line, bytes) else to_json(line).encode() for line in self._lines.scan())
-        if not self._lines.is_on_disk:
-            if extension == ".jsonl":
-                return b"\n".join([*texts, b""])
-            return piece_file.write_piece(map(_parsed, self._lines.scan()), extension, like, types)
+        began = time.monotonic()
         try:
-            file = tempfile.TemporaryFile()  # noqa: SIM115 (the caller reads it)
+            file = tempfile.TemporaryFile() if self._lines.is_on_disk else io.BytesIO()  # noqa: SIM115 (it is returned)
             if extension == ".jsonl":
+                texts = (line if isinstance(line, bytes) else to_json(line).encode() for line in self._lines.scan())
                 file.writelines(text + b"\n" for text in texts)
             else:
                 piece_file.write_parquet(file, self._row_groups, like, types)
             file.flush()
         except OSError as error:
             raise cannot_write(error) from None
-        return file
+        self.seconds_encoding += time.monotonic() - began
+        return file.getvalue() if isinstance(file, io.BytesIO) else file
 
     def _row_groups(self) -> Iterator[list[Line]]:
         for group in self._lines.groups(_GROUP_BYTES, _GROUP_ROWS):

@@ -1,6 +1,7 @@
 """`retry` for pieces: their errors are forgotten, and their results are kept in checkpoints."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable
 
 from shardrun.errors import ItemError
@@ -17,6 +18,7 @@ from shardrun.job.sinks.notes import FORMATS, ErrorNote
 from shardrun.job.sinks.outputs import PieceOutputs
 from shardrun.job.sources.piece import Piece
 from shardrun.storage import RetryingStorage, join
+from shardrun.util.disk_dict import MOST_HELD, Spool
 
 
 class RowRetry:
@@ -49,7 +51,7 @@ class RowRetry:
         self.notes = [note for note in outputs.notes.errors(fresh=True) if self._may_match(note)]
 
     def forget_errors(self) -> int:
-        """Return how many. Pieces are taken one at a time, since each is held in memory."""
+        """Return how many."""
         return sum(map(self._reopen, self.unfinished)) + sum(map(self._take_back, self.notes))
 
     def _may_match(self, note: ErrorNote) -> bool:
@@ -77,25 +79,26 @@ class RowRetry:
         if published and entry:
             # The piece that is published next is newer, so a line without a key needs this to show a change.
             version = None if names or entry.splitter.is_one_input else Version.before(published.modified)
-            splitter, records, done, left = entry.splitter, list[bytes](), 0, list[Line]()
+            splitter, records, done, left = entry.splitter, Spool[bytes](), 0, list[Line]()
             bases = self._key_files.bases(names, note.file)
             with contextlib.suppress(ItemError):  # of a damaged piece, what can be read
                 for part, line in enumerate(self._outputs.lines(note.file)):
                     if "error" in line and self._matches(note.output, splitter.name_of(line)):
-                        records.append(encode_retry(part))
+                        records.add(encode_retry(part))
                         next(bases, None)
                         continue
-                    records.append(encode_line(part, line, version, next(bases, None))[0])
+                    records.add(encode_line(part, line, version, next(bases, None))[0])
                     done += "error" not in line
                     left += [entry.describe_error(line)] if "error" in line else []
             if (forgotten := note.count - len(left)) <= 0:
                 return 0
             self._outputs.checkpoints.remove(note.output, set(earlier) - {1} if done or left else earlier)
             if done or left:
-                tally = Tally().plus(done, tuple(left))
-                self._outputs.checkpoints.start_from(
-                    published, note.output, entry.plan or note.made_from, tally, b"".join(records)
-                )
+                tally, plan = Tally().plus(done, tuple(left)), entry.plan or note.made_from
+                groups = map(b"".join, records.groups(MOST_HELD, math.inf))
+                self._outputs.checkpoints.start_from(published, note.output, plan, tally, next(groups))
+                for after, group in enumerate(groups, 1):
+                    self._outputs.checkpoints.add(note.output, plan, tally, group, after)
         self._storage.remove(note.file)
         self._storage.remove(note.key)
         self._key_files.remove(names)

@@ -300,6 +300,7 @@ class PieceWork(Work):
         made_from = self._require_current()
         if files := self._source.files_cut():
             lines.note_files(files)
+        lines.wholes = self._source.wholes
         if not context.good_line:
             context.good_line.update(lines.first_result())
         self._outputs.agree_on_format(self._suitable_format())
@@ -309,6 +310,8 @@ class PieceWork(Work):
         except OSError:
             error = "The name of its output is too long for the filesystem. Rename it, or use --drop-extension."
             return Failed(self.ticket.id, Failure(claim.item, error, "save"), 0.0)
+        context.spend("save", lines.seconds_encoding)
+        context.spend("storage", -lines.seconds_encoding)  # the saver counts all of `finish` as publishing
         made = (*content, result, bool(lines.cut_off)) if result and (content := self._content()) else None
         return Done(self.ticket.id, self._began, size, len(lines.errors), made)
 

@@ -75,6 +75,7 @@ class PieceParts:
         self._is_one_file = isinstance(self._splitter, WholeFile)
         self._whole, self._model = -1, ticket.piece.model
         self._subjects: dict[Hashable, Subject] = {}
+        self.wholes: list[Line] = []
         splitting = self._kinds.splitting
         self.can_seek = not splitting or (self._is_one_file and len(splitting) == 1 and splitting[0].can_seek)
         """Whether a part has the same number in every run. If not, a file that failed before may have many now."""
@@ -112,6 +113,7 @@ class PieceParts:
                     self._cutting.given.of(whole, self._splitter), self._model
                 )
                 subject.begin(self._cutting.root, whole)
+                self.wholes.append(line)
             yield Part(line, whole)
 
     def _told_apart(self, wholes: Iterator[Part]) -> Iterator[Part]:
