@@ -6,18 +6,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from shardrun.config.settings import DEFAULT_DPI
 from shardrun.cutters.referenced import StorageItem
-from shardrun.cutters.registry import CutterSetup
+from shardrun.cutters.registry import KINDS, CutterSetup
 from shardrun.errors import ItemError, ShardrunError
+from shardrun.inputs.globs import Globs
 from shardrun.inputs.items import BytesItem, DecodedItem, HeldItem, TextItem
-from shardrun.inputs.split.splitter import Part, describe_part
+from shardrun.inputs.split.splitter import Part, References, describe_part
 from shardrun.item import Item
 from shardrun.job.kind import Job
 from shardrun.job.sinks.sink import Found
 from shardrun.models.llm.options import LlmOptions
 from shardrun.models.llm.requests import RequestMaker
 from shardrun.report import pictures
-from shardrun.report.labels import Prediction
+from shardrun.report.labels import Prediction, box_in
 from shardrun.report.views import View, Viewer, of_value, truncate
 from shardrun.storage import Storage, redact, scrub
 
@@ -43,6 +45,8 @@ class Inputs:
             return View(text=text) if text else None
         try:
             subject = self._subject(found, self._root)
+            if not text and any("part" in kind.key for kind in cutters):
+                return self._of_own_part(subject, found, predictions, self._root)
             view = self._of_subject(subject, predictions, self._root)
             if self._job.manifest.is_llm:
                 return self._with_prompt(view, subject)
@@ -70,9 +74,26 @@ class Inputs:
             subject.part = (part and part.line) or None
         return _without_secrets(subject) if splitter.references.are_urls else subject
 
+    def _of_own_part(self, whole: Any, found: Found, predictions: Sequence[Prediction], root: Storage) -> View:
+        """Preview a part that the user's code has cut, without running that: by what its line says of its place."""
+        shape, name = self._job.manifest.shape, getattr(whole, "name", "")
+        fields = {key: value for key, value in (found.line or {}).items() if key not in (shape.get("keep") or ())}
+        box, setup = box_in(fields), CutterSetup({"frames": "all", "dpi": DEFAULT_DPI}, root, References())
+        for kind in (KINDS["frame"], KINDS["page"]):
+            is_cut_so = kind not in self._job.cutters.kinds and Globs(kind.takes).match(name)
+            if is_cut_so and type(number := fields.get(kind.name)) is int and (cutter := kind.make(setup)):
+                if number < (kind.name == "page"):
+                    raise ItemError(f"{name} has no {kind.name} {number}.")
+                whole = _readable(cutter.find(whole, name, fields))
+                box = None if name.lower().endswith(".pdf") else box  # at what resolution, only that code knows
+        if box and isinstance(whole, Item):
+            return View(*pictures.thumbnail(whole, predictions, box))
+        view = self._of_subject(whole, (), root)
+        return replace(view, caption=", ".join(filter(None, ("the whole that it is a part of", view.caption))))
+
     def _of_subject(self, subject: Any, predictions: Sequence[Prediction], source: Storage) -> View:
         if isinstance(subject, DecodedItem) and not isinstance(subject, TextItem):
-            return View(pictures.thumbnail(subject, predictions))
+            return View(*pictures.thumbnail(subject, predictions))
         viewer = Viewer(predictions=predictions)
         if not isinstance(subject, HeldItem):
             return of_value(subject)
@@ -99,7 +120,7 @@ class Inputs:
                 prompt = str(content)
             case _:
                 return view
-        return View(view.picture, text=truncate(prompt), caption="the prompt")
+        return View(view.picture, view.marks, text=truncate(prompt), caption="the prompt")
 
 
 def _readable(part: Part | None) -> Any:

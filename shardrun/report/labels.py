@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +16,14 @@ _LONGEST_VALUE, _FEW_VALUES, _MOST_FIELDS = 60, 20, 32
 _CHARTS, _BARS, _LEAST_SURE = 4, 12, 6
 _GIVE_UP_AFTER = 300
 
+Box = tuple[float, ...]
+"""Its left, top, right and lower edge."""
+
 
 class Prediction(NamedTuple):
     label: str
     score: float | None
-    box: tuple[float, ...] | None = None
+    box: Box | None = None
     is_placed: bool = False
     """Whether it labels one place in the input, such as a box, and is not an alternative to the other labels."""
 
@@ -50,11 +53,26 @@ def _prediction(row: dict[str, Any]) -> Prediction | None:
     if not isinstance(label := next((row[name] for name in _LABELS if name in row), None), str | int):
         return None
     score = next((float(row[name]) for name in SCORES if _is_number(row.get(name))), None)
-    box = None
-    match row.get("box"):
-        case {"xmin": left, "ymin": top, "xmax": right, "ymax": low} if all(map(_is_number, (left, top, right, low))):
-            box = (left, top, right, low)
-    return Prediction(str(label)[:100], score, box, any(name in row for name in ("box", "bbox", "start")))
+    box = box_in(row)
+    return Prediction(str(label)[:100], score, box, bool(box) or any(name in row for name in ("box", "bbox", "start")))
+
+
+def box_in(fields: Mapping[str, Any]) -> Box | None:
+    """Find where a prediction or a part says that it is: in its `box`, or else in its fields themselves."""
+    box = fields.get("box")
+    for place in (box.tolist() if isinstance(box, np.ndarray) else box, fields):
+        match place:
+            case {"xmin": x, "ymin": y, "xmax": right, "ymax": low} | [x, y, right, low] if _are_numbers(
+                x, y, right, low
+            ):
+                return float(min(x, right)), float(min(y, low)), float(max(x, right)), float(max(y, low))
+            case {"x": x, "y": y, "width": width, "height": height} if _are_numbers(x, y, width, height):
+                return float(x), float(y), float(x + abs(width)), float(y + abs(height))
+    return None
+
+
+def _are_numbers(*values: Any) -> bool:
+    return all(map(_is_number, values))
 
 
 def _is_number(value: Any) -> bool:

@@ -8,17 +8,19 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 
+from shardrun.errors import ItemError
 from shardrun.inputs.decode.images import read_image
 from shardrun.item import Item
-from shardrun.report.labels import Prediction
+from shardrun.report.labels import Box, Prediction
 
 SIDE = 360
 _MAX_PIXELS = 120_000_000
 _MAX_MASK_VALUES = 32
 _LEGEND = 6
 _BARS = 128
+_MOST_BOXES = 300
 
 
 class Class(NamedTuple):
@@ -27,17 +29,39 @@ class Class(NamedTuple):
     share: float
 
 
-def thumbnail(source: bytes | Item, predictions: Sequence[Prediction] = ()) -> Image.Image:
-    """Make a thumbnail and draw the predictions' boxes on it. Only an image with boxes is decoded at full size."""
-    boxes = [(each.label, each.box) for each in predictions if each.box]
-    image = read_image(source, max_pixels=_MAX_PIXELS, at_least=None if boxes else SIDE)
-    width = image.width
+class Mark(NamedTuple):
+    """A box on a picture. The page draws it, so that its label is sharp, and in any script."""
+
+    prediction: Prediction
+    colour: str
+    edges: Box
+    """In per cent of the picture's sides."""
+
+
+def thumbnail(
+    source: bytes | Item, predictions: Sequence[Prediction] = (), crop: Box | None = None
+) -> tuple[Image.Image, list[Mark]]:
+    """Make a thumbnail of an image or a part of it. Only for boxes or a part is the image decoded at full size."""
+    boxes = [(each, each.box) for each in predictions if each.box][:_MOST_BOXES]
+    image = read_image(source, max_pixels=_MAX_PIXELS, at_least=None if boxes or crop else SIDE)
+    if crop:
+        left, top, right, low = map(round, _in_pixels(crop, image))
+        if left == right or top == low:
+            raise ItemError(f"Its box covers nothing of the image, which is {image.width} by {image.height} pixels.")
+        image = image.crop((left, top, right, low))
+    marks = []
+    for each, box in boxes:
+        colour = bytes(_colour(1 + zlib.crc32(ascii(each.label).encode()) % 999)).hex()
+        edges = (round(100 * at / side, 1) for at, side in zip(_in_pixels(box, image), image.size * 2, strict=True))
+        marks.append(Mark(each, f"#{colour}", tuple(edges)))
     image.thumbnail((SIDE, SIDE))
-    for label, box in boxes:
-        left, top, right, low = (min(max(each * image.width / width, -1), SIDE + 1) for each in box)
-        corners = min(left, right), min(top, low), max(left, right), max(top, low)
-        ImageDraw.Draw(image).rectangle(corners, outline=_colour(1 + zlib.crc32(ascii(label).encode()) % 999), width=3)
-    return image
+    return image, marks
+
+
+def _in_pixels(box: Box, image: Image.Image) -> Box:
+    """Return the part of a box that is inside the image. One with no edge beyond 1 is in shares of its sides."""
+    edges = zip(box, image.size * 2, strict=True)
+    return tuple(min(max(at * side if max(box) <= 1 else at, 0), side) for at, side in edges)
 
 
 def data_url(image: Image.Image) -> str:

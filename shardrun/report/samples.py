@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from shardrun.errors import ShardrunError
 from shardrun.inputs.root import open_root
 from shardrun.job.kind import Job
+from shardrun.job.protocol import layout
 from shardrun.job.sinks.sink import Found
 from shardrun.job.sources.listings import input_locations
 from shardrun.report.given import Inputs
@@ -52,18 +53,21 @@ def show_results(job: Job, root: Storage | None) -> ShownResults:
     storage, outputs, inputs = job.storage, choose_outputs(job), Inputs(job, root)
     overview = summarise(job.sink.sample(outputs))
     masks = job.manifest.model.get("task", {}).get("text") == "segment" or None
+    are_files = job.manifest.shape.get("part_files")
 
     def show(found: Found) -> ShownResult:
         line, name = found.line or {}, inputs.name_of(found)
         if "error" in line:
             return ShownResult(name, inputs.view(found, ()), View(error=str(line["error"])[:600]))
-        result = of_value(line["result"]) if line else Viewer(masks=masks).stored(storage.raw, found.output)
+        file = line["result"] if are_files and layout.is_inside(str(line["result"])) else not line and found.output
+        result = Viewer(masks=masks).stored(storage.raw, str(file)) if file else of_value(line["result"])
         given = inputs.view(found, result.predictions)
         if result.legend and given and given.picture:
-            result = Viewer(given.picture, masks).stored(storage.raw, found.output)
+            result = Viewer(given.picture, masks).stored(storage.raw, str(file))
         return ShownResult(name, given, result)
 
     unsure = {(found.output, found.at) for found in overview.least_sure}
     examples = job.sink.examples(outputs, _EXAMPLES, _PARTS_APART if job.cutters.splitting else 1)
     others = [found for found in examples if (found.output, found.at) not in unsure]
+    others.sort(key=lambda found: "error" not in (found.line or ()))
     return ShownResults(overview.read, overview.charts, list(map(show, overview.least_sure)), list(map(show, others)))

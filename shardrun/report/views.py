@@ -31,6 +31,7 @@ class View:
     """A preview of an input or a result. The page shows whichever fields are set."""
 
     picture: Image.Image | None = None
+    marks: Sequence[pictures.Mark] = ()
     legend: Sequence[pictures.Class] = ()
     predictions: Sequence[Prediction] = ()
     profile: str = ""
@@ -77,8 +78,9 @@ class Viewer:
 
     def _image(self, data: bytes) -> View:
         if self.masks is not False and (classes := pictures.read_mask(data, bool(self.masks))) is not None:
-            return View(*pictures.overlay(classes, self.photo))
-        return View(pictures.thumbnail(data, self.predictions))
+            picture, legend = pictures.overlay(classes, self.photo)
+            return View(picture, legend=legend)
+        return View(*pictures.thumbnail(data, self.predictions))
 
     def _folder(self, storage: Storage, key: str) -> View:
         files, folders = storage.list(key)

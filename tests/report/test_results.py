@@ -69,12 +69,23 @@ def test_pages_are_pictures_and_a_file_that_has_gone_is_said_to_have(lab, run):
 
 def test_every_box_is_counted_and_drawn(lab, run):
     lab.inputs({"a.png": GREY, "b.png": GREY})
-    box = {"label": "cat", "score": 0.9, "box": {"xmin": 400, "ymin": 100, "xmax": 700, "ymax": 500}}
+    box = {"label": "<猫>", "score": 0.9, "box": {"xmin": 400, "ymin": 100, "xmax": 700, "ymax": 500}}
     run(lambda path: [box, box] if path.stem == "a" else [])
     page = report(lab)
-    (photo,) = page.samples()["a.png"].pictures()
-    assert np.ptp(photo.getpixel((181, 130))) > 50 > np.ptp(photo.getpixel((90, 130)))
-    assert "cat 2 100 %" in page.text and page.samples()["b.png"].text == "nothing found"
+    sample = page.samples()["a.png"]
+    assert [each["style"].partition("inset: ")[2] for each in sample.all("span", "box")] == [
+        "16.7% 12.5% 16.7% 50.0%"
+    ] * 2
+    assert sample.html.count("<b>&lt;猫&gt;</b></span>") == 2 and len(sample.pictures()) == 1
+    assert "<猫> 2 100 %" in page.text and page.samples()["b.png"].text == "nothing found"
+
+
+def test_failures_come_before_the_results(lab, run):
+    lab.inputs({"t.csv": numbered(6)})
+    run(lambda row: 1 / (row["id"] != "4"), split=6)
+    page = report(lab)
+    assert [each["id"] for each in page.all("section")][:3] == ["summary", "failures", "samples"]
+    assert next(iter(page.samples())) == "t.csv, row 4"
 
 
 def test_odd_results_are_shown_as_they_are():
