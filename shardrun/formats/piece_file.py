@@ -82,7 +82,8 @@ def write_groups(
 ) -> None:
     """Write a Parquet file with these columns. Each list of lines is a row group, or for large arrays several."""
     schema = _to_table([], shapes, types).replace_schema_metadata(metadata).schema
-    with arrow().parquet.ParquetWriter(file, schema) as writer:
+    # Each row group tries a dictionary anew, which for floats only costs time and space, so it must give up early.
+    with arrow().parquet.ParquetWriter(file, schema, dictionary_pagesize_limit=16 << 10) as writer:
         for lines in groups:
             table = _to_table(lines, shapes, types)
             numbers = max(_numbers_in(chunk) for column in table.columns for chunk in column.chunks)
@@ -127,9 +128,8 @@ def _read_parquet(file: BinaryIO) -> Iterator[Line]:
         raise ValueError("shardrun did not write it")
     exact = {(at, name): value for at, name, value in notes["exact"]}
     shapes = notes["shapes"]
-    batches = _batches(reader)
-    rows = (row for batch in batches for row in zip(*map(_from_column, batch.columns, shapes.values()), strict=True))
-    for at, row in enumerate(rows):
+    rows = (zip(*map(_from_column, batch.columns, shapes.values()), strict=True) for batch in _batches(reader))
+    for at, row in enumerate(chain.from_iterable(rows)):
         line = {name: exact.get((at, name), value) for name, value in zip(shapes, row, strict=True)}
         del line["error" if line["error"] is None else "result"]
         yield line

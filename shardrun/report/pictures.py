@@ -29,7 +29,7 @@ class Class(NamedTuple):
     share: float
 
 
-class Mark(NamedTuple):
+class DrawnBox(NamedTuple):
     """A box on a picture. The page draws it, so that its label is sharp, and in any script."""
 
     prediction: Prediction
@@ -40,7 +40,7 @@ class Mark(NamedTuple):
 
 def thumbnail(
     source: bytes | Item, predictions: Sequence[Prediction] = (), crop: Box | None = None
-) -> tuple[Image.Image, list[Mark]]:
+) -> tuple[Image.Image, list[DrawnBox]]:
     """Make a thumbnail of an image or a part of it. Only for boxes or a part is the image decoded at full size."""
     boxes = [(each, each.box) for each in predictions if each.box][:_MOST_BOXES]
     image = read_image(source, max_pixels=_MAX_PIXELS, at_least=None if boxes or crop else SIDE)
@@ -53,7 +53,7 @@ def thumbnail(
     for each, box in boxes:
         colour = bytes(_colour(1 + zlib.crc32(ascii(each.label).encode()) % 999)).hex()
         edges = (round(100 * at / side, 1) for at, side in zip(_in_pixels(box, image), image.size * 2, strict=True))
-        marks.append(Mark(each, f"#{colour}", tuple(edges)))
+        marks.append(DrawnBox(each, f"#{colour}", tuple(edges)))
     image.thumbnail((SIDE, SIDE))
     return image, marks
 

@@ -59,11 +59,12 @@ def show_results(job: Job, root: Storage | None) -> ShownResults:
         line, name = found.line or {}, inputs.name_of(found)
         if "error" in line:
             return ShownResult(name, inputs.view(found, ()), View(error=str(line["error"])[:600]))
-        file = line["result"] if are_files and layout.is_inside(str(line["result"])) else not line and found.output
-        result = Viewer(masks=masks).stored(storage.raw, str(file)) if file else of_value(line["result"])
+        is_path = are_files and isinstance(line.get("result"), str) and layout.is_inside(line["result"])
+        file = line["result"] if is_path else "" if line else found.output
+        result = Viewer(masks=masks).stored(storage.raw, file) if file else of_value(line["result"])
         given = inputs.view(found, result.predictions)
         if result.legend and given and given.picture:
-            result = Viewer(given.picture, masks).stored(storage.raw, str(file))
+            result = Viewer(given.picture, masks).stored(storage.raw, file)
         return ShownResult(name, given, result)
 
     unsure = {(found.output, found.at) for found in overview.least_sure}

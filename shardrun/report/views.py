@@ -31,7 +31,7 @@ class View:
     """A preview of an input or a result. The page shows whichever fields are set."""
 
     picture: Image.Image | None = None
-    marks: Sequence[pictures.Mark] = ()
+    marks: Sequence[pictures.DrawnBox] = ()
     legend: Sequence[pictures.Class] = ()
     predictions: Sequence[Prediction] = ()
     profile: str = ""

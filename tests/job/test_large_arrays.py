@@ -80,6 +80,13 @@ def test_a_piece_of_a_chosen_size_is_written_in_flat_memory():
     assert_flat(peak_of(lambda: write(10)), peak_of(lambda: write(100)))
 
 
+def test_small_row_groups_do_not_make_vectors_larger():
+    vectors, lines = np.random.default_rng(0).random((100, 768), np.float32), PieceLines(is_bounded=False)
+    for row, vector in enumerate(vectors):
+        lines.add_result(row, {"row": row, "result": vector}, None)
+    assert len(lines.encode(".parquet", {}, {})) < 1.2 * vectors.nbytes
+
+
 def test_a_piece_in_one_row_group_as_earlier_releases_wrote_it_is_read_in_flat_memory():
     def reader(count):
         data = piece_file.write_piece([{"row": row, "result": mask(row)} for row in range(count)], ".parquet")

@@ -113,7 +113,8 @@ class PieceLines:
                 texts = (line if isinstance(line, bytes) else to_json(line).encode() for line in self._lines.scan())
                 file.writelines(text + b"\n" for text in texts)
             else:
-                piece_file.write_parquet(file, self._row_groups, like, types)
+                groups = self._row_groups if self._lines.is_on_disk else list(self._row_groups()).copy
+                piece_file.write_parquet(file, groups, like, types)
             file.flush()
         except OSError as error:
             raise cannot_write(error) from None

@@ -306,9 +306,9 @@ def test_only_the_parts_of_a_changed_file_are_computed(job, are_named):
     name_files(job, files) if are_named else job.options.update(PACKED)
     job.run()
     job.lab.inputs({"a.txt": "x y z"})
-    assert (job.run(), job.results()) == ([*"xyz"], [*"XYZCDEF"])
-    assert [line["at"] for line in job.lines()] == [0, 1, 2, 0, 1, 2, 0]
+    assert (job.run(), job.results()) == ([*"xyz"], [*"XYZCDE", None, "F"])
+    assert [line.get("at") for line in job.lines()] == [0, 1, 2, 0, 1, 2, None, 0]
     job.lab.inputs({"a.txt": "a b"})
-    assert (job.run(), job.results()) == ([], [*"ABCDEF"])
+    assert (job.run(), job.results()) == ([], [*"ABCDE", None, "F"])
     job.lab.inputs({"empty.txt": "full"})
     assert (job.run(), job.results()) == (["full"], [*"ABCDE", "FULL", "F"])
