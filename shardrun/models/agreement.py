@@ -26,7 +26,7 @@ class Predictions(dict[str, Any]):
         """`outputs` holds at least the best two, where there are two."""
         pairs = zip(classes, scores, strict=False)
         super().__init__(predictions=[{"index": i, "label": names[i], "score": score} for i, score in pairs])
-        self.lead = outputs[0] - outputs[1] if len(outputs) > 1 else math.inf
+        self.output, self.lead = outputs[0], outputs[0] - outputs[1] if len(outputs) > 1 else math.inf
 
 
 class Objects(list[dict[str, Any]]):
@@ -66,6 +66,10 @@ def _of_vectors(exact: NDArray[Any], half: NDArray[Any]) -> Difference:
     return Difference(float(((one - other) ** 2).sum()) / max(2 * lengths, 1e-300))
 
 
+def _of_depths(exact: NDArray[Any], half: NDArray[Any]) -> Difference:
+    return Difference(float(abs(exact - half).mean() / max(abs(exact).mean(), 1e-30)))
+
+
 def _of_masks(exact: NDArray[Any], half: NDArray[Any]) -> Difference:
     return Difference(float((exact != half).mean()))
 
@@ -80,6 +84,9 @@ class Measure:
 
 
 LABELS = Measure(_of_labels, 0.01, "the best score within {:.4f} on average".format)
+RANKS = Measure(lambda a, b: Difference(abs(a.output - b.output)), 0.01, "logits within {:.4f} on average".format)
+"""For a reranker, whose sigmoid would hide a change of order among scores near 0 or 1."""
+DEPTHS = Measure(_of_depths, 0.002, "depths within {:.2%} on average".format)
 OBJECTS = Measure(_of_objects, 0.01, "scores and corners within {:.4f} on average".format)
 MASKS = Measure(_of_masks, 0.001, lambda error: f"the same class for {100 - 100 * error:.3f} % of pixels")
 VECTORS = Measure(_of_vectors, 0.0005 / 2, lambda error: f"a cosine of {1 - error:.6f} at the least", True)

@@ -73,6 +73,10 @@ class Options:
     def text(self, key: str, default: Default) -> str | Default:
         return str(self._take(key)) if key in self else default
 
+    def value(self, key: str) -> Any:
+        """Return the option as it was given, which from Python or TOML may be a list, or else None."""
+        return self._take(key) if key in self else None
+
     def choice(self, key: str, choices: Sequence[str], default: Default) -> str | Default:
         if key not in self:
             return default

@@ -102,6 +102,7 @@ def test_a_missing_pdf_extra_is_named_before_the_model_loads(lab):
 def test_a_captioning_model_under_hf(tmp_path, kind, architecture, chats, words):
     import transformers
 
+    from shardrun.models.hf.inputs import ModelFolder
     from shardrun.models.hf.tasks import choose
 
     (tmp_path / "preprocessor_config.json").write_text('{"size": 1}')
@@ -109,7 +110,7 @@ def test_a_captioning_model_under_hf(tmp_path, kind, architecture, chats, words)
     config = transformers.AutoConfig.for_model(kind, architectures=[architecture])
     for task in (None, "image-to-text"):
         with pytest.raises(shardrun.UsageError, match=words):
-            choose("hf:owner/name", tmp_path, config, task)
+            choose(ModelFolder("hf:owner/name", tmp_path, False), config, task)
 
 
 def test_a_list_or_a_table_in_memory_as_in(lab):

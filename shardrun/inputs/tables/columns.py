@@ -26,15 +26,32 @@ def unique_names(typed: Sequence[str], table: str, unnamed: str = "") -> list[st
 def find_column(columns: Iterable[str], wanted: str) -> str:
     """Return the column of that name, or else the one that differs only in letter case or spaces."""
     names = list(columns)
-    if wanted in names:
-        return wanted
-    alike = [name for name in names if normalised(name) == normalised(wanted)]
-    if len(alike) == 1:
+    if len(alike := _alike(names, wanted)) == 1:
         return alike[0]
     if alike:
         raise ItemError(f"The column {wanted!r} could be {' or '.join(map(repr, alike))}. Spell it exactly.")
     listed = ", ".join(map(repr, names[:40])) + (f" and {len(names) - 40} more" if len(names) > 40 else "")
     raise ItemError(f"There is no column {wanted!r}.{suggest(wanted, names)} The columns are: {listed or 'none'}.")
+
+
+def find_columns(columns: Iterable[str], wanted: object) -> list[str]:
+    """Return the columns that `-o column` names, in a list or with commas. A column's own name may have commas too."""
+    names = list(columns)
+    if isinstance(wanted, list | tuple):
+        return [find_column(names, str(each)) for each in wanted]
+    words = str(wanted).split(",")
+    readings = [[str(wanted)], *([",".join(words[:at]), ",".join(words[at:])] for at in range(1, len(words)))]
+    reading = next((each for each in readings if all(_alike(names, name) for name in each)), words)
+    return [find_column(names, name) for name in reading]
+
+
+def may_be_several(wanted: object) -> bool:
+    """Whether `-o column` can name more than one column. Only the table tells whether it does."""
+    return len(wanted) > 1 if isinstance(wanted, list | tuple) else "," in str(wanted)
+
+
+def _alike(names: list[str], wanted: str) -> list[str]:
+    return [wanted] if wanted in names else [name for name in names if normalised(name) == normalised(wanted)]
 
 
 @functools.lru_cache(4096)

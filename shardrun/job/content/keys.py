@@ -4,6 +4,7 @@ The sample's id is random, and goes with the result wherever that is reused. It 
 places from two results for equal rows, which people repeat to get several answers.
 """
 
+import operator
 import os
 import posixpath
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ from shardrun.errors import ItemError
 from shardrun.inputs.content import digest_of
 from shardrun.inputs.items import BytesItem
 from shardrun.inputs.split.splitter import Splitter
-from shardrun.inputs.tables import find_column
+from shardrun.inputs.tables.columns import find_column, find_columns
 from shardrun.item import Item
 from shardrun.models.llm.options import LlmOptions
 from shardrun.models.spec import ModelSpec
@@ -51,8 +52,8 @@ class Given:
             self.is_fixed, self._cells = options.is_fixed, lambda row: options.cells_read(row, bool(self._column))
         elif model.is_built_in and self._column:
             self._cells = lambda row: {}
-        elif model.is_built_in and (column := model.options.get("column")) is not None:
-            self._cells = lambda row: row[column if column in row else find_column(row, str(column))]
+        elif model.is_built_in and (column := model.options.get("column")) not in (None, []):
+            self._cells = lambda row: operator.itemgetter(*find_columns(row, column))(row)
 
     def of(self, whole: Any, splitter: Splitter) -> tuple[str, str | None] | None:
         """Return a text for all of it but a stored file's content, and that file's path; or None if it must fail."""

@@ -9,6 +9,7 @@ from shardrun.cutters.cells import likely_column
 from shardrun.cutters.registry import Cutters
 from shardrun.errors import UsageError
 from shardrun.inputs import tables
+from shardrun.inputs.tables.columns import find_columns, may_be_several
 from shardrun.models.llm.columns import check_columns
 from shardrun.models.llm.options import LlmOptions
 from shardrun.models.spec import ModelSpec
@@ -21,8 +22,7 @@ class ColumnChecks:
 
     def __init__(self, keep: tuple[str, ...], cutters: Cutters, model: ModelSpec) -> None:
         self._keep, self._file_column, self._model = keep, cutters.file_column, model
-        column = model.options.get("column") if model.is_built_in else None
-        self._columns = (*keep, *filter(None, [self._file_column]), *(() if column is None else [str(column)]))
+        self._text_columns = model.options.get("column") if model.is_built_in else None
         self._llm = LlmOptions(model.target, model.options) if model.is_served else None
         own = [*_OWN_KEYS, *cutters.own_fields, *(["cut_off"] if model.is_built_in else [])]
         if clash := [name for name in keep if name in own]:
@@ -48,16 +48,21 @@ class ColumnChecks:
                 rows = itertools.islice(tables.good_rows(file, name, table), 20)
                 column = next(filter(None, (likely_column(row, file_types) for row in rows)), None)
             fix = f"Add --from {shlex.quote(column)}" if column else "Name the column that gives them with --from"
+            texts = "" if column or self._model.reads_only_files else " CLIP's kind embeds the texts of -o column=NAME."
             raise UsageError(
                 f"This model reads files, and --split gives it the rows of {name}.\n"
-                f"{fix}, for the path, URL or bytes of each row's file."
+                f"{fix}, for the path, URL or bytes of each row's file.{texts}"
             )
 
     def _check_names(self, name: str, table: tables.Table) -> None:
-        if table.format == "lines" and table.rows and self._keep:
+        needs_columns = "--keep" if self._keep else "a pair" if may_be_several(self._text_columns) else ""
+        if table.format == "lines" and table.rows and needs_columns:
             raise UsageError(
-                f"{name} is read as plain lines, so it has no column for --keep.\n"
+                f"{name} is read as plain lines, so it has no column for {needs_columns}.\n"
                 "If it has columns, pass --delimiter; if it is not a table, leave it out with --exclude."
             )
-        for column in self._columns if table.columns is not None and table.rows else ():
-            tables.find_column(table.columns or (), column)
+        if table.columns is not None and table.rows:
+            for column in (*self._keep, *filter(None, [self._file_column])):
+                tables.find_column(table.columns, column)
+            if self._text_columns is not None:
+                find_columns(table.columns, self._text_columns)

@@ -19,6 +19,7 @@ from shardrun.models.torch import cache, programs
 LIBRARIES = ("transformers", "tokenizers")
 _FIELDS = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "attention_mask"}
 _TRIAL_TEXTS = ["", "a good film", " It's  NAÏVE:\n3.14 <s> [SEP] 映画 😀 "]
+_TRIAL_PAIRS = [(first, second) for first in _TRIAL_TEXTS[1:] for second in _TRIAL_TEXTS]
 
 
 def load(
@@ -116,7 +117,7 @@ class _Tokenizer:
 
     def __call__(
         self,
-        text: str | list[str],
+        text: str | list[Any],
         add_special_tokens: bool = True,
         return_special_tokens_mask: bool = False,
         return_offsets_mapping: bool = False,
@@ -144,5 +145,7 @@ def _describe(tokenizer: Any, keys: list[str]) -> dict[str, Any] | None:
     facts = {name: getattr(tokenizer, name) for name in ("all_special_ids", "pad_token_id", "eos_token_id")}
     facts["definition"], facts["splits_special_tokens"] = definition, bool(tokenizer.split_special_tokens)
     facts["model_max_length"] = min(int(tokenizer.model_max_length), NO_LIMIT)
-    is_alike = set(keys) <= _FIELDS.keys() and _Tokenizer(keys, **facts)(_TRIAL_TEXTS) == dict(tokenizer(_TRIAL_TEXTS))
-    return facts if is_alike else None
+    if not set(keys) <= _FIELDS.keys():
+        return None
+    ours = _Tokenizer(keys, **facts)
+    return facts if all(ours(trial) == dict(tokenizer(trial)) for trial in (_TRIAL_TEXTS, _TRIAL_PAIRS)) else None

@@ -1,4 +1,4 @@
-"""The tasks that are one forward pass of a Transformers model: classify, embed, detect and segment."""
+"""The tasks that are one forward pass of a Transformers model: classify, embed, detect, segment and depth."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -11,26 +11,32 @@ from torch.nn.utils.rnn import pad_sequence
 
 from shardrun.errors import HalfPrecisionError, ItemError
 from shardrun.models import faults
-from shardrun.models.agreement import LABELS, MASKS, OBJECTS, VECTORS, Objects, Predictions
+from shardrun.models.agreement import DEPTHS, LABELS, MASKS, OBJECTS, RANKS, VECTORS, Objects, Predictions
 from shardrun.models.base import BuiltIn, require_file
 from shardrun.models.hf.batching import ON_A_CPU, ON_A_GPU, Budget, parts_by_length
-from shardrun.models.hf.files import read_json
-from shardrun.models.hf.inputs import Loaded, ModelFolder, TextReader, Tokens
+from shardrun.models.hf.declared import activation_named
+from shardrun.models.hf.inputs import Loaded, ModelFolder, Text, TextReader, Tokens
 from shardrun.models.hf.pooling import Pooling
 from shardrun.models.network import Array
 from shardrun.models.options import Options
 from shardrun.models.torch.runtime import set_threads
 from shardrun.models.torch.transfer import Transfers
+from shardrun.util.logs import log
 
 Inputs = dict[str, Tensor]
 
-_DECODED = ("logits", "pred_boxes", "class_queries_logits", "masks_queries_logits")
+_PAIRS = "--split 1000 -o column=FIRST,SECOND"
+_DECODED = ("logits", "pred_boxes", "class_queries_logits", "masks_queries_logits", "predicted_depth")
 
 
 class HfHandler(BuiltIn):
     """A reader, which works in the loader threads, and a model, which `run` calls once per batch."""
 
     options: ClassVar[tuple[str, ...]] = ()
+    can_export: ClassVar[bool] = False
+    """Whether it can run on the stand-ins of `exported.py`."""
+    network: Any = None
+    """Set by a task that calls only a part of the model."""
 
     def __init__(self, source: ModelFolder, model: Any, reader: Any, options: Options) -> None:
         self.source = source
@@ -45,6 +51,11 @@ class HfHandler(BuiltIn):
         reader.pads = self.ignores_padding()
         if not isinstance(self, RowPerItem):
             model.register_forward_hook(torch.compiler.disable(self._record_maxima))  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def needs(cls, source: ModelFolder) -> str | None:
+        """Return the options without which the task would be refused, or None if it should not be advised at all."""
+        return ""
 
     def ignores_padding(self) -> bool:
         """Try whether padding leaves the output unchanged. Despite a mask, XLNet, convolutions and norms all see it."""
@@ -79,7 +90,11 @@ class HfHandler(BuiltIn):
         set_threads(count)
 
     def compile(self) -> None:
-        self.model.compile(dynamic=True)  # batch sizes and text lengths vary, and each new one would compile again
+        """Shapes are dynamic, since batch sizes and text lengths vary, and each new one would compile again."""
+        if self.network is None:
+            self.model.compile(dynamic=True)
+        else:
+            self.network = torch.compile(self.network, dynamic=True)
 
     def run(self, batch: list[Loaded]) -> list[Any]:
         raise NotImplementedError
@@ -139,13 +154,21 @@ class RowPerItem(HfHandler):
         return list(rows.numpy())
 
     def load(self, item: Any) -> Any:
-        reader = self.reader
-        return reader.defer(*reader.read(item)) if isinstance(reader, TextReader) else super().load(item)
+        if not isinstance(self.reader, TextReader):
+            return super().load(item)
+        text, name, first = self.reader.read_pair(item)
+        if first is None:
+            return self.reader.defer(self.as_given(text), name)
+        return self.reader.defer(text, name, self.as_given(first))
+
+    def tokenise(self, batch: list[Text]) -> list[Tokens]:
+        tokens: list[Tokens] = self.reader.tokenise(batch)
+        return tokens
 
     def start(self, batch: list[Any]) -> Callable[[], list[Any]]:
         with torch.inference_mode():
             if isinstance(self.reader, TextReader):
-                tokens = self.reader.tokenise(batch)
+                tokens = self.tokenise(batch)
                 parts = parts_by_length([len(each["input_ids"]) for each in tokens], self._budget())
                 rows = torch.cat([self._rows_of([tokens[index] for index in part]) for part in parts])
             else:
@@ -180,55 +203,79 @@ class RowPerItem(HfHandler):
 
 class HfClassify(RowPerItem):
     measure = LABELS
-    options = ("top_k",)
+    options: ClassVar[tuple[str, ...]] = ("top_k",)
+    activation: Callable[[Tensor], Tensor]
 
     def set_up(self, options: Options) -> None:
-        self.top_k = min(options.integer("top_k", 5), self.model.config.num_labels)
+        config = self.model.config
+        self.labels, self.top_k = config.id2label, min(options.integer("top_k", 5), config.num_labels)
+        if config.problem_type == "regression":
+            self.activation = torch.nn.Identity()
+        elif config.problem_type == "multi_label_classification" or config.num_labels == 1:
+            self.activation = torch.nn.Sigmoid()
+        else:
+            self.activation = torch.nn.Softmax(1)
 
     def results(self, rows: Tensor) -> list[Any]:
-        best, labels = self._scores(rows).topk(self.top_k), self.model.config.id2label
+        best = self.activation(rows).topk(self.top_k)
         outputs = rows.topk(min(2, rows.shape[1])).values.tolist()
         found = zip(best.indices.tolist(), best.values.tolist(), outputs, strict=True)
-        return [Predictions(classes, scores, labels, two) for classes, scores, two in found]
+        return [Predictions(classes, scores, self.labels, two) for classes, scores, two in found]
 
-    def _scores(self, logits: Tensor) -> Tensor:
-        problem = self.model.config.problem_type
-        if problem == "regression":
-            return logits
-        if problem == "multi_label_classification" or logits.shape[1] == 1:
-            return logits.sigmoid()
-        return logits.softmax(1)
+
+class ClassifyText(HfClassify):
+    """Classify a text or a pair of texts. A cross-encoder is run as it declares."""
+
+    can_export = True
+    prompt = ""
+
+    @classmethod
+    def needs(cls, source: ModelFolder) -> str | None:
+        return _PAIRS if source.declared.needs_pairs else ""
+
+    def set_up(self, options: Options) -> None:
+        super().set_up(options)
+        name, declared, is_one_score = self.source.name, self.source.declared, len(self.labels) == 1
+        self.reader.takes_pairs = True
+        if declared.needs_pairs:
+            alone = " To label single texts, add -o candidate_labels=A,B." * declared.judges_entailment
+            fix = f"Put them in two columns of a table, and add {_PAIRS}.{alone}"
+            self.reader.require_pairs(f"{name} compares two texts, and would be given only one.\n{fix}")
+        elif is_one_score and not self.model.config.problem_type and not self.reader.may_have_pairs:
+            message = "%s gives one score, as a reranker does. If it compares two texts, give it both: %s."
+            log.warning(message, name, _PAIRS, extra={"once": True})
+        if is_one_score and self.reader.may_have_pairs:
+            self.measure = RANKS
+        if declared.is_cross_encoder:
+            self.prompt = declared.prompt
+            self.reader.follow(declared, options)
+            # Several classes are declared with no activation, and their softmax is left to the caller.
+            if declared.activation and (is_one_score or not declared.activation.endswith(".Identity")):
+                self.activation = activation_named(declared.activation)
+
+    def as_given(self, text: str) -> str:
+        return self.prompt + text
 
 
 class EmbedText(RowPerItem):
     suffix, measure = ".npy", VECTORS
     options = ("pooling", "normalize", "prompt")
+    can_export = True
 
     def set_up(self, options: Options) -> None:
-        folder = self.source.folder
-        self.pooling = Pooling(self.source.name, folder, options).to(self.model.device)
+        declared = self.source.declared
+        self.pooling = Pooling(self.source.name, declared, options).to(self.model.device)
         self.network = self.model.get_encoder() if self.model.config.is_encoder_decoder else self.model
-        settings = read_json(folder / "sentence_bert_config.json")
-        self.lower_case = settings.get("do_lower_case", False)
-        if "max_length" not in options and settings.get("max_seq_length"):
-            self.reader.limit = min(self.reader.positions, settings["max_seq_length"])
-        usage = read_json(folder / "config_sentence_transformers.json")
-        self.prompt = options.text("prompt", (usage.get("prompts") or {}).get(usage.get("default_prompt_name")) or "")
+        self.prompt = options.text("prompt", declared.prompt)
+        self.reader.follow(declared, options)
         self.skipped = 0
         if self.prompt and not self.pooling.counts_prompt:
             tokens = self.reader.tokenizer(self.prompt.strip())["input_ids"]
             self.skipped = len(tokens) - (tokens[-1] in self.reader.tokenizer.all_special_ids)
 
-    def compile(self) -> None:
-        self.network = torch.compile(self.network, dynamic=True)  # the whole model may never be called
-
-    def load(self, item: Any) -> Any:
-        text, name = self.reader.read(item)
-        return self.reader.defer(self.as_given(text), name)
-
     def as_given(self, text: str) -> str:
         text = (self.prompt + text).strip()  # to some tokenizers, a file's last line feed is a token
-        return text.lower() if self.lower_case else text
+        return text.lower() if self.source.declared.lower_case else text
 
     def outputs(self, inputs: Inputs) -> Tensor:
         tokens: Tensor = self.network(**inputs).last_hidden_state
@@ -240,31 +287,6 @@ class EmbedText(RowPerItem):
         mask[:, : self.skipped] = 0
         vectors: Tensor = self.pooling(tokens, mask)
         return vectors
-
-
-class EmbedImage(RowPerItem):
-    suffix, measure = ".npy", VECTORS
-    options = ("normalize",)
-
-    def set_up(self, options: Options) -> None:
-        self.normalize = options.flag("normalize", False)
-        self.network = getattr(self.model, "get_image_features", self.model)  # the image half of CLIP-like models
-
-    def compile(self) -> None:
-        self.network = torch.compile(self.network, dynamic=True)  # the whole model may never be called
-
-    def rows(self, inputs: Inputs) -> Tensor:
-        vectors = _image_vectors(self.network(**inputs)).float()
-        return torch.nn.functional.normalize(vectors) if self.normalize else vectors
-
-
-def _image_vectors(output: Any) -> Tensor:
-    """The model's own pooled output, or else a transformer's class token, or else the mean of a feature map."""
-    pooled: Tensor | None = output if isinstance(output, Tensor) else output.get("pooler_output")
-    if pooled is not None:
-        return pooled.flatten(1)
-    states: Tensor = output.last_hidden_state
-    return states[:, 0] if states.ndim == 3 else states.mean((2, 3))
 
 
 class HfDetect(HfHandler):
@@ -304,3 +326,15 @@ class HfSegment(HfHandler):
         )
         narrowest = torch.uint8 if self.model.config.num_labels <= 256 else torch.int32
         return list(self.transfers.download({str(at): each.to(narrowest) for at, each in enumerate(maps)})().values())
+
+
+class EstimateDepth(HfHandler):
+    suffix, measure = ".npy", DEPTHS
+
+    def run(self, batch: list[Loaded]) -> list[Any]:
+        output, sizes = self.model(**self.collate(batch)), [one.content for one in batch]
+        output.predicted_depth = output.predicted_depth.float()
+        # By position, since ZoeDepth has another name for these sizes.
+        found = self.reader.processor.post_process_depth_estimation(output, sizes)
+        maps = {str(at): each["predicted_depth"].reshape(sizes[at]) for at, each in enumerate(found)}
+        return list(self.transfers.download(maps)().values())

@@ -11,20 +11,24 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from PIL.Image import Image
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.inputs.decode import AUDIO_GLOBS
 from shardrun.inputs.decode.audio import Samples, read_audio
 from shardrun.inputs.decode.images import IMAGE_GLOBS, MAX_PIXELS, read_image
 from shardrun.inputs.decode.text import lookup_encoding, read_text
-from shardrun.inputs.tables import find_column
+from shardrun.inputs.items import TextItem
+from shardrun.inputs.tables.columns import find_columns, may_be_several
 from shardrun.item import Item
 from shardrun.models.base import MayBeCut
+from shardrun.models.hf.declared import Declared
 from shardrun.models.options import Options
 from shardrun.models.vision.samples import read_value_range
 from shardrun.util.logs import log
@@ -45,6 +49,10 @@ class ModelFolder:
     trusted: bool
     tokenizer: Any = None
     """An exported model's stand-in for the library's tokenizer."""
+
+    @cached_property
+    def declared(self) -> Declared:
+        return Declared(self.name, self.folder)
 
     def load(self, auto_class: str, **keywords: Any) -> Any:
         import transformers  # only now, since a model that was exported before may never need it
@@ -86,12 +94,20 @@ class Text(MayBeCut):
     """As much of the text as the model could take."""
     is_whole: bool
     name: str
+    first: str | None = None
+    """In a pair, the text that goes before it."""
     shape: tuple[int, ...] = ()
     """Texts of any length share a batch."""
 
     @property
     def nbytes(self) -> int:
-        return len(self.start)
+        return len(self.start) + len(self.first or "")
+
+
+class SecondText(TextItem):
+    """A chunk of a text, with the text that goes before it if the two are a pair."""
+
+    first: str | None = None
 
 
 Tokens = dict[str, list[int]]
@@ -123,12 +139,16 @@ class InputReader:
 class TextReader(InputReader):
     include = ("*.txt",)
     options = ("chunk", "column", "encoding", "max_length", "overlap")
+    takes_pairs = False
+    _lone_text = ""
+    """What to say of a single text, if the model needs two."""
 
     def __init__(self, source: ModelFolder, model: Any, options: Options) -> None:
         self.tokenizer = source.tokenizer or source.load("AutoTokenizer")
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):  # the library's stand-in for missing files
             raise UsageError(f"{source.name} has no tokenizer. Add it with tokenizer.save_pretrained().")
-        self._column = options.text("column", None)
+        self._column = options.value("column")
+        self.may_have_pairs = may_be_several(self._column)
         self._encoding = options.text("encoding", None)
         if self._encoding is not None:
             lookup_encoding(self._encoding, "-o encoding")  # refuses an unknown name now, not at each file
@@ -149,25 +169,46 @@ class TextReader(InputReader):
         encoded = (self.tokenizer(text) for text in ("a good", "a bad film a good film"))
         return [Loaded({key: torch.tensor(values) for key, values in one.items()}, ()) for one in encoded]
 
+    def follow(self, declared: Declared, options: Options) -> None:
+        if declared.limit and "max_length" not in options:
+            self.limit = min(self.positions, declared.limit)
+
+    def require_pairs(self, refusal: str) -> None:
+        self._lone_text = refusal
+        if not self.may_have_pairs:
+            raise UsageError(refusal)
+
     def read(self, item: Item | Mapping[str, Any] | str) -> tuple[str, str]:
         """Return the text of a file or of a table's row, and a name for messages."""
-        if isinstance(item, Item):
-            return read_text(item, encoding=self._encoding), item.name
-        text = _as_text(self._cell(item) if isinstance(item, Mapping) else item)
-        if isinstance(item, Mapping) and not text.strip():  # how CSV says that a value is missing
-            raise ItemError("This row has no text: its cell is empty.")
-        return text, f"The row that begins {text[:30]!r}"
+        return self.read_pair(item)[:2]
 
-    def defer(self, text: str, name: str) -> Text:
+    def read_pair(self, item: Item | Mapping[str, Any] | str) -> tuple[str, str, str | None]:
+        """As `read`, and also return the text that goes before that one, if the two are a pair."""
+        if isinstance(item, Item):
+            text, name = read_text(item, encoding=self._encoding), item.name
+            first = item.first if isinstance(item, SecondText) else None
+        else:
+            texts = self._cells(item)
+            text, name = texts[-1], f"The row that begins {texts[0][:30]!r}"
+            first = texts[0] if len(texts) > 1 else None
+        if first is None and self._lone_text:
+            raise UsageError(self._lone_text)
+        return text, name, first
+
+    def defer(self, text: str, name: str, first: str | None = None) -> Text:
         """Keep a text to be tokenised with its batch. One that might fail is tried now, so that it fails alone."""
-        deferred = self._start_of(text, name)
+        deferred = self._start_of(text, name, first)
         if not deferred.start.strip() or _SURROGATE.search(deferred.start):
             self.tokenise([deferred])
         return deferred
 
-    def _start_of(self, text: str, name: str) -> Text:
-        start = text[: self.limit * MOST_CHARACTERS_PER_TOKEN]  # tokenizing takes far more memory than the text
-        return Text(start, len(start) == len(text), name)
+    def _start_of(self, text: str, name: str, first: str | None = None) -> Text:
+        most = self.limit * MOST_CHARACTERS_PER_TOKEN  # tokenizing takes far more memory than the text
+        return Text(text[:most], max(len(text), len(first or "")) <= most, name, first and first[:most])
+
+    def count(self, text: str, first: str | None = None) -> int:
+        """Return the number of tokens that the model would be given, if it had no limit."""
+        return len(self.tokenizer([text if first is None else (first, text)])["input_ids"][0])
 
     def encode(self, text: str, name: str, special_tokens: bool = True) -> Loaded:
         deferred = self._start_of(text, name)
@@ -180,9 +221,9 @@ class TextReader(InputReader):
 
     def tokenise(self, texts: Sequence[Text], special_tokens: bool = True) -> list[Tokens]:
         rows = []
-        for first in range(0, len(texts), _TOKENISED_AT_ONCE):
-            some = texts[first : first + _TOKENISED_AT_ONCE]
-            starts = [text.start for text in some]
+        for at in range(0, len(texts), _TOKENISED_AT_ONCE):
+            some = texts[at : at + _TOKENISED_AT_ONCE]
+            starts = [text.start if text.first is None else (text.first, text.start) for text in some]
             encoded = self.tokenizer(starts, add_special_tokens=special_tokens, return_special_tokens_mask=True)
             for text, values in zip(some, zip(*encoded.values(), strict=True), strict=True):
                 rows.append(self._within_limit(text, dict(zip(encoded, values, strict=True))))
@@ -195,24 +236,39 @@ class TextReader(InputReader):
         if len(added) <= self.limit and text.is_whole:
             return tokens
         text.is_cut_off = True
-        message = "%s is longer than the %d tokens that the model takes, so only its start is used. See -o chunk."
-        log.warning(message, text.name, self.limit, extra={"once": True})
+        message = "%s is longer than the %d tokens that the model takes, so only its start is used.%s"
+        log.warning(message, text.name, self.limit, " See -o chunk." * self.tokenizer.is_fast, extra={"once": True})
         special = np.array(added, bool)
-        keep = (special | ((~special).cumsum() <= self.limit - special.sum())).tolist()
+        place, room = (~special).cumsum(), self.limit - int(special.sum())
+        # The longer text of a pair is cut first, as the library does it. A single text is a pair with an empty first.
+        first = len(self.tokenizer(text.first, add_special_tokens=False)["input_ids"]) if text.first else 0
+        second = int(place[-1]) - first
+        share = min(first, room // 2) if first <= second else room - min(second, room // 2)
+        keep = (special | np.where(place <= first, place <= share, place - first <= room - share)).tolist()
         return {key: list(itertools.compress(values, keep)) for key, values in tokens.items()}
 
-    def _cell(self, row: Mapping[str, Any]) -> Any:
-        if self._column is not None:
-            return row[find_column(row, self._column)]
-        if not row:
-            return None
-        if len(row) > 1:
+    def _cells(self, row: Any) -> list[str]:
+        if not isinstance(row, Mapping):
+            if self.may_have_pairs:
+                raise ItemError("This row is a single value, so it has none of the columns that -o column names.")
+            return [_as_text(row)]
+        if self._column is None and len(row) > 1:
             columns = ", ".join(map(repr, row))
             raise UsageError(f"Say which column holds the text, with -o column=NAME.\nThe columns are: {columns}.")
-        return next(iter(row.values()))
+        names = list(row) if self._column is None else find_columns(row, self._column)
+        if len(names) > 1 + self.takes_pairs:
+            takes = "one text or a pair" if self.takes_pairs else "one text"
+            raise UsageError(f"-o column names {len(names)} columns, and for this task the model takes {takes}.")
+        texts = []
+        for name in names or [None]:
+            lacks = "This row has no text" + f" in {name!r}" * (len(names) > 1)
+            texts.append(_as_text(row.get(name), lacks))
+            if not texts[-1].strip():  # how CSV says that a value is missing
+                raise ItemError(f"{lacks}: its cell is empty.")
+        return texts
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: Any, lacks: str = "This row has no text") -> str:
     """Return a cell as text. A number counts as its digits, since exporters store a text such as 1984 as a number."""
     if isinstance(value, str):
         if not value.isascii() and (found := _SURROGATE.search(value)):
@@ -221,8 +277,8 @@ def _as_text(value: Any) -> str:
     if type(value) is int or (type(value) is float and math.isfinite(value)):
         return str(value)
     if value is None or isinstance(value, bool | float):
-        raise ItemError(f"This row has no text: its value is {json.dumps(value)}.")
-    raise ItemError(f"This row has no text: its value is of type {type(value).__name__}.")
+        raise ItemError(f"{lacks}: its value is {json.dumps(value)}.")
+    raise ItemError(f"{lacks}: its value is of type {type(value).__name__}.")
 
 
 def _positions(model: Any) -> int:
@@ -244,7 +300,9 @@ class HfImageReader(InputReader):
         self._value_range = read_value_range(options)
 
     def load(self, item: Item) -> Loaded:
-        image = read_image(item, max_pixels=self._max_pixels, value_range=self._value_range)
+        return self.prepare(read_image(item, max_pixels=self._max_pixels, value_range=self._value_range))
+
+    def prepare(self, image: Image) -> Loaded:
         tensors = _unbatched(self.processor(images=[image], return_tensors="pt"))
         # Padding would change a detector's answer, so only equal sizes share a batch.
         return Loaded(tensors, tuple(tensors["pixel_values"].shape), (image.height, image.width))

@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import re
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from shardrun.models.hf import exported, files
 from shardrun.models.hf.chunks import Chunks
 from shardrun.models.hf.handlers import RowPerItem
 from shardrun.models.hf.inputs import ModelFolder, TextReader
-from shardrun.models.hf.tasks import TASKS, choose
+from shardrun.models.hf.tasks import TASKS, TELLING_OPTIONS, choose, load_trained
 from shardrun.models.options import Options
 from shardrun.models.torch import cache, programs
 from shardrun.models.torch.precision import dtype_name, half_precision, read_precision
@@ -25,7 +24,6 @@ _OPTIONS = ("compile", "fast_paths", "precision", "trust_remote_code")
 _WEIGHTS_PER_CALL = 3 * 10**9
 """Texts times the model's parameters, for a call of a few seconds on one core."""
 _CORES_IN_A_GPU = 64
-_ONLY_FOR_TRAINING = re.compile(r"masked_spec_embed|mask_token|num_batches_tracked")
 
 
 def build(name: str, task: str | None, options: dict[str, Any], placement: Placement) -> BuiltIn:
@@ -46,15 +44,15 @@ def build(name: str, task: str | None, options: dict[str, Any], placement: Place
 
 
 def _build(source: ModelFolder, wanted: str | None, values: dict[str, Any], placement: Placement) -> BuiltIn:
-    if wanted is None and "candidate_labels" in values:
-        wanted = "zero-shot-classification"
+    given = [key for key in TELLING_OPTIONS if key in values]
     weights, settings = files.digest(source.folder), files.settings_digests(source.folder)
 
-    def find_task() -> tuple[str, str]:
-        return choose(source.name, source.folder, source.load("AutoConfig"), wanted)
+    def find_task() -> tuple[int, str]:
+        return choose(source, source.load("AutoConfig"), wanted, given)
 
     # A model's own code may lie anywhere, so nothing that comes of it is cached.
-    found = find_task() if source.trusted else cache.kept(("hf task", settings, wanted), find_task, exported.LIBRARIES)
+    key = "hf task", source.declared.is_cross_encoder, settings, wanted, given
+    found = find_task() if source.trusted else cache.kept(key, find_task, exported.LIBRARIES)
     task, auto_class = TASKS[found[0]], found[1]
     task_name = task.built_in or task.name
     options = Options(values, _OPTIONS + task.reader.options + task.handler.options, f"{source.name} ({task_name})")
@@ -66,11 +64,11 @@ def _build(source: ModelFolder, wanted: str | None, values: dict[str, Any], plac
         torch.backends.cuda.enable_cudnn_sdp(False)
     compiled = options.flag("compile", False)
     takes_fast_paths = options.flag("fast_paths", True)
-    load_model = partial(_load_weights, source, auto_class, task_name, precision)
+    load_model = partial(load_trained, source, auto_class, task_name, precision)
     is_text_to_rows = issubclass(task.handler, RowPerItem) and task.reader is TextReader
     stand_ins = None
     is_small = files.weight_bytes(source.folder) <= programs.LARGEST
-    if is_text_to_rows and is_small and takes_fast_paths and not (compiled or source.trusted):
+    if task.handler.can_export and is_small and takes_fast_paths and not (compiled or source.trusted):
         stand_ins = exported.load(
             source, (weights, settings, found, precision), task_name == "embed", device, load_model
         )
@@ -101,21 +99,6 @@ def _build(source: ModelFolder, wanted: str | None, values: dict[str, Any], plac
     versions = f"transformers {importlib.metadata.version('transformers')}, torch {torch.__version__}"
     handler.runtime = f"{versions}, {dtype_name(precision)}{', compiled' if compiled else ''}"
     return handler
-
-
-def _load_weights(source: ModelFolder, auto_class: str, task: str, dtype: Any) -> Any:
-    """Refuse missing weights: Transformers initialises them at random, and the results would look real."""
-    model, report = source.load(auto_class, dtype=dtype, output_loading_info=True)
-    missing = sorted(key for key in report["missing_keys"] if not _ONLY_FOR_TRAINING.search(key))
-    if task == "embed" and any(key.startswith("pooler.") for key in missing):
-        model.pooler = None
-        missing = [key for key in missing if not key.startswith("pooler.")]
-    if missing:
-        raise UsageError(
-            f"{source.name} was not trained for {task}: it has no weights for {', '.join(missing[:3])}.\n"
-            "Use a model that was fine-tuned for it, or another --task."
-        )
-    return model
 
 
 def _explain(name: str, error: Exception) -> UsageError:

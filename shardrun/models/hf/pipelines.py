@@ -9,7 +9,7 @@ import torch
 from shardrun.errors import ItemError, UsageError
 from shardrun.formats.encode import extension_of
 from shardrun.models.hf.handlers import HfHandler
-from shardrun.models.hf.inputs import Loaded, length_class
+from shardrun.models.hf.inputs import Loaded, ModelFolder, length_class
 from shardrun.models.llm.template import Template
 from shardrun.models.options import Options
 from shardrun.util.logs import log
@@ -153,20 +153,29 @@ class ZeroShot(TextPipeline):
     options = ("candidate_labels", "hypothesis_template", "multi_label")
     other_suffixes = (".npz",)
 
+    @classmethod
+    def needs(cls, source: ModelFolder) -> str | None:
+        return "-o candidate_labels=A,B" if source.declared.judges_entailment else None
+
     def set_up(self, options: Options) -> None:
+        config = self.model.config  # the pipeline looks only at `label2id`, which a fine-tuned model may not fill in
+        config.label2id = {label: index for index, label in config.id2label.items()} | (config.label2id or {})
         super().set_up(options)
-        labels = _split_labels(options.text("candidate_labels", ""))
-        if not labels:
-            raise UsageError("zero-shot-classification needs labels: -o candidate_labels=sport,politics,science")
-        template = options.text("hypothesis_template", "This example is {}.")
-        if "{}" not in template:
-            raise options.invalid("hypothesis_template", "a sentence with {} where the label goes")
+        labels, template = read_labels(options, "This example is {}.")
+        if self.pipe.entailment_id < 0:
+            message = "%s has no class named entailment, so its last is used. That is right only for a model of NLI."
+            log.warning(message, self.source.name, extra={"once": True})
         multi_label = options.flag("multi_label", False)
         self.settings = {"candidate_labels": labels, "hypothesis_template": template, "multi_label": multi_label}
-        self.reader.limit -= max(len(self.reader.tokenizer(template.format(label))["input_ids"]) for label in labels)
+        self.reader.limit -= max(self.reader.count(template.format(label)) for label in labels)
 
 
-def _split_labels(text: str) -> list[str]:
-    """Split "a,b", or a list from Python or TOML, which arrives here as its repr."""
+def read_labels(options: Options, default_template: str) -> tuple[list[str], str]:
+    """Return the user's labels, which are "a,b" or a list, and the sentence that each is put in."""
+    text = options.text("candidate_labels", "")
     words = ast.literal_eval(text) if text.startswith(("['", '["', "('")) else text.split(",")
-    return [word.strip() for word in words if word.strip()]
+    if not (labels := [word.strip() for word in words if word.strip()]):
+        raise UsageError("This model classifies by labels that you give it: -o candidate_labels=sport,politics,science")
+    if "{}" not in (template := options.text("hypothesis_template", default_template)):
+        raise options.invalid("hypothesis_template", "a sentence with {} where the label goes")
+    return labels, template

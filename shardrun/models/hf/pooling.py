@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from shardrun.errors import UsageError
+from shardrun.models.hf.declared import Declared, activation_named
 from shardrun.models.hf.files import read_json
 from shardrun.models.options import Options
 from shardrun.util.logs import log
@@ -44,21 +44,11 @@ _MODES: dict[str, tuple[str, Callable[[Tensor, Tensor], Tensor]]] = {
 }
 
 
-def declared_steps(folder: Path) -> list[tuple[str, Path]]:
-    """The kind and the folder of each step that sentence-transformers would run."""
-    return [(step["type"].rpartition(".")[2], folder / step["path"]) for step in read_json(folder / "modules.json")]
-
-
 class Pooling(torch.nn.Module):
-    def __init__(self, name: str, folder: Path, options: Options) -> None:
+    def __init__(self, name: str, declared: Declared, options: Options) -> None:
         super().__init__()
-        steps = declared_steps(folder)
-        for kind, _ in steps:
-            if kind not in ("Transformer", "Pooling", "Dense", "Normalize"):
-                raise UsageError(
-                    f"{name} has a {kind} step, which shardrun does not know.\n"
-                    "Run it with the sentence-transformers package in a handler."
-                )
+        declared.require_steps("Transformer", "Pooling", "Dense", "Normalize")
+        steps = declared.steps
         settings: Any = next((read_json(path / "config.json") for kind, path in steps if kind == "Pooling"), {})
         chosen = options.choice("pooling", list(_MODES), None)
         self.modes = [chosen] if chosen else _declared_modes(settings)
@@ -90,6 +80,4 @@ def _dense(folder: Path) -> torch.nn.Module:
         weights = torch.load(folder / "pytorch_model.bin", map_location="cpu", weights_only=True)
     linear = torch.nn.Linear(settings["in_features"], settings["out_features"], settings.get("bias", True))
     linear.load_state_dict({key.removeprefix("linear."): value for key, value in weights.items()})
-    # Looked up in torch.nn only: importing the dotted name would let a settings file run anything.
-    activation = getattr(torch.nn, settings.get("activation_function", "Tanh").rpartition(".")[2])
-    return torch.nn.Sequential(linear, activation())
+    return torch.nn.Sequential(linear, activation_named(settings.get("activation_function", "Tanh")))

@@ -91,3 +91,55 @@ def speak(path, text):
         return write_wav(path, tone(len(text) / 12, 22050), 22050)
     subprocess.run(["espeak-ng", "-v", "en-us", "-s", "135", "-w", path, text], check=True)
     return Item(path)
+
+
+def save_small_clip(folder, architecture="CLIPModel"):
+    """A model of CLIP's kind, with the tokenizer of the small BERT. The library gives SigLIP 64 tokens."""
+    import torch
+    import transformers
+
+    is_siglip = architecture.startswith("Siglip")
+    text = {**SMALL, "vocab_size": len(WORDS), "max_position_embeddings": 64 if is_siglip else 16}
+    text |= {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+    torch.manual_seed(0)
+    kind = getattr(transformers, architecture)
+    model = kind(kind.config_class(text_config=text, vision_config={**SMALL, "image_size": 32, "patch_size": 16}))
+    if hasattr(model, "logit_bias"):
+        model.logit_scale.data.fill_(2)
+        model.logit_bias.data.fill_(-1)
+    model.save_pretrained(folder)
+    inputs = ["input_ids"] if is_siglip else ["input_ids", "attention_mask"]
+    vocabulary = {word: at for at, word in enumerate(WORDS)}
+    transformers.BertTokenizer(vocabulary, model_input_names=inputs).save_pretrained(folder)
+    return with_images(folder)
+
+
+def with_images(folder):
+    import transformers
+
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+    return folder
+
+
+def save_small_depth(folder, architecture="DepthAnythingForDepthEstimation"):
+    import transformers
+
+    backbone = {"model_type": "dinov2", "hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
+    backbone |= {"image_size": 32, "patch_size": 16, "out_indices": [1, 2, 3, 4], "reshape_hidden_states": False}
+    sizes = {"neck_hidden_sizes": [8] * 4, "fusion_hidden_size": 8, "backbone_config": backbone}
+    if architecture.startswith("Zoe"):
+        sizes |= {"bottleneck_features": 8, "num_relative_features": 8, "bin_embedding_dim": 8}
+        processor = transformers.ZoeDepthImageProcessor(size={"height": 64, "width": 64})
+    else:
+        sizes |= {"patch_size": 16, "reassemble_hidden_size": 16, "head_hidden_size": 8}
+        processor = transformers.DPTImageProcessor(size=64, keep_aspect_ratio=True, ensure_multiple_of=16)
+    processor.save_pretrained(save_small(folder, architecture, **sizes, initializer_range=0.2))
+    return folder
+
+
+def save_photos(folder):
+    from PIL import Image
+
+    for number, size in enumerate([(40, 50, 3), (33, 21, 3)]):
+        Image.fromarray(np.random.default_rng(number).integers(0, 255, size, np.uint8)).save(folder / f"{number}.png")
+    return [Item(folder / "0.png"), Item(folder / "1.png")]

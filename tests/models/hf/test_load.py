@@ -24,6 +24,7 @@ from tests.models.hf.support import (
     build_plain,
     library,
     run,
+    save_photos,
     save_small,
     save_small_bert,
     tone,
@@ -36,9 +37,7 @@ TEXTS = ["a good film", "bad", "a bad bad bad film a"]
 
 @pytest.fixture
 def photos(tmp_path):
-    for number, size in enumerate([(40, 50, 3), (33, 21, 3)]):
-        Image.fromarray(np.random.default_rng(number).integers(0, 255, size, np.uint8)).save(tmp_path / f"{number}.png")
-    return [Item(tmp_path / "0.png"), Item(tmp_path / "1.png")]
+    return save_photos(tmp_path)
 
 
 def scores(predictions):
@@ -281,7 +280,7 @@ def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     ("task", "options", "message"),
     [
         ("clasify", {}, "Did you mean 'classify'"),
-        ("segment", {}, "cannot do segment.\nChoose with --task: classify"),
+        ("segment", {}, "cannot do segment.\nUse --task classify; or --task embed"),
         ("fill-mask", {}, "was not trained for fill-mask"),
         (None, {"topk": 1}, "Did you mean 'top_k'"),
         (None, {"precision": "int8"}, "fp32, fp16, bf16"),
