@@ -22,7 +22,15 @@ from shardrun.models.torch.transfer import Transfers
 from shardrun.models.vision import fast_paths, samples
 from shardrun.models.vision.preprocess import Preprocess
 from shardrun.models.vision.resampling import trimmed
-from tests.models.hf.support import SMALL, run, save_small, save_small_bert, write_json
+from tests.models.hf.support import (
+    SMALL,
+    run,
+    save_small,
+    save_small_bert,
+    save_small_clip,
+    save_small_depth,
+    write_json,
+)
 from tests.models.torch.test_load import SAVERS, STATED, Net, export
 from tests.models.vision_files import PLAIN, picture
 from tests.services.fake_cuda import cuda  # noqa: F401
@@ -389,6 +397,17 @@ def test_hf_images_give_the_cpus_answers(cuda, tmp_path, photos):
     for got, expected in zip(run(on_gpu, photos), run(on_cpu, photos), strict=True):
         np.testing.assert_array_equal(got, expected)
     assert on_gpu.load(photos[0]).nbytes == 3 * 16 * 16 * 4
+
+
+def test_hf_pairs_clip_and_depth_give_the_cpus_answers(cuda, bert, tmp_path, photos):
+    clip, pairs = save_small_clip(tmp_path / "a", "SiglipModel"), [{"a": text, "b": "good"} for text in TEXTS]
+    for folder, options, items in (
+        (bert, {"column": "a,b"}, pairs),
+        (clip, {"column": "a"}, pairs),
+        (clip, {"candidate_labels": "good,bad"}, photos),
+        (save_small_depth(tmp_path / "b"), {}, photos[:1]),
+    ):
+        assert_alike(from_hub(folder, GPU, **options), from_hub(folder, CPU, **options), items)
 
 
 @pytest.mark.parametrize(("precision", "error"), [("fp32", ItemError), ("fp16", HalfPrecisionError)])

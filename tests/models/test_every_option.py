@@ -23,7 +23,18 @@ from shardrun.models.registry import RUNTIMES
 from shardrun.models.timm import load as timm_load
 from shardrun.models.torch import load as torch_load
 from shardrun.models.vision import assemble
-from tests.models.hf.support import SMALL, WORDS, save_small, save_small_bert, speak, tone, write_json, write_wav
+from tests.models.hf.support import (
+    SMALL,
+    WORDS,
+    save_small,
+    save_small_bert,
+    save_small_clip,
+    save_small_depth,
+    speak,
+    tone,
+    write_json,
+    write_wav,
+)
 from tests.models.timm.support import save_tiny_resnet
 from tests.models.vision_files import array_file, node, onnx_file, picture, tensor
 
@@ -111,6 +122,14 @@ CASES = [
     ("gpt", "text-generation", {"max_new_tokens": 8}, f"{TEXT} chat do_sample max_new_tokens num_beams prompt"),
     ("vit", "image-classification", {}, f"{IMAGE} top_k"),
     ("clip", "image-feature-extraction", {}, f"{IMAGE} normalize"),
+    ("labeller", "feature-extraction", {}, f"{TEXT} normalize"),
+    (
+        "labeller",
+        "zero-shot-image-classification",
+        {"candidate_labels": "good,bad"},
+        f"{IMAGE} candidate_labels hypothesis_template top_k",
+    ),
+    ("depth", "depth-estimation", {}, IMAGE),
     ("yolos", "object-detection", {"threshold": 0.3}, f"{IMAGE} threshold"),
     ("segformer", "image-segmentation", {}, IMAGE),
     ("Wav2Vec2ForSequenceClassification", "audio-classification", {}, f"{TORCH} top_k"),
@@ -157,6 +176,8 @@ def save_transformers(folder):
     tokenizer.chat_template = "user {{ messages[0].content }} bot"
     save_small(folder / "gpt", "GPT2LMHeadModel", **SMALL, vocab_size=len(WORDS), n_positions=64)
     tokenizer.save_pretrained(folder / "gpt")
+    save_small_clip(folder / "labeller")
+    save_small_depth(folder / "depth")
     square, halves = {"height": 32, "width": 32}, {"text_config": SMALL, "vision_config": SMALL | {"image_size": 32}}
     stages = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "num_attention_heads": [1] * 4, "decoder_hidden_size": 8}
     for name, architecture, config, processor, sizes in (
@@ -283,7 +304,7 @@ def test_each_option_of_whisper_is_applied_or_refused(tmp_path, monkeypatch, com
 
 
 def test_the_cases_cover_every_runtime_and_task():
-    assert {case[1] for case in CASES} == {*assemble.TASKS, *(task.name for task in hf_tasks._TASKS)}
+    assert {case[1] for case in CASES} == {*assemble.TASKS, *(task.name for task in hf_tasks.TASKS)}
     assert set(RUNTIMES) == {"timm", "hf", "onnx", "torch", "llm"}  # tests/scenarios/test_llm.py has the last
 
 
@@ -292,7 +313,7 @@ def test_each_task_is_performed_or_refused(folder, monkeypatch, model):
     monkeypatch.chdir(folder)
     needed = next(case[2] for case in CASES if case[0] == model)
     names = {name: name for name in (*assemble.TASKS, "nonsense")}
-    names |= {task.name: task.built_in or task.name for task in hf_tasks._TASKS}
+    names |= {task.name: task.built_in or task.name for task in hf_tasks.TASKS}
     performed = []
     for asked, name in names.items():
         with contextlib.suppress(UsageError):

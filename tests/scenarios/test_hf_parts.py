@@ -1,4 +1,4 @@
-"""Transformers models through the real command: chunks of files and rows, and subtitles."""
+"""Transformers models through the real command: chunks of files and rows, pairs, and subtitles."""
 
 import re
 import shutil
@@ -31,6 +31,20 @@ def test_chunks_of_files_and_of_rows(lab):
     bad, *of_row = lab.collected()
     assert [(each["id"], each["text"]) for each in of_row] == [(8, each["text"]) for each in of_file]
     assert (bad["id"], lab.status()["rows"]) == (7, {"total": 4, "done": 3, "failed": 1})
+
+
+@pytest.mark.torch
+def test_both_columns_of_a_pair_and_no_other_decide_a_rows_answer(lab):
+    model = ("--model", save_small_bert(lab.path / "bert"), "--split", 9, "-o", "column=query,the, text")
+    header = 'id,query,"The, text"\n'
+    lab.inputs({"t.csv": header + "1,good,film\n2,good,bad\n3,bad,film\n4,good,film\n"})
+    lab.run(*model)
+    before = [each["result"] for each in lab.collected()]
+    assert [before.index(each) for each in before] == [0, 1, 2, 0]
+    lab.inputs({"t.csv": header + "9,good,film\n2,a,bad\n3,bad,a\n4,good,bad\n"})
+    assert "reused 2 and computed 2" in lab.run(*model).stderr
+    after = [each["result"] for each in lab.collected()]
+    assert [each in before and before.index(each) + 1 for each in after] == [1, False, False, 2]
 
 
 @pytest.mark.torch

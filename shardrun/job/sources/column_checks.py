@@ -48,7 +48,8 @@ class ColumnChecks:
                 rows = itertools.islice(tables.good_rows(file, name, table), 20)
                 column = next(filter(None, (likely_column(row, file_types) for row in rows)), None)
             fix = f"Add --from {shlex.quote(column)}" if column else "Name the column that gives them with --from"
-            texts = "" if column or self._model.reads_only_files else " CLIP's kind embeds the texts of -o column=NAME."
+            may_be_clip = self._model.kind == "hf" and "*.png" in file_types and not column
+            texts = "\nIf it is of CLIP's kind, -o column=NAME embeds the rows' texts." * may_be_clip
             raise UsageError(
                 f"This model reads files, and --split gives it the rows of {name}.\n"
                 f"{fix}, for the path, URL or bytes of each row's file.{texts}"

@@ -17,7 +17,7 @@ from shardrun.models.hf.pipelines import read_labels
 from shardrun.models.options import Options
 
 
-class Embed(RowPerItem):
+class EmbedImage(RowPerItem):
     """Embed with the model, or with one of its halves."""
 
     suffix, measure = ".npy", VECTORS
@@ -33,7 +33,7 @@ class Embed(RowPerItem):
         return torch.nn.functional.normalize(vectors) if self.normalize else vectors
 
 
-class EmbedQuery(Embed):
+class EmbedQuery(EmbedImage):
     """Embed texts in the space of the model's images."""
 
     half = "get_text_features"
@@ -46,14 +46,15 @@ class EmbedQuery(Embed):
 
     def tokenise(self, batch: list[Text]) -> list[Tokens]:
         """SigLIP reads its vector at the last position, so it is given every text at full length, as in training."""
-        rows = super().tokenise(batch)
+        rows, reader = super().tokenise(batch), self.reader
         for tokens in rows if _is_siglip(self.model) else ():
             for key, values in tokens.items():
-                values += [self.reader.pad_token if key == "input_ids" else 0] * (self.reader.positions - len(values))
+                padding = [reader.pad_token if key == "input_ids" else 0] * (reader.positions - len(values))
+                tokens[key] = padding + values if reader.tokenizer.padding_side == "left" else values + padding
         return rows
 
 
-class EmbedImageOrText(Embed):
+class EmbedImageOrText(EmbedImage):
     """It takes images, and embeds a text file only if the user chooses one. A folder's captions are thus left alone."""
 
     def set_up(self, options: Options) -> None:

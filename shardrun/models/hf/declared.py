@@ -26,13 +26,13 @@ class Declared:
             or (config.get("sentence_transformers") or {}).get("activation_fn")
             or config.get("sbert_ce_default_activation_function")
         )
-        labels = [str(label).lower() for label in config.get("id2label", {}).values()]
+        labels = [str(label).lower() for label in (config.get("id2label") or {}).values()]
         self.judges_entailment = any(label.startswith("entail") for label in labels)
         self.pools = any(kind == "Pooling" for kind, _ in self.steps)
         # A model that was fine-tuned from a cross-encoder for another purpose inherits its activation.
         is_retrained = self.pools or (len(labels) != 1 and config.get("problem_type"))
         # Many rerankers, such as BGE's, differ from a classifier with one output only in their names.
-        names = f"{folder.name if name.startswith('hf:/') else name} {Path(config.get('_name_or_path', '')).name}"
+        names = f"{folder.name if name.startswith('hf:/') else name} {Path(config.get('_name_or_path') or '').name}"
         is_named_so = len(labels) == 1 and re.search("rerank|cross.?encoder", names, re.IGNORECASE)
         seems_so = bool(self.activation or is_named_so) and not is_retrained
         self.is_cross_encoder = seems_so or usage.get("model_type") == "CrossEncoder"

@@ -238,8 +238,9 @@ class ClassifyText(HfClassify):
         name, declared, is_one_score = self.source.name, self.source.declared, len(self.labels) == 1
         self.reader.takes_pairs = True
         if declared.needs_pairs:
-            alone = " To label single texts, add -o candidate_labels=A,B." * declared.judges_entailment
-            fix = f"Put them in two columns of a table, and add {_PAIRS}.{alone}"
+            fix = f"Put them in two columns of a table, and add {_PAIRS}."
+            if declared.judges_entailment:
+                fix += " To label single texts, use --task zero-shot-classification -o candidate_labels=A,B."
             self.reader.require_pairs(f"{name} compares two texts, and would be given only one.\n{fix}")
         elif is_one_score and not self.model.config.problem_type and not self.reader.may_have_pairs:
             message = "%s gives one score, as a reranker does. If it compares two texts, give it both: %s."

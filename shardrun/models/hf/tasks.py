@@ -9,7 +9,7 @@ from typing import Any
 from PIL import Image
 
 from shardrun.errors import UsageError, suggest
-from shardrun.models.hf.clip import Embed, EmbedImageOrText, EmbedQuery, LabelImage
+from shardrun.models.hf.clip import EmbedImage, EmbedImageOrText, EmbedQuery, LabelImage
 from shardrun.models.hf.files import read_json, weight_bytes
 from shardrun.models.hf.handlers import (
     ClassifyText,
@@ -68,7 +68,7 @@ TASKS = (
     HfTask("zero-shot-classification", TextReader, ZeroShot, _auto("SequenceClassification")),
     HfTask("feature-extraction", TextReader, EmbedText, ("AutoModelForTextEncoding", "AutoModel"), "embed"),
     HfTask("image-feature-extraction", HfImageReader, EmbedImageOrText, _TWO_HALVES, "embed"),
-    HfTask("image-feature-extraction", HfImageReader, Embed, ("AutoModel",), "embed"),
+    HfTask("image-feature-extraction", HfImageReader, EmbedImage, ("AutoModel",), "embed"),
     HfTask("feature-extraction", TextReader, EmbedQuery, _TWO_HALVES, "embed"),
     HfTask("zero-shot-image-classification", HfImageReader, LabelImage, _TWO_HALVES, "classify"),
 )
@@ -96,6 +96,8 @@ def choose(source: ModelFolder, config: Any, wanted: str | None, given: Sequence
             raise declared.unknown("a chat template for its pairs")
     if wanted is None and "candidate_labels" in given:
         wanted = "zero-shot-image-classification" if reader is HfImageReader else "zero-shot-classification"
+        if wanted not in _names_of([task for task, auto in possible if _may_have_weights(config, auto)]):
+            raise UsageError(f"{source.name} cannot take -o candidate_labels, which is for NLI models and CLIP's kind.")
     if wanted is None and declared.pools:
         wanted = "embed"  # whatever head the network was first trained with
     describes = reader is HfImageReader and _is_saved_for(config, "AutoModelForImageTextToText")
@@ -179,6 +181,11 @@ def _is_saved_for(config: Any, auto_class: str) -> bool:
     return not _class_names(config, auto_class).isdisjoint(config.architectures or ())
 
 
+def _may_have_weights(config: Any, auto_class: str) -> bool:
+    """Older models may name no class, or only their base class, though they have a head."""
+    return _is_saved_for(config, auto_class) or not any("For" in name for name in config.architectures or ())
+
+
 def _for_llm(name: str, can_be_served: bool) -> UsageError:
     model = name.removeprefix("hf:") if can_be_served else "HuggingFaceTB/SmolVLM-256M-Instruct"
     fix = "Use" if can_be_served else "Call this one from a handler, or use a chat model:"
@@ -202,5 +209,5 @@ def _class_names(config: Any, auto_class: str) -> set[str]:
         return {own_code.rpartition(".")[2]}
     classes = getattr(modeling_auto, auto_class)._model_mapping.get(type(config), ())
     classes = classes if isinstance(classes, tuple | list) else (classes,)
-    halves = (Embed.half, EmbedQuery.half) if auto_class in _TWO_HALVES else ()
+    halves = (EmbedImage.half, EmbedQuery.half) if auto_class in _TWO_HALVES else ()
     return {one.__name__ for one in classes if all(hasattr(one, half) for half in halves)}

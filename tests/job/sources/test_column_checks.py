@@ -29,6 +29,8 @@ def llm(**options):
         ("t.csv", TABLE, IMAGES, "Add --from 'my photo'"),
         ("t.csv", "id,n\n1,2\n", IMAGES, "Name the column that gives them with --from"),
         ("t.csv", TABLE, {"model": ModelSpec("hf", "m", options={"column": "body"})}, "no column 'body'"),
+        ("t.csv", TABLE, {"model": ModelSpec("hf", "m", options={"column": "id,body"})}, "no column 'body'"),
+        ("t.txt", "a,b\n", {"model": ModelSpec("hf", "m", options={"column": "a,b"})}, "no column for a pair"),
         ("t.csv", TABLE, llm(prompt="Sum up {body}"), "The prompt has {body}"),
         ("t.jsonl", 'damaged\n{"a": 1, "b": 2}\n', llm(), "It has {a}, {b}"),
         ("t.jsonl", 'damaged\ndamaged\n{"a": 1, "b": 2}\n', llm(), "It has {a}, {b}"),

@@ -94,11 +94,18 @@ def test_every_task_that_a_refusal_advises_works(tmp_path, kind):
         try:
             build_plain(folder, wanted)
         except UsageError as error:
-            advised |= set(re.findall(r"--task ([^;]+);", str(error)))
+            advised |= set(re.findall(r"--task ([^;.]+)[;.]", str(error)))
             assert set(re.findall(r"Did you mean '(.+)'", str(error))) <= set(expected.split())
     assert {advice.split()[0] for advice in advised} == set(expected.split())
     for advice in advised:
         follow(folder, advice)
+
+
+@pytest.mark.parametrize("kind", ["masked", "vit", "sound"])
+def test_labels_for_a_model_that_takes_none_are_not_answered_with_another_task(tmp_path, kind):
+    KINDS[kind][0](tmp_path)
+    with pytest.raises(UsageError, match=r"cannot take -o candidate_labels, which is for NLI"):
+        build_plain(tmp_path, candidate_labels="a,b")
 
 
 def test_a_large_model_is_not_loaded_for_the_sake_of_advice(bert, monkeypatch):

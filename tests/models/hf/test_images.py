@@ -44,6 +44,12 @@ def test_images_are_labelled_as_by_the_library(clip, photos, options):
     assert_labels_as_the_library(clip, photos, candidate_labels=LABELS, **options)
 
 
+def test_siglip_is_padded_on_the_side_that_its_tokenizer_says(tmp_path, photos):
+    folder = save_small_clip(tmp_path, "SiglipModel")
+    transformers.AutoTokenizer.from_pretrained(folder, padding_side="left").save_pretrained(folder)
+    assert_labels_as_the_library(folder, photos, candidate_labels=LABELS)
+
+
 def test_the_labels_are_embedded_only_once(clip, photos):
     handler = build(clip, "classify", candidate_labels="good, bad,film", top_k=2)
     handler.model.text_model.register_forward_hook(lambda *_: pytest.fail("the labels were embedded again"))
