@@ -105,7 +105,7 @@ def progress_line(progress: Progress) -> str:
     """Describe the progress in one line, which has no counts while there is nothing to count."""
     counts = progress.rows or progress.items
     if counts.settled or (counts.total and progress.activity != "loading"):
-        return ", ".join([_done_of(counts), *_remarks(progress)])
+        return ", ".join([_done_of(counts), *_in_items(counts, progress.items), *_remarks(progress)])
     remarks = ", ".join(_remarks(progress))
     return f"Still {remarks}." if remarks else "Nothing is done yet."
 
@@ -120,6 +120,11 @@ def _done_of(counts: Counts) -> str:
     if counts.total is None:
         return f"{humanize.counted(counts.done, counts.unit)} done"
     return f"{counts.done:,} of {humanize.counted(counts.total, counts.unit)} done"
+
+
+def _in_items(counts: Counts, items: Counts) -> list[str]:
+    """Parts that have no total say little of how far the job has come."""
+    return [f"in {items.done:,} of {humanize.counted(items.total or 0, counts.piece)}"] * (counts.total is None)
 
 
 def _remarks(progress: Progress) -> Iterator[str]:
@@ -167,9 +172,8 @@ def summarise(summary: Summary, out: str) -> None:
 
 def _outcome(summary: Summary, counts: Counts) -> str:
     made, rate = summary.computed, counts.per_second
-    job = _done_of(counts) + (f", {counts.failed:,} failed" if counts.failed else "")
-    if counts.total is None:
-        job += f", in {summary.items.done:,} of {humanize.counted(summary.items.total or 0, counts.piece)}"
+    failed = [f"{counts.failed:,} failed"] if counts.failed else []
+    job = ", ".join([_done_of(counts), *failed, *_in_items(counts, summary.items)])
     own = f"This runner made {made:,} in {humanize.duration(summary.seconds)}"
     own += f" ({humanize.rate(rate, counts.unit)} once started)." if made > 1 and rate else "."
     if summary.stopped_by == "--no-wait":

@@ -57,6 +57,12 @@ class UnprovenError(ItemError):
     """A download has failed while nothing shows that the network works. The row is blamed only once something does."""
 
 
+class BlankPageError(ItemError):
+    """A page has no text since it has nothing on it, so a joined document lacks nothing without it."""
+
+    page: object = None
+
+
 class HalfPrecisionError(ItemError):
     """An output is NaN or infinite in half precision, so its batch is to be run again in float32."""
 

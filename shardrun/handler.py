@@ -1,6 +1,6 @@
 """`Handler`: the class that users' models are written against."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,3 +60,6 @@ class PartsHandler(Handler):
         three, which is called in a loader thread, and not at all for a part that is finished.
         """
         raise NotImplementedError(f"{type(self).__name__} has no parts(self, item) method")
+
+    def join(self, item: Item, parts: Iterator[tuple[dict[str, Any], Any]], path: Path) -> None:
+        """Override this to write each input's one output at `path`, from its parts' fields and results, in order."""

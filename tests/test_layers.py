@@ -91,5 +91,6 @@ def test_at_most_eight_files_read_the_flags_that_decide_a_jobs_kind():
 
 
 def test_only_the_jobs_kind_chooses_among_sources_and_sinks():
-    classes = ("FileSource", "TableSource", "PackSource", "FileSink", "LineSink")
-    assert {module for module, name in imports() if name.endswith(classes)} == {"shardrun.job.kind"}
+    classes = ("FileSource", "TableSource", "StretchSource", "PackSource", "FileSink", "JoinSink", "LineSink")
+    users = {(module, name.rpartition(".")[2]) for module, name in imports() if name.endswith(classes)}
+    assert {user for user in users if user[0] != "shardrun.job.kind"} == {("shardrun.job.sinks.joined", "FileSink")}

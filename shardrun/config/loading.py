@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardrun.config import parsers
+from shardrun.config.results import refuse_for_pieces
 from shardrun.config.settings import OPTIONS, Settings
 from shardrun.errors import UsageError, suggest
 from shardrun.inputs.decode.text import decode_user_file, read_user_bytes
@@ -42,30 +43,13 @@ def _check_together(settings: Settings, labels: Mapping[str, str]) -> None:
         for other in option.conflicts:
             if getattr(settings, name) and getattr(settings, other):
                 raise UsageError(f"{labels[name]} does not go with {labels[other]}.")
-        if option.needs_split and getattr(settings, name) not in (None, ()) and not settings.split:
-            raise UsageError(f"{labels[name]} is for tables, and needs --split ROWS.")
+        if option.needs_split and getattr(settings, name) not in (None, ()) and not settings.has_rows:
+            needs = "--from COLUMN, to name the files that are cut" if settings.split else "--split ROWS"
+            raise UsageError(f"{labels[name]} is for tables, and needs {needs}.")
     if settings.dpi and not settings.pages:
         raise UsageError(f"{labels['dpi']} is for --pages.")
-    if settings.split and not settings.from_ and (cut := "frames" if settings.frames else settings.pages and "pages"):
-        raise UsageError(f"{labels[cut]} cuts files, and {labels['split']} gives rows. Name their files with --from.")
     if settings.pieces:
-        refuse_for_pieces(settings, labels[settings.pieces.removeprefix("--")], labels.get("suffix", "--suffix"))
-
-
-def refuse_for_pieces(settings: Settings, cause: str, suffix_label: str = "--suffix") -> None:
-    """Refuse what needs an output for each item. `cause` is what puts many results in one."""
-    others = {
-        "a command": settings.command,
-        "--placeholder empty": settings.placeholder == "empty",
-        "--expect": settings.expect,
-    }
-    if other := next(filter(others.get, others), None):
-        raise UsageError(f"{cause} does not go with {other}.")
-    if settings.suffix not in (None, ".json", ".jsonl", ".parquet"):
-        raise UsageError(
-            f"With {cause}, {suffix_label} can be .jsonl or .parquet, and not {settings.suffix!r}.\n"
-            "For a CSV file, run `shardrun collect OUT FILE.csv` afterwards."
-        )
+        refuse_for_pieces(settings, labels[settings.pieces.removeprefix("--")], settings.has_parts)
 
 
 def _command(words: Any) -> tuple[str, ...]:

@@ -1,21 +1,24 @@
 """The model that a run's settings name, checked against the other settings before anything is loaded."""
 
 import importlib.util
+from dataclasses import replace
 
-from shardrun.config.loading import refuse_for_pieces
+from shardrun.config.results import LINE_SUFFIXES, NOTHING_TO_JOIN, joins_in_call, joins_texts, refuse_for_pieces
 from shardrun.config.settings import DEFAULT_MODEL, OPTIONS, Settings
 from shardrun.errors import UsageError, missing_extra
 from shardrun.formats.encode import can_encode, extension_of
 from shardrun.models.llm.engines import EngineCommand
 from shardrun.models.registry import RUNTIMES
-from shardrun.models.spec import ModelSpec, parse_model, refuse_for_inputs, takes_folders
+from shardrun.models.spec import ModelSpec, parse_function, parse_model, refuse_for_inputs, takes_folders
 
 
 def read_model(settings: Settings) -> ModelSpec:
     spec = parse_model(settings.model or DEFAULT_MODEL, settings.task, settings.option, settings.command)
-    refuse_for_inputs(spec, has_rows=bool(settings.split), has_files=bool(settings.from_ or not settings.split))
+    refuse_for_inputs(spec, has_rows=settings.has_rows, has_files=bool(settings.from_ or not settings.has_rows))
     if spec.is_built_in and (module := RUNTIMES[spec.kind].preparer):
-        spec = importlib.import_module(module).prepare(spec, bool(settings.split), bool(settings.from_))
+        spec = importlib.import_module(module).prepare(spec, settings.has_rows, bool(settings.from_))
+    cut_code, join_code = parse_function(settings.cut, "--cut"), parse_function(settings.join, "--join")
+    spec = replace(spec, cut_code=cut_code, join_code=join_code, joins_in_call=joins_in_call(settings))
     _check_parts(settings, spec)
     if spec.is_served:
         _check_engine(settings)
@@ -23,7 +26,10 @@ def read_model(settings: Settings) -> ModelSpec:
         _refuse(settings, "is for --model llm:NAME", "serve", "endpoint")
         if spec.is_built_in or spec.command:
             _refuse(settings, "is for llm: and `async def`. --workers-per-gpu runs several of this", "concurrency")
-    suffix = None if settings.pieces or spec.cut else settings.suffix
+    is_of_lines = (settings.pieces or spec.cut) and settings.suffix in LINE_SUFFIXES
+    suffix = None if is_of_lines or settings.join else settings.suffix
+    if suffix and joins_texts(settings, settings.has_parts):
+        suffix = ".txt"
     if spec.outline and suffix is not None and f".{extension_of(suffix)}" not in (legal := spec.outline.suffixes):
         raise UsageError(f"{settings.model} cannot write {suffix!r}. --suffix can be {', '.join(legal)}.")
     if spec.is_built_in and suffix is not None and not can_encode(suffix):
@@ -39,8 +45,10 @@ def _check_parts(settings: Settings, spec: ModelSpec) -> None:
     if settings.frames and not importlib.util.find_spec("av"):
         raise missing_extra("--frames", "video")
     if spec.cut:
-        refuse_for_pieces(settings, "-o chunk")
-    if spec.outline and settings.frames and "*.txt" in spec.outline.include:
+        refuse_for_pieces(settings, "-o chunk", has_parts=True)
+    elif settings.join and not settings.has_parts and (spec.is_built_in or spec.command):
+        raise UsageError(NOTHING_TO_JOIN)
+    if spec.outline and settings.frames and not settings.cut and "*.txt" in spec.outline.include:
         raise UsageError("--frames gives the model images, so it needs -o prompt, with no {text} in it.")
 
 

@@ -4,7 +4,7 @@ Workers get them all, in `WorkerConfig.settings`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
 
@@ -130,8 +130,9 @@ class Settings:
         conflicts=("files",),
     )  # fmt: skip
     split: int | None = _option(
-        "Items", None, parsers.count, "ROWS", "Run tables row by row, in pieces of this many.",
-        shapes_job=True, conflicts=("pack", "folders", "follow", "expect"),
+        "Items", None, parsers.count, "N",
+        "Run tables in pieces of this many rows; with parts and no --from, each file in pieces of this many parts.",
+        shapes_job=True, conflicts=("pack", "folders", "follow"),
     )  # fmt: skip
     pack: int | None = _option(
         "Items", None, parsers.count, "FILES", "One claim and one output for this many files.",
@@ -139,12 +140,22 @@ class Settings:
     )  # fmt: skip
     frames: float | str | None = _option(
         "Items", None, parsers.interval, "EVERY", "Run videos frame by frame: one for each TIME, such as 1s, or all.",
-        shapes_job=True, conflicts=("pages", "folders", "expect"),
+        shapes_job=True, conflicts=("pages", "folders"),
     )  # fmt: skip
-    pages: bool = _switch("Items", "Run PDFs and TIFFs page by page.", shapes_job=True, conflicts=("folders", "expect"))
+    pages: bool = _switch("Items", "Run PDFs and TIFFs page by page.", shapes_job=True, conflicts=("folders",))
     dpi: int | None = _option(
         "Items", None, parsers.count, "N", f"With --pages, the resolution of a drawn page. Default: {DEFAULT_DPI}.",
         shapes_job=True,
+    )  # fmt: skip
+    cut: Any = _option(
+        "Items", None, _model, "FILE.py:NAME",
+        "Run each file part by part, as this function cuts it. It takes an item, and yields (fields, content).",
+        is_path=True,
+    )  # fmt: skip
+    join: Any = _option(
+        "Items", None, _model, "FILE.py:NAME",
+        "Write each file's one output from the results of its parts, by this function of (item, parts, path).",
+        is_path=True, conflicts=("pack", "from_", "expect"),
     )  # fmt: skip
     from_: str | None = _option(
         "Items", None, parsers.text, "COLUMN",
@@ -241,7 +252,21 @@ class Settings:
     @property
     def pieces(self) -> str | None:
         """The flag that makes this job's items pieces, if there is one. A model that cuts its inputs does so too."""
-        return next((f"--{name}" for name in ("split", "pack", "frames", "pages") if getattr(self, name)), None)
+        return next((f"--{name}" for name in ("split", "pack", "frames", "pages", "cut") if getattr(self, name)), None)
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether an option cuts the files. A model may do so too."""
+        return bool(self.frames or self.pages or self.cut)
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether the inputs are tables. Otherwise any --split is on parts."""
+        return bool(self.split and (self.from_ or not self.has_parts))
+
+    def for_workers(self) -> "Settings":
+        """Functions that were given in Python travel in the model's spec instead."""
+        return replace(self, model=None, cut=bool(self.cut), join=bool(self.join))
 
     @property
     def can_pack(self) -> bool:

@@ -14,6 +14,9 @@ class Cutter(ABC):
     name: str
     """Its name in the registry. For a cutter that the model brings, it is also the unit that people count."""
 
+    skips_cheaply = False
+    """Whether passing over parts costs much less than making them."""
+
     @property
     def ahead(self) -> int:
         """How many parts to make before they are needed, since making one starts work in the background."""
@@ -25,6 +28,9 @@ class Cutter(ABC):
 
         `start` is the number of parts to pass over. It is 0 unless the cutter's kind `can_seek`.
         """
+
+    def count(self, whole: Any, name: str) -> int:
+        return sum(1 for _ in self.cut(whole, name))
 
     def find(self, whole: Any, name: str, line: Line) -> Part | None:
         """Return the part that a line of the output is from, for the report."""

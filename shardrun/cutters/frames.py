@@ -17,7 +17,7 @@ from shardrun.formats.piece_file import Line
 from shardrun.inputs.decode.hdr import HDR, tone_map
 from shardrun.inputs.decode.images import turn_upright
 from shardrun.inputs.decode.request import ImageRequest
-from shardrun.inputs.decode.video import read_frames
+from shardrun.inputs.decode.video import count_frames, read_frames
 from shardrun.inputs.items import DecodedItem
 from shardrun.inputs.split.splitter import Part
 
@@ -32,7 +32,7 @@ _own = threading.local()
 
 
 class Frames(Cutter):
-    name = "frame"
+    name, skips_cheaply = "frame", True
 
     def __init__(self, every: float | str, max_pixels: int, threads: int) -> None:
         self._every = Fraction(0 if every == "all" else str(every))
@@ -50,6 +50,9 @@ class Frames(Cutter):
             else:
                 orientation = orientation or _orientation_of(frame)
                 yield Part(line, FrameItem(own_name, frame, orientation))
+
+    def count(self, whole: Any, name: str) -> int:
+        return count_frames(whole, self._every, self._threads)
 
     def find(self, whole: Any, name: str, line: Line) -> Part | None:
         return next(Frames("all", self._max_pixels, self._threads).cut(whole, name, line["frame"]), None)

@@ -1,11 +1,13 @@
-"""The parts that a `PartsHandler` cuts."""
+"""The parts that the user's code cuts: a `PartsHandler`, or the function of `--cut`."""
 
+import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from shardrun.cutters.cutter import Cutter
 from shardrun.errors import ItemError, UsageError
-from shardrun.formats.piece_file import storable
+from shardrun.formats.piece_file import DIGEST_FIELD, storable
 from shardrun.inputs.items import BytesItem, DecodedItem, HeldItem, TextItem
 from shardrun.inputs.split.splitter import Part
 from shardrun.util.nbytes import bytes_in
@@ -15,28 +17,30 @@ if TYPE_CHECKING:
 
     from shardrun.inputs.decode.request import ImageRequest
 
-_RESERVED = ("item", "row", "part", "result", "error")
+_RESERVED = ("item", "row", "part", "result", "error", DIGEST_FIELD)
 
 
 class OwnParts(Cutter):
     name = "part"
 
-    def __init__(self, hook: Callable[[Any], Iterable[tuple[Mapping[str, Any], Any]]]) -> None:
-        self._hook = hook
+    def __init__(self, hook: Callable[[Any], Iterable[tuple[Mapping[str, Any], Any]]], title: str = "parts()") -> None:
+        self._hook, self._title = hook, title
 
     def cut(self, whole: Any, name: str, start: int = 0) -> Iterator[Part]:
-        for number, pair in enumerate(self._hook(whole)):
+        for number, pair in itertools.islice(enumerate(self._hook(whole) or ()), start, None):
             if not (isinstance(pair, tuple) and len(pair) == 2 and isinstance(pair[0], Mapping)):
-                raise UsageError('parts() must yield pairs of a dict and a content, such as {"x": 0, "y": 0}, tile.')
+                raise UsageError(f'{self._title} must yield pairs of a dict and a content, such as {{"x": 0}}, tile.')
             if clash := next(filter(pair[0].__contains__, _RESERVED), None):
-                raise UsageError(f"parts() cannot name a field {clash!r}: the output has that itself.")
-            yield Part({"part": number} | storable(pair[0]), _item_for(f"{name}, part {number}", pair[1]))
+                raise UsageError(f"{self._title} cannot name a field {clash!r}: the output has that itself.")
+            extension = getattr(whole, "extension", "") or os.path.splitext(name)[1]
+            yield Part({"part": number} | storable(pair[0]), _item_for(f"{name}, part {number}", pair[1], extension))
 
 
-def _item_for(name: str, content: Any) -> HeldItem:
+def _item_for(name: str, content: Any, extension: str) -> HeldItem:
+    """Bytes are taken to be of their file's kind, and get its `extension`."""
     if isinstance(content, str):
         return TextItem(name, content)
-    return BytesItem(name, content) if isinstance(content, bytes) else _OwnItem(name, content)
+    return BytesItem(name, content, extension) if isinstance(content, bytes) else _OwnItem(name, content)
 
 
 class _OwnItem(DecodedItem):

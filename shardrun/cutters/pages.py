@@ -7,7 +7,7 @@ from typing import Any
 from PIL.Image import Image
 
 from shardrun.cutters.cutter import Cutter
-from shardrun.errors import ItemError, missing_extra
+from shardrun.errors import BlankPageError, ItemError, missing_extra
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.decode.images import decode_file
 from shardrun.inputs.decode.pillow import TIFF_SIGNATURES
@@ -21,7 +21,7 @@ _PAGES_PER_OPENING = 64
 
 
 class Pages(Cutter):
-    name = "page"
+    name, skips_cheaply = "page", True
 
     def __init__(self, dpi: int) -> None:
         self._dpi = dpi
@@ -57,7 +57,7 @@ class Pages(Cutter):
 
 class _Page(DecodedItem):
     def text(self) -> str:
-        raise ItemError(f"{self.name} has no text: it is blank, or may be a scan. A model of images can read a scan.")
+        raise ItemError(f"{self.name} has no text: it may be a scan. A model of images can read a scan.")
 
 
 class _PdfPage(_Page):
@@ -70,6 +70,9 @@ class _PdfPage(_Page):
 
     def text(self) -> str:
         text: str = self._pdf.text(self._index, self.name)
+        if not text.strip() and self._pdf.is_blank(self._index, self.name):
+            (error := BlankPageError(f"{self.name} has no text: it is blank.")).page = self
+            raise error
         return text if text.strip() else super().text()
 
 

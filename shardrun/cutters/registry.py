@@ -1,7 +1,7 @@
 """What is known of each kind of cutter without importing it, and which cutters a job has."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardrun.cutters.cutter import Cutter
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _VIDEO_TYPES = "mp4 m4v mov mkv webm avi mpg mpeg mts m2ts wmv flv ogv 3gp mxf"
 VIDEO_GLOBS = tuple(f"*.{extension}" for extension in _VIDEO_TYPES.split())
+INNER_CUT = "inner_cut"
+"""In a job's shape, the cutter of a model that joins its parts again. It changes no output, so runs may differ."""
 
 
 class CutterSetup(NamedTuple):
@@ -27,6 +29,8 @@ class CutterSetup(NamedTuple):
     """None where nothing may be fetched."""
     threads: int = 2
     max_pixels: int = MAX_PIXELS
+    user_cut: Callable[..., Any] | None = None
+    """The function of --cut, where the user's code may run."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +61,9 @@ class CutterKind:
 KINDS: dict[str, CutterKind] = {}
 
 
-def register(kind: CutterKind) -> None:
+def register(kind: CutterKind, name: str = "") -> None:
     """Cutters that options choose run in the order of their registration. The model's own comes last."""
-    KINDS[kind.name] = kind
+    KINDS[name or kind.name] = kind
 
 
 class Cutters:
@@ -67,15 +71,21 @@ class Cutters:
 
     def __init__(self, shape: Mapping[str, Any]) -> None:
         self.kinds = [kind for kind in KINDS.values() if kind.option and shape.get(kind.option)]
-        if name := shape.get("cut"):  # one that is not registered here names its parts by a field of its own name
+        self.split_files = bool(shape.get("split") and self.kinds and not shape.get("from_"))
+        """Whether --split is on the parts of files, and not on rows."""
+        self.are_joined = bool(shape.get("join") or shape.get(INNER_CUT)) and not shape.get("split")
+        """Whether each input has one output, which is joined from the results of its parts."""
+        # One that is not registered here names its parts by a field of its own name.
+        if name := shape.get("cut") or shape.get(INNER_CUT):
             self.kinds.append(KINDS.get(name) or CutterKind(name, key=(name,), place=(name,)))
         self.splitting = [kind for kind in self.kinds if kind.key]
         """Those that make many parts of one whole."""
         self.unit = self.splitting[-1].name if self.splitting else None
+        self.has_user_cut = KINDS["--cut"] in self.kinds
         self.takes = next((kind.takes for kind in self.kinds if kind.takes), ())
         self.file_column: str | None = shape.get("from_")
         self._key = [name for kind in self.kinds for name in kind.key]
-        self.place_fields = tuple(name for kind in self.kinds for name in kind.place)
+        self.place_fields = tuple(dict.fromkeys(name for kind in self.kinds for name in kind.place))
         self.own_fields = [name for kind in self.kinds for name in kind.fields]
         self.text_field = next((kind.text for kind in self.kinds if kind.text), None)
 
@@ -107,6 +117,12 @@ def _pages(setup: CutterSetup) -> Cutter:
     from shardrun.cutters.pages import Pages
 
     return Pages(setup.shape["dpi"])
+
+
+def _user_cut(setup: CutterSetup) -> Cutter | None:
+    from shardrun.cutters.own import OwnParts
+
+    return setup.user_cut and OwnParts(setup.user_cut, "--cut")
 
 
 register(CutterKind("file", option="from_", flag="--from", make=_referenced))
@@ -152,3 +168,4 @@ register(
 )
 # A handler chooses its parts' fields itself, and these are the usual names for a place.
 register(CutterKind("part", key=("part",), place=("time", "frame", "page", "start", "end", "part")))
+register(replace(KINDS["part"], option="user_cut", flag="--cut", make=_user_cut), "--cut")

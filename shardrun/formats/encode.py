@@ -32,6 +32,7 @@ def encode(result: Any, suffix: str) -> bytes:
     encoder = _ENCODERS.get(extension_of(suffix))
     if encoder is None:
         known = ", ".join(f".{extension}" for extension in _ENCODERS)
+        known += ", make a table of all results with `shardrun collect`" * (extension_of(suffix) in ("csv", "tsv"))
         raise _refusal(_describe(result), repr(suffix), f"Return bytes, use one of the suffixes {known}")
     return encoder(result)
 

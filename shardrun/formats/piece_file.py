@@ -20,6 +20,8 @@ from shardrun.formats.depth import from_json
 from shardrun.formats.encode import SCALAR_TYPES, extension_of, from_torch, to_json
 
 Line = dict[str, Any]
+DIGEST_FIELD = "result_digest"
+"""A line has this if its result is a file, which `result` names."""
 Shape = Any
 """The type of a value: a scalar's name, ["array", dtype, dimensions], ["list", shape] or {key: shape}.
 

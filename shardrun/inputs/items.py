@@ -6,6 +6,7 @@ import io
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 MAX_PIXELS = 250_000_000
 """Fits a 200-megapixel phone photo. Pillow holds four bytes a pixel, so this is 1 GB."""
+NOWHERE_TO_WRITE = "item.out cannot be used with --pack, or while an input is cut or joined. Return the result."
 
 
 class HeldItem(Item):
@@ -34,6 +36,9 @@ class HeldItem(Item):
     """Whatever must last as long as this part does."""
     charset: str | None = None
     """Python's name for the encoding that came with it, such as a server's. It is known once it has been read."""
+    numbers: tuple[int, ...] = ()
+    """For a part, its place among those of each cutter, from 0."""
+    make_out: Callable[[], Path] | None = None
     _copy: Path | None = None
 
     @property
@@ -50,7 +55,9 @@ class HeldItem(Item):
 
     @property
     def out(self) -> Path:
-        raise ItemError("item.out cannot be used where many results share an output. Return the result.")
+        if self.make_out is None:
+            raise ItemError(NOWHERE_TO_WRITE)
+        return self.make_out()
 
     def open(self) -> BinaryIO:
         raise NotImplementedError
@@ -65,7 +72,7 @@ class HeldItem(Item):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """In a process that the handler starts, it is a plain item."""
-        return Item, (self.path, self.name), {"row": self.row, "part": self.part}
+        return Item, (self.path, self.name, self.make_out and self.out), {"row": self.row, "part": self.part}
 
 
 def _file_name(name: str) -> str:
@@ -75,8 +82,8 @@ def _file_name(name: str) -> str:
 
 
 class BytesItem(HeldItem):
-    def __init__(self, name: str, content: bytes) -> None:
-        self.name, self.nbytes, self._content = name, len(content), content
+    def __init__(self, name: str, content: bytes, extension: str = "") -> None:
+        self.name, self.nbytes, self._content, self.extension = name, len(content), content, extension
 
     def open(self) -> BinaryIO:
         return io.BytesIO(self._content)

@@ -2,8 +2,9 @@
 
 from typing import Any, Self
 
+from shardrun.config.results import asks_for_files, joins_in_call, joins_texts
 from shardrun.config.settings import DEFAULT_DPI, OPTIONS, Settings
-from shardrun.cutters.registry import Cutters
+from shardrun.cutters.registry import INNER_CUT, Cutters
 from shardrun.job.protocol.layout import Naming
 from shardrun.job.protocol.manifest import Manifest, as_flag
 from shardrun.job.sinks.file import FileSink
@@ -40,7 +41,7 @@ class Job:
     @property
     def unit(self) -> str:
         """What people count in this job."""
-        return self.cutters.unit or self.source.unit
+        return self.source.unit if self.cutters.are_joined else self.cutters.unit or self.source.unit
 
     @property
     def gives_rows(self) -> bool:
@@ -55,6 +56,10 @@ class Job:
 
     def _choose_source(self, inputs: Storage | None) -> Source:
         shape, common = self.manifest.shape, (self.storage, self.manifest, self.cutters, inputs)
+        if (parts := shape.get("split")) and self.cutters.split_files:
+            from shardrun.job.sources.stretches import StretchSource
+
+            return StretchSource(*common, piece_size=parts)
         if rows := shape.get("split"):
             from shardrun.job.sources.tables import TableSource
 
@@ -64,15 +69,22 @@ class Job:
 
             return PackSource(*common, piece_size=files, depth=shape["folders"])
         # A piece is claimed without an extension, since its format depends on its results.
-        naming = Naming("" if self.cutters else shape["suffix"], shape["drop_extension"], shape["strip"])
+        suffix = "" if self.cutters and not self.cutters.are_joined else shape["suffix"]
+        naming = Naming(suffix, shape["drop_extension"], shape["strip"])
         return FileSource(*common, naming=naming, depth=shape["folders"])
 
     def _choose_sink(self, runner: str, stale_after: float | None) -> Sink:
         shape = self.manifest.shape
+        if self.cutters.are_joined:
+            from shardrun.job.sinks.joined import JoinSink
+
+            return JoinSink(self.storage, runner, self.manifest, self.source.depth)
         if self.source.flag or self.cutters:
             from shardrun.job.sinks.lines import LineSink
 
-            return LineSink(self.storage, runner, self.source.piece, are_planned=bool(self.source.flag))
+            return LineSink(
+                self.storage, runner, self.source.piece, bool(self.source.flag), len(self.cutters.splitting)
+            )
         return FileSink(
             self.storage,
             runner,
@@ -88,10 +100,15 @@ def has_results(storage: RetryingStorage, manifest: Manifest) -> bool:
     return Job(storage, manifest).sink.has_results()
 
 
-def shape_of(settings: Settings, suffix: str, cut: str | None) -> dict[str, Any]:
-    """Return the settings that decide a job's items and names. `suffix` and `cut` are those of its model."""
+def shape_of(settings: Settings, suffix: str, cut: str | None, join: str = "") -> dict[str, Any]:
+    """Return the settings that decide a job's items and names. The other arguments are its model's traits."""
     values = {name: getattr(settings, name) for name, option in OPTIONS.items() if option.shapes_job}
     shape = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
     shape["dpi"] = settings.pages and (settings.dpi or DEFAULT_DPI)
     shape["suffix"] = suffix if settings.suffix is None else settings.suffix
-    return shape | {"cut": cut}
+    if join == "inner":
+        return shape_of(settings, suffix, None) | ({} if joins_in_call(settings) else {INNER_CUT: cut})
+    join = "own" if join else "asked" * bool(settings.join or joins_texts(settings, settings.has_parts or bool(cut)))
+    files = bool(settings.pieces or cut) and asks_for_files(settings) and not join
+    more = {"user_cut": bool(settings.cut), "join": join, "part_files": files}
+    return shape | {"cut": cut} | {name: value for name, value in more.items() if value}

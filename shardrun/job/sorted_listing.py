@@ -88,4 +88,5 @@ def _entries(pages: Iterable[Listing], output_of: Callable[[str], str]) -> Itera
 
 
 def _output_of(name: str) -> str:
-    return marker["stem"] if name[0] == "." and (marker := layout.MARKER.fullmatch(name)) else name
+    marker = name[0] == "." and (layout.MARKER.fullmatch(name) or layout.CHECKPOINT.fullmatch(name))
+    return marker["stem"] if marker else name

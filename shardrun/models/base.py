@@ -1,7 +1,7 @@
 """`Placement`, which a worker gives to a model, and the base class of built-in handlers."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -86,6 +86,8 @@ class BuiltIn(Handler, RuntimeTraits):
     measure: "Measure | None" = None
     """How results in half precision are compared with its own. Without one, `auto` stays in float32."""
     cutter: "Cutter | None" = None
+    joined: Callable[[Iterator[tuple[dict[str, Any], Any]]], Any] | None = None
+    """With this, its cutter's parts are its own affair: it makes an input's one result of their fields and results."""
     other_suffixes: tuple[str, ...] = ()
     """What it can write, beyond the formats that hold any result like its own."""
 

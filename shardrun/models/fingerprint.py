@@ -71,6 +71,13 @@ def fingerprint(spec: ModelSpec, given: Any = None, serve: str | None = None, so
         raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
 
 
+def add_function(facts: Facts, flag: str, spec: ModelSpec, given: Any) -> None:
+    """Add the facts of --cut or --join."""
+    for label, fact in fingerprint(spec, given).items():
+        is_shared = label.startswith((CODE, FILE, VARIABLE))
+        _add(facts, flag if label == "model" else label if is_shared else f"{VARIABLE}{label[3:]} of {flag}", fact)
+
+
 def is_fast_path(key: str, value: Any) -> bool:
     """Whether a built-in model's option leaves its results the same, so that a job's runs may differ in it."""
     return key == "fast_paths" or (key == "precision" and str(value).lower() in ("auto", "fp32"))

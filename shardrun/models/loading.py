@@ -10,11 +10,12 @@ from types import ModuleType
 from typing import Any
 
 from shardrun.handler import Handler
-from shardrun.models.base import Placement
+from shardrun.models.base import BuiltIn, Placement
 from shardrun.models.registry import RUNTIMES
 from shardrun.models.spec import ModelSpec
 from shardrun.models.user import python
 from shardrun.models.user.command import CommandHandler
+from shardrun.models.whole_inputs import WholeInputs
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -35,11 +36,11 @@ def _built_in(spec: ModelSpec, placement: Placement) -> Handler:
     _keep_freed_memory()
     try:
         loader = importlib.import_module(RUNTIMES[spec.kind].loader)
-        handler: Handler = loader.build(spec.target, spec.task, dict(spec.options), placement)
+        handler: BuiltIn = loader.build(spec.target, spec.task, dict(spec.options), placement)
         gc.freeze()
     finally:
         gc.enable()
-    return handler
+    return WholeInputs(handler) if spec.joins_in_call and handler.joined else handler
 
 
 def _keep_freed_memory() -> None:

@@ -39,10 +39,20 @@ class ModelSpec:
     """A function or class given in Python, pickled for the runner's own workers. It is never stored."""
     search_path: tuple[str, ...] = ()
     outline: Outline | None = None
+    cut_code: "ModelSpec | None" = None
+    join_code: "ModelSpec | None" = None
+    """The functions of --cut and --join."""
+    joins_in_call: bool = False
+    """Whether a model that cuts and joins its inputs, as Whisper does, is to hide that."""
 
     @property
     def is_built_in(self) -> bool:
         return self.kind in RUNTIMES
+
+    @property
+    def knows_names(self) -> bool:
+        """Whether the user's code sees the inputs, so that a result may depend on an input's name too."""
+        return not self.is_built_in or bool(self.cut_code or self.join_code)
 
     @property
     def cut(self) -> str | None:
@@ -64,6 +74,17 @@ def parse_model(model: Any, task: str | None, options: dict[str, Any], command: 
     if task and not spec.is_built_in:
         raise UsageError("--task is for built-in models. A handler or a command decides for itself what it writes.")
     return spec
+
+
+def parse_function(given: Any, flag: str) -> ModelSpec | None:
+    """Parse the value of --cut or --join."""
+    if given is None:
+        return None
+    if not isinstance(given, str):
+        return ModelSpec(**_parse_object(given))
+    if not (code := _parse_code(given, flag)):
+        raise UsageError(f"{flag} {given} must name a function, as FILE.py:NAME or MODULE:NAME.")
+    return ModelSpec(**code)
 
 
 def refuse_for_inputs(spec: ModelSpec, has_rows: bool, has_files: bool) -> None:
@@ -96,15 +117,22 @@ def _parse_string(model: str) -> dict[str, Any]:
             return {"kind": kind, "target": _existing_file(model, "model")}
     if os.path.isdir(model):
         return {"kind": "hf", "target": _transformers_folder(model)}
-    if model.endswith(".py"):
-        raise UsageError(f"--model {model} needs the name of a function or class too: {model}:NAME.")
-    where, _, attribute = model.rpartition(":")
-    if where.endswith(".py"):
-        return {"kind": "file", "target": _existing_file(where, "handler"), "attribute": attribute}
-    if re.fullmatch(r"[\w.]+:[\w.]+", model):
-        return {"kind": "module", "target": where, "attribute": attribute, "search_path": _search_path()}
+    if code := _parse_code(model, "--model"):
+        return code
     guess = f" Did you mean {'hf' if '/' in model else 'timm'}:{model}?" if not os.path.exists(model) else ""
     raise UsageError(f"--model {model} is not a kind of model that shardrun knows.{guess}\nIt takes {model_forms()}.")
+
+
+def _parse_code(text: str, flag: str) -> dict[str, Any] | None:
+    if text.endswith(".py"):
+        raise UsageError(f"{flag} {text} needs the name of a function or class too: {text}:NAME.")
+    where, _, attribute = text.rpartition(":")
+    if where.endswith(".py"):
+        what = "handler" if flag == "--model" else flag
+        return {"kind": "file", "target": _existing_file(where, what), "attribute": attribute}
+    if re.fullmatch(r"[\w.]+:[\w.]+", text):
+        return {"kind": "module", "target": where, "attribute": attribute, "search_path": _search_path()}
+    return None
 
 
 def _existing_file(path: str, what: str) -> str:

@@ -27,6 +27,8 @@ class ModelTraits:
     has_own_save: bool
     cutter: Cutter | None = None
     """Set if the model cuts its inputs into parts."""
+    join: Literal["", "own", "inner"] = ""
+    """Whether it joins their results: as a `PartsHandler` may, or as a built-in model whose parts only it knows of."""
     is_built_in: bool = False
     """A built-in model never reuses a result's memory, and may mark a result as cut off."""
     task: str | None = None
@@ -58,7 +60,8 @@ def traits_of(handler: Handler, spec: ModelSpec) -> ModelTraits:
     if isinstance(handler, PartsHandler):
         from shardrun.cutters.own import OwnParts
 
-        return replace(traits, cutter=OwnParts(handler.parts))
+        joins = getattr(handler.join, "__func__", None) is not PartsHandler.join
+        return replace(traits, cutter=OwnParts(handler.parts), join="own" if joins else "")
     if isinstance(cutter := getattr(handler, "cutter", None), Cutter):
         traits = replace(traits, cutter=cutter)
     if not isinstance(handler, BuiltIn):
@@ -68,6 +71,7 @@ def traits_of(handler: Handler, spec: ModelSpec) -> ModelTraits:
         title=", ".join((handler.runtime, *handler.fast_paths)),
         include=spec.outline.include if spec.outline else traits.include,
         is_built_in=True,
+        join="inner" if handler.joined else "",
         task=None if spec.outline else handler.task,
         weights=handler.weights,
         first_batch=handler.first_batch,

@@ -45,7 +45,7 @@ class Inputs:
             return View(text=text) if text else None
         try:
             subject = self._subject(found, self._root)
-            if not text and any("part" in kind.key for kind in cutters):
+            if not (text or cutters.are_joined) and any("part" in kind.key for kind in cutters):
                 return self._of_own_part(subject, found, predictions, self._root)
             view = self._of_subject(subject, predictions, self._root)
             if self._job.manifest.is_llm:

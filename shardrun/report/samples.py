@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from shardrun.errors import ShardrunError
 from shardrun.inputs.root import open_root
 from shardrun.job.kind import Job
-from shardrun.job.protocol import layout
+from shardrun.job.sinks.part_files import file_in
 from shardrun.job.sinks.sink import Found
 from shardrun.job.sources.listings import input_locations
 from shardrun.report.given import Inputs
@@ -53,14 +53,12 @@ def show_results(job: Job, root: Storage | None) -> ShownResults:
     storage, outputs, inputs = job.storage, choose_outputs(job), Inputs(job, root)
     overview = summarise(job.sink.sample(outputs))
     masks = job.manifest.model.get("task", {}).get("text") == "segment" or None
-    are_files = job.manifest.shape.get("part_files")
 
     def show(found: Found) -> ShownResult:
         line, name = found.line or {}, inputs.name_of(found)
         if "error" in line:
             return ShownResult(name, inputs.view(found, ()), View(error=str(line["error"])[:600]))
-        is_path = are_files and isinstance(line.get("result"), str) and layout.is_inside(line["result"])
-        file = line["result"] if is_path else "" if line else found.output
+        file = (file_in(line) or "") if line else found.output
         result = Viewer(masks=masks).stored(storage.raw, file) if file else of_value(line["result"])
         given = inputs.view(found, result.predictions)
         if result.legend and given and given.picture:

@@ -59,7 +59,9 @@ class Discovery:
             )
         self.unreadable = self._scan.unreadable
         self._left_out: Counter[str] = Counter()
-        self._run = RunContext(root, settings, session, model, threading.Event(), threading.Lock(), job.manifest)
+        self._run = RunContext(
+            root, settings, session, model, threading.Event(), threading.Lock(), job.manifest, source=location
+        )
         self._planner = job.source.planner(self._run, job.sink)
         session.beat.reads = self.location
         self.flags = MissingFlags(settings, model)

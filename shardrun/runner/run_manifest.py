@@ -4,12 +4,12 @@ import os
 from dataclasses import replace
 
 from shardrun.config.settings import Settings
-from shardrun.cutters.registry import Cutters
+from shardrun.cutters.registry import INNER_CUT, Cutters
 from shardrun.errors import UsageError
 from shardrun.job import migrate
 from shardrun.job.kind import shape_of
 from shardrun.job.protocol.manifest import Manifest
-from shardrun.models.fingerprint import fingerprint
+from shardrun.models.fingerprint import add_function, fingerprint
 from shardrun.models.spec import ModelSpec
 from shardrun.storage import RetryingStorage, is_url, open_output
 from shardrun.worker.messages import Ready
@@ -20,6 +20,9 @@ def before_loading(
 ) -> Manifest:
     """Return as much as is known without the model. The handler's own traits are assumed to be the recorded ones."""
     facts = fingerprint(spec, settings.model, settings.serve, location, out)
+    for name, code in (("cut", spec.cut_code), ("join", spec.join_code)):
+        if code:
+            add_function(facts, f"--{name}", code, getattr(settings, name))
     source = migrate.source_digest(spec, settings.model) if recorded and recorded.format < 3 else ""
     if recorded and recorded.format >= 3:  # a path that held nothing when the job began is one that runs write to
         facts |= {at: bare for at, fact in facts.items() if recorded.model.get(at) == (bare := {"text": fact["text"]})}
@@ -62,7 +65,10 @@ def reusable(
 
 
 def _like(own: Manifest, settings: Settings, spec: ModelSpec, known: Manifest) -> Manifest:
-    return _with_handler(own, settings, known.suffix, known.include, spec.cut if spec.is_built_in else known.cut)
+    if inner := known.shape.get(INNER_CUT):
+        return _with_handler(own, settings, known.suffix, known.include, spec.cut or inner, "" if spec.cut else "inner")
+    cut, join = (spec.cut, "") if spec.is_built_in else (known.cut, "own" * (known.shape.get("join") == "own"))
+    return _with_handler(own, settings, known.suffix, known.include, cut, join)
 
 
 def after_loading(own: Manifest, settings: Settings, ready: Ready) -> Manifest:
@@ -71,10 +77,13 @@ def after_loading(own: Manifest, settings: Settings, ready: Ready) -> Manifest:
         facts["task"] = {"text": ready.task}
     if ready.weights:
         facts["weights"] = {"text": f"download of {own.title}", "content": ready.weights}
-    return _with_handler(replace(own, model=facts), settings, ready.suffix, list(ready.include), ready.cut)
+    return _with_handler(replace(own, model=facts), settings, ready.suffix, list(ready.include), ready.cut, ready.join)
 
 
-def _with_handler(own: Manifest, settings: Settings, suffix: str, include: list[str], cut: str | None) -> Manifest:
-    shape = shape_of(settings, suffix, cut)
-    include = list(Cutters(shape).takes or include)
+def _with_handler(
+    own: Manifest, settings: Settings, suffix: str, include: list[str], cut: str | None, join: str = ""
+) -> Manifest:
+    shape = shape_of(settings, suffix, cut, join)
+    cutters = Cutters(shape)
+    include = list(cutters.takes or ([] if cutters.has_user_cut else include))  # the model's types are its parts'
     return replace(own, shape=shape, suffix=suffix, include=include, id="")

@@ -6,7 +6,6 @@ import queue
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, assert_never
 
@@ -94,7 +93,7 @@ class Runner:
         self._checks = 0
         self._check_state: Literal["due", "running", "passed"] = "due"
         self._policy = FailurePolicy(settings.retries)
-        config = WorkerConfig(name, source, out, self._spec, replace(settings, model=None), self._discovery.identity)
+        config = WorkerConfig(name, source, out, self._spec, settings.for_workers(), self._discovery.identity)
         self._supervisor = Supervisor(config, tickets, self._policy, self._launcher(), post, hardware.scale)
         flushes = not (settings.no_fsync or storage.raw.whole_files)
         self._reporter = Reporter(
@@ -153,7 +152,11 @@ class Runner:
         if not self._recorded and self._settings.placeholder != "empty" and self._storage.raw.holds_empty_placeholders:
             notice_foreign_placeholders(self._storage, Job(self._storage, self._own).source.naming.suffix)
         session.manifest = self._own
-        if rewrites or self._claimer is None or assumed.include != self._own.include:
+        if (
+            rewrites
+            or self._claimer is None
+            or (assumed.include, assumed.shape) != (self._own.include, self._own.shape)
+        ):
             self._start_claiming(self._own, register_first=rewrites)
 
     def _start_claiming(self, manifest: Manifest, register_first: bool = False) -> None:

@@ -19,7 +19,8 @@ _SELDOM = {"fast_paths": False}
 
 
 class FallbackModels:
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, suffix: str = "") -> None:
+        self._suffix = suffix
         self.placement = config.placement
         self._config = config
         self._in_float32: Handler | None = None
@@ -65,6 +66,5 @@ class FallbackModels:
         if spec.is_built_in:
             spec = replace(spec, options=spec.options | options)
         handler = load_handler(spec, replace(self.placement, device=device))
-        if (suffix := self._config.settings.suffix) is not None:  # a transcript's form goes by it
-            handler.suffix = suffix
+        handler.suffix = self._suffix or handler.suffix  # a result's form may go by it
         return handler

@@ -127,6 +127,8 @@ class Ready:
     """If `predict` is async, the number of tickets that the worker wants to hold."""
     cut: str | None = None
     """The name of the model's own cutter."""
+    join: str = ""
+    """As in `ModelTraits`."""
     fills_batches: bool = False
     """A call is so dear that even the first should be a full batch."""
 

@@ -43,7 +43,7 @@ class Saver:
 
         try:
             for written in self._in_groups(entries, write):
-                for flushed in self._in_groups(written, lambda entry: entry.work.flush()):
+                for flushed in self._in_groups(written, lambda entry: entry.work.flush(entry)):
                     self._finish(flushed)
         finally:
             self._board.clear()

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import cast
 
-from shardrun.config.loading import refuse_for_pieces
 from shardrun.config.parsers import suffix as read_suffix
+from shardrun.config.results import LINE_SUFFIXES, NOTHING_TO_JOIN
+from shardrun.config.settings import Settings
+from shardrun.cutters.registry import INNER_CUT
 from shardrun.errors import UsageError
 from shardrun.handler import Handler
 from shardrun.inputs.root import open_root
@@ -38,21 +40,23 @@ def set_up(config: WorkerConfig, journal: Callable[[Journalled], None], board: A
         own_suffix = read_suffix(handler.suffix)
     except ValueError as error:
         raise UsageError(f"{name}.suffix cannot be {handler.suffix!r}: {error}.") from None
-    shape = shape_of(settings, own_suffix, traits.cut)
+    shape = shape_of(settings, own_suffix, traits.cut, traits.join)
     handler.suffix = shape["suffix"]
     job = Job(storage, Manifest(shape, {}), config.runner)
     context = Context(config, handler, traits, root, storage, job.sink.outputs, journal)
     if traits.is_built_in and not config.model.outline:
-        _check_built_in(cast(BuiltIn, handler), job, own_suffix)
+        _check_built_in(cast(BuiltIn, handler), job, settings, own_suffix)
     _check_loop(context)
+    if settings.join and not job.cutters.splitting:
+        raise UsageError(NOTHING_TO_JOIN)
     if not job.sink.writer:
         return context, own_suffix
-    refuse_for_pieces(settings, cause := job.flag or f"{name}.parts()")
-    if traits.has_own_save:
-        raise UsageError(f"{name} has a save(), and {cause} puts many results in one file. Return them instead.")
-    from shardrun.worker.work.piece_parts import Cutting
+    from shardrun.worker.work.cutting import Cutting
 
-    cutting = Cutting(job, config, root.storage, traits.cutter, board, spare_folder(config.runner))
+    cutting = Cutting(job, config, handler, traits, root.storage, board, spare_folder(config.runner))
+    handler.suffix = own_suffix if traits.is_built_in and shape.get("join") else handler.suffix  # not the join's
+    if settings.suffix in LINE_SUFFIXES[1:]:  # it is the pieces'
+        cutting.file_suffix = own_suffix
     return replace(context, cutting=cutting), own_suffix
 
 
@@ -63,12 +67,17 @@ def _load(config: WorkerConfig) -> Handler:
     return load_handler(config.model, replace(config.placement, serve=settings.serve, endpoint=settings.endpoint))
 
 
-def _check_built_in(handler: BuiltIn, job: Job, own_suffix: str) -> None:
-    for kind in job.cutters:
+def _check_built_in(handler: BuiltIn, job: Job, settings: Settings, own_suffix: str) -> None:
+    for kind in job.cutters if not job.cutters.has_user_cut else ():
         if kind.gives and set(kind.gives).isdisjoint(handler.include or ()):
             raise UsageError(kind.wrong_model)
-    if own_suffix and not job.sink.writer:
+    shape = job.manifest.shape
+    if own_suffix and (not job.sink.writer or shape.get(INNER_CUT) or shape.get("part_files")):
         handler.refuse_suffix(own_suffix, handler.suffix)
+    elif shape.get("join") and not settings.join and ".txt" not in handler.other_suffixes:
+        raise UsageError(
+            f"--suffix {handler.suffix} joins the texts of parts, and this model gives none for {handler.task}."
+        )
 
 
 def _check_loop(context: Context) -> None:
@@ -101,6 +110,7 @@ def describe(context: Context, suffix: str, batch_size: int = 1, prefetch: bool 
         prefetch,
         resident,
         cut=traits.cut,
+        join=traits.join,
     )
 
 
@@ -108,7 +118,14 @@ def work_for(context: Context, ticket: Ticket) -> Work:
     if ticket.piece is None:
         return (ProgramWork if context.traits.loop == "program" else FileWork)(context, ticket)
     from shardrun.inputs.split.splitter import WholeFile
-    from shardrun.worker.work.cut_file import CutFileWork
-    from shardrun.worker.work.piece import PieceWork
+    from shardrun.inputs.split.stretch import FileStretch, Joining
+    from shardrun.worker.work import cut_file, joined, piece, stretch
 
-    return (CutFileWork if isinstance(ticket.piece.splitter, WholeFile) else PieceWork)(context, ticket)
+    assert context.cutting
+    one_file = joined.JoinWork if context.cutting.job.cutters.are_joined else cut_file.CutFileWork
+    kinds: dict[type, type[Work]] = {
+        WholeFile: one_file,
+        FileStretch: stretch.StretchWork,
+        Joining: stretch.JoinPiecesWork,
+    }
+    return kinds.get(type(ticket.piece.splitter), piece.PieceWork)(context, ticket)

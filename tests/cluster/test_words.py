@@ -75,7 +75,7 @@ CASES = [
     {"serve": "vllm --chat-template 'a b'", "gpus_per_worker": 2, "concurrency": 9},
     {"frames": "250ms", "split": 2, "from_": "a file", "produces": "runs/{stem}.*"},
     {"frames": "all", "recompute": True, "reuse": ["first run", "s3://bucket/second"]},
-    {"pages": True, "dpi": 72},
+    {"pages": True, "dpi": 72, "cut": "my cuts.py:boxes", "join": "tools.tiles:stitch"},
     {"endpoint": "http://127.0.0.1:8000/v1"},
     {"placeholder": "empty", "option": {"n": 5, "x": 1e-9, "on": True, "text": "a = 'b'\n", "zeros": "007"}},
     {"option": {"n": "5", "on": "true", "mean": [0.5, 1], "map": {"a b": ["é\x7f\0😀"]}, "a-b": 1, "x": float("inf")}},

@@ -40,8 +40,8 @@ def test_colours_and_a_pages_rotation_are_kept():
     assert (image.size, image.getpixel((9, 9))) == ((72, 36), pytest.approx((255, 0, 0), abs=3))
 
 
-def test_a_page_with_no_text_may_be_a_scan():
-    with pytest.raises(ItemError, match=r"a\.pdf, page 2 has no text.*may be a scan"):
+def test_a_page_with_nothing_on_it_is_called_blank():
+    with pytest.raises(ItemError, match=r"a\.pdf, page 2 has no text: it is blank"):
         read_text(pages_of(pdf(["One", ""]))[1])
 
 

@@ -9,7 +9,6 @@ from PIL import Image
 
 import shardrun
 from benchmarks.media import pdf, write_video
-from shardrun.job.protocol import layout
 from tests.report.pages import report
 from tests.report.test_samples import png
 from tests.runner.threads import run  # noqa: F401
@@ -110,8 +109,7 @@ def test_a_result_that_is_a_file_is_shown_as_one(lab, run):
     (lab.out / "a.png").mkdir()
     (lab.out / "a.png/000000.png").write_bytes(png(np.tile(np.uint8(np.arange(80) >= 60), (40, 1))))
     assert len(report(lab).pictures()) == 1
-    manifest = json.loads((lab.out / layout.JOB).read_text())
-    manifest["shape"]["part_files"] = True
-    (lab.out / layout.JOB).write_text(json.dumps(manifest))
+    line = json.loads((lab.out / "a.png.jsonl").read_text())
+    (lab.out / "a.png.jsonl").write_text(json.dumps(line | {"result_digest": "0"}))
     (sample,) = report(lab).samples().values()
     assert sample.text == "0: 75 % 1: 25 %" and sample.pictures()[1].getpixel((9, 9)) == pytest.approx([200] * 3, abs=3)

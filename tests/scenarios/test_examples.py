@@ -1,5 +1,6 @@
 """Each example, run by the commands at its top."""
 
+import csv
 import json
 import os
 import shlex
@@ -8,11 +9,14 @@ import sys
 import wave
 from importlib.resources import files
 
+import h5py
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from benchmarks.media import pdf, write_video
+from shardrun import results
 from tests.lab import ROOT
 
 
@@ -115,3 +119,41 @@ def test_folder_script(lab, example):
     example("folder_script.py")
     assert (lab.path / "labels/coffee.png.txt").read_text() == "espresso"
     assert "cat" in (lab.path / "labels/chelsea.png.txt").read_text()
+
+
+@pytest.mark.slow
+def test_boxes_to_species(lab, example):
+    (lab.path / "photos").mkdir()
+    Image.new("RGB", (300, 200), "white").save(lab.path / "photos/blank.png")
+    put(lab, "photos", {"cat.png": files("skimage.data").joinpath("chelsea.png").read_bytes()})
+    example("boxes_to_species.py")
+    blank, cat = csv.DictReader((lab.path / "species.csv").read_text().splitlines())
+    assert (blank["item"], blank["label"], cat["kind"]) == ("blank.png", "", "cat")
+    assert "cat" in cat["label"] or "tabby" in cat["label"]
+
+
+def test_fasta_records(lab, example):
+    records = (f">p{at} a protein\n{'M' * at}\nKV\n\n" for at in range(1, 121))
+    (lab.path / "proteins.fasta").write_text("".join(records))
+    example("fasta_records.py")
+    found = [
+        (each["id"], (lab.path / "lengths" / each["result"]).read_text()) for each in results(lab.path / "lengths")
+    ]
+    assert found == [(f"p{at}", f"{at + 2}\n") for at in range(1, 121)]
+
+
+def test_hdf5_rows(lab, example):
+    with h5py.File(lab.path / "spectra.h5", "w") as file:
+        file["spectra"] = spectra = np.random.default_rng(0).random((2500, 40))
+    example("hdf5_rows.py")
+    rows = csv.DictReader((lab.path / "peaks.csv").read_text().splitlines())
+    assert [(int(row["part"]), int(row["peak"])) for row in rows] == list(enumerate(spectra.argmax(1)))
+
+
+def test_stitch_slide(lab, example):
+    (lab.path / "slides").mkdir()
+    tifffile.imwrite(
+        lab.path / "slides/a.tif", slide := np.random.default_rng(0).integers(150, 256, (700, 1100, 3), "u1")
+    )
+    example("stitch_slide.py")
+    assert np.array_equal(tifffile.imread(lab.path / "masks/a.tif.tif"), slide.mean(2) < 200)

@@ -291,9 +291,9 @@ def test_collect_never_replaces_the_input(lab, source):
     assert [line["result"] for line in lab.collected()] == [1]
 
 
-def test_a_suffix_that_no_piece_can_have_is_refused(lab):
-    lab.inputs({"t.csv": table(2)})
+def test_a_suffix_that_was_meant_for_the_pieces_points_to_collect(lab):
+    lab.inputs({"t.csv": table(40)})
     lab.handler("def work(row): return 1")
-    assert "can be .jsonl or .parquet" in lab.run("--split", 5, "--suffix", ".csv", code=2).error
-    lab.run("--split", 5, "--suffix", ".parquet")
+    assert "with `shardrun collect`" in lab.run("--split", 50, "--suffix", ".csv", code=2).error
+    lab.run("--split", 50, "--suffix", ".parquet")
     assert lab.outputs() == ["t.csv/part-00000.parquet"]

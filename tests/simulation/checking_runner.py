@@ -31,9 +31,9 @@ from shardrun.runner.ticket_queue import TicketQueue
 from shardrun.storage import join
 from shardrun.worker.messages import Done, Failed, PartsDone, Resumed, Returned, Ticket, WorkerConfig
 from shardrun.worker.work.base import Context
+from shardrun.worker.work.cutting import Cutting
 from shardrun.worker.work.file import FileWork
 from shardrun.worker.work.piece import PieceWork
-from shardrun.worker.work.piece_parts import Cutting
 from tests.simulation import stand_ins
 from tests.simulation.current_referee import SUFFIX
 from tests.simulation.inputs import Mount
@@ -245,9 +245,9 @@ class CheckingRunner(Mortal):
         schedule, tell = self._schedule, lambda message: self._events.put(Said(ticket, message))
         job, config = Job(self._storage, schedule.manifest, self.name), WorkerConfig("", "", "", schedule.model)
         config = replace(config, runner=self.name, settings=self._settings)
-        cutting = ticket.piece and Cutting(job, config, self.root.storage, None, None, None)
         handler = SimpleNamespace(load=lambda item: (item.name, item.read_bytes().decode()), suffix=SUFFIX)
         traits = ModelTraits("simulated", (), "batches", has_own_load=False, has_own_save=False)
+        cutting = ticket.piece and Cutting(job, config, handler, traits, self.root.storage, None, None)
         context = Context(config, handler, traits, self.root, self._storage, job.sink.outputs, tell, cutting)
         work, outcome = (PieceWork if ticket.piece else FileWork)(context, ticket), None
         schedule.inputs.readers.add(work)

@@ -28,7 +28,7 @@ from shardrun.worker.activity import ActivityBoard
 from shardrun.worker.messages import PartFailed, PartsDone, Resumed, Ticket, WorkerConfig
 from shardrun.worker.setup import work_for
 from shardrun.worker.work.base import Context
-from shardrun.worker.work.piece_parts import Cutting
+from shardrun.worker.work.cutting import Cutting
 
 
 class Texts(Handler):
@@ -67,7 +67,7 @@ class Bench:
         storage, root, traits = open_output(config.out, False), open_root(config.root), traits_of(handler, config.model)
         self.job = Job(storage, Manifest(shape_of(config.settings, ".json", traits.cut), {}), "me")
         self.outputs, self.board = self.job.sink.outputs, ActivityBoard()
-        cutting = Cutting(self.job, config, root.storage, traits.cutter, self.board, folder / "spare")
+        cutting = Cutting(self.job, config, handler, traits, root.storage, self.board, folder / "spare")
         self.context = Context(config, handler, traits, root, storage, self.outputs, self.journal.append, cutting)
 
     def write(self, **files):

@@ -27,5 +27,5 @@ def test_a_float32_copy_that_does_not_fit_is_not_loaded_for_every_item(monkeypat
 
 def test_a_copy_writes_the_jobs_suffix(monkeypatch):
     monkeypatch.setattr(fallback_models, "load_handler", lambda *_: Handler())
-    config = WorkerConfig("me", "in", "out", ModelSpec("hf"), Settings(suffix=".srt"))
-    assert fallback_models.FallbackModels(config).on_cpu().suffix == ".srt"
+    config = WorkerConfig("me", "in", "out", ModelSpec("hf"), Settings())
+    assert fallback_models.FallbackModels(config, ".srt").on_cpu().suffix == ".srt"

@@ -104,6 +104,10 @@ class PdfFile:
         with self._page(index, name) as page:
             return page_text(page, name)
 
+    def is_blank(self, index: int, name: str) -> bool:
+        with self._page(index, name) as page, contextlib.closing(page.render(1, grayscale=True)) as bitmap:
+            return bool(bitmap.to_numpy().min() == 255)
+
     def _unit(self, index: int) -> float:
         """Return the page's unit in points. PDFium has no call for it, but writes it out in a copy of the page."""
         if not self._may_have_units:

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,21 +40,31 @@ class _Chooser:
     """Chooses the first frame at or after each multiple of `every`. It must be asked about every frame, in order."""
 
     def __init__(self, every: Fraction, skipped: int) -> None:
-        self.number = -1
-        self._every, self._to_skip, self._due = every, skipped, Fraction(0)
+        self.number, self.chosen = -1, 0
+        self.skipped, self._every, self._due = skipped, every, Fraction(0)
 
     def takes(self, time: Fraction) -> bool:
         self.number += 1
         if time < self._due:
             return False
         self._due = self._every and (time // self._every + 1) * self._every
-        self._to_skip -= 1
-        return self._to_skip < 0
+        self.chosen += 1
+        return self.chosen > self.skipped
 
 
 def read_frames(item: Item, every: Fraction, start: int, max_pixels: int, threads: int) -> Iterator[TimedFrame]:
     """Yield the chosen frames, less the first `start`. Time counts from the file's beginning, as a player shows it."""
-    chooser = _Chooser(every, start)
+    return _read(item, _Chooser(every, start), max_pixels, threads)
+
+
+def count_frames(item: Item, every: Fraction, threads: int) -> int:
+    """Count the chosen frames, without decoding where the format allows that."""
+    for _ in _read(item, chooser := _Chooser(every, sys.maxsize), sys.maxsize, threads):
+        pass
+    return chooser.chosen
+
+
+def _read(item: Item, chooser: _Chooser, max_pixels: int, threads: int) -> Iterator[TimedFrame]:
     with open_media(item, f"Cannot read {item.name} as a video") as (container, file):
         stream = container.streams.best("video")
         if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
@@ -69,7 +80,7 @@ def read_frames(item: Item, every: Fraction, start: int, max_pixels: int, thread
             decoded = _decode_chosen(codec, _choose(codec, packets, chooser, zero, _unit(stream)))
         else:
             decoded = _decode_all(stream, packets, chooser, zero, item.name)
-        has_any = bool(start)
+        has_any = bool(chooser.skipped)
         for each in _without_damage(decoded):
             has_any |= each.frame is not None
             yield each

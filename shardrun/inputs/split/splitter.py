@@ -46,6 +46,11 @@ class Splitter(ABC):
         return None
 
     @property
+    def is_all(self) -> bool:
+        """Whether the piece has all the parts of its rows or files."""
+        return True
+
+    @property
     def kept_types(self) -> str:
         """The types of the lines' columns that the input fixes, as `encode_types` gives them."""
         return ""

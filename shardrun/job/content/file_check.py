@@ -201,7 +201,7 @@ class FileCheck:
         if not own and (last := last_word(history)) and last.result and not adoption.possible_makers(written):
             own = [last]  # the user has edited it
         for record in sorted(own, key=lambda record: not usable(record.model, record.is_cut_off)):
-            is_named_alike = record.item == item or self._run.model.is_built_in
+            is_named_alike = record.item == item or not self._run.model.knows_names
             if is_named_alike and (now := is_same(Content(record.stamp, record.content), self._root, item)):
                 return Age.CURRENT, record._replace(item=item, stamp=now.stamp, result=result, after=len(history))
         now = content_of(self._root, item)

@@ -59,11 +59,12 @@ class FileReuse:
                 stamp, content = content_of(self._root, item)
             alike = spares.get(self._key(item, content), []) if content else []
             for record, job, places in alike:
-                source = self._jobs[job][0]
-                if any(self._sink.restore(output, source, at, record.result, record.is_cut_off) for at in places):
+                source, known = self._jobs[job][0], (record.result, record.is_cut_off)
+                if result := next(filter(None, (self._sink.restore(output, source, at, *known) for at in places)), ""):
                     ours = (each.record for each in alike if not each.job)
                     self._moved |= {each.output: each.item for each in ours if each.output not in self._selected}
-                    return record._replace(output=output, item=item, stamp=stamp, after=len(histories.get(output, ())))
+                    after = len(histories.get(output, ()))
+                    return record._replace(output=output, item=item, stamp=stamp, result=result, after=after)
             return None
 
         for some in self._checks.steps(likely):
@@ -102,8 +103,8 @@ class FileReuse:
                         yield _Spare(record._replace(model=model), job, places)
 
     def _likeness(self, item: str, stamp: str) -> object:
-        return size_of(stamp) if self._run.model.is_built_in else (item, size_of(stamp))
+        return (item, size_of(stamp)) if self._run.model.knows_names else size_of(stamp)
 
     def _key(self, item: str, content: str) -> bytes:
         """A handler or a command may use its input's name too."""
-        return os.fsencode(content if self._run.model.is_built_in else content + item)
+        return os.fsencode(content + item if self._run.model.knows_names else content)

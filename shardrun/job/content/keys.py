@@ -16,6 +16,7 @@ from shardrun.errors import ItemError
 from shardrun.inputs.content import digest_of
 from shardrun.inputs.items import BytesItem
 from shardrun.inputs.split.splitter import Splitter
+from shardrun.inputs.split.stretch import FileStretch
 from shardrun.inputs.tables.columns import find_column, find_columns
 from shardrun.item import Item
 from shardrun.models.llm.options import LlmOptions
@@ -43,7 +44,7 @@ class Given:
 
     def __init__(self, model: ModelSpec, cutters: Cutters, root: Storage) -> None:
         self._is_remote = is_url(root.location)
-        self._knows_names, self._column = not model.is_built_in, cutters.file_column
+        self._knows_names, self._column = model.knows_names, cutters.file_column
         self.is_fixed = model.is_built_in
         """Whether equal rows have one answer."""
         self._cells: Callable[[Mapping[str, Any]], object] = lambda row: row
@@ -63,6 +64,8 @@ class Given:
             return None
 
     def _of(self, whole: Any, splitter: Splitter) -> tuple[str, str | None]:
+        if isinstance(splitter, FileStretch):
+            return ascii((self._knows_names and splitter.name, splitter.content, splitter.first, splitter.count)), None
         if isinstance(whole, Item) and whole.row is None:
             name = ascii(whole.name) if self._knows_names else ""
             return (name + digest_of(whole.read_bytes()), None) if isinstance(whole, BytesItem) else (name, whole.name)

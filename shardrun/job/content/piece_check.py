@@ -62,6 +62,11 @@ class PieceCheck:
             folder, name = split(output)
             if name not in surveys[folder].names and name not in surveys[folder].failures:
                 found.open.append(output)
+        for entry in entries:
+            if entry.stretches and entry.join in found.published:
+                has_all = all(map(found.published.__contains__, entry.pieces))
+                if not (has_all and self._storage.info(entry.stretches.joined)):
+                    found.stale.append(entry.join)
         return found
 
     def _keys_of(self, output: str, plan: str | None) -> list[Shelved]:

@@ -92,7 +92,7 @@ class Seeding:
             if same := next((each for each in reversed(versions) if each.stamp == stamp or not stamp), None):
                 yield same
             else:
-                may_have_moved = self._run.model.is_built_in and size in self._known.spare_sizes
+                may_have_moved = not self._run.model.knows_names and size in self._known.spare_sizes
                 is_likely = may_have_moved or any(size_of(each.stamp) == size for each in versions)
                 yield None if is_likely else Content(stamp, "")
 
@@ -142,22 +142,24 @@ class Seeding:
                             break
         return hits
 
-    def _give(
-        self,
-        piece: Piece,
-        wholes: list[Whole],
-        hits: dict[int, _Earlier],
-    ) -> int:
+    def _lines_of(self, piece: Piece, start: Line, data: bytes) -> list[Line]:
+        """Return the earlier lines of a row or a file, with any files that they name in place; or none."""
+        levels, others = len(self._cutters.splitting), [storage for storage, _ in self._run.reuse]
+        lines = [self._outputs.files.bring(start | line, piece.folder, levels, others) for line in pickle.loads(data)]
+        return [] if None in lines else list(filter(None, lines))
+
+    def _give(self, piece: Piece, wholes: list[Whole], hits: dict[int, _Earlier]) -> int:
         self._checks.require_turn()
         lines, records, is_cut = PieceLines(piece.size is not None), list[bytes](), bool(self._cutters.splitting)
+        found = {at: self._lines_of(piece, wholes[at][0], data) for at, (_, data, _) in hits.items()}
+        hits = {at: hit for at, hit in hits.items() if found[at]}
         is_complete = len(hits) == len(wholes) and (not is_cut or all(is_whole for *_, is_whole in hits.values()))
         # Until some piece has been published, only the model can tell which format suits.
         extension = next(filter(None, (each.format for each in self._sources)), "")
         is_complete &= bool(extension)
-        for at, (key, data, _) in sorted(hits.items()):
-            start, _, file = wholes[at]
-            for line in pickle.loads(data):
-                record = lines.add_result(len(lines) if is_cut else at, start | line, None, Basis(key, file))
+        for at, (key, _, _) in sorted(hits.items()):
+            for line in found[at]:
+                record = lines.add_result(len(lines) if is_cut else at, line, None, Basis(key, wholes[at][2]))
                 records += [] if is_complete else [record]
         if is_complete:
             self._outputs.agree_on_format(extension)

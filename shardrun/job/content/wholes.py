@@ -22,7 +22,7 @@ _Unread = tuple[Line, tuple[str, str | None] | None]
 
 def whole_of(line: Line) -> Hashable:
     """Return what tells the lines of one row or file from the others of its piece."""
-    return line["row"] if "row" in line else (line["item"], line.get(NAME_COPY))
+    return line["row"] if "row" in line else (line.get("item"), line.get(NAME_COPY))
 
 
 def wholes_of(run: RunContext, given: Given, piece: Piece, cutters: Cutters) -> list[_Unread]:
@@ -31,7 +31,7 @@ def wholes_of(run: RunContext, given: Given, piece: Piece, cutters: Cutters) -> 
     try:
         for line, subject in splitter.parts(run.root.storage, lambda name: Item(name, name)):
             if cutters.splitting and "row" not in line:
-                seen[name := line["item"]] += 1
+                seen[name := splitter.name_of(line)] += 1
                 line |= {NAME_COPY: seen[name]} if seen[name] > 1 else {}
             found.append((line, given.of(subject, splitter)))
     except (ItemError, OSError):

@@ -41,7 +41,7 @@ class Collector:
         about_orphans = _about_orphans(self.job, self._out, users_files)
         for message in filter(None, (now["mix"], *now["changed_tables"][:_TABLES_NAMED], *about_orphans)):
             log.warning("%s", message)
-        if not (cutters := self.job.cutters).splitting:
+        if not (cutters := self.job.cutters).splitting or cutters.are_joined:
             return flatten(records, top, spool_in) if flat else records
         kept = self.job.manifest.shape.get("keep") or ()
         keys = (name for kind in cutters for name in kind.key)

@@ -197,7 +197,9 @@ class Backlog:
             for folder, survey in zip(some, surveys, strict=True):
                 self._outputs.sweep(folder.path, survey)
                 self._count(folder, survey)
-                self._order.replace(folder, self._sort_out(folder, survey, held), first)
+                *free, last = self._sort_out(folder, survey, held)
+                waits = last and self._outputs.must_wait(last[-1], survey)
+                self._order.replace(folder, [*free, last[:-1] if waits else last], first)
                 folder.worth_listing_at = started + (self._clock() - started) / _LISTING_SHARE
 
     def _count(self, folder: _Folder, survey: Survey) -> None:

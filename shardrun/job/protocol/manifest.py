@@ -9,6 +9,7 @@ from itertools import takewhile
 from typing import Any, Self
 
 from shardrun._version import __version__
+from shardrun.cutters.registry import INNER_CUT
 from shardrun.errors import NoJobError, UsageError
 from shardrun.job import migrate
 from shardrun.job.protocol import layout
@@ -16,10 +17,15 @@ from shardrun.models.fingerprint import CODE, FILE, SERVED, VARIABLE, Facts, slo
 from shardrun.storage import HIDDEN, RetryingStorage, without_secrets
 
 _SHOWN = 80
-_DECIDES_RESULTS = ("suffix", "frames", "pages", "dpi", "cut")
+_DECIDES_RESULTS = ("suffix", "frames", "pages", "dpi", "cut", "user_cut", "join", "part_files")
 _NOT_ALWAYS_KNOWN = ("task", "weights", SERVED, FILE)
 """Facts whose labels begin so count only between two models that both have them. Code may download its weights."""
 _LIMIT = "-o max_tokens"
+_IN_WORDS = {
+    "user_cut": ("--cut", "no --cut"),
+    "join": ("a join of each file's parts", "no join"),
+    "part_files": ("a file for each result", "a line for each result"),
+}
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ class Manifest:
     @property
     def digest(self) -> str:
         """What a runner's heartbeat says of its model."""
-        shape = {name: value for name, value in self.shape.items() if value}
+        shape = {name: value for name, value in self.shape.items() if value and name != INNER_CUT}
         return layout.digest(json.dumps([shape, self.id], sort_keys=True))
 
     @property
@@ -126,7 +132,7 @@ class Manifest:
         for name in names or new.shape | self.shape:
             old, value = self.shape.get(name), new.shape.get(name)
             # An earlier format left out the settings that were not set.
-            if old != value and (old or value or (name in self.shape and name in new.shape)):
+            if old != value and name != INNER_CUT and (old or value or (name in self.shape and name in new.shape)):
                 return f"{as_flag(name, old)}, and this run has {as_flag(name, value)}"
         return None
 
@@ -283,6 +289,8 @@ def _show(label: str, facts: Facts, among: list[Facts]) -> str:
 def as_flag(name: str, value: Any) -> str:
     if name == "cut":
         return f"a model that cuts its inputs into {value}s" if value else "a model that takes its inputs whole"
+    if name in _IN_WORDS:
+        return _IN_WORDS[name][not value]
     flag = "--" + name.rstrip("_").replace("_", "-")
     if value and isinstance(value, list):
         return shlex.join(word for each in value for word in (flag, each))

@@ -104,6 +104,10 @@ class Outputs(Surveyor):
     def exists(self, output: str) -> bool:
         return self._storage.exists(output)
 
+    def must_wait(self, name: str, survey: Survey) -> bool:
+        """Whether the last item of a folder cannot be claimed yet, since it is made from the others' outputs."""
+        return False
+
     def occupy(self, output: str, taking_over: bool) -> bool:
         """Tell other programs that the output is being made. Return False if one of them was first."""
         return True

@@ -4,8 +4,9 @@ Each is published like an output, and never changes. Whoever claims a piece read
 that has none costs one look, and no listing.
 """
 
+import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -86,6 +87,18 @@ class Checkpoints:
                 header, _, records = data.partition(b"\n")
                 if (layout.parse(header) or {}).get("plan") == plan:
                     saved.add(records)
+
+    def numbers(self, output: str) -> list[int]:
+        """Return the numbers of a piece's checkpoints, without listing its folder."""
+        return list(
+            itertools.takewhile(lambda at: self._storage.exists(layout.checkpoint(output, at)), itertools.count(1))
+        )
+
+    def lines_of(self, output: str, numbers: Iterable[int]) -> Iterator[Line]:
+        """Yield every line in these checkpoints, whichever plan it is of."""
+        for number in numbers:
+            records = (self._storage.read(layout.checkpoint(output, number)) or b"").partition(b"\n")[2]
+            yield from filter(None, (saved.line for saved in decode_lines(records)))
 
     def plan_of(self, output: str, number: int) -> str:
         return str(self._header(output, number).get("plan", ""))

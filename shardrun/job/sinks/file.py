@@ -142,13 +142,14 @@ class FileSink(Sink):
 
         self._storage.map(move, outputs)
 
-    def restore(self, output: str, source: RetryingStorage, key: str, result: str, is_cut_off: bool) -> bool:
+    def restore(self, output: str, source: RetryingStorage, key: str, result: str, is_cut_off: bool) -> str:
         if not copy_to_draft(source, key, result, self._storage, draft := layout.draft(self._runner, output)):
-            return False
+            return ""
         publish = partial(self.outputs.publish, draft, output, 0)
         with contextlib.suppress(OSError):  # its name is too long, which a worker will record as its failure
-            return publish_marked(self._storage, self._runner, output, [output] if is_cut_off else None, publish)
-        return False
+            if publish_marked(self._storage, self._runner, output, [output] if is_cut_off else None, publish):
+                return result
+        return ""
 
     def _remove(self, output: str) -> None:
         storage, key = self._storage, output

@@ -16,6 +16,7 @@ from shardrun.job.content.key_files import VOID, KeyFiles
 from shardrun.job.content.keys import Basis
 from shardrun.job.content.wholes import whole_of
 from shardrun.job.protocol import layout
+from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.cut_marks import publish_marked
 from shardrun.job.protocol.outputs import Outputs, Survey
 from shardrun.job.sinks.counting import Census, count_rows
@@ -49,16 +50,24 @@ class LineSink(Sink):
     endings = FORMATS
 
     def __init__(
-        self, storage: RetryingStorage, runner: str, piece_of: Callable[[str], Piece | None], are_planned: bool
+        self,
+        storage: RetryingStorage,
+        runner: str,
+        piece_of: Callable[[str], Piece | None],
+        are_planned: bool,
+        levels: int,
     ) -> None:
-        """Unless the pieces `are_planned`, each is one input file, of any size: `a.mp4` becomes `a.mp4.jsonl`."""
+        """Unless the pieces `are_planned`, each is one input file, of any size: `a.mp4` becomes `a.mp4.jsonl`.
+
+        `levels` is the number of cutters that make many parts of one whole.
+        """
         super().__init__(storage, runner)
         self._name = PLANNED_PIECE if are_planned else _NAMED_AFTER_ITS_FILE
         # The names of pieces are all in the job's selection, so listing them in flat memory would save nothing.
         self.outputs = self.surveyor = PieceOutputs(storage, runner, self._name)
         self.writer = self.outputs.writer
         self.writer.most_unsaved = MOST_HELD_IF_BOUNDED if are_planned else MOST_HELD
-        self._piece_of, self._are_planned = piece_of, are_planned
+        self._piece_of, self._are_planned, self._levels = piece_of, are_planned, levels
 
     def names(self, survey: Survey) -> set[str]:
         names = itertools.chain(survey.names, survey.checkpoints, survey.claims)
@@ -85,7 +94,7 @@ class LineSink(Sink):
             elif file := self.outputs.file_of(each.output):
                 lines: Iterator[Line]
                 lines = (start | line for line in self._checked_lines(file, self._sizes_of(each.output, noted)))
-                if piece.place_fields:
+                if piece.place_fields and piece.splitter.is_all:
                     wholes = self._are_planned and self.outputs.notes.wholes(each.output)
                     lines = _with_partless(lines, [start | whole for whole in wholes or piece.splitter.outline()])
                 yield from lines
@@ -149,21 +158,27 @@ class LineSink(Sink):
     def set_aside(self, outputs: list[str]) -> None:
         self.outputs.set_aside(outputs)
 
-    def restore(self, output: str, source: RetryingStorage, key: str, result: str, is_cut_off: bool) -> bool:
+    def restore(self, output: str, source: RetryingStorage, key: str, result: str, is_cut_off: bool) -> str:
         """It is for a file that is a piece by itself. One with errors is made again."""
         extension, piece, lines = agreed_format(source), self._piece_of(output), PieceLines(is_bounded=False)
         if not (piece and extension and stored_digest(source, key) == result):
-            return False
+            return ""
         with contextlib.suppress(ItemError, OSError), source.raw.open(key) as file:
+            has_moved = False
             for part, line in enumerate(read_piece_file(file, extension)):
-                lines.restore(part, line)
-            if lines.errors or self.outputs.agree_on_format(extension) != extension:
-                return False
+                if "error" in line or not (now := self.outputs.files.bring(line, output, self._levels, [source])):
+                    return ""
+                has_moved |= now is not line and now != line
+                lines.restore(part, now)
+            if self.outputs.agree_on_format(extension) != extension:
+                return ""
+            if has_moved:  # its lines name files
+                return self.outputs.publish_lines(Claim(output, output, 0), piece, lines, {}, True)[1] or ""
             self.outputs.notes.write_size(output, len(lines))
             if copy_to_draft(source, key, result, self._storage, draft := layout.draft(self._runner, output)):
                 publish, names = partial(self.outputs.publish, draft, output, 0), [output] * len(lines.cut_off)
-                return publish_marked(self._storage, self._runner, output, names or None, publish)
-        return False
+                return result if publish_marked(self._storage, self._runner, output, names or None, publish) else ""
+        return ""
 
     def files_named(self, output: str) -> list[str]:
         return [output + extension for extension in FORMATS]
@@ -182,6 +197,8 @@ class LineSink(Sink):
                 key_files.write(output, VOID, "", (Basis(basis.key) for basis in bases))
             key_files.remove(names)
         remove_shelved(self._storage, [] if self._are_planned else outputs)
+        for output in outputs if self.outputs.files.are_used else ():
+            self.outputs.files.remove(self.outputs.lines_with_files(output))
         self.outputs.remove_checkpoints(outputs)  # first, or an interruption would leave lines to start from
         self._storage.map(self._storage.remove, filter(None, self._storage.map(self.outputs.file_of, outputs)))
         self._storage.map(self._storage.remove, map(layout.cut_mark, outputs))

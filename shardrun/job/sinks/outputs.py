@@ -4,11 +4,11 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import IO
 
-from shardrun.errors import ShardrunError
+from shardrun.errors import ItemError
 from shardrun.formats import piece_file
 from shardrun.formats.column_types import decode_types
 from shardrun.formats.piece_file import Line
@@ -18,18 +18,20 @@ from shardrun.job.content.keys import Basis
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.cut_marks import publish_marked
-from shardrun.job.protocol.outputs import Outputs, Survey
-from shardrun.job.sinks.checkpoint_writer import CheckpointWriter
-from shardrun.job.sinks.checkpoints import Checkpoints
+from shardrun.job.protocol.outputs import Survey
 from shardrun.job.sinks.notes import ERRORS_NOTED, FORMATS, ErrorNote, Notes, agreed_format
+from shardrun.job.sinks.part_files import NUMBERED, PartFiles
 from shardrun.job.sinks.piece_lines import PieceLines
-from shardrun.job.sources.piece import Piece
+from shardrun.job.sinks.resumable import ResumableOutputs
+from shardrun.job.sources.piece import Piece, piece_name
 from shardrun.storage import Listing, RetryingStorage, join, split
 
-PLANNED_PIECE = re.compile(r"((?:part|pack)-[0-9]{5,})\.(?:jsonl|parquet)")
+PLANNED_PIECE = re.compile(r"(?:\.(?=join))?((?:part|pack|join)-[0-9]{5,})\.(?:jsonl|parquet)")
+_JOIN = re.compile(r"join-([0-9]+)")
+"""The piece that joins so many others. Its one line names the joined file, and its own file is hidden."""
 
 
-class PieceOutputs(Outputs):
+class PieceOutputs(ResumableOutputs):
     """Looks at pieces, and publishes them.
 
     A piece is claimed under a name without an extension, since its format depends on its results. The first piece to be
@@ -40,45 +42,35 @@ class PieceOutputs(Outputs):
         """`name` matches the file of a piece, and its first group is the piece's name."""
         super().__init__(storage, runner)
         self.notes = Notes(storage, runner)
-        self.checkpoints = Checkpoints(storage, runner)
-        self.writer = CheckpointWriter(storage, self.checkpoints, self._exists_by_now)
+        self.files = PartFiles(storage, runner)
         self._key_files = KeyFiles(storage, runner)
         self._name = name
         self._format: str | None = None
 
     def survey_of(self, folder: str, listing: Listing) -> Survey:
         survey = super().survey_of(folder, listing)
-        for each in filter(None, map(layout.CHECKPOINT.fullmatch, survey.names)):
-            survey.checkpoints.setdefault(each["stem"], []).append(int(each["number"]))
         survey.names = {found[1] for found in map(self._name.fullmatch, survey.names - set(survey.folders)) if found}
+        if survey.folders and (own := survey.names.union(survey.checkpoints, survey.claims, survey.failures)):
+            # These hold results, or are results, and mirror no folder of IN.
+            numbered = set(filter(NUMBERED.match, survey.folders)) if self._name is PLANNED_PIECE else ()
+            survey.folders = [name for name in survey.folders if name not in own and name not in numbered]
         return survey
 
-    def sweep(self, folder: str, survey: Survey) -> None:
-        super().sweep(folder, survey)
-        for name in sorted(survey.names.intersection(survey.checkpoints)):
-            output = join(folder, name)
-            if (file := self.file_of(output)) and self.checkpoints.are_void(output, file):
-                self.checkpoints.remove(output, survey.checkpoints.pop(name))
+    def must_wait(self, name: str, survey: Survey) -> bool:
+        count = _JOIN.fullmatch(name) if self._name is PLANNED_PIECE else None
+        pieces = map(piece_name, range(int(count[1]) if count else 0))
+        return any(piece not in survey.names and piece not in survey.failures for piece in pieces)
 
     def exists(self, output: str) -> bool:
         return self.file_of(output) is not None
 
-    def _exists_by_now(self, output: str) -> bool:
-        self._storage.raw.refresh(split(output)[0])  # NFS remembers, from the claim, that the name was free
-        return self.exists(output)
-
     def file_of(self, output: str) -> str | None:
-        names = (output + extension for extension in ((self._format,) if self._format else FORMATS))
+        names = (self._file(output, extension) for extension in ((self._format,) if self._format else FORMATS))
         return next((name for name in names if self._storage.exists(name)), None)
 
     def lines(self, file: str) -> Iterator[Line]:
         with self._storage.retry(self._storage.raw.open, file) as opened:
             yield from piece_file.read_piece_file(opened, file)
-
-    def vacate(self, output: str) -> None:
-        """Leave the finished lines for the piece's next owner. If OUT takes no more, the claim must still go."""
-        with contextlib.suppress(ShardrunError):
-            self.writer.close(output)
 
     def agree_on_format(self, suits: str) -> str:
         if self._format is None:
@@ -118,7 +110,7 @@ class PieceOutputs(Outputs):
         Return its size, and its digest unless another runner's piece was there first.
         """
         assert self._format
-        storage, file = self._storage, claim.output + self._format
+        storage, file = self._storage, self._file(claim.output, self._format)
         size = len(data) if isinstance(data, bytes) else data.seek(0, os.SEEK_END)
 
         def note(errors: list[Line]) -> ErrorNote:
@@ -155,6 +147,7 @@ class PieceOutputs(Outputs):
 
         def move(look: tuple[str, str, Survey]) -> None:
             output, name, survey = look
+            self.files.set_aside(self.lines_with_files(output) if has_files else ())
             if numbers := survey.checkpoints.get(layout.checkpoint_stem(name)):
                 self.checkpoints.set_aside(output, numbers)
             if name in survey.names and (file := self.file_of(output)):
@@ -163,24 +156,27 @@ class PieceOutputs(Outputs):
                 if layout.stem(name) in stems:
                     self._storage.remove(key(output))
 
+        has_files = self.files.are_used
         self._storage.map(move, self.look_at(outputs))
         self.notes.forget(outputs)
 
-    def remove_checkpoints(self, outputs: list[str]) -> None:
-        looks = self.look_at(outputs)
-        found = [(output, survey.checkpoints.get(layout.checkpoint_stem(name), ())) for output, name, survey in looks]
-        self._storage.map(lambda pair: self.checkpoints.remove(*pair), found)
+    def lines_with_files(self, output: str) -> Iterator[Line]:
+        """Yield all that can be read of a piece and its checkpoints."""
+        yield from self.checkpoints.lines_of(output, self.checkpoints.numbers(output))
+        with contextlib.suppress(ItemError):
+            yield from self.lines(file) if (file := self.file_of(output)) else ()
 
     def remove_placeholders(self, outputs: list[str]) -> None:
         """Remove every placeholder of these pieces. The caller must know that no runner is at work."""
         found = ((output, survey.claims.get(name, ())) for output, name, survey in self.look_at(outputs))
         self._storage.map(self._storage.remove, [layout.placeholder(each, at) for each, some in found for at in some])
 
-    def look_at(self, outputs: Collection[str], fresh: bool = True) -> Iterator[tuple[str, str, Survey]]:
-        """Yield each piece, its name in its folder, and a survey of that."""
-        surveys = dict(self.survey_each(sorted({split(output)[0] for output in outputs}), fresh))
-        return ((output, split(output)[1], surveys[split(output)[0]]) for output in outputs)
-
     def _install(self, draft: str, output: str) -> bool:
         assert self._format
-        return super()._install(draft, output + self._format)
+        return super()._install(draft, self._file(output, self._format))
+
+    def _file(self, output: str, extension: str) -> str:
+        folder, name = split(output)
+        return (
+            join(folder, f".{name}") if self._name is PLANNED_PIECE and _JOIN.fullmatch(name) else output
+        ) + extension

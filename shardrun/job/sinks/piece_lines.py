@@ -85,6 +85,9 @@ class PieceLines:
             return None
         return [Basis("", basis.file) if part in self.errors else basis for part, basis in sorted(self._bases.items())]
 
+    def scan(self) -> Iterator[Line]:
+        return map(_parsed, self._lines.scan())
+
     def first_result(self) -> Line:
         return next((_parsed(self._lines[part]) for part in self._lines if part not in self.errors), {})
 

@@ -114,8 +114,8 @@ class Sink(ABC):
         """Move outputs out of the way, and forget what is noted of them."""
 
     @abstractmethod
-    def restore(self, output: str, source: RetryingStorage, key: str, result: str, is_cut_off: bool) -> bool:
-        """Publish a copy of `key` as the output, if it has the digest `result`. Return whether that was done."""
+    def restore(self, output: str, source: RetryingStorage, key: str, result: str, is_cut_off: bool) -> str:
+        """Publish a copy of `key` as the output, if it has the digest `result`. Return the output's digest, or ""."""
 
     def files_named(self, output: str) -> list[str]:
         """Return the names that an output may have, in this OUT or in one like it."""

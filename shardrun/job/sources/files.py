@@ -37,7 +37,7 @@ from shardrun.util.external_sort import external_sort
 @dataclass(eq=False)
 class FileSource(Source):
     def __post_init__(self) -> None:
-        self.claimed_unit = "file" if self._cutters else "item"
+        self.claimed_unit = "file" if self._cutters and not self._cutters.are_joined else "item"
         self._inputs_in = lru_cache(64)(self._list_inputs)
 
     def planner(self, run: RunContext, sink: Sink) -> Planner:
@@ -162,7 +162,7 @@ class _FilePlanner(Planner):
         self._naming.check(*group)
         if self._naming.loses_endings:
             self._endings.take(group.folder, group.names)
-        if self._cutters:
+        if self._cutters and not self._cutters.are_joined:
             self.sizes |= dict.fromkeys(join(group.folder, name) for name in self._naming.outputs(group.names))
         if group.names:
             earlier = self._names.get(group.folder)

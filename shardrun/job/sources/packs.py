@@ -21,6 +21,7 @@ _ARCHIVES = Globs(ARCHIVE_GLOBS)
 
 class PackSource(PlannedSource):
     flag, unit, claimed_unit = "--pack", "file", "pack"
+    allows_files = False
 
     def planner(self, run: RunContext, sink: Sink) -> Planner:
         return _PackPlanner(run, self._cutters, self.piece_size, self._manifest.include)

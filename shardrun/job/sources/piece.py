@@ -4,8 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardrun.formats.piece_file import Line
-from shardrun.inputs.split.splitter import Splitter
+from shardrun.inputs.split.splitter import Splitter, WholeFile
 from shardrun.job.protocol.failures import Failure
+from shardrun.storage import split
+
+
+def piece_name(number: int) -> str:
+    return f"part-{number:05}"
 
 
 class Piece(NamedTuple):
@@ -25,6 +30,11 @@ class Piece(NamedTuple):
     epoch: int = 0
     inputs: Sequence[str] = ()
     """The files of IN that it may be from. Workers are not sent these."""
+
+    @property
+    def folder(self) -> str:
+        """Where its results go, if they are files of their own."""
+        return self.output if isinstance(self.splitter, WholeFile) else split(self.output)[0]
 
     def place_of(self, line: Line) -> Line:
         return {name: line[name] for name in self.place_fields if name in line}

@@ -41,7 +41,7 @@ class PlannedSource(Source):
 
     def _changes(self, sink: Sink, selection: Selection, root: Storage) -> Iterator[str]:
         changes, folders = InputChanges(self._storage, root), set(selection.folders)
-        made = [entry for entry in self._entries if entry.table and entry.folder not in folders]
+        made = [entry for entry in self._entries if entry.folder and entry.folder not in folders]
         made = [entry for entry in made if folders and sink.outputs.survey(entry.folder).names]
         if others := first_few([entry.name for entry in made], 3, ", "):
             yield f"OUT also holds the results of {others}, which the latest run did not take. They are collected too."
@@ -70,12 +70,12 @@ class PlannedSource(Source):
 
     def listed(self, sink: Sink) -> Iterator[Listed]:
         survey_of, with_results = lru_cache(1)(sink.outputs.survey), []
-        for entry in sorted(self._entries, key=lambda entry: entry.name if entry.table else ""):
+        for entry in sorted(self._entries, key=lambda entry: entry.name if entry.folder else ""):
             survey = survey_of(entry.folder)
             for output in entry.pieces:
                 if (name := split(output)[1]) in survey.failures and name not in survey.names:
                     yield Listed(entry.name, output, read_failures(self._storage, [output])[0])
-                elif name in survey.names or name in survey.checkpoints:
+                elif (name in survey.names or name in survey.checkpoints) and output != entry.join:
                     yield Listed(entry.name, output)
             if survey.names:
                 with_results.append((entry.name, entry.table))

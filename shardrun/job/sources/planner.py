@@ -80,9 +80,9 @@ class PiecePlanner(Planner):
         piece = entry.piece(output, self._cutters, self._run.settings.keep, now, stamp if now else "")
         return piece._replace(model=self._run.model_id)
 
-    @abstractmethod
     def _select(self, names: list[str]) -> list[str]:
         """Return those of the files that are inputs. The plans so far have been read."""
+        return names
 
     @abstractmethod
     def _new_entries(self, names: list[str]) -> list[Planned]: ...
@@ -258,7 +258,8 @@ class PiecePlanner(Planner):
             known = set(earlier.pieces if earlier and earlier.id == entry.id else () if earlier else entry.pieces)
             takes_all = entry.place in new or not unseen.isdisjoint(self._other_jobs)
             for piece in filter(is_open.__contains__, entry.pieces):
-                if takes_all or piece not in known or (unseen and layout.digest(piece) in aside):
+                is_likely = takes_all or piece not in known or (unseen and layout.digest(piece) in aside)
+                if is_likely and piece != entry.join:
                     pieces.append(self._piece(entry, piece))
         if pieces:
             self._run.reused += Seeding(self._run, self._cutters, self._outputs, self._checks).seed(pieces, gone_sizes)

@@ -8,18 +8,19 @@ import json
 import os
 import threading
 from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from shardrun.cutters.registry import Cutters
 from shardrun.errors import UsageError
 from shardrun.inputs.split.packs import Archive, MemberGlobs, Pack
 from shardrun.inputs.split.rows import Rows
 from shardrun.inputs.split.splitter import Splitter
+from shardrun.inputs.split.stretch import FileStretch, Joining
 from shardrun.inputs.tables import Table
 from shardrun.inputs.version import Version
 from shardrun.job import migrate
 from shardrun.job.protocol import layout
-from shardrun.job.sources.piece import Piece
+from shardrun.job.sources.piece import Piece, piece_name
 from shardrun.storage import RetryingStorage, split
 
 
@@ -31,9 +32,25 @@ def number_of(piece: str) -> int:
     return int(piece.rpartition("-")[2])
 
 
+class Stretches(NamedTuple):
+    """How a file is split on its parts."""
+
+    parts: int | None
+    """None if they could not be counted."""
+    each: int
+    joined: str
+    """The name in OUT of the file that their results are joined into, if they are."""
+    cut_by: str = ""
+    """With --cut, the id of the model that they were counted for. Other code may give other parts."""
+
+    @property
+    def pieces(self) -> int:
+        return max(1, -(-(self.parts or 0) // self.each))
+
+
 @dataclass(frozen=True)
 class Planned:
-    """One line of a plan: a table, an archive, or a pack of files."""
+    """One line of a plan: a table, a file in stretches, an archive, or a pack of files."""
 
     place: str
     """Its unique name in OUT: a table's folder, or a pack's name."""
@@ -57,15 +74,24 @@ class Planned:
     epoch: int = 0
     seeded: tuple[str, ...] = ()
     """Digests of the earlier results that its pieces have been offered."""
+    stretches: Stretches | None = None
 
     @property
     def folder(self) -> str:
-        return self.place if self.table else ""
+        return self.place if self.table or self.stretches else ""
+
+    @property
+    def join(self) -> str:
+        """The name of the piece that joins the others, if there is one."""
+        return f"{self.place}/join-{self.stretches.pieces:05}" if self.stretches and self.stretches.joined else ""
 
     @property
     def pieces(self) -> list[str]:
         """The names of its pieces in OUT, without an extension."""
-        return [f"{self.place}/part-{at:05}" for at in range(len(self.table.pieces))] if self.table else [self.place]
+        if not self.folder:
+            return [self.place]
+        count = self.stretches.pieces if self.stretches else len(self.table.pieces if self.table else ())
+        return [f"{self.place}/{piece_name(at)}" for at in range(count)] + [self.join] * bool(self.join)
 
     @property
     def name(self) -> str:
@@ -78,6 +104,8 @@ class Planned:
 
     def sizes(self, cutters: Cutters) -> dict[str, int | None]:
         """Return the number of lines in each piece, where the plan knows it."""
+        if self.stretches:
+            return {output: self._size_of(self._stretch(output), cutters) for output in self.pieces}
         if cutters.splitting:
             return dict.fromkeys(self.pieces)
         if self.table:
@@ -89,6 +117,9 @@ class Planned:
     ) -> Piece:
         """`now` is the input's present version, if that is known to stand for the same content."""
         splitter: Splitter
+        if self.stretches:
+            splitter = self._stretch(output, now)
+            return Piece(output, splitter, cutters.place_fields, self._size_of(splitter, cutters), self.id)
         if self.version is None:
             splitter = Pack(self.inputs)
         elif self.table:
@@ -100,6 +131,19 @@ class Planned:
             splitter = Archive(self.name, now or self.version, self.globs)
         return Piece(output, splitter, cutters.place_fields, None if cutters.splitting else splitter.size, self.id)
 
+    def _stretch(self, output: str, now: Version | None = None) -> FileStretch:
+        assert self.stretches and self.version
+        (parts, each, joined, _), pieces = self.stretches, self.stretches.pieces
+        file = self.name, now or self.version, self.sha256 or f"{self.name} {self.version.id} {self.ends}"
+        if output == self.join:
+            return Joining(*file, 0, 0, False, pieces, joined)
+        first = (number := number_of(output)) * each
+        return FileStretch(*file, first, None if parts is None else min(each, parts - first), number == pieces - 1)
+
+    @staticmethod
+    def _size_of(stretch: FileStretch, cutters: Cutters) -> int | None:
+        return stretch.count if len(cutters.splitting) == 1 or isinstance(stretch, Joining) else None
+
     def to_record(self) -> dict[str, Any]:
         record: dict[str, Any] = {"id": self.id, "seen": self.stamp, "epoch": self.epoch, "seeded": self.seeded}
         if self.version:
@@ -108,6 +152,8 @@ class Planned:
             record["ends"] = self.ends
         if self.holds_urls:
             record |= {"urls": True, "hosts": self.hosts}
+        if self.stretches:
+            return record | {"folder": self.place, "sha256": self.sha256, "stretches": self.stretches._asdict()}
         if self.table:
             return record | {"folder": self.place, "sha256": self.sha256, "table": self.table.to_record()}
         members = asdict(self.globs) | {"sha256": self.sha256} if self.version else {"names": self.inputs}
@@ -118,7 +164,7 @@ class Planned:
         record = migrate.upgrade_plan_entry(json.loads(line), line)
         stamp = record.get("stamp")
         planned = cls(
-            place=record["folder"] if "table" in record else pack_name(record["pack"]),
+            place=record["folder"] if "folder" in record else pack_name(record["pack"]),
             names=stamp["name"] if stamp else "\0".join(record.get("names", ())),
             version=stamp and Version(stamp["size"], stamp["modified"]),
             table=Table.from_record(record["table"]) if "table" in record else None,
@@ -131,8 +177,14 @@ class Planned:
             ends=record.get("ends", ""),
             epoch=record.get("epoch", 0),
             seeded=tuple(record.get("seeded", ())),
+            stretches=Stretches(**record["stretches"]) if "stretches" in record else None,
         )
-        if not all(map(layout.is_inside, (planned.place, *planned.inputs))):
+        if not all(
+            map(
+                layout.is_inside,
+                (planned.place, *planned.inputs, planned.stretches.joined if planned.stretches else ""),
+            )
+        ):
             raise ValueError("it leads out of IN or OUT")
         return planned
 

@@ -44,6 +44,8 @@ class RunContext:
     """The job's, as of the last `read_manifest`."""
     reuse: Sequence[tuple[RetryingStorage, Manifest]] = ()
     reused: int = 0
+    source: str = ""
+    """IN as it was given, with any credentials."""
 
     @property
     def model_id(self) -> str:
@@ -105,6 +107,8 @@ class Source(ABC):
     depth: int | None = None
     """The depth of its inputs, if they are folders."""
 
+    allows_files = True
+    """Whether a result may be a file of its own."""
     flag = ""
     """The option that chooses it."""
     unit = claimed_unit = "item"

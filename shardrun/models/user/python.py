@@ -44,6 +44,20 @@ def build(spec: ModelSpec, device: str) -> Handler:
         raise _relative_import(Path(spec.target), spec.attribute) from None
 
 
+def load_function(spec: ModelSpec | None, flag: str, *arguments: str) -> Callable[..., Any] | None:
+    """Return the function of --cut or --join, which must take these arguments."""
+    if spec is None:
+        return None
+    found: Callable[..., Any] = _find(spec, may_be_loaded=True)
+    try:
+        inspect.signature(found).bind(*arguments)
+    except TypeError:
+        raise UsageError(
+            f"{flag} needs a function of ({', '.join(arguments)}), and {spec.attribute} is none."
+        ) from None
+    return found
+
+
 def _relative_import(file: Path, name: str) -> UsageError:
     root = next(folder for folder in file.parent.parents or [file.parent] if not (folder / "__init__.py").exists())
     module = ".".join(file.relative_to(root).with_suffix("").parts)
@@ -99,11 +113,12 @@ def _check_options(name: str, target: Callable[..., Any], options: dict[str, Any
         raise UsageError(f"Cannot call {name}{signature}: {error}.\n{gets} arguments come from -o KEY=VALUE.") from None
 
 
-def _find(spec: ModelSpec) -> Any:
+def _find(spec: ModelSpec, may_be_loaded: bool = False) -> Any:
+    """One file may hold the model, the cutter and the join, and it runs only once."""
     sys.path += [entry for entry in spec.search_path if entry not in sys.path]
     if spec.kind == "object":
         return pickle.loads(spec.pickled)
-    found: Any = _import_file(spec.target) if spec.kind == "file" else _import_module(spec.target)
+    found: Any = _import_file(spec.target, may_be_loaded) if spec.kind == "file" else _import_module(spec.target)
     for part in spec.attribute.split("."):
         if not hasattr(found, part):
             own = [k for k, v in vars(found).items() if callable(v) and getattr(v, "__module__", "") == found.__name__]
@@ -122,16 +137,20 @@ def _import_module(name: str) -> ModuleType:
         raise UsageError(f"There is no module {name!r}, here or installed. For a file, write FILE.py:NAME.") from None
 
 
-def _import_file(path: str) -> ModuleType:
+def _import_file(path: str, may_be_loaded: bool) -> ModuleType:
     # As `python FILE.py` would: sibling modules can be imported, and processes that it starts can import it.
     folder, name = os.path.dirname(path), Path(path).stem
     if folder not in sys.path:
         sys.path.insert(0, folder)
     while name in sys.modules and getattr(sys.modules[name], "__file__", None) != path:
         name += "_"
+    source = Path(path).read_bytes()
+    if may_be_loaded and getattr(sys.modules.get(name), "__source__", None) == source:
+        return sys.modules[name]
     found = importlib.util.spec_from_file_location(name, path)
     assert found
     sys.modules[name] = module = importlib.util.module_from_spec(found)
     # No .pyc: it is validated by size and mtime in whole seconds, and misses a quick one-character fix.
-    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    vars(module)["__source__"] = source
     return module

@@ -90,9 +90,9 @@ class Reporter:
         self.count()
         tickets, workers = self._tickets, max(1, len(self._supervisor.slots))
         items = replace(estimate(job_state, tickets), per_second=self._meter.items.overall(workers))
-        if self.rows:
+        if self.rows and not self.rows.is_only_progress:
             rows = replace(rows or self.rows.estimate(job_state), per_second=self._meter.rows.overall(workers))
-        counts, computed = rows or items, tickets.done if self._rows_done is None else self._rows_done
+        counts, computed = rows or items, (self._rows_done or 0) if rows else tickets.done
         by_others = (job_state.others.rows if rows else job_state.others.items).done
         kept = max(0, counts.done - computed - reused - by_others)
         return Summary(

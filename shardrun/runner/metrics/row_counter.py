@@ -23,6 +23,8 @@ class RowCounter:
     """Counts in a thread of its own, so that the runner's loop never waits for storage."""
 
     def __init__(self, job: Job, sizes: Callable[[], Mapping[str, int | None]], own: PieceTracker) -> None:
+        self.is_only_progress = job.cutters.are_joined
+        """Whether the job's results are counted in items, since each is joined from its parts."""
         self._job = job
         self._sizes = sizes
         self._own = own
@@ -41,7 +43,7 @@ class RowCounter:
             self._census, self._total, self._others_then = None, census.total, job.others.rows
             self._take({piece: each for piece, each in census.tallies.items() if self._is_further(piece, each)})
         elif not job.scanning and time.monotonic() >= self._due and not (self._thread and self._thread.is_alive()):
-            if self._thread is None and None not in (sizes := self._sizes().values()):
+            if self._thread is None and (sizes := self._sizes().values()) and None not in sizes:
                 self._total = sum(size or 0 for size in sizes)
             self._thread = start_thread("rows", lambda: self._count(max(1, job.others.runners / 8)))
         done = self._done + job.others.rows.done - self._others_then.done
@@ -56,7 +58,7 @@ class RowCounter:
         return self._named(census.counts) if census else None
 
     def _named(self, counts: Counts) -> Counts:
-        return replace(counts, unit=self._job.unit, piece=self._job.source.claimed_unit)
+        return replace(counts, unit=self._job.cutters.unit or self._job.unit, piece=self._job.source.claimed_unit)
 
     def _is_further(self, piece: str, tally: Tally) -> bool:
         """Whether OUT shows at least as many of a piece's rows as our workers have reported. It may lag."""

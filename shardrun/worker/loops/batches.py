@@ -49,7 +49,7 @@ class BatchLoop(Loop):
     def __init__(self, context: Context, stages: Stages) -> None:
         super().__init__(context, stages)
         self._sizes, self._take_turn, self._crowded = stages.sizes, stages.take_turn, stages.crowded
-        self._fallbacks = FallbackModels(context.config)
+        self._fallbacks = FallbackModels(context.config, context.handler.suffix)
         self._auto = _auto_precision(context.handler, self._fallbacks)
         self._handler = self._auto or context.handler
         self._overlaps = context.traits.runtime.overlaps

@@ -14,6 +14,7 @@ from shardrun.config.settings import Settings
 from shardrun.errors import ItemError
 from shardrun.handler import Handler
 from shardrun.inputs.content import Reading
+from shardrun.inputs.items import NOWHERE_TO_WRITE
 from shardrun.inputs.root import InputRoot
 from shardrun.inputs.version import Version
 from shardrun.item import Item
@@ -28,7 +29,7 @@ from shardrun.worker.work.keying import SharedAnswers
 
 if TYPE_CHECKING:
     from shardrun.job.sources.plans import Plans
-    from shardrun.worker.work.piece_parts import Cutting
+    from shardrun.worker.work.cutting import Cutting
 
 _USUAL_PARTS = 32
 MOST_CHANGES = 3
@@ -149,7 +150,7 @@ class Work(ABC):
         """Do what comes before waiting for the disk. Return the seconds that went into encoding the result."""
         return 0.0
 
-    def flush(self) -> None:  # noqa: B027 (it may all be left to `finish`)
+    def flush(self, entry: Entry) -> None:  # noqa: B027 (it may all be left to `finish`)
         """Wait until what `begin_saving` wrote is on the disk."""
 
     @abstractmethod
@@ -202,7 +203,7 @@ class InputItem(Item):
     @property
     def out(self) -> Path:
         if self._make_out is None:
-            raise ItemError("item.out cannot be used where many results share an output. Return the result.")
+            raise ItemError(NOWHERE_TO_WRITE)
         return self._make_out()
 
     def open(self) -> BinaryIO:

@@ -6,13 +6,17 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
-from shardrun.errors import ItemError, StorageError, UnavailableError, UnprovenError, UsageError
+from shardrun.cutters.stretches import Cursors
+from shardrun.errors import BlankPageError, ItemError, StorageError, UnavailableError, UnprovenError, UsageError
 from shardrun.formats import column_types
+from shardrun.formats.encode import encode
+from shardrun.formats.joined_text import text_in
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.content import Content
-from shardrun.inputs.items import HeldItem
+from shardrun.inputs.items import BytesItem, HeldItem
 from shardrun.inputs.split.splitter import Part
 from shardrun.inputs.version import Version
 from shardrun.item import Item
@@ -20,11 +24,15 @@ from shardrun.job.content.keys import Basis
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.sinks.checkpoints import SavedLines, Tally
 from shardrun.job.sinks.outputs import PieceOutputs
+from shardrun.job.sinks.part_files import file_in
 from shardrun.job.sinks.piece_lines import PieceLines
+from shardrun.storage import split
 from shardrun.worker.messages import Done, Failed, Outcome, PartFailed, PartsDone, Position, Resumed, Returned, Ticket
 from shardrun.worker.tracebacks import failure_of
 from shardrun.worker.work.base import MOST_CHANGES, Context, Entry, InputItem, Work
+from shardrun.worker.work.file import name_is_too_long
 from shardrun.worker.work.keying import SharedAnswer, Subject
+from shardrun.worker.work.part_drafts import PartDrafts
 from shardrun.worker.work.piece_parts import PieceParts
 from shardrun.worker.work.resuming import parts_left
 
@@ -37,12 +45,14 @@ class PieceWork(Work):
     Each result and each error goes to the journal at once. The failure policy decides which errors are saved.
     """
 
-    def __init__(self, context: Context, ticket: Ticket) -> None:
+    def __init__(self, context: Context, ticket: Ticket, cursors: Cursors | None = None) -> None:
         super().__init__(context, ticket)
         assert context.cutting and ticket.piece
         self._cutting, self._outputs = context.cutting, cast(PieceOutputs, context.outputs)
         self._piece, self._plan, self.size = ticket.piece, ticket.piece.plan, ticket.piece.size
-        self._source = PieceParts(context.cutting, ticket, self._stored)
+        self._source = PieceParts(context.cutting, ticket, self._stored, cursors)
+        files = None if context.cutting.job.cutters.are_joined else self._outputs.files
+        self._drafts = PartDrafts(context, ticket.piece, files, self._may_replace)
         self._parts: Iterator[tuple[int, Part]] | None = None
         self._upcoming: tuple[int, Part] | None = None
         self._is_resumed = self.is_prepared = False
@@ -54,7 +64,7 @@ class PieceWork(Work):
         self._answers: dict[int, tuple[SharedAnswer, bool]] = {}
         """For a row that may have equals: the answer, and whether this row is the one to find it."""
         self._shares_answers = context.cutting.given.is_fixed and not (
-            context.cutting.job.cutters.splitting or ticket.alone
+            context.cutting.job.cutters.splitting or context.cutting.writes_files or ticket.alone
         )
         self._cut_files: dict[str, Version | None] = {}
         self._lines = PieceLines(is_bounded=self.size is not None)
@@ -91,7 +101,22 @@ class PieceWork(Work):
             else:
                 del saved.lines[part]
                 saved.bases.pop(part, None)
+        for part in self._with_lost_files(saved):
+            del saved.lines[part]
         return saved
+
+    def _with_lost_files(self, saved: SavedLines) -> list[int]:
+        """A run on another version of the input may have displaced the files of saved lines."""
+        if not saved.lines or self._cutting.job.cutters.are_joined or not self._outputs.files.are_used:
+            return []
+        files, folder, levels = self._outputs.files, self._piece.folder, len(self._cutting.job.cutters.splitting)
+        lines = [(part, line) for part, line in saved.lines.items() if file_in(line)]
+        found = self.context.storage.map(lambda pair: files.bring(pair[1], folder, levels), lines)
+        return [part for (part, _), line in zip(lines, found, strict=True) if line is None]
+
+    def _starts_late(self, saved: SavedLines) -> bool:
+        """Whether it may take long to reach the next part."""
+        return bool(saved.lines)
 
     def _has_changed(self, line: Line, version: Version) -> bool:
         with contextlib.suppress(OSError):
@@ -99,7 +124,7 @@ class PieceWork(Work):
         return False
 
     def _parts_left(self, saved: SavedLines) -> Iterator[tuple[int, Part]]:
-        self._retried, self._is_resumed, journal = saved.retried, bool(saved.lines), self.context.journal
+        self._retried, self._is_resumed, journal = saved.retried, self._starts_late(saved), self.context.journal
         if saved.lines or saved.checkpoints or self._plan != self._piece.plan:
             errors = tuple(self._piece.describe_error(line) for line in saved.lines.scan() if "error" in line)
             tally = Tally().plus(len(saved.lines) - len(errors), errors)
@@ -157,6 +182,8 @@ class PieceWork(Work):
         return entry
 
     def load(self, entry: Entry) -> Any:
+        if self.context.settings.command and not isinstance(entry.subject, Item):
+            entry.subject = BytesItem(entry.name, encode(entry.subject, ".json"), ".json")
         subject = entry.subject
         if (keyed := self._subjects[entry.part]) and not self._cutting.job.cutters.splitting:
             keyed.begin(self.context.root.storage, subject)
@@ -165,6 +192,8 @@ class PieceWork(Work):
         elif isinstance(subject, HeldItem):
             self._cutting.make_ready(subject)
             entry.nbytes = subject.nbytes
+            if self._cutting.job.source.allows_files:
+                subject.make_out = partial(self._drafts.path, entry.part)
             if self._cut_files:
                 self._versions[entry.part] = self._cut_files.get(self._starts[entry.part]["item"])
         if isinstance(subject, Item):
@@ -173,6 +202,11 @@ class PieceWork(Work):
         return self.context.handler.load(row) if self.context.traits.has_own_load else row  # type: ignore[arg-type]
 
     def undo(self, entry: Entry, error: BaseException) -> bool:
+        self._drafts.discard(entry, error)
+        if self._cutting.joins_texts and isinstance(error, BlankPageError) and error.page is entry.subject:
+            entry.skip = True
+            self._keep(entry, {"result": ""})
+            return False
         if isinstance(entry.subject, InputItem):
             self.context.root.require_present(unless_found=entry.name)
         elif isinstance(error, UnprovenError):
@@ -181,7 +215,7 @@ class PieceWork(Work):
 
     def keep(self, entries: list[Entry]) -> None:
         records = []
-        for entry in entries:
+        for entry in itertools.filterfalse(self._drafts.is_file, entries):
             try:
                 records.append(self._add_result(entry))
             except Exception:  # `finish` will meet it again, and then it counts as that part's failure
@@ -208,9 +242,12 @@ class PieceWork(Work):
                 whole, at = replace(failure, item=ticket.claim.item), entry.failed_at or time.monotonic()
                 self._failed = Failed(ticket.id, whole, at, doubts_network=error.doubts_network)
 
-    def _add_result(self, entry: Entry) -> bytes:
+    def _add_result(self, entry: Entry, end: Line | None = None) -> bytes:
+        """`end` is the end of its line, unless that is the entry's value."""
+        if self._cutting.joins_texts and not end:
+            text_in(entry.value)  # so that a wrong kind of result shows at the first part, and not after the last
         mark = {"cut_off": True} if entry.is_cut_off else {}
-        line = {**self._starts[entry.part], **mark, "result": entry.value}
+        line = {**self._starts[entry.part], **mark, **(end or {"result": entry.value})}
         record = self._lines.add_result(entry.part, line, self._versions.get(entry.part), self._basis(entry.part))
         if self._answers and (shared := self._answers.get(entry.part)):
             shared[0].size = len(record)
@@ -249,10 +286,31 @@ class PieceWork(Work):
             self.keep([entry])
         return True
 
+    def begin_saving(self, entry: Entry) -> float:
+        return self._drafts.fill(entry) if not entry.skip and self._drafts.is_file(entry) else 0.0
+
+    def flush(self, entry: Entry) -> None:
+        self._drafts.flush(entry)
+
+    def _keep(self, entry: Entry, end: Line) -> None:
+        record = self._add_result(entry, end)
+        if not self.ticket.canary:
+            self.context.journal(PartsDone(self.ticket.id, record, 1))
+
+    def _may_replace(self) -> bool:
+        """Whether a file that is in the way is a leftover, and not the work of a runner that took this one for dead."""
+        self._require_current()
+        self.context.storage.raw.refresh(split(self._piece.output)[0])
+        return not self._outputs.exists(self._piece.output)
+
     def finish(self, entry: Entry) -> Outcome | None:
         if entry.part >= 0:
             if not entry.failure and not entry.skip and entry.part not in self._lines:
-                self._add_result(entry)
+                if self._drafts.is_file(entry):
+                    self._keep(entry, self._drafts.publish(entry, self._starts[entry.part], self.ticket.canary))
+                else:
+                    self._add_result(entry)
+            self._drafts.discard(entry)
             if entry.part in self._answers and not self._share_answer(entry):
                 return None
             self._take(entry)
@@ -308,12 +366,11 @@ class PieceWork(Work):
             like, marks_cuts = context.good_line, context.traits.is_built_in
             size, result = self._outputs.publish_lines(claim, piece, lines, like, marks_cuts, made_from)
         except OSError:
-            error = "The name of its output is too long for the filesystem. Rename it, or use --drop-extension."
-            return Failed(self.ticket.id, Failure(claim.item, error, "save"), 0.0)
+            return Failed(self.ticket.id, Failure(claim.item, name_is_too_long(claim.item), "save"), 0.0)
         context.spend("save", lines.seconds_encoding)
         context.spend("storage", -lines.seconds_encoding)  # the saver counts all of `finish` as publishing
         made = (*content, result, bool(lines.cut_off)) if result and (content := self._content()) else None
-        return Done(self.ticket.id, self._began, size, len(lines.errors), made)
+        return Done(self.ticket.id, self._began, size + self._drafts.size, len(lines.errors), made)
 
     def _content(self) -> Content | None:
         """Return that of the piece's input, if it is to have a record."""
@@ -322,8 +379,10 @@ class PieceWork(Work):
     def _suitable_format(self) -> str:
         if self.context.settings.suffix in (".json", ".jsonl"):
             return ".jsonl"
-        arrays = _is_array(self.context.good_line.get("result"))
-        if arrays or self.context.handler.suffix.endswith(_ARRAY_SUFFIXES):
+        good, suffix = self.context.good_line, self.context.handler.suffix
+        if self._cutting.writes_files or file_in(good):
+            suffix = self.context.settings.suffix if self.context.settings.suffix == ".parquet" else ""
+        if _is_array(good.get("result")) or suffix.endswith(_ARRAY_SUFFIXES):
             column_types.arrow()  # before the job is bound to a format that cannot be written here
             return ".parquet"
         return ".jsonl"

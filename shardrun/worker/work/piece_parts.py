@@ -1,78 +1,39 @@
 """The parts of a piece: the rows or files that its splitter gives, passed through the job's cutters."""
 
 import itertools
-import threading
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardrun.cutters.cutter import Cutter
-from shardrun.cutters.registry import CutterSetup
+from shardrun.cutters.stretches import Cursors, WithinStretch
 from shardrun.errors import ItemError, StorageError, UnavailableError, UsageError, message_of
 from shardrun.formats.piece_file import Line
-from shardrun.inputs.items import MAX_PIXELS, HeldItem
-from shardrun.inputs.split.splitter import NAME_COPY, Part, Splitter, WholeFile
+from shardrun.inputs.items import HeldItem
+from shardrun.inputs.split.splitter import NAME_COPY, Part, WholeFile
+from shardrun.inputs.split.stretch import FileStretch
 from shardrun.item import Item
-from shardrun.job.content.keys import Given
 from shardrun.job.content.wholes import whole_of
-from shardrun.job.kind import Job
-from shardrun.models.options import Options
-from shardrun.storage import Storage
-from shardrun.worker.activity import ActivityBoard
-from shardrun.worker.messages import Position, Ticket, WorkerConfig
+from shardrun.worker.messages import Position, Ticket
 from shardrun.worker.work.keying import Subject
 
 if TYPE_CHECKING:
-    from shardrun.remote.downloads import Downloads
-
-
-class Cutting:
-    """What all the pieces of one worker share. Several threads may use it at once."""
-
-    def __init__(
-        self, job: Job, config: WorkerConfig, root: Storage, models: Cutter | None, board: ActivityBoard, spare: Path
-    ) -> None:
-        """`models` is the model's own cutter, and `spare` a folder for local copies."""
-        self.job, self.root, self.board = job, root, board
-        self._config, self._models, self._spare = config, models, spare
-        options = config.model.options if config.model.is_built_in else {}
-        self._max_pixels = Options(options, options, "").integer("max_pixels", MAX_PIXELS)
-        self.given = Given(config.model, job.cutters, root)
-        self._downloads: Downloads | None = None
-        self._starting = threading.Lock()
-
-    def cutters_for(self, splitter: Splitter) -> list[Cutter]:
-        shape, threads = self.job.manifest.shape, self._config.placement.threads
-        setup = CutterSetup(shape, self.root, splitter.references, self._shared_downloads, threads, self._max_pixels)
-        return list(filter(None, (kind.make(setup) if kind.option else self._models for kind in self.job.cutters)))
-
-    def make_ready(self, subject: Any) -> None:
-        """Wait for a download. It has a deadline of its own, and an outage must not count towards `--timeout`."""
-        if isinstance(subject, HeldItem):
-            subject.spare = self._spare
-            with self.board.hidden():
-                subject.wait()
-
-    def _shared_downloads(self) -> "Downloads":
-        with self._starting:
-            if self._downloads is None:
-                from shardrun.remote.downloads import Downloads
-
-                self._downloads = Downloads(self._spare, self._config.settings.timeout)
-            return self._downloads
+    from shardrun.worker.work.cutting import Cutting
 
 
 class PieceParts:
     """Reads the parts of one ticket's piece."""
 
-    def __init__(self, cutting: Cutting, ticket: Ticket, stored: Callable[[str], Item]) -> None:
-        """`stored` makes the item for a file in IN."""
+    def __init__(
+        self, cutting: "Cutting", ticket: Ticket, stored: Callable[[str], Item], cursors: Cursors | None
+    ) -> None:
+        """`stored` makes the item for a file in IN. `cursors` are those of a stretch's file."""
         assert ticket.piece
         self._cutting, self._ticket, self._stored = cutting, ticket, stored
         self._splitter, self._kinds = ticket.piece.splitter, cutting.job.cutters
         self._is_one_file = isinstance(self._splitter, WholeFile)
+        self._cursors = cursors
         self._whole, self._model = -1, ticket.piece.model
         self._subjects: dict[Hashable, Subject] = {}
         self.wholes: list[Line] = []
@@ -89,9 +50,12 @@ class PieceParts:
         sought, splitting = start if self.can_seek else 0, self._kinds.splitting
         parts = self._splitter.parts(self._cutting.root, self._stored, 0 if splitting else sought)
         for kind, cutter in zip(self._kinds, self._cutting.cutters_for(self._splitter), strict=True):
+            first = sought if kind.key else 0
             if splitting and kind is splitting[0]:
-                parts = self._watched(self._keyed(self._told_apart(parts)), shows=not sought)  # a seek may take long
-            parts = self._cut_each(cutter, kind.key, parts, sought if kind.key else 0)
+                if self._cursors and isinstance(stretch := self._splitter, FileStretch):
+                    cutter, first = WithinStretch(cutter, stretch, self._cursors), stretch.first
+                parts = self._watched(self._keyed(self._told_apart(parts)), shows=not first)  # a seek may take long
+            parts = self._cut_each(cutter, kind.key, parts, first)
             if cutter.ahead:
                 parts = _read_ahead(parts, cutter)
         return itertools.islice(self._shown(parts) if splitting else parts, start - sought, None)
@@ -125,7 +89,7 @@ class PieceParts:
     def _watched(self, wholes: Iterator[Part], shows: bool) -> Iterator[Part]:
         """Show the runner which row or file is being cut, so that it can blame that for a crash or a timeout."""
         for number, whole in enumerate(wholes):
-            self._whole = -1 if self._is_one_file else number
+            self._whole = -1 if self._is_one_file or self._cursors else number
             if error := (self._ticket.fatal or {}).get(Position(whole=self._whole)):
                 whole = Part(whole.line, ItemError(error))
             elif shows:
@@ -152,7 +116,7 @@ class PieceParts:
         name = subject.name if is_item else self._splitter.name_of(line)
         try:
             self._cutting.make_ready(subject)
-            for fields, part in cutter.cut(subject, name, start):
+            for number, (fields, part) in enumerate(cutter.cut(subject, name, start), start):
                 for field in key:
                     if field not in fields:  # a resumed run would take the part for another
                         raise UsageError(
@@ -165,6 +129,7 @@ class PieceParts:
                 if isinstance(part, HeldItem):
                     part.whole, part.row = lease, subject.row if is_item else subject
                     part.part = (getattr(subject, "part", None) or {}) | fields or None
+                    part.numbers = (*getattr(subject, "numbers", ()), number) if key else ()
                 yield Part(line | fields, part)
         except Exception as error:
             if not line or isinstance(error, UsageError | StorageError | UnavailableError):

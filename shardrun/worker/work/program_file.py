@@ -49,7 +49,7 @@ class ProgramWork(FileWork):
         return super()._digest() + self._seal
 
     def _publish(self, entry: Entry) -> bool:
-        context, claim, draft = self.context, self.ticket.claim, self._draft_key()
+        context, claim, draft = self.context, self.ticket.claim, self._draft.key
         if not context.outputs.exists(claim.output):
             files, sides = SideFiles(context.storage, context.config.runner, claim.output), self._sides
             naming = Naming(context.handler.suffix, context.settings.drop_extension, context.settings.strip)
@@ -62,19 +62,19 @@ class ProgramWork(FileWork):
         return super()._publish(entry)
 
     def _refuse_wrong_links(self, taken: list[str], files: SideFiles) -> None:
-        content = self._out().read_bytes() if self._out().is_file() else b""
+        content = self._draft.path().read_bytes() if self._draft.path().is_file() else b""
         for path in taken:
             if (name := os.fsencode(path)) in content or quote(name).encode() in content:
                 files.remove()
                 raise ItemError(f"Its result refers to {path}, but that name is taken in OUT. Rename the input.")
 
-    def _discard(self) -> None:
+    def _clear(self, entry: Entry) -> None:
         self._discard_sides()
-        super()._discard()
+        super()._clear(entry)
 
     def _discard_sides(self) -> None:
         with contextlib.suppress(OSError):
-            self.context.storage.raw.discard_draft(self._draft_key() + BESIDE)
+            self.context.storage.raw.discard_draft(self._draft.key + BESIDE)
 
 
 @lru_cache(4)
