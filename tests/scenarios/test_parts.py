@@ -120,7 +120,7 @@ def test_a_bad_page_costs_its_line_and_retry_runs_only_that(lab):
     assert "a.pdf (page=2) failed: ValueError: no good" in said and "locked.pdf is encrypted" in said
     found = [line.get("result") or line["error"] for line in lines(lab, "a.jsonl")]
     assert all(
-        words in each for words, each in zip(["one", "no good", "a scan", "SIGSEGV", "five"], found, strict=True)
+        words in each for words, each in zip(["one", "no good", "is blank", "SIGSEGV", "five"], found, strict=True)
     )
     lab.open_gate("fixed")
     assert "1 failure and 3 failed pages" in lab.command("retry", "out").stderr
