@@ -30,6 +30,8 @@ def open_media(item: Item, cannot: str) -> Iterator[tuple[Any, BinaryIO]]:
     import av
 
     own = {"protocol_whitelist": "none"}  # a playlist may name URLs and other files
+    # PyAV 18, the last for Python 3.11, must be told to accept tags that are not UTF-8. Later ones have no such option.
+    any_tags: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
     with item.open() as opened:
         file = opened if opened.seekable() else io.BytesIO(opened.read())
         if not (size := file.seek(0, os.SEEK_END)):
@@ -38,7 +40,7 @@ def open_media(item: Item, cannot: str) -> Iterator[tuple[Any, BinaryIO]]:
             raise ItemError(f"{item.name} is cut off: it has {size:,} bytes, of {stated:,} or more. Copy it again.")
         file.seek(0)
         try:
-            with av.open(file, "r", container_options=own, metadata_errors="replace", buffer_size=1 << 18) as container:
+            with av.open(file, "r", container_options=own, buffer_size=1 << 18, **any_tags) as container:
                 yield container, file
         except av.FFmpegError as error:
             raise ItemError(f"{cannot}: {error.strerror}.") from None
