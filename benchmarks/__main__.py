@@ -12,11 +12,12 @@ from benchmarks.changes import changed_table, keys_of_photos
 from benchmarks.contests import CONTESTS
 from benchmarks.limits import LIMITS
 from benchmarks.llm import llm_contest, llm_limits
+from benchmarks.parts import joins_and_files, shared_film
 from benchmarks.rows import flat_rows, free_rows
 
 ALL_CONTESTS = CONTESTS | {"llm": llm_contest} | published.CONTESTS
 FIGURES = LIMITS | {"rows": free_rows, "flat": flat_rows, "engine": llm_limits, "long": published.long_files}
-FIGURES |= {"changed": changed_table, "keys": keys_of_photos}
+FIGURES |= {"changed": changed_table, "keys": keys_of_photos, "film": shared_film, "joins": joins_and_files}
 
 
 @click.command()

@@ -88,3 +88,19 @@ class Thumbnail(shardrun.Handler):
 
     def predict(self, batch: list[Any]) -> list[Any]:
         return batch
+
+
+class SleepOnFrames(shardrun.Handler):
+    batch_size = 1
+
+    def load(self, item: shardrun.Item) -> Any:
+        return shardrun.read_image(item)
+
+    def predict(self, batch: list[Any]) -> list[Any]:
+        time.sleep(0.025)
+        return batch
+
+
+def append_all(item: shardrun.Item, parts: Any, path: Path) -> None:
+    with path.open("wb") as file:
+        file.writelines(mask.tobytes() for _, mask in parts)

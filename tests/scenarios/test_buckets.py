@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.media import pdf
 from tests.lab import ECHO, until
-from tests.scenarios import chaos
+from tests.scenarios import chaos, own_parts
 from tests.services.buckets import azure_server, bucket, gcs_server, only, s3_server  # noqa: F401
 from tests.storage.proxy import Proxy, ignore_condition, lose_reply, refuse
 
@@ -288,6 +288,35 @@ def test_pages_of_objects_also_through_a_table_and_an_output_too_large_to_hold(l
     lab.out += "-of-rows"
     lab.run("--pages", "--split", 5, "--from", "file")
     assert [each["result"] for each in lab.collected()] == 2 * expected
+    assert [path for path in cloud.temporary.glob("shardrun-*/**/*") if path.is_file()] == []
+
+
+def test_parts_become_objects_that_are_joined_set_aside_and_brought_back(lab, cloud):
+    lab.handler(own_parts.WORDS)
+    options = (
+        *own_parts.CUT,
+        "--split",
+        2,
+        "--suffix",
+        ".md",
+        "--",
+        "sh",
+        "-c",
+        'cat; echo "$0" >>"$0"',
+        lab.path / "calls",
+    )
+    for text, calls in (("a b c", 3), ("x", 4), ("a b c", 4)):
+        cloud.put({"in/a.txt": text.encode()})
+        lab.run(*options)
+        files = [name for name in cloud.files() if name.endswith(".md")]
+        assert [cloud.bucket.get(f"out/{name}").decode().split() for name in files] == [
+            text.split(),
+            *map(list, text.split()),
+        ]
+        assert len((lab.path / "calls").read_text().split()) == calls
+    lab.out += "-whole"
+    lab.run(*own_parts.CUT, "--suffix", ".md")
+    assert cloud.bucket.get("out-whole/a.txt.md") == b"A\n\nB\n\nC\n"
     assert [path for path in cloud.temporary.glob("shardrun-*/**/*") if path.is_file()] == []
 
 

@@ -127,7 +127,7 @@ def test_boxes_to_species(lab, example):
     Image.new("RGB", (300, 200), "white").save(lab.path / "photos/blank.png")
     put(lab, "photos", {"cat.png": files("skimage.data").joinpath("chelsea.png").read_bytes()})
     example("boxes_to_species.py")
-    blank, cat = csv.DictReader((lab.path / "species.csv").read_text().splitlines())
+    blank, cat = csv.DictReader((lab.path / "species.csv").read_text("utf-8-sig").splitlines())
     assert (blank["item"], blank["label"], cat["kind"]) == ("blank.png", "", "cat")
     assert "cat" in cat["label"] or "tabby" in cat["label"]
 
@@ -146,7 +146,7 @@ def test_hdf5_rows(lab, example):
     with h5py.File(lab.path / "spectra.h5", "w") as file:
         file["spectra"] = spectra = np.random.default_rng(0).random((2500, 40))
     example("hdf5_rows.py")
-    rows = csv.DictReader((lab.path / "peaks.csv").read_text().splitlines())
+    rows = csv.DictReader((lab.path / "peaks.csv").read_text("utf-8-sig").splitlines())
     assert [(int(row["part"]), int(row["peak"])) for row in rows] == list(enumerate(spectra.argmax(1)))
 
 
