@@ -269,6 +269,11 @@ class Settings:
         return replace(self, model=None, cut=bool(self.cut), join=bool(self.join))
 
     @property
+    def can_split(self) -> bool:
+        """Whether --split could be added to these settings, to share the parts of each file."""
+        return self.has_parts and not (self.split or self.pack or self.folders or self.follow)
+
+    @property
     def can_pack(self) -> bool:
         """Whether --pack could be added to these settings, if they give an output for each item."""
         return not (self.command or self.folders or self.follow or self.expect or self.placeholder == "empty")

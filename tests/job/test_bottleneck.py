@@ -28,6 +28,7 @@ DECODING = {"predict": 22, "wait_load": 78, "load": 400, "load_cpu": 380}
         (DECODING, replace(GPU, spare_cpus=0.3), "load", "for decoding; ask for more CPUs"),
         (DECODING, replace(GPU, spare_cpus=1.2), "load", "try --workers-per-gpu 2,"),
         (DECODING, replace(GPU, has_work_for_more=False), "load", "for decoding; ask for more CPUs"),
+        (DECODING, replace(GPU, has_work_for_more=False, can_split=True), "load", "for decoding; try --split 1000"),
         ({"predict": 9}, replace(GPU, gpus=0), "predict", "; try --workers-per-gpu 4, or use a GPU"),
         ({"predict": 9}, replace(GPU, gpus=0, spare_cpus=0.1), "predict", "; to go faster, use a GPU"),
         ({"predict": 9}, replace(GPU, gpus=0, spare_cpus=0.1, could_use_gpu=False), "predict", "on more machines"),

@@ -36,6 +36,8 @@ class Setup:
     could_use_gpu: bool = True
     has_work_for_more: bool = True
     """Whether the job has more items, or pieces, than this runner has workers."""
+    can_split: bool = False
+    """Whether --split could be added, to share each file's parts among workers."""
 
 
 def shares(seconds: Seconds) -> dict[str, float]:
@@ -64,6 +66,8 @@ def advice(seconds: Seconds, setup: Setup) -> str | None:
     share = f"{100 * shares(seconds)[stage]:.0f} % of the time"
     device = "the GPU" if setup.gpus else "the model"
     more = f"try --workers-per-gpu {count}" if (count := _most_workers(setup)) > setup.workers_per_device else ""
+    if setup.can_split and not setup.has_work_for_more and setup.spare_cpus >= 1:
+        more = "try --split 1000 with a new OUT, so that several workers share a file"
     if stage == "load" and seconds.get("load_cpu", 0.0) < 0.1 * seconds.get("load", 0.0):
         loaders = f"try --loaders {min(128, max(16, 2 * setup.loaders))}, or" if setup.loaders < 128 else "use"
         return f"{device} waited {share} for reading; {loaders} faster storage"

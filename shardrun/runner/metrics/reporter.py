@@ -162,6 +162,7 @@ class Reporter:
             spare_cpus=min(self._idle.cpus, self._hardware.cpus - own_cpus),
             could_use_gpu=self._hardware.is_for_built_in,
             has_work_for_more=job_state.total > len(slots),
+            can_split=settings.can_split,
         )
         return bottleneck.advice(self._supervisor.seconds, setup)
 
