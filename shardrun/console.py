@@ -162,7 +162,7 @@ def summarise(summary: Summary, out: str) -> None:
             say(line)
     if summary.advice and summary.items_computed:
         say(f"Bottleneck: {summary.advice}.")
-    if counts.failed:
+    if counts.failed or summary.items.failed:
         warn(
             f"See why with `shardrun status {out} --failed`. To try again, `shardrun retry {out}` and repeat this run."
         )
@@ -173,6 +173,8 @@ def summarise(summary: Summary, out: str) -> None:
 def _outcome(summary: Summary, counts: Counts) -> str:
     made, rate = summary.computed, counts.per_second
     failed = [f"{counts.failed:,} failed"] if counts.failed else []
+    if summary.items.failed and not failed:  # they hold no parts of their own
+        failed = [f"{humanize.counted(summary.items.failed, 'join')} failed"]
     job = ", ".join([_done_of(counts), *failed, *_in_items(counts, summary.items)])
     own = f"This runner made {made:,} in {humanize.duration(summary.seconds)}"
     own += f" ({humanize.rate(rate, counts.unit)} once started)." if made > 1 and rate else "."

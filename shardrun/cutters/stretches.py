@@ -51,6 +51,8 @@ class WithinStretch(Cutter):
         for given, part in enumerate(itertools.islice(parts, count), 1):  # noqa: B007
             yield part
         if count is not None and (given < count or (self._stretch.is_last and next(parts, None))):
-            raise ItemError(f"{name} gives other {self.name}s than were counted. They must be the same every time.")
+            raise ItemError(
+                f"{name} gives other {self.name}s than were counted. `shardrun retry` has them counted again."
+            )
         if not self._stretch.is_last:
             self._cursors.keep(start + given, parts)

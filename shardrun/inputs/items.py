@@ -47,7 +47,10 @@ class HeldItem(Item):
             if self.spare:
                 self.spare.mkdir(mode=0o700, exist_ok=True)
             with self.open() as content:
-                copy = Path(tempfile.mkdtemp(dir=self.spare), _file_name(self.name) + self.extension)
+                copy = Path(
+                    tempfile.mkdtemp(dir=self.spare),
+                    _file_name(one_word(self.name) if self.numbers else self.name) + self.extension,
+                )
                 with copy.open("wb") as file:
                     shutil.copyfileobj(content, file)
             self._copy = copy
@@ -73,6 +76,11 @@ class HeldItem(Item):
     def __reduce__(self) -> tuple[Any, ...]:
         """In a process that the handler starts, it is a plain item."""
         return Item, (self.path, self.name, self.make_out and self.out), {"row": self.row, "part": self.part}
+
+
+def one_word(name: str) -> str:
+    """Name a row's or a part's temporary file. Scripts split paths at spaces, and programs at commas."""
+    return name.replace(", ", "_").replace(" ", "_")
 
 
 def _file_name(name: str) -> str:

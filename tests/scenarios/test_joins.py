@@ -51,7 +51,10 @@ def test_a_function_joins_in_order_and_a_file_without_parts_too(lab, split):
 
 def test_a_join_that_fails_costs_no_part(lab, split):
     lab.inputs({"a.txt": "a b c"}), lab.open_gate("bad join")
-    assert "KeyError" in lab.run(*LISTED, *split, code=1).stderr
+    said = lab.run(*LISTED, *split, code=1).stderr
+    assert (
+        "KeyError" in said and ("3 of 3 parts done, 1 join failed" if split else "0 of 1 item done, 1 failed") in said
+    )
     assert (texts(lab, ".list"), lab.drafts(), computed(lab)) == ({}, [], ["a", "b", "c"])
     (lab.path / "bad join").unlink(), lab.command("retry", lab.out), lab.run(*LISTED, *split)
     assert (texts(lab, ".list"), computed(lab)) == ({"a.txt.list": "0=A 1=B 2=C"}, [])
@@ -81,8 +84,26 @@ def test_the_joined_file_follows_its_input_and_is_made_again_if_it_is_removed(la
         assert (texts(lab, ".md")["a.txt.md"].split(), computed(lab)) == (text.upper().split(), list(new))
     (lab.out / "a.txt.md").unlink(), lab.run(*CUT, "--suffix", ".md", *split)
     assert (texts(lab, ".md"), computed(lab)) == ({"a.txt.md": "A\n\nB\n\nC\n"}, [] if split else list("abc"))
-    lab.command("redo", lab.out, "--match", "a.txt", "-y")
+    lab.command("redo", lab.out, "--match", "a.txt.md", "-y")
+    assert texts(lab, ".md") == {}
+    lab.run(*CUT, "--suffix", ".md", *split), lab.command("redo", lab.out, "--match", "a.txt", "-y")
     assert lab.files() == []
+
+
+def test_bytes_come_to_the_join_as_they_are_and_a_name_that_is_too_long_fails_alone(lab, split):
+    lab.inputs({"a.txt": "a b c", "n" * 253: "d"})
+    said = lab.run(*LISTED, *split, code=1, env={"BYTES": "1"}).stderr
+    assert (lab.out / "a.txt.list").read_text() == "0=b'A' 1=b'B' 2=b'C'"
+    assert "output is too long" in said and "being replaced" not in said
+
+
+def test_an_accepted_edit_of_the_cutter_leaves_a_finished_file_as_it_is(lab, split):
+    lab.inputs({"a.txt": "a b c d"}), lab.run(*LISTED, *split), computed(lab)
+    lab.handler(WORDS.replace(".split()", ".split(' ', 1)"))
+    lab.run(*LISTED, *split, "--accept-change")
+    assert (texts(lab, ".list"), lab.notes()) == ({"a.txt.list": "0=A 1=B 2=C 3=D"}, [])
+    lab.run(*LISTED, *split, "--recompute")
+    assert texts(lab, ".list") == {"a.txt.list": "0=A 1=B C D"}
 
 
 def test_what_a_command_prints_is_joined(lab, split):
@@ -93,9 +114,9 @@ def test_what_a_command_prints_is_joined(lab, split):
 
 def test_frames_become_subtitles(lab, split):
     write_video(lab.inp / "v.mp4", grey_frames(30), 10)
-    lab.handler("def name(path):\n    return '' if 'frame 10' in path.name else path.stem[-8:]")
+    lab.handler("def name(path):\n    return '' if 'frame_10' in path.name else path.stem[-8:]")
     lab.run("--frames", "1s", "--suffix", ".srt", *split)
-    cues = "1\n00:00:00,000 --> 00:00:01,000\nframe 0\n\n2\n00:00:02,000 --> 00:00:03,000\nframe 20\n\n"
+    cues = "1\n00:00:00,000 --> 00:00:01,000\n_frame_0\n\n2\n00:00:02,000 --> 00:00:03,000\nframe_20\n\n"
     assert texts(lab, ".srt") == {"v.mp4.srt": cues}
 
 

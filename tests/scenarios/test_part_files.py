@@ -63,6 +63,11 @@ def test_a_save_or_item_out_writes_it_and_a_result_folder_is_not_searched_for_pi
     assert (lab.out / f"a.txt/000001.d{name}").read_text() == "TWO"
 
 
+def test_an_input_that_is_named_like_the_lines_of_another_is_refused(lab):
+    lab.inputs({"a.txt": "one", "a.txt.jsonl": "two"})
+    assert "a.txt and a.txt.jsonl both need the name a.txt.jsonl" in lab.run(*FILES, code=2).error
+
+
 def test_a_command_gets_a_row_as_json(lab):
     lab.inputs(table("one", "two", "é"))
     lab.run("--split", 2, "--keep", "text", "--suffix", ".out", "--", "cp", "{in}", "{out}")
@@ -106,10 +111,10 @@ def test_saved_lines_get_their_files_back_after_a_run_on_another_version(lab):
     lab.inputs(first), stop_when_held(lab, *FILES, after=lambda: len(lab.outputs()) == 3), computed(lab)
     lab.inputs({"a.txt": "v w x y z stop"})
     stop_when_held(lab, *FILES, after=lambda: len(lab.outputs()) == 5), computed(lab)
-    lab.inputs(first), lab.open_gate(), (lab.out / "a.txt/notes.md").write_text("the user's")
+    lab.inputs(first), lab.open_gate(), (lab.out / "a.txt/20240101.md").write_text("the user's")
     lab.run(*FILES)
     assert (held(lab), computed(lab)) == (["A", "B", "C", "STOP"], ["stop"])
-    assert (lab.out / "a.txt/notes.md").exists()
+    assert (lab.out / "a.txt/20240101.md").exists()
 
 
 @pytest.mark.parametrize("split", [(), ("--split", 10)])

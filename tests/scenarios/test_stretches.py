@@ -1,12 +1,14 @@
 """`--split` on parts: one long file is shared among workers and runners."""
 
+import signal
+
 import av
 import numpy as np
 import pytest
 from PIL import Image
 
 from benchmarks.media import pdf, write_video
-from tests.lab import until
+from tests.lab import is_running, until
 from tests.scenarios.own_parts import CUT, WORDS, computed, lines, stop_when_held
 
 COPY = """
@@ -134,3 +136,26 @@ def test_a_file_that_changes_in_use_stops_the_run_and_the_next_one_is_right(lab)
     assert (results(lab), lab.outputs()) == (list("XYZ"), ["a.txt/part-00000.jsonl", "a.txt/part-00001.jsonl"])
     computed(lab), (lab.inp / "a.txt").touch(), lab.run(*CUT, "--split", 2)
     assert computed(lab) == []
+
+
+def test_an_unfinished_file_takes_no_stretch_that_was_cut_into_another_number_of_parts(lab):
+    lab.inputs({"a.txt": "a b c d e f"}), lab.run(*CUT, "--split", 2, "--limit", 1)
+    lab.handler(WORDS.replace(".split()", ".split()[::-2]"))
+    lab.run(*CUT, "--split", 2, "--accept-change")
+    assert results(lab) == list("FDB")
+
+
+def test_redo_has_the_parts_counted_again(lab):
+    lab.handler(WORDS.replace("item.read_bytes()", "(HERE / 'boxes').read_bytes()")), lab.inputs(["a.txt"])
+    (lab.path / "boxes").write_text("a b c"), lab.run(*CUT, "--split", 2)
+    (lab.path / "boxes").write_text("a b c d e"), lab.command("redo", lab.out, "--match", "a.txt", "-y")
+    lab.run(*CUT, "--split", 2)
+    assert results(lab) == list("ABCDE")
+
+
+def test_a_stop_while_counting_leaves_no_process(lab):
+    lab.handler("def cut(item):\n    note(os.getpid())\n    hold()\n" + WORDS), lab.inputs(["a.txt"])
+    run = lab.start("--cut", "handler.py:cut", "--split", 2)
+    (pid,) = until(lab.notes)
+    run.signal(signal.SIGKILL, group=False)
+    until(lambda: not is_running(int(pid)))

@@ -17,7 +17,7 @@ class FileStretch(Splitter):
     name: str
     version: Version
     content: str
-    """It stands for what the file holds."""
+    """It stands for what the file holds, and how many parts that gave."""
     first: int
     count: int | None
     """None if the file's parts could not be counted. It then has no other stretch."""

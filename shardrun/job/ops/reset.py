@@ -10,6 +10,7 @@ from shardrun.errors import UsageError
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.root import InputRoot, open_root
 from shardrun.inputs.scan import Scan
+from shardrun.inputs.split.stretch import Joining
 from shardrun.inputs.version import Version
 from shardrun.job.content.records import Record, Records
 from shardrun.job.kind import Job
@@ -42,7 +43,7 @@ class Reset:
     def retry(self, match: Globs) -> Retried:
         """Forget failures, and the errors in pieces."""
         rows = self._sink.retry_parts(match, self._changing)
-        claims, count = Claims(self._storage, self._sink.outputs, self._peers, self._id), 0
+        claims, freed = Claims(self._storage, self._sink.outputs, self._peers, self._id), list[str]()
         for folder, survey in self._sink.walk():
             self._sink.outputs.sweep(folder, survey)
             outputs = sorted(join(folder, stem) for stem in survey.failures)
@@ -50,15 +51,16 @@ class Reset:
                 inputs = self._inputs_of(output) if match and failure.item == output else ()
                 if match and not any(map(match.match_with_folders, (failure.item, output, *inputs))):
                     continue
-                if not count:
+                if not freed:
                     mark_incomplete(self._storage)
                 # Placeholders first: with the failure record gone, one would make the item await a takeover.
                 for number in survey.claims.get(output.rpartition("/")[2], ()):
                     if (holder := claims.holder(output, [number])).number and claims.is_gone(output, holder):
                         self._storage.remove(layout.placeholder(output, number))
                 self._storage.remove(layout.failure_record(output))
-                count += 1
-        return Retried(count, rows)
+                freed.append(output)
+        self.job.source.reopen(freed, self._id)
+        return Retried(len(freed), rows)
 
     def outputs(self) -> Iterator[str]:
         """Yield every output, in order."""
@@ -80,7 +82,10 @@ class Reset:
         return [output for output in self.outputs() if any(map(match.match_with_folders, names(output)))]
 
     def _inputs_of(self, output: str) -> Sequence[str]:
-        return piece.inputs if (piece := self.job.source.piece(output)) else ()
+        """A join also goes by the name of the file that it writes."""
+        if (piece := self.job.source.piece(output)) and isinstance(piece.splitter, Joining):
+            return [*piece.inputs, piece.splitter.joined]
+        return piece.inputs if piece else ()
 
     def orphans(self, moved_to: str | None, trusts_empty: bool = False) -> list[Orphan]:
         inputs = InputListings(self._storage, self.job.manifest, moved_to, trusts_empty)
@@ -115,6 +120,7 @@ class Reset:
 
     def remove(self, outputs: list[str]) -> None:
         with self._changing(outputs):
+            self.job.source.reopen(outputs, self._id)
             self._sink.remove(outputs)
 
     def remove_orphans(self, orphans: list[Orphan]) -> None:

@@ -56,8 +56,8 @@ def count_rows(
             if size is None:
                 uncounted.append(output)
         elif layout.stem(name) in survey.failures:  # an archive that cannot be read is one failure, as in `collect`
-            known[output] = 1 if size is None else size
-            tallies[output], in_failed_pieces = Tally(0, size or 1), in_failed_pieces + (size or 1)
+            known[output] = size = 1 if size is None else size
+            tallies[output], in_failed_pieces = Tally(0, size), in_failed_pieces + size
         elif numbers := survey.checkpoints.get(layout.checkpoint_stem(name)):
             begun[output] = max(numbers)
     lines = storage.map(lambda output: migrate.lines_in(storage, outputs.file_of(output)), uncounted)

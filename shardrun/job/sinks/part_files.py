@@ -12,6 +12,7 @@ from shardrun.formats.piece_file import DIGEST_FIELD, Line
 from shardrun.job.content.aside import Shelved, copy_to_draft, stored_digest
 from shardrun.job.protocol import layout
 from shardrun.storage import RetryingStorage, join
+from shardrun.util.logs import log
 
 NUMBERED = re.compile(r"[0-9]{6,}")
 """How the name of such a file begins."""
@@ -52,6 +53,7 @@ class PartFiles:
             storage.create(layout.PART_FILES, b"")
             self._are_used = True
         if (found := stored_digest(storage, path)) and found != digest and may_replace():
+            log.info("%s is in the way of a result, so it is set aside.", path, extra={"once": True})
             self._shelve(path, found)
         return storage.publish(draft, path) or stored_digest(storage, path) == digest
 
@@ -79,10 +81,10 @@ class PartFiles:
     def set_aside(self, lines: Iterable[Line]) -> None:
         self._storage.map(self._shelve, filter(None, map(file_in, lines)))
 
-    def set_aside_others(self, folder: str, levels: int, lines: Iterable[Line]) -> None:
+    def set_aside_others(self, folder: str, levels: int, suffix: str, lines: Iterable[Line]) -> None:
         """Set aside the numbered files of a folder that these lines do not name, such as those of a longer video."""
         own = set(map(file_in, lines))
-        self._storage.map(self._shelve, [path for path in self._numbered(folder, levels) if path not in own])
+        self._storage.map(self._shelve, [path for path in self._numbered(folder, levels, suffix) if path not in own])
 
     def remove(self, lines: Iterable[Line]) -> None:
         def remove(path: str) -> None:
@@ -92,10 +94,12 @@ class PartFiles:
 
         self._storage.map(remove, filter(None, map(file_in, lines)))
 
-    def _numbered(self, folder: str, levels: int) -> Iterator[str]:
+    def _numbered(self, folder: str, levels: int, suffix: str) -> Iterator[str]:
         files, folders = self._storage.list(folder, fresh=True)
-        for name in filter(NUMBERED.match, folders if levels > 1 else (*files, *folders)):
-            yield from self._numbered(join(folder, name), levels - 1) if levels > 1 else [join(folder, name)]
+        for name in filter(NUMBERED.fullmatch, folders if levels > 1 else ()):
+            yield from self._numbered(join(folder, name), levels - 1, suffix)
+        is_own = re.compile(NUMBERED.pattern + re.escape(suffix)).fullmatch
+        yield from (join(folder, name) for name in filter(is_own, () if levels > 1 else (*files, *folders)))
 
     def _shelve(self, path: str, digest: str = "") -> None:
         if digest := digest or stored_digest(self._storage, path):

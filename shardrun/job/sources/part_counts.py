@@ -19,7 +19,7 @@ from shardrun.inputs.split.splitter import References
 from shardrun.item import Item
 from shardrun.models.spec import ModelSpec
 from shardrun.storage import Storage
-from shardrun.util.processes import describe_exit
+from shardrun.util.processes import describe_exit, die_with_parent
 
 if TYPE_CHECKING:
     from shardrun.job.sources.source import RunContext
@@ -74,6 +74,7 @@ def _counter() -> Iterator[tuple[Connection, "subprocess.Popen[bytes]"]]:
 
 
 def serve() -> None:
+    die_with_parent()
     link = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     with contextlib.suppress(EOFError, OSError, KeyboardInterrupt):

@@ -40,7 +40,7 @@ class Stretches(NamedTuple):
     each: int
     joined: str
     """The name in OUT of the file that their results are joined into, if they are."""
-    cut_by: str = ""
+    counted_for: str = ""
     """With --cut, the id of the model that they were counted for. Other code may give other parts."""
 
     @property
@@ -134,7 +134,8 @@ class Planned:
     def _stretch(self, output: str, now: Version | None = None) -> FileStretch:
         assert self.stretches and self.version
         (parts, each, joined, _), pieces = self.stretches, self.stretches.pieces
-        file = self.name, now or self.version, self.sha256 or f"{self.name} {self.version.id} {self.ends}"
+        content = self.sha256 or f"{self.name} {self.version.id} {self.ends}"
+        file = self.name, now or self.version, f"{content} in {parts} parts"
         if output == self.join:
             return Joining(*file, 0, 0, False, pieces, joined)
         first = (number := number_of(output)) * each

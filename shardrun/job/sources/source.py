@@ -158,6 +158,9 @@ class Source(ABC):
         """Whether this file of IN gets a folder of its own name in OUT."""
         return False
 
+    def reopen(self, outputs: Iterable[str], runner: str) -> None:  # noqa: B027 (most plans stay as they are)
+        """`retry` or `redo` has these outputs made again."""
+
     def sizes(self, selections: list[Selection]) -> dict[str, int | None]:
         """Return the pieces of these selections, each with its number of lines if that is known."""
         return {piece: size for each in selections for piece, size in each.sizes.items()}

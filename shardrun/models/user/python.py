@@ -49,6 +49,8 @@ def load_function(spec: ModelSpec | None, flag: str, *arguments: str) -> Callabl
     if spec is None:
         return None
     found: Callable[..., Any] = _find(spec, may_be_loaded=True)
+    if inspect.iscoroutinefunction(found) or inspect.isasyncgenfunction(found):
+        raise UsageError(f"{flag} cannot take {spec.attribute}, which is async: it runs in a thread.")
     try:
         inspect.signature(found).bind(*arguments)
     except TypeError:

@@ -58,7 +58,9 @@ class CutFileWork(PieceWork):
     def _publish(self) -> Outcome:
         if self._outputs.files.are_used and self._may_replace():
             levels = len(self._cutting.job.cutters.splitting)
-            self._outputs.files.set_aside_others(self._piece.folder, levels, self._lines.scan())
+            self._outputs.files.set_aside_others(
+                self._piece.folder, levels, self._cutting.file_suffix, self._lines.scan()
+            )
         return super()._publish()
 
     def _require_current(self) -> str:

@@ -99,6 +99,12 @@ class Draft:
             return digest_of_result(self._encoded, self.path)
         return ""
 
+    def read(self) -> bytes | None:
+        """Return None for a folder."""
+        if self._encoded is not None:
+            return self._encoded
+        return None if self.path().is_dir() else self.path().read_bytes()
+
     def storage_fault(self, error: BaseException) -> OSError | None:
         """Return the error of OUT's behind a handler's exception, if any. Its words are no evidence: ask the disk."""
         if self._path is None:  # the handler was given nowhere to write

@@ -81,7 +81,7 @@ def write_joined(context: Context, output: str, item: InputItem, parts: Callable
 
 
 def fields_of(line: Line) -> Line:
-    return {name: value for name, value in line.items() if name not in ("result", DIGEST_FIELD, "cut_off")}
+    return {name: value for name, value in line.items() if name not in ("result", DIGEST_FIELD)}
 
 
 def _as_pair(line: Line) -> tuple[Line, Any]:

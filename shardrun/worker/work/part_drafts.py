@@ -4,8 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from shardrun.errors import ItemError
+from shardrun.errors import ItemError, UsageError
 from shardrun.formats.piece_file import DIGEST_FIELD, Line
+from shardrun.job.sinks.notes import FORMATS
 from shardrun.job.sinks.part_files import PartFiles, path_of
 from shardrun.job.sources.piece import Piece
 from shardrun.worker.work.base import Context, Entry
@@ -25,6 +26,7 @@ class PartDrafts:
         self.size = 0
         self._context, self._piece, self._files, self._may_replace = context, piece, files, may_replace
         self._are_all_files, self._suffix = context.cutting.writes_files, context.cutting.file_suffix
+        self._is_joined = context.cutting.join is not None
         self._drafts: dict[int, Draft] = {}
 
     def path(self, part: int) -> Path:
@@ -32,7 +34,8 @@ class PartDrafts:
 
     def is_file(self, entry: Entry) -> bool:
         """Whether the entry's result, which `predict` has given, is a file."""
-        return self._are_all_files or (entry.part in self._drafts and self._drafts[entry.part].is_written)
+        is_bytes = self._is_joined and isinstance(entry.value, bytes)
+        return self._are_all_files or is_bytes or (entry.part in self._drafts and self._drafts[entry.part].is_written)
 
     def fill(self, entry: Entry) -> float:
         return self._of(entry.part).fill(entry.value, entry.subject)
@@ -46,6 +49,7 @@ class PartDrafts:
         draft = self._drafts[entry.part]
         digest, result = draft.digest(), self._content(draft) if self._files is None else None
         if self._files and not is_canary:
+            self._require_a_free_name()
             numbers = getattr(entry.subject, "numbers", ())
             result = path_of(
                 self._piece.folder, start, numbers if numbers or "row" in start else [entry.part], self._suffix
@@ -64,12 +68,17 @@ class PartDrafts:
             if fault:
                 raise self._context.storage.explain(fault)
 
+    def _require_a_free_name(self) -> None:
+        other, _, extension = (name := self._piece.output).rpartition(".")
+        if f".{extension}" in FORMATS and name == self._piece.folder and self._context.root.storage.info(other):
+            raise UsageError(f"{other} and {name} both need the name {name} in OUT. Leave one out with --exclude.")
+
     def _content(self, draft: Draft) -> Any:
         import numpy as np
 
-        if draft.path().is_dir():
+        if (data := draft.read()) is None:
             raise ItemError(NO_FOLDERS)
-        return np.fromfile(draft.path(), np.uint8)
+        return np.frombuffer(data, np.uint8)
 
     def _of(self, part: int) -> Draft:
         if part not in self._drafts:

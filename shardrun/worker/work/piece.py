@@ -12,11 +12,11 @@ from typing import Any, cast
 from shardrun.cutters.stretches import Cursors
 from shardrun.errors import BlankPageError, ItemError, StorageError, UnavailableError, UnprovenError, UsageError
 from shardrun.formats import column_types
-from shardrun.formats.encode import encode
+from shardrun.formats.encode import encode, is_a
 from shardrun.formats.joined_text import text_in
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.content import Content
-from shardrun.inputs.items import BytesItem, HeldItem
+from shardrun.inputs.items import BytesItem, HeldItem, one_word
 from shardrun.inputs.split.splitter import Part
 from shardrun.inputs.version import Version
 from shardrun.item import Item
@@ -183,7 +183,7 @@ class PieceWork(Work):
 
     def load(self, entry: Entry) -> Any:
         if self.context.settings.command and not isinstance(entry.subject, Item):
-            entry.subject = BytesItem(entry.name, encode(entry.subject, ".json"), ".json")
+            entry.subject = BytesItem(one_word(entry.name), encode(entry.subject, ".json"), ".json")
         subject = entry.subject
         if (keyed := self._subjects[entry.part]) and not self._cutting.job.cutters.splitting:
             keyed.begin(self.context.root.storage, subject)
@@ -246,6 +246,8 @@ class PieceWork(Work):
         """`end` is the end of its line, unless that is the entry's value."""
         if self._cutting.joins_texts and not end:
             text_in(entry.value)  # so that a wrong kind of result shows at the first part, and not after the last
+        elif self._cutting.join and not end and is_a(entry.value, "PIL.Image", "Image"):
+            raise ItemError("An image cannot wait for the join as it is. Return np.asarray(image).")
         mark = {"cut_off": True} if entry.is_cut_off else {}
         line = {**self._starts[entry.part], **mark, **(end or {"result": entry.value})}
         record = self._lines.add_result(entry.part, line, self._versions.get(entry.part), self._basis(entry.part))

@@ -16,6 +16,7 @@ from shardrun.job.sources.piece import piece_name
 from shardrun.storage import join
 from shardrun.worker.messages import Done, Failed, Outcome, Ticket
 from shardrun.worker.work.base import Context, Entry, InputItem
+from shardrun.worker.work.file import name_is_too_long
 from shardrun.worker.work.joined import failure_of_parts, fields_of, write_joined
 from shardrun.worker.work.part_drafts import NO_FOLDERS
 from shardrun.worker.work.piece import PieceWork
@@ -99,7 +100,11 @@ class JoinPiecesWork(StretchWork):
             return Failed(self.ticket.id, draft, 0.0)
         self._require_unchanged()
         line = {DIGEST_FIELD: draft.digest(), "result": self._stretch.joined}
-        self._outputs.files.publish(draft.key, line["result"], line[DIGEST_FIELD], self._may_replace)
+        try:
+            self._outputs.files.publish(draft.key, line["result"], line[DIGEST_FIELD], self._may_replace)
+        except OSError:
+            draft.discard()
+            return Failed(self.ticket.id, Failure(name, name_is_too_long(name), "save"), 0.0)
         self._lines.add_result(0, line, None, Basis(""))
         self._outputs.agree_on_format(".jsonl")
         self._outputs.publish_lines(claim, self._piece, self._lines, line, marks_cuts=False)
