@@ -28,7 +28,7 @@ LAYERS = [
 ]
 LAYER = {package: number for number, packages in enumerate(LAYERS) for package in packages}
 ONLY_IN = {
-    "models": {"torch", "timm", "onnxruntime", "transformers"},
+    "models": {"torch", "timm", "onnxruntime", "transformers", "ctranslate2"},
     "storage": {"fsspec", "s3fs", "gcsfs", "azure"},
     "cli": {"click"},
 }

@@ -23,26 +23,48 @@ _BARE = ("mp3", "aac", "ac3", "eac3", "flac")
 _TAGS = re.compile(rb"ID3[\2-\4]\0|APETAGEX|LYRICSBEGIN")
 _CANCELLED = 0.1
 _LONGEST_BLOCK = 2**23
+_JITTER, _JUMP_BACK = 0.1, 1.0
 
 
-def read_audio(item: Item, rate: int) -> Samples:
-    return np.concatenate(list(stream_audio(item, rate, math.inf)))
+class Clock:
+    """Tells a sound's times as a player shows them: a track may start after the picture, and may pause."""
+
+    def __init__(self) -> None:
+        self._places, self._delays, self._restart = [0.0], [0.0], 0.0
+
+    def note(self, place: float, time: float) -> None:
+        """The file gives this time to the sample at `place` seconds. Where its times jump back, the clock goes on."""
+        ahead = time + self._restart - place - self._delays[-1]
+        if ahead > _JITTER:
+            self._places.append(place)
+            self._delays.append(self._delays[-1] + ahead)
+        elif ahead < -_JUMP_BACK:
+            self._restart -= ahead
+
+    def time_of(self, places: Any) -> NDArray[np.float64]:
+        """Return the times of places that have been decoded, which are given in seconds of samples."""
+        return np.asarray(places + np.take(self._delays, np.searchsorted(self._places, places, "right") - 1))
 
 
-def stream_audio(item: Item, rate: int, seconds: float) -> Iterator[Samples]:
-    """Yield an item's sound in blocks of at most so many seconds."""
+def read_audio(item: Item, rate: int, clock: Clock | None = None) -> Samples:
+    return np.concatenate(list(stream_audio(item, rate, math.inf, clock)))
+
+
+def stream_audio(item: Item, rate: int, seconds: float, clock: Clock | None = None) -> Iterator[Samples]:
+    """Yield an item's sound in blocks of at most so many seconds, and set the clock on the way."""
     if importlib.util.find_spec("av") is None:
         raise missing_extra("Reading sound", "hf")
     has_sound = False
     with open_media(item, f"Cannot read sound from {item.name}") as (container, file):
-        for block in _resample(_decode(container, file, item.name), rate, int(min(seconds * rate, _LONGEST_BLOCK))):
+        frames = _decode(container, file, item.name, clock or Clock())
+        for block in _resample(frames, rate, int(min(seconds * rate, _LONGEST_BLOCK))):
             has_sound = True
             yield _to_mono(block, item.name)
     if not has_sound:
         raise ItemError(f"{item.name} holds no sound. Leave it out with --exclude.")
 
 
-def _decode(container: Any, file: BinaryIO, name: str) -> Iterator[Any]:
+def _decode(container: Any, file: BinaryIO, name: str, clock: Clock) -> Iterator[Any]:
     """Yield the first track's frames. A lost stretch is an error, and slighter damage or a pause gets a notice."""
     import av
 
@@ -61,6 +83,8 @@ def _decode(container: Any, file: BinaryIO, name: str) -> Iterator[Any]:
             continue
         start = packet.pos if start is None else start
         used, reach = used + packet.size, max(reach, (packet.pos or 0) + packet.size)
+        if frames and frames[0].time is not None:
+            clock.note(seconds, frames[0].time - (container.start_time or 0) / av.time_base)
         for frame in frames:
             times[1:] = [] if frame.time is None else [frame.time]
             seconds, frame.pts = seconds + frame.samples / frame.rate, None

@@ -1,14 +1,14 @@
-"""`hf:NAME`: a Transformers model from the hub or from a folder."""
+"""Put a Transformers model, its reader and its task together as a handler."""
 
 import importlib.metadata
 import os
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from shardrun.errors import ShardrunError, UsageError
-from shardrun.models import faults
+from shardrun.errors import UsageError
 from shardrun.models.base import FIRST_BATCH_ON_A_GPU, BuiltIn, Placement
 from shardrun.models.hf import exported, files
 from shardrun.models.hf.chunks import Chunks
@@ -26,21 +26,13 @@ _WEIGHTS_PER_CALL = 3 * 10**9
 _CORES_IN_A_GPU = 64
 
 
-def build(name: str, task: str | None, options: dict[str, Any], placement: Placement) -> BuiltIn:
-    files.require_transformers(name)
+def assemble(name: str, folder: Path, task: str | None, options: dict[str, Any], placement: Placement) -> BuiltIn:
     prepare_torch(placement)
-    folder = files.locate(name)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", str(placement.threads > 1).lower())
     os.environ.setdefault("RAYON_NUM_THREADS", str(placement.threads))
     # The other options depend on the task, which cannot be known before this one is.
     trusted = Options(options, options, name).flag("trust_remote_code", False)
-    try:
-        return _build(ModelFolder(f"hf:{name}", folder, trusted), task, options, placement)
-    except Exception as error:
-        # Device faults, such as out of memory, are for the worker to handle.
-        if isinstance(error, ShardrunError) or faults.is_device_fault(error) or "CUDA" in str(error):
-            raise
-        raise _explain(name, error) from error
+    return _build(ModelFolder(name, folder, trusted), task, options, placement)
 
 
 def _build(source: ModelFolder, wanted: str | None, values: dict[str, Any], placement: Placement) -> BuiltIn:
@@ -83,8 +75,6 @@ def _build(source: ModelFolder, wanted: str | None, values: dict[str, Any], plac
     options.refuse_unread()
     if compiled:
         handler.compile()
-    elif takes_fast_paths and device == "cpu":
-        handler.tune_for_cpu()
     handler.fast_paths = ["exported graph"] if stand_ins else handler.fast_paths
     handler.device, handler.task, handler.weights = device, task_name, weights
     handler.half_precision = half_precision(options, device)
@@ -101,13 +91,3 @@ def _build(source: ModelFolder, wanted: str | None, values: dict[str, Any], plac
     return handler
 
 
-def _explain(name: str, error: Exception) -> UsageError:
-    if "trust_remote_code" in str(error):
-        return UsageError(
-            f"hf:{name} needs Python code of its own, which would run with your rights.\n"
-            "If you trust its authors, add -o trust_remote_code=true."
-        )
-    return UsageError(
-        f"hf:{name} does not load: {type(error).__name__}: {faults.first_line(error)[:300]}\n"
-        "Check that its files are complete. A new kind of model may need a newer transformers."
-    )

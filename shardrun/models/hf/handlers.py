@@ -83,9 +83,6 @@ class HfHandler(BuiltIn):
         """What the model is given for a text."""
         return text
 
-    def tune_for_cpu(self) -> None:
-        """Take the task's fast paths, if it has any."""
-
     def set_threads(self, count: int) -> None:
         set_threads(count)
 

@@ -1,10 +1,13 @@
 """A cache of exported models and timings, in a private folder of the machine's temporary directory.
 
-Nothing depends on it: an entry that is missing, out of date or unreadable is made again.
+Nothing depends on it: an entry that is missing, out of date or unreadable is made again. It imports torch only for
+entries that need it.
 """
 
 import contextlib
+import functools
 import hashlib
+import importlib.metadata
 import importlib.util
 import logging
 import os
@@ -14,9 +17,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar, cast
-
-import torch
+from typing import Any, BinaryIO, TypeVar, cast
 
 from shardrun.errors import UsageError
 from shardrun.util.atomic_write import writing
@@ -46,10 +47,7 @@ def kept(key: object, make: Callable[[], Value], libraries: Iterable[str]) -> Va
 
     with contextlib.ExitStack() as lock:
         if not (entry := current()):
-            from filelock import FileLock
-
-            with contextlib.suppress(OSError):  # a timeout is one too, since the lock's holder may be frozen
-                lock.enter_context(FileLock(_path(key).with_suffix(".lock"), _LONGEST_WAIT))
+            _take_turn(key, lock)
         if entry := entry or current():
             for warning in entry["warnings"]:
                 log.warning("%s", warning, extra={"once": True})
@@ -63,7 +61,24 @@ def kept(key: object, make: Callable[[], Value], libraries: Iterable[str]) -> Va
     return cast(Value, entry["value"]) if (entry := current()) else value
 
 
+def kept_file(key: object, write: Callable[[BinaryIO], None], read: Callable[[BinaryIO], Value]) -> Value:
+    """Return what `read` makes of the file that `write` wrote for this key, in any process. The file stays open."""
+    with contextlib.ExitStack() as lock:
+        _take_turn(key, lock)
+        with contextlib.suppress(Exception):
+            os.utime(path := _path(key))
+            return read(path.open("rb"))
+        write(file := cast(BinaryIO, tempfile.TemporaryFile()))  # noqa: SIM115
+        if file.tell() <= ROOM:
+            file.seek(0)
+            _store(key, lambda entry: shutil.copyfileobj(file, entry))
+    file.seek(0)
+    return read(file)
+
+
 def recall(key: object) -> Any:
+    import torch
+
     try:
         os.utime(path := _path(key))
         return torch.load(path, weights_only=True, mmap=True)
@@ -72,11 +87,24 @@ def recall(key: object) -> Any:
 
 
 def keep(key: object, value: object) -> None:
+    import torch
+
+    _store(key, lambda file: torch.save(value, file))
+
+
+def _take_turn(key: object, until: contextlib.ExitStack) -> None:
+    from filelock import FileLock
+
+    with contextlib.suppress(OSError):  # a timeout is one too, since the lock's holder may be frozen
+        until.enter_context(FileLock(_path(key).with_suffix(".lock"), _LONGEST_WAIT))
+
+
+def _store(key: object, write: Callable[[BinaryIO], None]) -> None:
     try:
         if shutil.disk_usage((path := _path(key)).parent).free < ROOM:
             raise OSError("the temporary directory is nearly full")
         with writing(path) as file:
-            torch.save(value, file)
+            write(file)
         taken = 0
         for info, each in sorted(((p.stat(), p) for p in path.parent.iterdir()), key=lambda pair: -pair[0].st_mtime):
             if (taken := taken + max(info.st_size, _LEAST_COUNTED)) > ROOM:
@@ -91,7 +119,12 @@ def _path(key: object) -> Path:
     info = folder.lstat()
     if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.getuid() or info.st_mode & 0o077:
         raise PermissionError(f"{folder} is not private")
-    return folder / hashlib.sha256(ascii((torch.__version__, key)).encode()).hexdigest()[:32]
+    return folder / hashlib.sha256(ascii((_torch_version(), key)).encode()).hexdigest()[:32]
+
+
+@functools.cache
+def _torch_version() -> str:
+    return importlib.metadata.version("torch")
 
 
 def _stamps(files: Iterable[str]) -> dict[str, tuple[int, int]]:
