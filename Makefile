@@ -59,8 +59,10 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	then onnx=onnx-gpu; else onnx=onnx; fi; $(BIN)/python -m pip install -q -e ".[dev,$$onnx]"
 	@touch $@
 
+# faster-whisper and Piper ask for ONNX Runtime's CPU wheel, which would overwrite the GPU's.
 $(VENV)/.bench: $(VENV)/.dev
 	$(BIN)/python -m pip install -q -e '.[bench]'
+	$(BIN)/python -m pip install -q --no-deps 'faster-whisper>=1.2' 'piper-tts>=1.3' pathvalidate
 	@touch $@
 
 # uv, since it fetches an old torch's 3 GB in parallel.

@@ -39,6 +39,8 @@ class Contest:
     times: dict[str, list[float]] = field(default_factory=dict)
     difference: float = 0.0
     """The most by which any entrant's answers differ from the first rival's, as a share of what is allowed."""
+    remark: str = ""
+    """For under the table."""
 
     @property
     def medians(self) -> dict[str, float]:

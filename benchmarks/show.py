@@ -17,6 +17,7 @@ def contest_table(contests: list[Contest]) -> Iterator[str]:
         cells = (f"{contest.medians[name]:.2f}" if name in contest.times else "" for name in names)
         target = f"{contest.target:g} x" + ("" if contest.ratio >= contest.target else ", missed")
         yield f"| {contest.title}, {contest.items:,} | {' | '.join(cells)} | **{contest.ratio:.2f} x** | {target} |"
+    yield from (f"\n{contest.title}: {contest.remark}" for contest in contests if contest.remark)
     difference = max(contest.difference for contest in contests)
     yield f"\nAll gave the same answers, within {100 * difference:.2g} % of the difference that is allowed."
 

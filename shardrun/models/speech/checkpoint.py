@@ -26,6 +26,7 @@ class WhisperFolder:
         layers, heads = config["decoder_layers"], config["decoder_attention_heads"]
         self.bytes_to_decode: int = 4 * (2 * layers + 1) * self.positions * config["d_model"]
         """What a window takes in float32 while it is decoded."""
+        self.bytes_of_attention: int = 4 * config["encoder_attention_heads"] * self.positions**2
 
         self.ids = _read_tokens(folder)
         if "<|notimestamps|>" not in self.ids:

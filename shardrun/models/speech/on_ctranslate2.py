@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
@@ -19,8 +20,8 @@ from shardrun.models.speech.checkpoint import WhisperFolder
 from shardrun.models.speech.engine import SMOOTHING, Hypothesis, WhisperEngine
 from shardrun.models.torch import cache
 
-_BATCH_BYTES, _LARGEST_BATCH = 3 * 2**29, 8
-"""A larger batch is no quicker on a CPU, and keeps a run that is told to stop waiting for longer."""
+_BATCH_BYTES, _LARGEST_BATCH, _LARGEST_GROUP = 3 * 2**29, 8, 4
+"""One thread gains nothing by decoding more than four windows together, and a run that is to stop waits for a batch."""
 
 Result = TypeVar("Result")
 
@@ -32,6 +33,8 @@ class CTranslate2Engine(WhisperEngine):
         self.runtime = f"ctranslate2 {ctranslate2.__version__}, {precision}"
         self.batch_size = max(1, min(_LARGEST_BATCH, _BATCH_BYTES // whisper.bytes_to_decode))
         self._whisper, self._pool = whisper, ThreadPoolExecutor(self.batch_size)
+        # Without this cache, asking the kernel for each layer's attention again takes a third of the encoder's time.
+        os.environ.setdefault("CT2_CPU_ALLOCATOR_CACHE_MB", str(4 * whisper.bytes_of_attention >> 20))
         self._model: Any = None
         self._lanes = self._threads_each = 0
         key = "whisper", weights, files.settings_digests(whisper.folder), precision, ctranslate2.__version__
@@ -64,7 +67,7 @@ class CTranslate2Engine(WhisperEngine):
         def search(some: slice) -> Any:
             return self._model.generate(_stacked(encoded[some]), prompts[some], **settings)
 
-        size = -(-len(encoded) // self._lanes)
+        size = min(_LARGEST_GROUP, -(-len(encoded) // self._lanes))
         groups = self._each(search, [slice(at, at + size) for at in range(0, len(encoded), size)])
         return [Hypothesis(*each.sequences_ids, *each.scores, each.no_speech_prob) for one in groups for each in one]
 

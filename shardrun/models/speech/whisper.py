@@ -87,7 +87,7 @@ class Whisper(BuiltIn):
 
     def joined(self, parts: Iterator[tuple[dict[str, Any], Any]]) -> Any:
         """Return a recording's transcript, from the fields and the results of its windows."""
-        kind, texts, chunks, languages = extension_of(self.suffix), [], [], []
+        kind, texts, languages = extension_of(self.suffix), [], []
 
         def words() -> Iterator[Timed]:
             for _, result in parts:
@@ -110,9 +110,8 @@ class Whisper(BuiltIn):
             known = {each.speech: one for each, one in zip(batch, encoded, strict=True)}
             missing = [each.first for each in unknown if each.first not in known]
             known |= zip(missing, self._encode(missing), strict=True)
-            for each, language in zip(
-                unknown, self._engine.languages([known[each.first] for each in unknown]), strict=True
-            ):
+            found = self._engine.languages([known[each.first] for each in unknown])
+            for each, language in zip(unknown, found, strict=True):
                 each.language = language
         return [self._wanted.language or str(each.language) for each in recordings]
 
@@ -140,10 +139,6 @@ class Whisper(BuiltIn):
         steps = [int(each.speech.seconds / _STEP_SECONDS) for each in heard]
         given = [e.encoded for e in heard], [prompts[e.window] for e in heard], [e.tokens for e in heard], steps
         for each, starts in zip(heard, self._engine.align(*given), strict=True):
-            yield [
-                {
-                    "timestamp": list(each.speech.on_the_clock(*(_STEP_SECONDS * starts[at] for at in span))),
-                    "text": text,
-                }
-                for *span, text in split_words(each.tokens, self._whisper.text_of)
-            ]
+            on_the_clock, times = each.speech.on_the_clock, [_STEP_SECONDS * step for step in starts]
+            words = split_words(each.tokens, self._whisper.text_of)
+            yield [{"timestamp": on_the_clock(times[first], times[end]), "text": text} for first, end, text in words]

@@ -47,14 +47,18 @@ class Speech:
     def pieces(self, seconds: float) -> list["Speech"]:
         return list(pack(map(SoundFrame, self.times, self.chances, self.samples), seconds))
 
-    def on_the_clock(self, start: float, end: float) -> tuple[float, float]:
-        """Return the file's times of a word. If it reaches over a silence that was left out, its longer side counts."""
-        jumps = np.flatnonzero(np.diff(self.times) > 1.5 * FRAME_SECONDS) + 1
-        stretches = itertools.pairwise(np.array([0, *jumps, len(self.times)]) * FRAME_SECONDS)
-        first, last = max(stretches, key=lambda each: min(end, each[1]) - max(start, each[0]))
-        shift = self.times[round(first / FRAME_SECONDS)] - first
-        start, end = (round(float(min(max(time, first), last) + shift), 2) for time in (start, end))
-        return start, end
+    def on_the_clock(self, start: float, end: float) -> list[float]:
+        """Return the file's times of a word, without the pause that the model gives to the word before or after it."""
+        first = min(int(start / FRAME_SECONDS), len(self.times) - 1)
+        frames = np.arange(first, max(first + 1, min(int(np.ceil(end / FRAME_SECONDS)), len(self.times))))
+        if len(spoken := frames[self.chances[frames] >= _SPEECH]):
+            frames = spoken
+        frames = max(
+            np.split(frames, np.flatnonzero(np.diff(self.times[frames]) > _MARGIN * FRAME_SECONDS) + 1), key=len
+        )
+        times = np.clip([start, end], frames[0] * FRAME_SECONDS, (frames[-1] + 1) * FRAME_SECONDS)
+        edges = frames[[0, -1]]
+        return [round(time, 2) for time in (times + self.times[edges] - edges * FRAME_SECONDS).tolist()]
 
 
 @dataclass(eq=False)
