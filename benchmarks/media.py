@@ -1,6 +1,7 @@
-"""Make PDFs and videos, for the benchmarks and the tests."""
+"""Make PDFs, videos and sound, for the benchmarks and the tests."""
 
 import textwrap
+import wave
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -58,3 +59,26 @@ def write_video(path: Path, frames: Iterable[NDArray[np.uint8]], rate: int | Fra
 def grey_frames(count: int, side: int = 32) -> Iterable[NDArray[np.uint8]]:
     """Frame n is grey at 10 x (n mod 25)."""
     return (np.full((side, side, 3), 10 * (number % 25), np.uint8) for number in range(count))
+
+
+def babble(seconds: float, seed: int = 0) -> NDArray[np.float32]:
+    """Vowels at the pace of syllables, at 16 kHz, which a voice detector takes for speech."""
+    chance, time = np.random.default_rng(seed), np.arange(round(16000 * seconds)) / 16000
+    marks = np.cumsum([0, *chance.uniform(0.12, 0.3, round(9 * seconds) + 1)])
+    vowels = np.array([(730, 1090, 2440), (270, 2290, 3010), (530, 1840, 2480), (300, 870, 2240), (570, 840, 2410)])
+    formants = [np.interp(time, marks, each) for each in chance.choice(vowels, len(marks)).T]
+    pitch = np.interp(time, marks, chance.uniform(0.85, 1.2, len(marks))) * chance.uniform(110, 200)
+    phase, sound = 2 * np.pi * pitch.cumsum() / 16000, np.zeros(len(time))
+    for harmonic in range(1, 25):
+        sound += (
+            np.sin(harmonic * phase) * sum(1 / (1 + ((harmonic * pitch - f) / 90) ** 2) for f in formants) / harmonic
+        )
+    sound *= abs(np.cos(np.pi * np.interp(time, marks, np.arange(len(marks))))) ** 0.7
+    return (0.5 * sound / abs(sound).max()).astype(np.float32)
+
+
+def write_sound(path: Path, samples: NDArray[np.float32]) -> Path:
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes((32767 * samples).astype(np.int16).tobytes())
+    return path

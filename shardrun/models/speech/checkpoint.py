@@ -31,7 +31,7 @@ class WhisperFolder:
         self.ids = _read_tokens(folder)
         if "<|notimestamps|>" not in self.ids:
             raise UsageError(f"{name} has no tokenizer. Add it with tokenizer.save_pretrained().")
-        self._texts = {number: token for token, number in self.ids.items() if not token.startswith("<|")}
+        self._texts = {number: token for token, number in self.ids.items() if token[:2] not in ("", "<|")}
         self._decoder = ByteLevel()
         self.start, self.end = self.ids["<|startoftranscript|>"], self.ids["<|endoftext|>"]
         self.no_speech = self.ids.get("<|nospeech|>") or self.ids["<|nocaptions|>"]
