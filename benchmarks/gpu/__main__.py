@@ -15,6 +15,7 @@ from benchmarks import inputs
 from benchmarks.gpu import checks, speed
 from benchmarks.gpu.agreement import AGREEMENT
 from benchmarks.gpu.rig import Rig
+from benchmarks.gpu.speech import SPEECH
 from benchmarks.gpu.stages import Stages
 from shardrun.cluster import current_task
 from shardrun.devices import CPU, Busy, Choice, Grant, allotted_cpus, choose_devices, parse_gpus, survey
@@ -22,7 +23,7 @@ from shardrun.errors import UsageError
 from shardrun.util.humanize import duration
 from tests.lab import ROOT
 
-_PARTS = ("checks", "images", "texts")
+_PARTS = ("checks", "images", "texts", "speech")
 _PACKAGES = ("torch", "torchvision", "timm", "transformers", "pillow", "simplejpeg", "cykooz.resizer", "pyarrow")
 _MOST_SECONDS = 510
 """The rest of nine minutes is for starting and for clearing up."""
@@ -65,6 +66,9 @@ def main(rehearse: bool, only: tuple[str, ...], photos: Path | None, scratch: st
             The target is 1.5 x the DataLoader
     texts   a model of MiniLM's shape on texts of mixed length: shardrun with no flags, and in fp32;
             sentence-transformers' encode in fp16. The target is 1.1 x
+    speech  a model of Whisper-base's shape on made-up speech. Its words and their times are first compared
+            with the CPU's. Then seconds of sound a second, with five beams: shardrun with no flags;
+            Transformers' pipeline in fp16, in batches of 64. The target is 1 x
 
     In a rehearsal, the handlers raise CUDA's errors themselves.
     """
@@ -78,7 +82,8 @@ def main(rehearse: bool, only: tuple[str, ...], photos: Path | None, scratch: st
     if "checks" in (only or _PARTS):
         stages.run_together(AGREEMENT | checks.CHECKS, each=110, in_all=170, at_once=max(2, min(6, rig.cores // 3)))
         stages.run("out of memory", checks.out_of_memory, 30)  # by itself, since it fills the GPU
-    for part, title, entrants in (("images", rig.architecture, speed.IMAGES), ("texts", "MiniLM", speed.TEXTS)):
+    timed = ("images", rig.architecture, speed.IMAGES), ("texts", "MiniLM", speed.TEXTS), ("speech", "Whisper", SPEECH)
+    for part, title, entrants in timed:
         if part in (only or _PARTS):
             click.echo(f"\n{part.capitalize()} through {title}:")
             for name, (stage, seconds) in entrants.items():

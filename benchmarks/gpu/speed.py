@@ -162,7 +162,11 @@ TEXTS: dict[str, tuple[Stage, float]] = {
     "sentence-transformers fp16": (partial(peers_texts, precision="fp16"), 30),
 }
 """Each with its limit in seconds."""
-_TARGETS = (("shardrun", "DataLoader fp16", 1.5), ("shardrun, texts", "sentence-transformers fp16", 1.1))
+_TARGETS = (
+    ("shardrun", "DataLoader fp16", 1.5),
+    ("shardrun, texts", "sentence-transformers fp16", 1.1),
+    ("shardrun, speech", "Transformers fp16", 1.0),
+)
 
 
 def ratios(results: dict[str, Any]) -> Iterator[dict[str, Any]]:
