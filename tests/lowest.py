@@ -46,6 +46,7 @@ _TESTS_OF_THE_EXTRAS = (
     "tests/models/hf/test_load.py",
     "tests/models/llm",
     "tests/models/onnx",
+    "tests/models/speech",
 )
 
 

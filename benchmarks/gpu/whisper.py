@@ -59,7 +59,7 @@ def make(folder: Path, shape: str) -> None:
     transformers.WhisperFeatureExtractor().save_pretrained(folder)
     (folder / "vocab.json").write_text(json.dumps(ids))
     (folder / "merges.txt").write_text("#version: 0.2\n")
-    tokenizer = transformers.WhisperTokenizer.from_pretrained(folder)
+    tokenizer = transformers.WhisperTokenizer.from_pretrained(folder, pad_token=special[0])
     tokenizer.add_special_tokens({"additional_special_tokens": special[1:]})
     tokenizer.save_pretrained(folder)
 

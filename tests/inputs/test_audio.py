@@ -8,9 +8,9 @@ import pytest
 
 from shardrun import Item
 from shardrun.errors import ItemError
-from shardrun.inputs.decode.audio import read_audio, stream_audio
+from shardrun.inputs.decode.audio import Clock, read_audio, stream_audio
 from shardrun.inputs.items import BytesItem
-from tests.models.hf.support import needs_ffmpeg, tone, write_wav
+from tests.models.hf.support import needs_ffmpeg, start_late, tone, write_wav
 
 
 def assert_is_the_tone(samples, tolerance):
@@ -241,3 +241,25 @@ def test_a_part_that_cannot_be_read_is_not_left_out(made):
 def test_the_first_of_several_tracks_is_used_with_a_notice(made, caplog):
     assert_is_the_tone(read_audio(Item(made / "tracks.mka"), 16000), 1e-3)
     assert [record.once for record in caplog.records] == [True]
+
+
+@needs_ffmpeg
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])
+def test_a_track_that_starts_after_the_picture_is_whole_and_on_the_files_clock(tmp_path, caplog, name):
+    item = start_late(write_wav(tmp_path / "a.wav", tone(2, 16000), 16000), tmp_path / name, 8)
+    assert len(read_audio(item, 16000, clock := Clock())) / 16000 == pytest.approx(2, abs=0.2)
+    assert clock.time_of(np.array([0, 1.5])) == pytest.approx([8, 9.5], abs=0.1) and not caplog.records
+
+
+@needs_ffmpeg
+def test_the_clock_runs_on_through_a_pause_and_is_otherwise_that_of_the_samples(made):
+    for name, expected in {"paused.webm": [0.5, 3.5], "tone.mp3": [0.5, 1.5], "varying.ogg": [0.5, 1.5]}.items():
+        read_audio(Item(made / name), 16000, clock := Clock())
+        assert clock.time_of(np.array([0.5, 1.5])) == pytest.approx(expected, abs=0.06), name
+
+
+def test_the_clock_goes_on_where_a_files_times_start_anew():
+    clock = Clock()
+    for place, time in ((0, 0), (10, 10.05), (20, 0), (21, 1), (22, 7)):
+        clock.note(place, time)
+    assert clock.time_of(np.array([10, 21, 23])).tolist() == [10, 21, 28]

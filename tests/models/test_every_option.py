@@ -30,7 +30,6 @@ from tests.models.hf.support import (
     save_small_bert,
     save_small_clip,
     save_small_depth,
-    speak,
     tone,
     write_json,
     write_wav,
@@ -284,23 +283,6 @@ def test_each_option_is_applied_or_refused(
                 assert behaviour(handler, compiled_calls) != without, f"-o {key} is ignored"
                 applied.add(key)
     assert applied == set(expected.split())
-
-
-@pytest.mark.slow
-def test_each_option_of_whisper_is_applied_or_refused(tmp_path, monkeypatch, compiled_calls):
-    monkeypatch.chdir(tmp_path)
-    speak(tmp_path / "a.wav", "The weather is very good today.")
-    seen = set()
-    generate = transformers.WhisperForConditionalGeneration.generate
-
-    def spy(model, *args, **kwargs):
-        seen.add((model.dtype, kwargs.get("num_beams"), kwargs.get("language"), kwargs.get("return_timestamps")))
-        return generate(model, *args, **kwargs)
-
-    monkeypatch.setattr(transformers.WhisperForConditionalGeneration, "generate", spy)
-    options = {key: VALUES[key] for key in ("precision", "num_beams", "language", "timestamps", "compile")}
-    assert behaviour(build("openai/whisper-tiny", None, options), compiled_calls)[1]
-    assert seen == {(torch.bfloat16, 3, "de", True)}
 
 
 def test_the_cases_cover_every_runtime_and_task():

@@ -1,19 +1,12 @@
 """Transformers models through the real command: chunks of files and rows, pairs, and subtitles."""
 
-import re
-import shutil
-
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardrun.inputs.decode.audio import read_audio
-from shardrun.models.hf import speech
-from tests.models.hf.support import build, run, save_small_bert, speak, write_wav
+from tests.models.hf.support import save_small_bert
 
 WHISPER = "openai/whisper-tiny"
-needs_speech = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
 
 
 @pytest.mark.torch
@@ -65,32 +58,3 @@ def test_what_a_model_cannot_take_or_write_is_refused_before_any_item(lab):
     )
     assert "for models of images" in lab.run(*model, "--frames", "1s", code=2).error
     assert "Add --from audio" in lab.run("--model", f"hf:{WHISPER}", "--split", 5, "--include", "*.csv", code=2).error
-
-
-@pytest.mark.slow
-@needs_speech
-def test_whisper_writes_subtitles(lab):
-    lab.inp.mkdir()
-    speak(lab.inp / "a.wav", "The weather is very nice today.")
-    lab.run("--model", f"hf:{WHISPER}", "--suffix", ".srt", "--drop-extension")
-    assert re.fullmatch(r"1\n00:00:00,000 --> 00:00:0[23],\d{3}\n.* nice today\.\n\n", (lab.out / "a.srt").read_text())
-
-
-@pytest.mark.slow
-@needs_speech
-def test_a_long_recording_is_heard_a_stretch_at_a_time_with_nothing_lost_or_doubled_between(tmp_path, monkeypatch):
-    monkeypatch.setattr(speech, "STRETCH_SECONDS", 60)
-    colours = ["red", "green", "yellow", "purple", "orange", "black", "white"]
-    said = [f"The next house on the {side} is {colour}." for side in ("left", "right", "hill") for colour in colours]
-    sounds = [
-        np.resize(np.pad(read_audio(speak(tmp_path / "x.wav", each), 16000), (0, 120_000)), 112_000) for each in said
-    ]
-    item = write_wav(tmp_path / "long.wav", 0.9 * np.concatenate(sounds), 16000)
-    handler, held = build(WHISPER, language="en", num_beams=1, timestamps=True), []
-    extract = handler._extract
-    monkeypatch.setattr(handler, "_extract", lambda samples, name: held.append(len(samples)) or extract(samples, name))
-    (result,) = run(handler, [item])
-    assert len(held) > 2 and max(held) < 91 * 16000
-    assert len(re.findall("next", result["text"])) == len(said)
-    starts = [chunk["timestamp"][0] for chunk in result["chunks"]]
-    assert starts == sorted(starts) and 130 < starts[-1] < 147

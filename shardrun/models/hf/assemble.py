@@ -89,5 +89,3 @@ def _build(source: ModelFolder, wanted: str | None, values: dict[str, Any], plac
     versions = f"transformers {importlib.metadata.version('transformers')}, torch {torch.__version__}"
     handler.runtime = f"{versions}, {dtype_name(precision)}{', compiled' if compiled else ''}"
     return handler
-
-

@@ -14,14 +14,14 @@ from shardrun.models.hf.handlers import HfHandler
 from shardrun.models.hf.inputs import Loaded
 from shardrun.models.hf.pipelines import make_pipeline
 from shardrun.models.options import Options
-from shardrun.models.speech.load import read_timestamps
+from shardrun.models.speech.wanted import SPEECH_OPTIONS, read_timestamps
 from shardrun.util.logs import log
 
 _WINDOW_SECONDS = 30
 
 
 class Transcribe(HfHandler):
-    options = ("language", "num_beams", "timestamps", "translate")
+    options = SPEECH_OPTIONS
     other_suffixes = (".txt", ".npz")
 
     def set_up(self, options: Options) -> None:

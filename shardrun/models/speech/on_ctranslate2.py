@@ -1,5 +1,6 @@
 """Whisper on a CPU, through CTranslate2."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -68,8 +69,8 @@ class CTranslate2Engine(WhisperEngine):
             return self._model.generate(_stacked(encoded[some]), prompts[some], **settings)
 
         size = min(_LARGEST_GROUP, -(-len(encoded) // self._lanes))
-        groups = self._each(search, [slice(at, at + size) for at in range(0, len(encoded), size)])
-        return [Hypothesis(*each.sequences_ids, *each.scores, each.no_speech_prob) for one in groups for each in one]
+        found = itertools.chain(*self._each(search, [slice(at, at + size) for at in range(0, len(encoded), size)]))
+        return [Hypothesis(each.sequences_ids[0], each.scores[0], each.no_speech_prob) for each in found]
 
     def align(
         self, encoded: list[Any], prompts: list[list[int]], texts: list[list[int]], steps: list[int]

@@ -35,8 +35,8 @@ class TorchEngine(WhisperEngine):
     def __init__(self, whisper: WhisperFolder, options: Options, placement: Placement) -> None:
         prepare_torch(placement)
         self._whisper, self._device = whisper, placement.device
-        self._dtype = torch.float16 if half_precision(options, self._device) == "fp16" else None
-        self._dtype = self._dtype or read_precision(options, self._device)
+        in_half = half_precision(options, self._device) == "fp16"  # Whisper was trained in it
+        self._dtype = torch.float16 if in_half else read_precision(options, self._device)
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans for up to half a second at every new length
         require_cudnn(model := load_whisper(whisper, self._dtype), self._device)
         self._model = model.to(self._device).eval()
@@ -135,10 +135,10 @@ class _Decoder:
     def attention(self, layer: int, head: int, steps: int) -> Tensor:
         """Return how much each token of the last call heeded each of the first window's first steps."""
         queries, keys = self._queries[layer][0, head].float(), self._sound[layer][0, 0, head, :steps].float()
-        return (queries @ keys.T / keys.shape[1] ** 0.5).softmax(1)
+        return torch.softmax(queries @ keys.T / keys.shape[1] ** 0.5, 1)
 
     def _keys_and_values(self, attention: Any, states: Tensor) -> Tensor:
         return torch.stack([self._split(attention.k_proj(states)), self._split(attention.v_proj(states))])
 
     def _split(self, states: Tensor) -> Tensor:
-        return states.unflatten(2, (self._heads, -1)).transpose(1, 2)
+        return states.view(*states.shape[:2], self._heads, -1).transpose(1, 2)

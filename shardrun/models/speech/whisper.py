@@ -1,7 +1,6 @@
 """The handler for Whisper: it hears batches of windows, and joins a recording's windows into its transcript."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from shardrun.formats.encode import extension_of
@@ -14,6 +13,7 @@ from shardrun.models.speech.checkpoint import WhisperFolder
 from shardrun.models.speech.engine import WhisperEngine
 from shardrun.models.speech.spectrogram import HOP, Spectrogram
 from shardrun.models.speech.voice import RATE
+from shardrun.models.speech.wanted import Wanted
 from shardrun.models.speech.windows import Recording, Speech, Windows
 from shardrun.models.speech.words import Timed, cues_of, split_words
 
@@ -21,16 +21,6 @@ _STEP_SECONDS = 2 * HOP / RATE
 _PIECE_SECONDS = 8
 """A doubtful window is heard again in pieces of at most this length. Unlike sampling, that gives one answer."""
 _SUBTITLES = ("srt", "vtt")
-
-
-@dataclass(frozen=True)
-class Wanted:
-    language: str | None = None
-    """None has it found for each recording."""
-    translates: bool = False
-    beams: int = 5
-    timestamps: str | None = None
-    """Whether a result's chunks are "cue"s or "word"s, if it has any."""
 
 
 class Prepared(NamedTuple):

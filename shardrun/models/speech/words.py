@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 """In these scripts nothing shows where a word ends, so each token counts as one."""
 _FULL_STOPS, _COMMAS = tuple(".?!…。؟।\uff1f\uff01"), tuple(",;:、،\uff0c\uff1b\uff1a")
+_SPACED_MARKS = tuple("?!:;»%")
+"""French puts a space before these."""
 _CLOSING = "\"')]»”“」』\u2019"
 _LONGEST_PAUSE, _LONGEST_CUE, _SHORTEST_CUE = 1.0, 7.0, 1.0
 _WIDEST_CUE = 84
@@ -26,8 +28,8 @@ def token_starts(attention: NDArray[Any]) -> list[int]:
 
     This is dynamic time warping, a row at a time: the path enters a row from above or aslant, and then runs along it.
     """
-    best, choices = np.where(np.arange(attention.shape[1]), -np.inf, 0), []
-    for row in attention.astype(float):
+    best, choices = attention[0].cumsum(dtype=float), []
+    for row in attention[1:].astype(float):
         aslant, total = np.append(-np.inf, best[:-1]), row.cumsum()
         entering = np.maximum(best, aslant) - total + row
         choices.append((entering, aslant >= best))
@@ -36,23 +38,27 @@ def token_starts(attention: NDArray[Any]) -> list[int]:
     for entering, is_aslant in reversed(choices):
         starts.append(step := int(entering[: step + 1].argmax()))
         step -= int(is_aslant[step])
-    return starts[::-1]
+    return [0, *reversed(starts)]
 
 
 def split_words(tokens: list[int], text_of: Callable[[list[int]], str]) -> Iterator[tuple[int, int, str]]:
-    """Yield each word with its marks: where its tokens start, where those of its letters end, and its text."""
-    first = spoken = at = 0
-    word = ""
+    """Yield each word with its marks: where its tokens start, where they end, and its text."""
+    first, at, word = 0, 0, ""
     for end in range(1, len(tokens) + 1):
         if (text := text_of(tokens[at:end])).endswith("\ufffd") and end < len(tokens):
             continue  # the rest of this character's bytes are in the next token
-        is_said = any(map(str.isalnum, text))
-        if spoken > first and (text[0] == " " or (is_said and unicodedata.name(text[0], "").startswith(_UNSPACED))):
-            yield first, spoken, word
+        if _starts_a_word(text) and any(map(str.isalnum, word)):
+            yield first, at, word
             first, word = at, ""
-        word, at, spoken = word + text, end, end if is_said else spoken
+        word, at = word + text, end
     if word:
-        yield first, spoken if spoken > first else len(tokens), word
+        yield first, at, word
+
+
+def _starts_a_word(text: str) -> bool:
+    if text[0] == " ":
+        return not text[1:].startswith(_SPACED_MARKS)
+    return text[0].isalnum() and unicodedata.name(text[0], "").startswith(_UNSPACED)
 
 
 def cues_of(words: Iterable[Timed]) -> Iterator[Timed]:

@@ -143,3 +143,10 @@ def save_photos(folder):
     for number, size in enumerate([(40, 50, 3), (33, 21, 3)]):
         Image.fromarray(np.random.default_rng(number).integers(0, 255, size, np.uint8)).save(folder / f"{number}.png")
     return [Item(folder / "0.png"), Item(folder / "1.png")]
+
+
+def start_late(sound, path, seconds, *options):
+    """Make a video whose sound starts so long after its picture."""
+    picture = f"ffmpeg -v error -f lavfi -i color=s=32x32:r=5:d={seconds + 5} -itsoffset {seconds}".split()
+    subprocess.run([*picture, "-i", sound.path, "-c:v", "mpeg4", "-c:a", "aac", *options, path], check=True)
+    return Item(path)

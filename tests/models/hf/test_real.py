@@ -18,7 +18,7 @@ from shardrun import Item
 from shardrun.formats.encode import to_json
 from shardrun.inputs.decode.audio import read_audio
 from shardrun.models.hf import files as hf_files
-from tests.models.hf.support import MINILM, SST2, build, library, run, speak
+from tests.models.hf.support import MINILM, SST2, build, library, needs_ffmpeg, run, speak, start_late
 
 TEXTS = ["A wonderful, moving film.", "Dull.", "I wanted my money back after ten minutes.", "Très bien, café 🙂"]
 LONG = "What a lovely day it was. " * 200
@@ -118,49 +118,32 @@ def test_dinov2_embeds_photos_as_the_library_does():
     np.testing.assert_allclose(results, np.array(expected)[:, 0], atol=1e-3)
 
 
-@pytest.mark.slow
-def test_whisper_transcribes_a_batch_as_the_library_does_and_can_try_it_again(tmp_path):
-    items = [speak(tmp_path / "a.wav", "The weather is very good today."), speak(tmp_path / "b.wav", "Good morning.")]
-    handler = build("openai/whisper-tiny")
-    batch = [handler.load(item) for item in items]
-    assert batch[0].shape == batch[1].shape
-    expected = library("automatic-speech-recognition", "openai/whisper-tiny")
-    assert handler.predict(batch) == handler.predict(batch) == [expected(read_audio(item, 16000)) for item in items]
-    assert not CAN_SPEAK or "today" in handler.predict(batch[:1])[0]["text"]
-
-
-def _long_recordings(folder):
-    story = (
-        "Good morning and welcome to the news. The weather is very good today, and the children are playing in the "
-        "garden. The president will visit the city on Monday. Many people are waiting at the station. The price of "
-        "bread is going up again. Our team won the game last night. A new hospital will open in the spring. "
-        "Scientists have found water on the moon. Please remember to close the window before you leave the house. "
-    )
-    endings = ("The last word is computer.", "We have one more thing to say before we go. The last word is telephone.")
-    items = [speak(folder / f"{number}.wav", story + ending) for number, ending in enumerate(endings)]
-    assert all(len(read_audio(item, 16000)) > 31 * 16000 for item in items)
-    return items
-
-
-@pytest.mark.slow
-def test_whisper_hears_long_recordings_to_their_end(tmp_path):
-    items = _long_recordings(tmp_path)
-    results = run(build("openai/whisper-tiny", num_beams=1, language="en", timestamps=True), items)
-    pipe = library("automatic-speech-recognition", "openai/whisper-tiny")
-    settings = {"return_timestamps": True, "generate_kwargs": {"num_beams": 1, "language": "en"}}
-    assert results == [pipe(read_audio(item, 16000), **settings) for item in items]
-    if CAN_SPEAK:
-        assert "computer" in results[0]["text"]
-        assert "telephone" in results[1]["text"]
+STORY = (
+    "Good morning and welcome to the news. The weather is very good today, and the children are playing in the "
+    "garden. The president will visit the city on Monday. Many people are waiting at the station. The price of "
+    "bread is going up again. Our team won the game last night. A new hospital will open in the spring. "
+    "Scientists have found water on the moon. Please remember to close the window before you leave the house. "
+    "The last word is computer."
+)
 
 
 @pytest.mark.slow
 def test_a_ctc_model_is_not_fed_padding_and_hears_long_recordings_in_pieces(tmp_path):
     items = [speak(tmp_path / "a.wav", "Good morning."), speak(tmp_path / "b.wav", "Good morning to you.")]
-    long = _long_recordings(tmp_path)[0]
+    long = speak(tmp_path / "long.wav", STORY)
+    assert len(read_audio(long, 16000)) > 31 * 16000
     pipe = library("automatic-speech-recognition", "facebook/wav2vec2-base-960h")
     expected = [pipe(read_audio(item, 16000)) for item in items] + [pipe(read_audio(long, 16000), chunk_length_s=30)]
     assert run(build("facebook/wav2vec2-base-960h"), [*items, long]) == expected
+
+
+@pytest.mark.slow
+@needs_ffmpeg
+@pytest.mark.skipif(not CAN_SPEAK, reason="needs espeak-ng")
+def test_a_ctc_models_words_are_on_the_files_clock(tmp_path):
+    item = start_late(speak(tmp_path / "a.wav", "Good morning."), tmp_path / "a.mkv", 8)
+    (result,) = run(build("facebook/wav2vec2-base-960h", timestamps="word"), [item])
+    assert result["chunks"] and all(8 <= time < 10 for word in result["chunks"] for time in word["timestamp"])
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Exported graphs, and the cache that they are kept in."""
 
 import itertools
+import json
 import logging
 import os
 import shutil
@@ -20,7 +21,6 @@ from torch import nn
 
 from shardrun.models.base import Placement
 from shardrun.models.hf import exported as exported_hf
-from shardrun.models.hf import on_cpu
 from shardrun.models.hf.files import read_json
 from shardrun.models.torch import cache, layers, programs
 from shardrun.models.torch import load as torch_file
@@ -77,6 +77,19 @@ def test_a_folder_that_others_could_write_to_is_neither_read_nor_written(empty_c
     (folder := next(empty_cache.iterdir())).chmod(0o777)
     before = list(folder.iterdir())
     assert (cache.recall("a"), cache.kept("b", lambda: "made", []), list(folder.iterdir())) == (None, "made", before)
+
+
+def test_a_file_is_written_once_and_again_if_it_is_damaged_or_too_large_to_keep(empty_cache, monkeypatch):
+    written = []
+
+    def kept(key):
+        return cache.kept_file(key, lambda file: written.append(file.write(b"[1, 2]")), json.load)
+
+    assert (kept("a"), kept("a"), len(written)) == ([1, 2], [1, 2], 1)
+    cache._path("a").write_bytes(b"[1,")
+    assert (kept("a"), kept("a"), len(written)) == ([1, 2], [1, 2], 2)
+    monkeypatch.setattr(cache, "ROOM", 5)
+    assert (kept("b"), kept("b"), kept("a"), len(written)) == ([1, 2], [1, 2], [1, 2], 4)
 
 
 def test_the_least_recently_used_entries_make_room(empty_cache, monkeypatch):
@@ -174,15 +187,6 @@ def test_the_blocks_of_efficientnet_convnext_and_nfnet_survive_every_rewrite(nev
     with torch.inference_mode():
         torch.testing.assert_close(program(images), expected := model(images), rtol=0, atol=2e-4 * expected.abs().max())
     assert program.graph.code.count("aten.batch_norm") == 1 and "oneDNN" in layers._chosen.values()
-
-
-def test_whispers_last_layer_gives_the_same_values_once_packed(never_plain):
-    layer, values = nn.Linear(16, 50), torch.randn(3, 1, 16)
-    with torch.inference_mode():
-        expected = layer(values)
-        assert on_cpu.pack_weights(layer)
-        torch.testing.assert_close(layer(values), expected)
-    assert list(layers._chosen.values()) == ["oneDNN"]
 
 
 class Attends(nn.Module):
