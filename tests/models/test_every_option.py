@@ -80,6 +80,7 @@ VALUES = {
     "threshold": 0.9,
     "tile": 32,
     "timestamps": True,
+    "translate": True,
     "top_k": 1,
     "value_range": "0,30000",
 }

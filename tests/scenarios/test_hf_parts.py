@@ -1,4 +1,4 @@
-"""Transformers models through the real command: chunks of files and rows, pairs, and subtitles."""
+"""Transformers models through the real command: chunks of files and rows, and pairs."""
 
 import pyarrow as pa
 import pyarrow.parquet as pq

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from shardrun.errors import UsageError
 from shardrun.models.base import FIRST_BATCH_ON_A_GPU, BuiltIn, Placement
 from shardrun.models.hf import exported, files
 from shardrun.models.hf.chunks import Chunks

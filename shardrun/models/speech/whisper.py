@@ -77,12 +77,13 @@ class Whisper(BuiltIn):
 
     def joined(self, parts: Iterator[tuple[dict[str, Any], Any]]) -> Any:
         """Return a recording's transcript, from the fields and the results of its windows."""
-        kind, texts, languages = extension_of(self.suffix), [], []
+        kind, texts, languages = extension_of(self.suffix), list[str](), list[str]()
 
         def words() -> Iterator[Timed]:
             for _, result in parts:
                 texts.append(result["text"])
-                languages.append(result["language"])
+                if result["text"]:
+                    languages.append(result["language"])
                 yield from result.get("words", ())
 
         chunks = list(words() if self._wanted.timestamps == "word" else cues_of(words()))

@@ -12,7 +12,6 @@ from shardrun.cutters.cutter import Cutter
 from shardrun.inputs.decode.audio import Clock, Samples, stream_audio
 from shardrun.inputs.items import HeldItem
 from shardrun.inputs.split.splitter import Part
-from shardrun.item import Item
 from shardrun.models.base import require_file
 from shardrun.models.speech.voice import BLOCK, FRAME, RATE, VoiceDetector
 from shardrun.util.logs import log
@@ -81,24 +80,24 @@ class Windows(Cutter):
         self._seconds, self._detector = seconds, VoiceDetector()
 
     def cut(self, whole: Any, name: str, start: int = 0) -> Iterator[Part]:
-        recording = None
-        for speech in pack(without_silence(self._frames(require_file(whole))), self._seconds):
+        recording, loudest = None, 0.0
+
+        def frames() -> Iterator[SoundFrame]:
+            nonlocal loudest
+            clock, count = Clock(), 0
+            for rows, chances in self._detector.judge(stream_audio(require_file(whole), RATE, BLOCK / RATE, clock)):
+                times = clock.time_of((count + np.arange(len(rows))) * FRAME_SECONDS)
+                count, loudest = count + len(rows), max(loudest, rows.std(axis=1).max())
+                yield from map(SoundFrame, times.tolist(), chances.tolist(), rows)
+
+        for speech in pack(without_silence(frames()), self._seconds):
             recording = recording or Recording(speech)
             # Its times are its key. Should another CPU cut a frame later, a number would match a window that differs.
             label = f"{speech.start:.2f}-{speech.end:.2f}"
             line = {"window": label, "start": speech.start, "end": speech.end}
             yield Part(line, Window(f"{name}, {label} s", speech, recording))
-
-    def _frames(self, item: Item) -> Iterator[SoundFrame]:
-        clock, count, is_audible, has_speech = Clock(), 0, False, False
-        for rows, chances in self._detector.judge(stream_audio(item, RATE, BLOCK / RATE, clock)):
-            times = clock.time_of((count + np.arange(len(rows))) * FRAME_SECONDS)
-            count += len(rows)
-            is_audible |= bool(rows.std(axis=1).max() > _AUDIBLE)
-            has_speech |= bool(np.convolve(chances >= _SPEECH, np.ones(_SHORTEST)).max() == _SHORTEST)
-            yield from map(SoundFrame, times.tolist(), chances.tolist(), rows)
-        if is_audible and not has_speech:
-            log.warning("%s has sound but no speech that can be found, so its transcript is empty.", item.name)
+        if not recording and loudest > _AUDIBLE:
+            log.warning("%s has sound but no speech that can be found, so its transcript is empty.", name)
 
 
 def without_silence(frames: Iterable[SoundFrame]) -> Iterator[SoundFrame]:
@@ -115,14 +114,13 @@ def without_silence(frames: Iterable[SoundFrame]) -> Iterator[SoundFrame]:
 def pack(frames: Iterable[SoundFrame], seconds: float) -> Iterator[Speech]:
     """Group frames into at most so many seconds each, ending each group in a pause."""
     most, held = int(seconds / FRAME_SECONDS), list[SoundFrame]()
-    for frame in itertools.chain(frames, [None]):
-        held += [frame] if frame else []
-        if frame is None or len(held) > most + _PAUSE:
-            while len(held) > (most if frame else 0):
-                count = _best_cut([each.chance for each in held], most) if len(held) > most else len(held)
-                if any(each.chance >= _SPEECH for each in held[:count]):
-                    yield Speech(held[:count])
-                del held[:count]
+    frames = iter(frames)
+    while held := [*held, *itertools.islice(frames, most + _PAUSE - len(held))]:
+        chances = [each.chance for each in held]
+        count = _best_cut(chances, most) if len(held) > most else len(held)
+        if max(chances[:count]) >= _SPEECH:
+            yield Speech(held[:count])
+        del held[:count]
 
 
 def _best_cut(chances: list[float], most: int) -> int:

@@ -70,6 +70,13 @@ def test_a_gpu_writes_what_the_cpu_does_and_takes_float16_unless_told(cuda, smal
     assert on_gpu().runtime.endswith("float16") and on_gpu(fast_paths=False).runtime.endswith("float32")
 
 
+def test_the_beams_and_the_compiler_that_are_asked_for_are_used(small_whisper, clips, on_torch, monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch, "compile", lambda f, **_: lambda *args, **more: calls.append(f) or f(*args, **more))
+    greedy = transcribe(build(small_whisper, compile=True, num_beams=1), clips)
+    assert calls and [each["text"] for each in greedy] != [each["text"] for each in on_torch]
+
+
 def test_an_overflow_in_half_precision_is_not_written_as_words(small_whisper, clips):
     handler = build(small_whisper, precision="bf16")
     handler._engine._model.get_decoder().layer_norm.bias.data[0] = torch.inf
