@@ -112,7 +112,7 @@ def _hold(bench: Bench, title: str, files: int, sentences_each: int, batch: int)
     # The tuned one has the best of what was tried: replicas against threads, batch sizes, and the allocator's cache.
     entrants: dict[str, Entrant] = {
         "shardrun": lambda out: bench.time([*SHARDRUN, source, out, *model]),
-        "faster-whisper": peer(min(files, bench.cores), batch, CT2_CPU_ALLOCATOR_CACHE_MB=str(1024 * bench.cores)),
+        "faster-whisper": peer(min(files, bench.cores), batch, CT2_CPU_ALLOCATOR_CACHE_MB=str(2048 * bench.cores)),
         _AS_USUAL: peer(1, 8, "usual"),
     }
     contest = SpeechContest(title, files, 1.0, ("faster-whisper", _AS_USUAL), said=said)
@@ -120,7 +120,7 @@ def _hold(bench: Bench, title: str, files: int, sentences_each: int, batch: int)
 
 
 def long_recordings(bench: Bench) -> Contest:
-    return _hold(bench, "Whisper-base on recordings of 4 minutes", 2 * bench.cores, bench.count(_SENTENCES_EACH), 4)
+    return _hold(bench, "Whisper-base on recordings of 4 minutes", 2 * bench.cores, bench.count(_SENTENCES_EACH), 8)
 
 
 def short_clips(bench: Bench) -> Contest:

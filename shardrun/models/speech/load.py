@@ -1,6 +1,7 @@
 """Read Whisper's options, and choose its engine."""
 
 import importlib.util
+import os
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ def build_whisper(name: str, folder: Path, values: dict[str, Any], placement: Pl
     if placement.device == "cpu" and precision and not needs_torch:
         if importlib.util.find_spec("ctranslate2") is None:
             raise missing_extra("Whisper on a CPU", "hf")
+        # It is read on import. Without it, getting each layer's attention from the kernel slows the encoder by half.
+        os.environ.setdefault("CT2_CPU_ALLOCATOR_CACHE_MB", str(4 * whisper.bytes_of_attention >> 20))
         from shardrun.models.speech.on_ctranslate2 import CTranslate2Engine
 
         handler = Whisper(whisper, engine := CTranslate2Engine(whisper, weights, precision, placement.threads), wanted)

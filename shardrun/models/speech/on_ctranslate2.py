@@ -3,7 +3,6 @@
 import itertools
 import json
 import multiprocessing
-import os
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable
@@ -34,8 +33,6 @@ class CTranslate2Engine(WhisperEngine):
         self.runtime = f"ctranslate2 {ctranslate2.__version__}, {precision}"
         self.batch_size = max(1, min(_LARGEST_BATCH, _BATCH_BYTES // whisper.bytes_to_decode))
         self._whisper, self._pool = whisper, ThreadPoolExecutor(self.batch_size)
-        # Without this cache, asking the kernel for each layer's attention again takes a third of the encoder's time.
-        os.environ.setdefault("CT2_CPU_ALLOCATOR_CACHE_MB", str(4 * whisper.bytes_of_attention >> 20))
         self._model: Any = None
         self._lanes = self._threads_each = 0
         key = "whisper", weights, files.settings_digests(whisper.folder), precision, ctranslate2.__version__
