@@ -6,8 +6,9 @@ import re
 import numpy as np
 import pytest
 
+import shardrun
 from shardrun.inputs.decode.audio import read_audio
-from tests.models.hf.support import needs_ffmpeg, speak, start_late, write_wav
+from tests.models.hf.support import STORY, needs_ffmpeg, speak, start_late, write_wav
 from tests.models.speech.support import TINY, needs_espeak
 
 pytestmark = [pytest.mark.slow, needs_espeak]
@@ -27,11 +28,20 @@ def test_subtitles_are_on_a_videos_clock_and_silence_has_none(lab):
 
 def test_a_long_recording_has_each_sentence_once_at_its_time_and_the_language_of_its_speech(lab):
     lab.inp.mkdir()
-    colours = ["red", "green", "yellow", "purple", "orange", "black", "white"]
-    said = [f"The next house on the {side} is {colour}." for side in ("left", "right", "hill") for colour in colours]
-    sounds = [np.pad(read_audio(speak(lab.path / "x.wav", each), 16000), (0, 112_000))[:112_000] for each in said]
+    said = re.findall(r"\w.*?\.", STORY)
+    sounds = [np.pad(read_audio(speak(lab.path / "x.wav", each), 16000), (0, 128_000))[:128_000] for each in said]
     write_wav(lab.inp / "a.wav", np.pad(0.9 * np.concatenate(sounds), (35 * 16000, 0)), 16000)
-    lab.run(*MODEL, "-o", "timestamps=word")
+    lab.run(*MODEL, "-o", "timestamps=true", "-o", "precision=fp32")
     result = json.loads((lab.out / "a.wav.json").read_text())
-    starts = [word["timestamp"][0] for word in result["chunks"] if word["text"] == " next"]
-    assert result["language"] == "en" and starts == pytest.approx([35.3 + 7 * at for at in range(len(said))], abs=0.4)
+    starts = [cue["timestamp"][0] for cue in result["chunks"]]
+    assert starts == pytest.approx([35 + 8 * at for at in range(len(said))], abs=0.4)
+    assert result["language"] == "en" and "morning" in result["text"] and "computer" in result["text"]
+
+
+def test_a_table_of_recordings_gets_a_line_with_each_ones_transcript(lab):
+    lab.inputs({"a.csv": "audio\nsaid.wav\nmuted.wav\n"})
+    speak(lab.inp / "said.wav", "The weather is very nice today.")
+    write_wav(lab.inp / "muted.wav", np.zeros(16_000), 16000)
+    lab.run(*MODEL, "--split", 5, "--header", 1, "--from", "audio", "--include", "*.csv")
+    said, muted = (line["result"] for line in shardrun.results(lab.out))
+    assert "today" in said["text"] and muted == {"text": "", "language": None}

@@ -17,6 +17,13 @@ SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "good", "bad", "film", "query", "user", "bot"]
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+STORY = (
+    "Good morning and welcome to the news. The weather is very good today, and the children are playing in the "
+    "garden. The president will visit the city on Monday. Many people are waiting at the station. The price of "
+    "bread is going up again. Our team won the game last night. A new hospital will open in the spring. "
+    "Scientists have found water on the moon. Please remember to close the window before you leave the house. "
+    "The last word is computer."
+)
 
 needs_ffmpeg = pytest.mark.skipif(shutil.which("ffmpeg") is None, reason="ffmpeg is not installed")
 

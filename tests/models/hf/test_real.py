@@ -18,7 +18,7 @@ from shardrun import Item
 from shardrun.formats.encode import to_json
 from shardrun.inputs.decode.audio import read_audio
 from shardrun.models.hf import files as hf_files
-from tests.models.hf.support import MINILM, SST2, build, library, needs_ffmpeg, run, speak, start_late
+from tests.models.hf.support import MINILM, SST2, STORY, build, library, needs_ffmpeg, run, speak, start_late
 
 TEXTS = ["A wonderful, moving film.", "Dull.", "I wanted my money back after ten minutes.", "Très bien, café 🙂"]
 LONG = "What a lovely day it was. " * 200
@@ -116,15 +116,6 @@ def test_dinov2_embeds_photos_as_the_library_does():
     results = run(build("facebook/dinov2-small"), [Item(photo) for photo in PHOTOS])
     expected = library("image-feature-extraction", "facebook/dinov2-small")([str(one) for one in PHOTOS], pool=True)
     np.testing.assert_allclose(results, np.array(expected)[:, 0], atol=1e-3)
-
-
-STORY = (
-    "Good morning and welcome to the news. The weather is very good today, and the children are playing in the "
-    "garden. The president will visit the city on Monday. Many people are waiting at the station. The price of "
-    "bread is going up again. Our team won the game last night. A new hospital will open in the spring. "
-    "Scientists have found water on the moon. Please remember to close the window before you leave the house. "
-    "The last word is computer."
-)
 
 
 @pytest.mark.slow
