@@ -16,7 +16,7 @@ from benchmarks.media import babble, write_sound
 
 _SECONDS = 28
 """A timed recording is one window, so that both entrants do the same work."""
-_LEAST_ALIKE = {"fp32": 0.95, "auto": 0.8}
+_LEAST_ALIKE = {"fp32": 0.95, "auto": 0.9}
 """With random weights many words are close calls, and one that differs may change the next."""
 
 
@@ -47,7 +47,8 @@ def _pairs(one: dict[str, Any], other: dict[str, Any]) -> list[tuple[Any, Any]]:
 def agrees(rig: Rig, precision: str) -> str:
     if "transcripts" not in rig.shared:
         rig.shared["transcripts"] = _transcripts(rig, "none", "-o", "fast_paths=false")
-    got, expected = _transcripts(rig, None, "-o", f"precision={precision}"), rig.shared["transcripts"]
+    given = "fp16" if rig.is_rehearsal and precision == "auto" else precision  # on a CPU, auto is another engine
+    got, expected = _transcripts(rig, None, "-o", f"precision={given}"), rig.shared["transcripts"]
     assert all(each["chunks"] for each in expected), "the made-up sound was not taken for speech"
     nearest = [int(np.argmax([len(_pairs(one, other)) for other in expected])) for one in got]
     assert nearest == list(range(len(expected))), f"some transcripts are nearest to another recording's: {nearest}"
