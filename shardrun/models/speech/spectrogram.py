@@ -23,6 +23,7 @@ class Spectrogram:
 
     def __call__(self, samples: Samples) -> Samples:
         """Return bands x columns, as if silence followed the samples."""
+        samples = samples / max(1, abs(samples).max())  # some programs write 16-bit values into a WAV file of floats
         sound = np.pad(np.pad(samples, (0, _WIDTH))[: self._columns * HOP], _WIDTH // 2, "reflect")
         spectra = np.fft.rfft(sliding_window_view(sound, _WIDTH)[::HOP][: self._columns] * self._taper)
         levels = np.full((len(self._filters), self._columns), -10, np.float32)

@@ -39,7 +39,7 @@ class VoiceDetector:
             sound = np.concatenate([before, block])
             before = sound[-len(before) :]
             gain = _USUAL_PEAK / max(float(np.ptp(sound)) / 2, _USUAL_PEAK / _MOST_GAIN)  # it misses very quiet speech
-            yield block.reshape(-1, FRAME), self._recur(self._features(sound * max(1.0, gain)))
+            yield block.reshape(-1, FRAME), self._recur(self._features(sound * gain))
 
     def _features(self, sound: Samples) -> Samples:
         weights = self._weights

@@ -37,7 +37,7 @@ def test_the_detector_gives_what_its_makers_code_gives():
 
     torch.set_num_threads(threads)  # importing it sets one
     sound = np.pad(babble(2.5), (8000, 16000))
-    sound /= np.ptp(sound) / 2  # so that it is not made louder
+    sound /= np.ptp(sound)  # the level to which it would be brought
     expected = load_silero_vad().audio_forward(torch.from_numpy(np.pad(sound, (64 * 512, 0))), 16000)[0, 64:]
     np.testing.assert_allclose(chances_in([sound]), expected, atol=2e-3)
     assert expected.max() > 0.8 and expected[-1] < 0.1
@@ -113,3 +113,4 @@ def test_the_spectrogram_is_the_librarys(bands, count):
     sound = np.resize(babble(2), count)
     (expected,) = WhisperFeatureExtractor(feature_size=bands)(sound, sampling_rate=16000).input_features
     np.testing.assert_allclose(Spectrogram(bands, 3000)(sound), expected, atol=1e-3)
+    np.testing.assert_allclose(Spectrogram(bands, 3000)(sound * 32768), expected, atol=0.2)
