@@ -5,8 +5,9 @@ import json
 import multiprocessing
 import tempfile
 import zipfile
+from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -22,6 +23,7 @@ from shardrun.models.torch import cache
 
 _BATCH_BYTES, _LARGEST_BATCH, _LARGEST_GROUP = 3 * 2**29, 8, 4
 """One thread gains nothing by decoding more than four windows together, and a run that is to stop waits for a batch."""
+_LOOK_EVERY = 0.1
 
 Result = TypeVar("Result")
 
@@ -53,17 +55,17 @@ class CTranslate2Engine(WhisperEngine):
 
     def encode(self, spectrograms: list[Samples]) -> list[Any]:
         """Windows are encoded one at a time, since one already fills the CPU's cache."""
-        return self._each(lambda one: np.array(self._model.encode(_stacked([one])))[0], spectrograms)
+        return self._each(lambda model, one: np.array(model.encode(_stacked([one])))[0], spectrograms)
 
     def languages(self, encoded: list[Any]) -> list[str]:
-        return self._each(lambda one: self._model.detect_language(_stacked([one]))[0][0][0][2:-2], encoded)
+        return self._each(lambda model, one: model.detect_language(_stacked([one]))[0][0][0][2:-2], encoded)
 
     def decode(self, encoded: list[Any], prompts: list[list[int]], beams: int) -> list[Hypothesis]:
         limit = 2 * self._whisper.most_tokens  # it leaves half for a prompt
         settings = {"beam_size": beams, "max_length": limit, "return_scores": True, "return_no_speech_prob": True}
 
-        def search(some: slice) -> Any:
-            return self._model.generate(_stacked(encoded[some]), prompts[some], **settings)
+        def search(model: Any, some: slice) -> Any:
+            return model.generate(_stacked(encoded[some]), prompts[some], **settings)
 
         size = min(_LARGEST_GROUP, -(-len(encoded) // self._lanes))
         found = itertools.chain(*self._each(search, [slice(at, at + size) for at in range(0, len(encoded), size)]))
@@ -72,18 +74,28 @@ class CTranslate2Engine(WhisperEngine):
     def align(
         self, encoded: list[Any], prompts: list[list[int]], texts: list[list[int]], steps: list[int]
     ) -> list[list[int]]:
-        def starts(at: int) -> list[int]:
+        def starts(model: Any, at: int) -> list[int]:
             given = _stacked([encoded[at]]), prompts[at][:-1], [texts[at]], 2 * steps[at]
-            path = self._model.align(*given, median_filter_width=SMOOTHING)[0].alignments
+            path = model.align(*given, median_filter_width=SMOOTHING)[0].alignments
             first = dict(reversed(path))
             return [first[token] for token in range(len(texts[at]) + 1)]
 
         return self._each(starts, range(len(encoded)))
 
-    def _each(self, function: Callable[[Any], Result], values: Iterable[Any]) -> list[Result]:
-        values, lanes = list(values), self._lanes
-        shares = list(self._pool.map(lambda lane: list(map(function, values[lane::lanes])), range(lanes)))
-        return [shares[at % lanes][at // lanes] for at in range(len(values))]
+    def _each(self, function: Callable[[Any, Any], Result], values: Iterable[Any]) -> list[Result]:
+        """Call the function with the model and each value, in the first lane that is free.
+
+        A batch takes many seconds, so the lanes follow the worker's share of the cores while it runs.
+        """
+        waiting, started = deque(values), list[Future[Result]]()
+        while (running := [each for each in started if not each.done()]) or waiting:
+            if self.between_steps:
+                self.between_steps()
+            if waiting and len(running) < self._lanes:
+                started.append(self._pool.submit(function, self._model, waiting.popleft()))
+            else:
+                wait(running, _LOOK_EVERY, FIRST_COMPLETED)
+        return [each.result() for each in started]
 
 
 def _stacked(arrays: list[Samples]) -> Any:

@@ -62,6 +62,7 @@ class Whisper(BuiltIn):
         return Prepared(window.speech, self._spectrogram(window.speech.samples.ravel()), window.recording)
 
     def predict(self, batch: list[Prepared]) -> list[dict[str, Any]]:
+        self._engine.between_steps = self.between_steps
         encoded = self._engine.encode([each.spectrogram for each in batch])
         languages = self._languages(batch, encoded)
         prompts = [self._whisper.prompt(language, self._wanted.translates) for language in languages]

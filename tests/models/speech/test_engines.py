@@ -50,6 +50,10 @@ def test_ctranslate2_writes_what_torch_does_on_any_number_of_threads(small_whisp
     for threads in (1, 2, 9):
         handler.set_threads(threads)
         assert_alike(transcribe(handler, clips), on_torch)
+    shares = iter([1, 1, 3, 16])
+    handler.between_steps = lambda: handler.set_threads(next(shares, 2))  # as the worker does within a batch
+    assert_alike(transcribe(handler, clips), on_torch)
+    assert next(shares, None) is None
 
 
 def test_a_converted_model_is_loaded_without_torch_or_transformers(small_whisper):
