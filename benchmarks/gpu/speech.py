@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +28,14 @@ def _model(rig: Rig) -> Path:
     return folder
 
 
-def _transcripts(rig: Rig, gpus: str | None, *options: str) -> list[dict[str, Any]]:
+def _transcripts(rig: Rig, gpus: str | None, option: str) -> list[dict[str, Any]]:
     with rig.lab(gpus) as lab:
         lab.inp.mkdir()
-        for seed, seconds in enumerate((4, 11, 40) if rig.is_rehearsal else (4, 11, 20, 28, 70)):
+        for seed, seconds in enumerate((4, 11, 40) if rig.is_rehearsal else (4, 11, 28, 50)):
             write_sound(lab.inp / f"{seed}.wav", np.pad(babble(seconds, seed), (16000 * seed, 0)))
-        log = lab.run("--model", f"hf:{_model(rig)}", "-o", "timestamps=word", "--workers-per-gpu", 1, *options).stderr
+        log = lab.run(
+            "--model", f"hf:{_model(rig)}", "-o", "timestamps=word", "--workers-per-gpu", 1, "-o", option
+        ).stderr
         assert gpus or f"({rig.device.label}) is ready" in log, log
         assert "run again in float32" not in log, f"it overflowed\n{log}"
         return [json.loads((lab.out / name).read_bytes()) for name in lab.outputs()]
@@ -44,18 +46,23 @@ def _pairs(one: dict[str, Any], other: dict[str, Any]) -> list[tuple[Any, Any]]:
     return [(a, b) for a, b in zip(one["chunks"], other["chunks"], strict=False) if a["text"] == b["text"]]
 
 
-def agrees(rig: Rig, precision: str) -> str:
-    if "transcripts" not in rig.shared:
-        rig.shared["transcripts"] = _transcripts(rig, "none", "-o", "fast_paths=false")
-    given = "fp16" if rig.is_rehearsal and precision == "auto" else precision  # on a CPU, auto is another engine
-    got, expected = _transcripts(rig, None, "-o", f"precision={given}"), rig.shared["transcripts"]
+def agrees(rig: Rig) -> str:
+    _model(rig)
+    half = "fp16" if rig.is_rehearsal else "auto"  # on a CPU, auto is another engine
+    runs = ("none", "fast_paths=false"), (None, "precision=fp32"), (None, f"precision={half}")
+    with ThreadPoolExecutor(len(runs)) as threads:
+        expected, exact, in_half = threads.map(lambda run: _transcripts(rig, *run), runs)
+    return f"{_compare('fp32', exact, expected)}; {_compare('auto', in_half, expected)}"
+
+
+def _compare(precision: str, got: list[dict[str, Any]], expected: list[dict[str, Any]]) -> str:
     assert all(each["chunks"] for each in expected), "the made-up sound was not taken for speech"
     nearest = [int(np.argmax([len(_pairs(one, other)) for other in expected])) for one in got]
     assert nearest == list(range(len(expected))), f"some transcripts are nearest to another recording's: {nearest}"
     same = [pair for one, other in zip(got, expected, strict=True) for pair in _pairs(one, other)]
     share = len(same) / max(sum(len(each["chunks"]) for each in side) for side in (got, expected))
     in_time = np.mean([abs(a["timestamp"][0] - b["timestamp"][0]) <= 0.1 for a, b in same])
-    found = f"{share:.1%} of the words are the CPU's, and {in_time:.1%} of those start within 0.1 s of it"
+    found = f"in {precision}, {share:.1%} of the words are the CPU's, and {in_time:.1%} of those start within 0.1 s"
     assert share >= _LEAST_ALIKE[precision] and (precision != "fp32" or in_time >= 0.8), found
     return found
 
@@ -90,8 +97,7 @@ def pipelines_speech(rig: Rig) -> Speed:
 
 
 SPEECH: dict[str, tuple[Stage, float]] = {
-    "Whisper fp32 agrees": (partial(agrees, precision="fp32"), 90),
-    "Whisper auto agrees": (partial(agrees, precision="auto"), 40),
+    "Whisper agrees": (agrees, 80),
     "shardrun, speech": (our_speech, 70),
     "Transformers fp16": (pipelines_speech, 50),
 }

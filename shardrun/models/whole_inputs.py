@@ -41,7 +41,7 @@ class WholeInputs(BuiltIn):
 
     def predict(self, batch: list[_Input]) -> list[Any]:
         model, results = self._model, [list[_Part]() for _ in batch]
-        model.suffix = self.suffix
+        model.suffix, model.between_steps = self.suffix, self.between_steps
         each_parts = (self._parts(item) if parts is None else parts for item, parts in batch)
         parts = ((own, *part) for own, some in zip(results, each_parts, strict=True) for part in some)
         while some := list(itertools.islice(parts, max(len(batch), model.batch_size or self.first_batch))):

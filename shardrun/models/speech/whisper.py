@@ -32,10 +32,6 @@ class Prepared(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return self.spectrogram.shape
 
-    @property
-    def nbytes(self) -> int:
-        return self.spectrogram.nbytes + self.speech.samples.nbytes
-
 
 class _Heard(NamedTuple):
     window: int

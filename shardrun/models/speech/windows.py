@@ -41,7 +41,7 @@ class Speech:
     def __init__(self, frames: Iterable[SoundFrame]) -> None:
         self.times, self.chances, self.samples = map(np.array, zip(*frames, strict=True))
         self.start, self.end = round(float(self.times[0]), 3), round(float(self.times[-1]) + FRAME_SECONDS, 3)
-        self.seconds = len(self.times) * FRAME_SECONDS
+        self.seconds, self.nbytes = len(self.times) * FRAME_SECONDS, self.samples.nbytes
 
     def pieces(self, seconds: float) -> list["Speech"]:
         return list(pack(map(SoundFrame, self.times, self.chances, self.samples), seconds))
@@ -70,7 +70,7 @@ class Recording:
 
 class Window(HeldItem):
     def __init__(self, name: str, speech: Speech, recording: Recording) -> None:
-        self.name, self.speech, self.recording, self.nbytes = name, speech, recording, speech.samples.nbytes
+        self.name, self.speech, self.recording, self.nbytes = name, speech, recording, speech.nbytes
 
 
 class Windows(Cutter):

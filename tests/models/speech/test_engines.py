@@ -71,7 +71,10 @@ def test_a_gpu_writes_what_the_cpu_does_and_takes_float16_unless_told(cuda, smal
         return load.build(str(small_whisper), None, options, Placement("cuda:0"))
 
     assert_alike(transcribe(on_gpu(precision="fp32", timestamps="word"), clips[:2]), on_torch[:2])
-    assert on_gpu().runtime.endswith("float16") and on_gpu(fast_paths=False).runtime.endswith("float32")
+    (half,) = transcribe(handler := on_gpu(timestamps="word"), clips[:1])
+    pairs = zip(half["chunks"], on_torch[0]["chunks"], strict=True)
+    assert np.mean([one["text"] == other["text"] for one, other in pairs]) > 0.8
+    assert handler.runtime.endswith("float16") and on_gpu(fast_paths=False).runtime.endswith("float32")
 
 
 def test_the_beams_and_the_compiler_that_are_asked_for_are_used(small_whisper, clips, on_torch, monkeypatch):
@@ -86,6 +89,21 @@ def test_an_overflow_in_half_precision_is_not_written_as_words(small_whisper, cl
     handler._engine._model.get_decoder().layer_norm.bias.data[0] = torch.inf
     with pytest.raises(HalfPrecisionError):
         transcribe(handler, clips[:1])
+
+
+def test_windows_that_end_early_are_dropped_on_a_gpu_and_the_others_go_on_unchanged(cuda, small_whisper, clips):
+    """This model ends all its texts at once, so a word that only two of them have is made the end."""
+    handler = load.build(str(small_whisper), None, {"precision": "fp32"}, Placement("cuda:0"))
+    engine, whisper = handler._engine, handler._whisper
+    windows = [part.subject for clip in clips for part in handler.cutter.cut(clip, "a")]
+    encoded, prompts = (
+        engine.encode([handler.load(each).spectrogram for each in windows]),
+        [whisper.prompt("en", False)],
+    )
+    first, *others = (each.tokens for each in engine.decode(encoded, prompts * 3, 1))
+    whisper.end, whisper.most_tokens = next(t for t in others[0] if t in others[1] and t not in first), 32
+    together = [each.tokens for each in engine.decode(encoded, prompts * 3, 1)]
+    assert together[0] == first and [each[: each.index(whisper.end)] for each in others] == together[1:]
 
 
 @pytest.mark.parametrize("seed", range(5))
