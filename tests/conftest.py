@@ -42,6 +42,15 @@ def lab(tmp_path, request):
         yield lab
 
 
+@pytest.fixture(scope="session")
+def small_whisper(tmp_path_factory):
+    """The folder of a Whisper with random weights, whose words depend on the sound."""
+    from benchmarks.gpu.whisper import make
+
+    make(folder := tmp_path_factory.mktemp("whisper"), "small")
+    return folder
+
+
 def pytest_addoption(parser):
     parser.addoption("--fresh", action="store_true", help="start every command as a new interpreter, not by a fork")
 

@@ -166,6 +166,8 @@ register(
         flag="-o chunk",
     )
 )
+# Should another CPU cut a window a frame later, its times tell a resumed run that it differs, and a number would not.
+register(CutterKind("window", key=("start", "end"), place=("start", "end")))
 # A handler chooses its parts' fields itself, and these are the usual names for a place.
 register(CutterKind("part", key=("part",), place=("time", "frame", "page", "start", "end", "part")))
 register(replace(KINDS["part"], option="user_cut", flag="--cut", make=_user_cut), "--cut")

@@ -92,10 +92,8 @@ class Windows(Cutter):
 
         for speech in pack(without_silence(frames()), self._seconds):
             recording = recording or Recording(speech)
-            # Its times are its key. Should another CPU cut a frame later, a number would match a window that differs.
-            label = f"{speech.start:.2f}-{speech.end:.2f}"
-            line = {"window": label, "start": speech.start, "end": speech.end}
-            yield Part(line, Window(f"{name}, {label} s", speech, recording))
+            window = Window(f"{name}, {speech.start:.1f} to {speech.end:.1f} s", speech, recording)
+            yield Part({"start": speech.start, "end": speech.end}, window)
         if not recording and loudest > _AUDIBLE:
             log.warning("%s has sound but no speech that can be found, so its transcript is empty.", name)
 

@@ -84,7 +84,6 @@ def test_windows_hold_the_speech_of_a_recording_however_quiet(tmp_path):
     item = recording(tmp_path / "a.wav", 40, 20, 60, 20, 5)
     first, second = (part.line for part in cut(item))
     assert (first["start"], second["end"]) == (pytest.approx(39.8, abs=0.4), pytest.approx(140.2, abs=0.6))
-    assert first["window"] == f"{first['start']:.2f}-{first['end']:.2f}"
     (quiet,) = cut(Item(write_sound(tmp_path / "b.wav", babble(10) / 200)))
     assert quiet.subject.speech.seconds > 9
 
