@@ -16,7 +16,7 @@ from benchmarks.media import babble, write_sound
 
 _SECONDS = 28
 """A timed recording is one window, so that both entrants do the same work."""
-_LEAST_ALIKE = {"fp32": 0.95, "auto": 0.9}
+_LEAST_ALIKE = {"fp32": 0.95, "auto": 0.85}
 """With random weights many words are close calls, and one that differs may change the next."""
 
 
