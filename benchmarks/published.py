@@ -1,13 +1,9 @@
 """Small editions of the workloads that Ray Data and Daft publish. Each starts from a Parquet table, on the CPU."""
 
-import io
 import itertools
 import pickle
 import random
-import shutil
-import subprocess
 import sys
-import wave
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +16,7 @@ from benchmarks.bench import SHARDRUN, Bench, Words
 from benchmarks.contests import Contest, Entrant
 from benchmarks.limits import Figure, peak_memory
 from benchmarks.peers.published_work import CHUNK, MINILM, RESNET, WHISPER, WORKLOADS
+from benchmarks.speech import Sentence, SpeechContest, record, spoken_sentences
 from shardrun import Item
 from shardrun.inputs.decode.audio import read_audio
 from shardrun.job.kind import Job
@@ -106,21 +103,17 @@ def video_frames(bench: Bench) -> Contest:
     return _hold(bench, contest, "videos", list(map(str, files)), f"timm:{RESNET}", "--frames", "all")
 
 
-def _spoken(bench: Bench, text: str) -> bytes:
-    subprocess.run(["espeak-ng", "-v", "en-us", "-s", "135", "-w", file := bench.fresh(".wav"), text], check=True)
-    with wave.open(data := io.BytesIO(), "wb") as sound:
-        sound.setparams((1, 2, 16000, 0, "NONE", ""))
-        sound.writeframes((read_audio(Item(file), 16000).clip(-1, 1) * 32767).astype(np.int16).tobytes())
-    return data.getvalue()
+def _spoken(bench: Bench, sentence: Sentence) -> bytes:
+    record(file := bench.fresh(".wav"), [sentence])
+    return media.write_sound(file, read_audio(Item(file), 16000).clip(-1, 1)).read_bytes()
 
 
 def speech_clips(bench: Bench) -> Contest:
-    if not shutil.which("espeak-ng"):
-        raise SystemExit("espeak-ng is not installed. Install it, or leave out the contest of clips with --only.")
-    contest = Contest("Whisper-tiny on clips", bench.count(64), _TARGET, tuple(_PEERS))
-    texts = [" ".join(page.split()[:20]) for page in _pages(contest.items, random.Random(0))]
+    sentences = list(itertools.islice(spoken_sentences(bench), bench.count(64)))
+    said = {f"{row} None": text for row, (text, _) in enumerate(sentences)}
+    contest = SpeechContest("Whisper-tiny on clips", len(said), _TARGET, tuple(_PEERS), said=said)
     options = ("-o", "language=en", "-o", "num_beams=1")
-    return _hold(bench, contest, "clips", [_spoken(bench, text) for text in texts], f"hf:{WHISPER}", *options)
+    return _hold(bench, contest, "clips", [_spoken(bench, each) for each in sentences], f"hf:{WHISPER}", *options)
 
 
 def long_files(bench: Bench) -> Iterator[Figure]:

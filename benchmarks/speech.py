@@ -45,7 +45,7 @@ class SpeechContest(Contest):
             raise SystemExit(f"{self.title}: {self.remark}, and {self._errors(expected):.1f} % for {self.rivals[0]}.")
 
     def _errors(self, answers: dict[str, Any]) -> float:
-        pairs = [(_words(text), _words(answers[f"{name}.json"]["text"])) for name, text in self.said.items()]
+        pairs = [(_words(text), _words(answers[name]["text"])) for name, text in self.said.items()]
         return 100 * sum(itertools.starmap(edit_distance, pairs)) / sum(len(said) for said, _ in pairs)
 
 
@@ -77,11 +77,11 @@ def _sentences(count: int) -> list[Sentence]:
     return [(text, b"".join(each.audio_int16_bytes for each in voice.synthesize(text, manner))) for text in chosen]
 
 
-def _spoken(bench: Bench) -> Iterator[Sentence]:
+def spoken_sentences(bench: Bench) -> Iterator[Sentence]:
     return itertools.cycle(_sentences(bench.count(_SENTENCES)))
 
 
-def _record(file: Path, sentences: Iterable[Sentence]) -> str:
+def record(file: Path, sentences: Iterable[Sentence]) -> str:
     """Write the sentences with pauses between them, and return their text."""
     chance, texts = random.Random(file.name), []
     file.parent.mkdir(exist_ok=True)
@@ -95,13 +95,13 @@ def _record(file: Path, sentences: Iterable[Sentence]) -> str:
 
 
 def _hold(bench: Bench, title: str, files: int, sentences_each: int, batch: int) -> Contest:
-    source, spoken, converted = bench.fresh(), _spoken(bench), bench.fresh()
+    source, spoken, converted = bench.fresh(), spoken_sentences(bench), bench.fresh()
     names = [f"{number:04}.wav" for number in range(files)]
-    said = {name: _record(source / name, itertools.islice(spoken, sentences_each)) for name in names}
+    said = {name: record(source / name, itertools.islice(spoken, sentences_each)) for name in names}
     converter = [sys.executable, "-m", "ctranslate2.converters.transformers", "--model", hf_files.locate(_MODEL)]
     bench.time([*converter, "--output_dir", converted, "--quantization", "int8", "--copy_files", "tokenizer.json"])
     model = ("--model", f"hf:{_MODEL}", "--gpus", "none")
-    _record((first := bench.fresh()) / "a.wav", [next(spoken)])
+    record((first := bench.fresh()) / "a.wav", [next(spoken)])
     bench.time([*SHARDRUN, first, bench.fresh(), *model])  # converts the model, as was done for the peer
 
     def peer(replicas: int, batch: int, *how: str, **variables: str) -> Entrant:
@@ -116,7 +116,7 @@ def _hold(bench: Bench, title: str, files: int, sentences_each: int, batch: int)
         _AS_USUAL: peer(1, 8, "usual"),
     }
     contest = SpeechContest(title, files, 1.0, ("faster-whisper", _AS_USUAL), said=said)
-    return contest.hold(bench, entrants, lambda out: {e.name: json.loads(e.read_bytes()) for e in out.glob("*.json")})
+    return contest.hold(bench, entrants, lambda out: {e.stem: json.loads(e.read_bytes()) for e in out.glob("*.json")})
 
 
 def long_recordings(bench: Bench) -> Contest:
@@ -133,7 +133,7 @@ def long_recording(bench: Bench) -> Iterator[Figure]:
     hf_files.locate("openai/whisper-tiny")
     peaks = []
     for count in (1, bench.count(110), bench.count(1100)):  # the first converts the model
-        _record((source := bench.fresh()) / "a.wav", itertools.islice(_spoken(bench), count))
+        record((source := bench.fresh()) / "a.wav", itertools.islice(spoken_sentences(bench), count))
         peaks.append(peak_memory(bench, [*SHARDRUN, source, bench.fresh(), *model]))
     _, short, long = peaks
     what = "a recording of 12 minutes and of two hours, to subtitles: peak memory"

@@ -1,5 +1,6 @@
 """Whisper on a CPU, through CTranslate2."""
 
+import ctypes
 import itertools
 import json
 import multiprocessing
@@ -24,6 +25,7 @@ from shardrun.models.torch import cache
 _BATCH_BYTES, _LARGEST_BATCH, _LARGEST_GROUP = 3 * 2**29, 8, 4
 """One thread gains nothing by decoding more than four windows together, and a run that is to stop waits for a batch."""
 _LOOK_EVERY = 0.1
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
 
 Result = TypeVar("Result")
 
@@ -55,6 +57,7 @@ class CTranslate2Engine(WhisperEngine):
 
     def encode(self, spectrograms: list[Samples]) -> list[Any]:
         """Windows are encoded one at a time, since one already fills the CPU's cache."""
+        _trim_heap(0)  # or the holes that each batch leaves in glibc's heaps would add up
         return self._each(lambda model, one: np.array(model.encode(_stacked([one])))[0], spectrograms)
 
     def languages(self, encoded: list[Any]) -> list[str]:
