@@ -25,7 +25,7 @@ _SENTENCES, _SENTENCES_EACH = 168, 42
 """Forty-two sentences and their pauses last four and a half minutes."""
 _PAUSES = (0.3, 0.5, 0.8, 1.2, 3.0)
 _MOST_POINTS = 1.0
-_AS_USUAL = "faster-whisper, untuned"
+_AS_USUAL = "faster-whisper, replicas only"
 
 Sentence = tuple[str, bytes]
 
@@ -109,11 +109,11 @@ def _hold(bench: Bench, title: str, files: int, sentences_each: int, batch: int)
         settings = (replicas, bench.cores // replicas, batch, *how)
         return lambda out: bench.time([*start, out, *settings], OPENBLAS_NUM_THREADS="1", **variables)
 
-    # The tuned one has the best of what was tried: replicas against threads, batch sizes, and the allocator's cache.
+    # Both have a replica for each core. The first also has CTranslate2's allocator cache, and encodes no window twice.
     entrants: dict[str, Entrant] = {
         "shardrun": lambda out: bench.time([*SHARDRUN, source, out, *model]),
         "faster-whisper": peer(min(files, bench.cores), batch, CT2_CPU_ALLOCATOR_CACHE_MB=str(2048 * bench.cores)),
-        _AS_USUAL: peer(1, 8, "usual"),
+        _AS_USUAL: peer(min(files, bench.cores), 8, "usual"),
     }
     contest = SpeechContest(title, files, 1.0, ("faster-whisper", _AS_USUAL), said=said)
     return contest.hold(bench, entrants, lambda out: {e.stem: json.loads(e.read_bytes()) for e in out.glob("*.json")})

@@ -22,9 +22,10 @@ from shardrun.models.speech.checkpoint import WhisperFolder
 from shardrun.models.speech.engine import SMOOTHING, Hypothesis, WhisperEngine
 from shardrun.models.torch import cache
 
-_BATCH_BYTES, _LARGEST_BATCH, _LARGEST_GROUP = 3 * 2**29, 8, 4
-"""One thread gains nothing by decoding more than four windows together, and a run that is to stop waits for a batch."""
+_BATCH_BYTES, _LARGEST_BATCH, _USUAL_GROUP = 3 * 2**29, 8, 4
+"""One thread gains little by decoding more than four windows together, and a run that is to stop waits for a batch."""
 _LOOK_EVERY = 0.1
+_TRIM_EVERY = 3
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
 
 Result = TypeVar("Result")
@@ -38,6 +39,7 @@ class CTranslate2Engine(WhisperEngine):
         self.batch_size = max(1, min(_LARGEST_BATCH, _BATCH_BYTES // whisper.bytes_to_decode))
         self._whisper, self._pool = whisper, ThreadPoolExecutor(self.batch_size)
         self._model: Any = None
+        self._batches = itertools.count(1)
         self._lanes = self._threads_each = 0
         key = "whisper", weights, files.settings_digests(whisper.folder), precision, ctranslate2.__version__
         self._converted = cache.kept_file(key, lambda file: _write(whisper, precision, file), zipfile.ZipFile)
@@ -57,7 +59,8 @@ class CTranslate2Engine(WhisperEngine):
 
     def encode(self, spectrograms: list[Samples]) -> list[Any]:
         """Windows are encoded one at a time, since one already fills the CPU's cache."""
-        _trim_heap(0)  # or the holes that each batch leaves in glibc's heaps would add up
+        if not next(self._batches) % _TRIM_EVERY:  # or the holes that batches leave in glibc's heaps would add up
+            _trim_heap(0)
         return self._each(lambda model, one: np.array(model.encode(_stacked([one])))[0], spectrograms)
 
     def languages(self, encoded: list[Any]) -> list[str]:
@@ -70,7 +73,7 @@ class CTranslate2Engine(WhisperEngine):
         def search(model: Any, some: slice) -> Any:
             return model.generate(_stacked(encoded[some]), prompts[some], **settings)
 
-        size = min(_LARGEST_GROUP, -(-len(encoded) // self._lanes))
+        size = -(-len(encoded) // max(self._lanes, round(len(encoded) / _USUAL_GROUP)))
         found = itertools.chain(*self._each(search, [slice(at, at + size) for at in range(0, len(encoded), size)]))
         return [Hypothesis(each.sequences_ids[0], each.scores[0], each.no_speech_prob) for each in found]
 
