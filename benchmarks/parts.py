@@ -22,7 +22,7 @@ def shared_film(bench: Bench) -> Iterator[Figure]:
 
 
 def joins_and_files(bench: Bench) -> Iterator[Figure]:
-    counts = bench.count(60), bench.count(600)
+    counts = bench.count(150), bench.count(1500)  # the queues fill only after some dozens
     videos = [write_video(bench.fresh(".mp4"), grey_frames(count), 25) for count in counts]
     join = ("--join", "benchmarks.handlers:append_all", "--suffix", ".raw")
     ways = {"each as a PNG": ("--suffix", ".png"), "joined": join, "split, and joined": (*join, "--split", 30)}
