@@ -1,6 +1,7 @@
 """What this runner's workers have finished of their pieces: counted, logged, and kept in checkpoints."""
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -28,7 +29,7 @@ class PieceTracker:
 
     def start(self, on_error: Callable[[BaseException], None]) -> None:
         def tend() -> None:
-            while not self._stopped.wait(_TEND_EVERY):
+            while not self._stopped.wait(0 if self._writer.is_behind else _TEND_EVERY):
                 self._writer.tend()
             self._writer.remove_void()
 
@@ -39,6 +40,11 @@ class PieceTracker:
         self._stopped.set()
         if self._thread:
             self._thread.join()
+
+    def wait_for_room(self) -> None:
+        """Hold up a worker's messages, and so the worker, while OUT is slower than it. Memory would fill otherwise."""
+        while self._writer.is_behind and self._thread and self._thread.is_alive():
+            time.sleep(_TEND_EVERY / 10)
 
     def resume(self, ticket: Ticket, message: Resumed) -> None:
         self._writer.resume(ticket.claim.output, message.plan, message.tally, message.checkpoints)

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import assert_never
 
 from shardrun.errors import UnfinishedError
@@ -33,6 +34,7 @@ Launch = Callable[[WorkerConfig, Mapping[str, str], Post], Worker]
 
 _LONGEST_STOP = 120.0
 _LONGEST_OVERLOAD = _TIME_TO_CANCEL = 1.0
+_MANY_BYTES = 1 << 16
 _TOLD_TO_STOP = (SlotState.STOPPING, SlotState.RETIRING)
 
 
@@ -311,10 +313,14 @@ class Supervisor:
     def _start_worker(self, slot: Slot) -> None:
         number, config = slot.number, replace(self._config, placement=slot.place.placement)
         self._policy.on_launch(number, slot.place.device.pin)
-        slot.worker = self._launch(
-            config, slot.place.environment(), lambda said: self._post(WorkerMessage(number, said))
-        )
+        slot.worker = self._launch(config, slot.place.environment(), partial(self._receive, number))
         slot.enter(SlotState.LOADING)
+
+    def _receive(self, number: int, message: FromWorker) -> None:
+        """It is called in the thread that reads the worker's messages."""
+        self._post(WorkerMessage(number, message))
+        if isinstance(message, messages.PartsDone) and len(message.records) > _MANY_BYTES and self._tickets.pieces:
+            self._tickets.pieces.wait_for_room()
 
     def _stop_worker(self, slot: Slot, retire: bool = False) -> None:
         if slot.worker and slot.state not in _TOLD_TO_STOP:

@@ -306,3 +306,29 @@ def test_retry_loses_no_good_row_wherever_it_is_killed(lab, table):
 def test_three_runners_under_random_kills_and_freezes(lab):
     chaos.play(lab, [lab.out])
     assert (lab.files(), lab.drafts()) == (chaos.PIECES, [])
+
+
+def test_a_worker_waits_while_its_large_results_cannot_be_saved(lab):
+    lab.inputs(["a.txt"])
+    lab.handler("""
+        class Large(shardrun.PartsHandler):
+            batch_size = 1
+
+            def parts(self, item):
+                return (({}, "") for _ in range(100))
+
+            def predict(self, batch):
+                note("part")
+                return ["x" * 2**20]
+    """)
+    stalled = (
+        "import os, time, shardrun.cli; from shardrun.job.sinks.checkpoints import Checkpoints as C; add = C.add\n"
+        "def late(*given):\n    while not os.path.exists('go'): time.sleep(0.01)\n    return add(*given)\n"
+        "C.add = late; shardrun.cli.main()"
+    )
+    run = lab.start_python("-c", stalled, lab.inp, lab.out)
+    until(lambda: len(lab.notes()) > 8)
+    time.sleep(1)
+    assert len(lab.notes()) < 40
+    lab.open_gate(), run.wait()
+    assert len(lab.notes()) == 100

@@ -72,6 +72,12 @@ class CheckpointWriter:
         piece = self._open.get(output)
         return b"".join(records for _, records in piece.unsaved[:]) if piece else b""
 
+    @property
+    def is_behind(self) -> bool:
+        """Whether lines come faster than they are saved. Any thread may ask."""
+        sizes = (sum(len(each) for _, each in piece.unsaved[:]) for piece in list(self._open.values()))
+        return any(size > 2 * self.most_unsaved for size in sizes)
+
     def published(self, output: str) -> None:
         if (piece := self._open.pop(output, None)) and piece.checkpoints:
             self._void[output] = piece.checkpoints
