@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 
 MODEL = ("--model", "net.pt", "--task", "embed", "-o", "size=16", "-o", "mean=0", "-o", "std=1")
 WHITE = Image.new("RGB", (30, 20), "white")
-SIXTEEN_CORES = "import os; os.sched_getaffinity = lambda _: range(16)\n"
+EIGHT_CORES = "import os; os.sched_getaffinity = lambda _: range(8)\n"
 
 
 @pytest.fixture
@@ -89,14 +89,14 @@ cuda.fault = fault
 """
     gpus("gpu total=16384", "gpu total=16384", prepare=old_card)
     with (lab.path / "site/sitecustomize.py").open("a") as file:
-        file.write(SIXTEEN_CORES)
+        file.write(EIGHT_CORES)
     job(lab, 40)
     run = lab.start(*MODEL, "--follow")
     until(lambda: "Worker 2 (gpu 0) is ready" in run.stderr and "is dropped" in run.stderr, "both GPUs to be tried")
     until(lambda: len(lab.outputs()) == 40)
     run.signal(signal.SIGTERM)
     said = run.wait(143).stderr
-    assert "gpu 0 gets 2 workers, since it has 8 cores to feed it" in said
+    assert "gpu 0 gets 2 workers, since it has 4 cores to feed it" in said
     assert re.search(r"\(gpu 1\) is dropped.* fails on a trial image", said)
     assert "float32, CUDA graphs, resizing on the GPU; " in said
     assert_as_on_the_cpu(lab)
@@ -159,7 +159,7 @@ def test_an_item_that_does_not_fit_beside_workers_that_no_one_asked_for_gets_the
     crowded = "if len(psutil.Process().parent().parent().children()) > 1: raise torch.OutOfMemoryError()"
     gpus("gpu total=16384", prepare=at_a_white_image(crowded))
     with (lab.path / "site/sitecustomize.py").open("a") as file:
-        file.write(SIXTEEN_CORES.replace("16", "8"))
+        file.write(EIGHT_CORES.replace("8", "4"))
     job(lab, 40)
     WHITE.save(lab.inp / "00030.jpg")
     said = lab.run(*MODEL, "-o", "fast_paths=false").stderr

@@ -42,7 +42,7 @@ def test_edits_among_retry_redo_clean_recompute_and_limit(job, kind, is_cut, suf
         for line in job.lines():
             name = list(files)[line["row"]] if kind == "named" else line["item"].removeprefix("all.tar/")
             found[name].append(line.get("result"))
-        assert found == fresh
+        assert found == fresh | {name: [None] for name, text in files.items() if not text}
         now = job.lab.status()
         assert (now["complete"], now["rows"]["failed"], now["changed_tables"], now["mix"]) == (True, failed, [], "")
         assert job.lab.checkpoints() == []
