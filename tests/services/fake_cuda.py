@@ -289,6 +289,8 @@ def installed():
 @pytest.fixture
 def cuda(monkeypatch):
     """Every fast path that gives the right answers counts as faster here."""
+    if torch.__version__ < "2.10":
+        pytest.skip("an older torch cannot name a CUDA device without a driver")
     monkeypatch.setattr("shardrun.models.vision.fast_paths._timed_gain", lambda *_: 2.0)
     with installed() as fake:
         yield fake

@@ -40,7 +40,10 @@ def test_torch_with_one_beam_writes_what_the_library_does(small_whisper, clips):
         library("automatic-speech-recognition", small_whisper),
     )
     sounds = [part.subject.speech.samples.ravel() for clip in clips for part in handler.cutter.cut(clip, "a")]
-    expected = [pipe(sound, generate_kwargs={"num_beams": 1, "task": "transcribe"})["text"] for sound in sounds]
+    # In Transformers 5.0, calling the pipeline itself fails for Whisper.
+    heard = [pipe.feature_extractor(sound, sampling_rate=16000, return_tensors="pt") for sound in sounds]
+    tokens = [pipe.model.generate(each.input_features, num_beams=1, task="transcribe")[0] for each in heard]
+    expected = [pipe.tokenizer.decode(each, skip_special_tokens=True) for each in tokens]
     assert [each["text"] for each in transcribe(handler, clips)] == expected and len(set(expected)) == 3
 
 
