@@ -83,11 +83,10 @@ class Splitter(ABC):
 
 
 @dataclass(frozen=True)
-class WholeFile(Splitter):
-    """A file that is a piece by itself. Its lines have no "item", since the output is named after it."""
+class OneFile(Splitter):
+    """A piece that is from one file. Its lines have no "item", since the output is named after that."""
 
     name: str
-    version = None
 
     def parts(self, storage: Storage, stored: Callable[[str], Item], start: int = 0) -> Iterator[Part]:
         yield Part({}, stored(self.name))
@@ -97,6 +96,13 @@ class WholeFile(Splitter):
 
     def name_of(self, line: Line) -> str:
         return self.name
+
+
+@dataclass(frozen=True)
+class WholeFile(OneFile):
+    """A file that is a piece by itself."""
+
+    version = None
 
 
 def describe_part(failure: Mapping[str, Any]) -> str:
