@@ -43,7 +43,8 @@ def count_parts(
                 link.send(name := waiting.pop())
                 busy[link] = process, name
             pause(0)
-            for link in [link for link in busy if link in wait(busy, 0.1)]:
+            ready = wait(busy, 0.1)
+            for link in [link for link in busy if link in ready]:
                 process, name = busy.pop(link)
                 try:
                     answer = link.recv()

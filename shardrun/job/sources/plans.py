@@ -180,12 +180,8 @@ class Planned:
             seeded=tuple(record.get("seeded", ())),
             stretches=Stretches(**record["stretches"]) if "stretches" in record else None,
         )
-        if not all(
-            map(
-                layout.is_inside,
-                (planned.place, *planned.inputs, planned.stretches.joined if planned.stretches else ""),
-            )
-        ):
+        joined = planned.stretches.joined if planned.stretches else ""
+        if not all(map(layout.is_inside, (planned.place, *planned.inputs, joined))):
             raise ValueError("it leads out of IN or OUT")
         return planned
 
