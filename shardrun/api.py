@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from shardrun.console import messages, summarise
+from shardrun.console import messages
+from shardrun.console.closing import summarise
 from shardrun.errors import ShardrunError, UsageError
 from shardrun.summary import Summary
 from shardrun.util.logs import log
