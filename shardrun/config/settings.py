@@ -179,6 +179,10 @@ class Settings:
         "With --split, the line that names the columns, or 0 for none. Default: found from the file.",
         shapes_job=True, needs_split=True,
     )  # fmt: skip
+    sheet: str | None = _option(
+        "Items", None, parsers.text, "NAME", "With --split, a workbook's sheet. Default: the only one with data.",
+        shapes_job=True, needs_split=True,
+    )  # fmt: skip
 
     gpus: str | None = _option(
         "Devices", None, parsers.gpus, "WHICH",

@@ -110,5 +110,5 @@ def shape_of(settings: Settings, suffix: str, cut: str | None, join: str = "") -
         return shape_of(settings, suffix, None) | ({} if joins_in_call(settings) else {INNER_CUT: cut})
     join = "own" if join else "asked" * bool(settings.join or joins_texts(settings, settings.has_parts or bool(cut)))
     files = bool(settings.pieces or cut) and asks_for_files(settings) and not join
-    more = {"user_cut": bool(settings.cut), "join": join, "part_files": files}
+    more = {"user_cut": bool(settings.cut), "join": join, "part_files": files, "sheet": shape.pop("sheet")}
     return shape | {"cut": cut} | {name: value for name, value in more.items() if value}

@@ -77,6 +77,7 @@ CASES = [
     {"frames": "all", "recompute": True, "reuse": ["first run", "s3://bucket/second"]},
     {"pages": True, "dpi": 72, "cut": "my cuts.py:boxes", "join": "tools.tiles:stitch"},
     {"endpoint": "http://127.0.0.1:8000/v1"},
+    {"split": 9, "sheet": "Q1 2024"},
     {"placeholder": "empty", "option": {"n": 5, "x": 1e-9, "on": True, "text": "a = 'b'\n", "zeros": "007"}},
     {"option": {"n": "5", "on": "true", "mean": [0.5, 1], "map": {"a b": ["é\x7f\0😀"]}, "a-b": 1, "x": float("inf")}},
 ]
