@@ -52,7 +52,7 @@ class Discovery:
         self._scan = Scan(root, out, include, settings.exclude, settings.files, settings.folders)
         if root.only is None and self._scan.is_out(""):
             raise UsageError(f"IN and OUT are the same folder, {self.location}. OUT may be a folder inside IN.")
-        if _is_within(self.location, out.location):
+        if _is_within(self.location, out.location) and not _is_within(self.location, join(out.location, layout.TABLE)):
             raise UsageError(
                 f"IN lies inside OUT, where inputs could be taken for outputs.\n"
                 f"Give OUT a folder of its own, such as {join(out.location, 'results')}."

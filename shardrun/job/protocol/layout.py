@@ -37,6 +37,7 @@ RECORDS = f"{HOME}/records"
 KEYS = f"{HOME}/keys"
 ASIDE = f"{HOME}/aside"
 CHECKS = f"{HOME}/checks"
+TABLE = f"{HOME}/table"
 
 MARKER = re.compile(r"\.(?P<stem>.+)\.(?:claim(?P<number>[1-9][0-9]*)?|(?P<kind>failed|side|cut-off))", re.DOTALL)
 """The name of a placeholder, a failure record, a side file's tag or the mark of a result that was cut off."""

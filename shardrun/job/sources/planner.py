@@ -169,8 +169,10 @@ class PiecePlanner(Planner):
 
     @cached_property
     def _other_jobs(self) -> list[str]:
-        listings = (sorted(storage.list(layout.KEYS, fresh=True).files) for storage, _ in self._run.reuse)
-        return [layout.digest("".join(names)) for names in listings]
+        """A digest of what each job of --reuse holds. A run that only added checkpoints has left its heartbeat."""
+        folders = layout.KEYS, layout.RUNNERS
+        listings = ([name for at in folders for name in job.list(at, fresh=True).files] for job, _ in self._run.reuse)
+        return [layout.digest("".join(sorted(names))) for names in listings]
 
     def _mend(self, is_last: bool) -> int:
         """Plan, set aside and reuse. The plan comes last, so a successor starts again from the one before."""
