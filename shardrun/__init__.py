@@ -7,6 +7,7 @@ from shardrun.handler import Handler, PartsHandler
 from shardrun.inputs.decode.images import read_image
 from shardrun.inputs.decode.text import read_text
 from shardrun.item import Item
+from shardrun.mapping import map as map  # not in __all__, or `import *` would hide the built-in
 from shardrun.summary import Summary
 
 __all__ = [

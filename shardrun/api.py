@@ -58,10 +58,10 @@ def _source(given: object) -> str:
     if isinstance(given, str | os.PathLike):
         return os.fsdecode(given)
     if hasattr(given, "columns") or hasattr(given, "column_names"):
-        fix = "Save it, as with to_parquet('rows.parquet'), and give that file with split=1000"
+        fix = "For a table in memory, use shardrun.map(table, model=…)"
     else:
         fix = "For files, give their folder, and choose among them with include= or files='list.txt'. "
-        fix += "For rows or texts, save them as a .jsonl file, and give that with split=1000"
+        fix += "For a list in memory, use shardrun.map(rows, model=…)"
     raise UsageError(f"IN is the path or URL of a folder or a file, not a {type(given).__name__}. {fix}.")
 
 

@@ -10,7 +10,7 @@ from tests.lab import ROOT
 
 LAYERS = [
     ["__init__", "__main__"],
-    ["cli"],
+    ["cli", "mapping"],
     ["api", "report", "doctor"],
     ["cluster", "console"],
     ["runner"],

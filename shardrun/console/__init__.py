@@ -3,10 +3,12 @@
 import contextlib
 import logging
 import os
+import re
 import sys
 import threading
 import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 LINE_EVERY = 30.0
 _BAR = "{desc}{percentage:3.0f}%%|{bar}| %s [{elapsed}{postfix}]"
+_call = ContextVar[tuple[str, str]]("call")
 
 
 class Console(logging.Handler):
@@ -28,12 +31,15 @@ class Console(logging.Handler):
 
     def __init__(self, level: int, bar: bool) -> None:
         super().__init__(level)
-        self._wants_bar = bar and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+        self._wants_bar = bar and (sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel."))
         self._bar: tqdm[Any] | None = None
         self._line_at = time.monotonic() + LINE_EVERY
+        self._noise, self._invitation = _call.get(("", ""))
 
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "file_only", False):
+            return
+        if self._noise and self.level >= logging.INFO and re.match(self._noise, record.getMessage()):
             return
         # Line breaks are kept where the template has one, and in a traceback. Elsewhere they are a file name's.
         tidy = indented if getattr(record, "plain", False) or "\n" in str(record.msg) else printable
@@ -43,6 +49,9 @@ class Console(logging.Handler):
             write(label + tidy(record.getMessage()) + "\n", file=sys.stderr, end="")
 
     def show_progress(self, progress: Progress) -> None:
+        if self._invitation and progress.items.left > 1 and not progress.scanning:
+            log.info("%s", self._invitation)
+            self._invitation = ""
         if time.monotonic() >= self._line_at:
             self._line_at = time.monotonic() + LINE_EVERY
             log.info("%s", progress_line(progress), extra={"file_only": self._wants_bar})
@@ -75,6 +84,16 @@ def messages(quiet: bool = False, verbose: bool = False, bar: bool = False) -> I
     finally:
         console.close_bar()
         logs.current.reset(token)
+
+
+@contextlib.contextmanager
+def in_a_call(noise: str, invitation: str) -> Iterator[None]:
+    """For `shardrun.map`: hide the messages that match `noise`, and say how to join once there is work to share."""
+    token = _call.set((noise, invitation))
+    try:
+        yield
+    finally:
+        _call.reset(token)
 
 
 def _is_new(seen: set[str], record: logging.LogRecord) -> bool:
