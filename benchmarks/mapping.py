@@ -35,9 +35,9 @@ def unchanged_call(bench: Bench) -> Iterator[Figure]:
     (folder := bench.fresh()).mkdir()
     loads, file = Path(folder, "loads.log"), folder / "frame.parquet"
 
-    def call(rows: Any = frame) -> list[Any]:
+    def call(rows: Any = frame, flat: bool = False) -> Any:
         with contextlib.chdir(folder):
-            return shardrun.map(rows, model=Moods, option={"log": str(loads)}, gpus="none", quiet=True)
+            return shardrun.map(rows, flat=flat, model=Moods, option={"log": str(loads)}, gpus="none", quiet=True)
 
     def round_trip() -> None:
         frame.to_parquet(file)
@@ -46,13 +46,16 @@ def unchanged_call(bench: Bench) -> Iterator[Figure]:
     first, loaded = call(), loads.read_text()
     round_trip()
     pairs = [(_seconds(call), _seconds(round_trip)) for _ in range(bench.repeats)]
+    flat = _seconds(lambda: call(flat=True))
     shuffled = _seconds(lambda: call(frame.sample(frac=1, random_state=0)))
     if call() != first or loads.read_text() != loaded:
         raise SystemExit("A call on rows that were done loaded the model, or gave other results.")
     again, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
     what, allowed = f"`shardrun.map` again on {count:,} rows, which loads no model", 10 * theirs + 1
     target = f"within {allowed:.2f} s: ten times pandas' Parquet round trip, plus a second"
-    yield Figure(what, f"{again:.2f} s ({shuffled:.1f} s if shuffled)", target, again <= allowed)
+    yield Figure(
+        what, f"{again:.2f} s; {flat:.1f} s with `flat`, {shuffled:.1f} s if shuffled", target, again <= allowed
+    )
 
 
 def _seconds(call: Callable[[], object]) -> float:

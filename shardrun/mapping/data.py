@@ -54,7 +54,8 @@ class Data:
 
     def holds_files(self) -> bool:
         """Whether it is a list of paths, bytes or images. A text may be a path too, but only the caller knows."""
-        return any(isinstance(each, bytes | os.PathLike) or is_a(each, "PIL.Image", "Image") for each in self.values)
+        kinds = {type(each): each for each in self.values}.values()
+        return any(isinstance(each, bytes | os.PathLike) or is_a(each, "PIL.Image", "Image") for each in kinds)
 
 
 def as_list(cells: Any) -> list[Any]:

@@ -55,7 +55,7 @@ def _write_lines(folder: Path, rows: Iterable[Any], encode: Callable[[Any], str 
                 text = None
             if text is None:
                 kinds = "texts, numbers, lists and dicts of those, or else paths, bytes and images"
-                raise UsageError(f"Row {at}, a {type(row).__name__}, cannot be written to a table. It takes {kinds}.")
+                raise UsageError(f"Row {at} ({type(row).__name__}) cannot be written to a table. It takes {kinds}.")
             file.write(text + "\n")
     return path
 

@@ -88,7 +88,7 @@ def test_dates_beside_a_mixed_column_become_text_with_a_warning(capsys):
         ({"a"}, {}, "and not a set"),
         (pl.LazyFrame(ROWS), {}, "and not a LazyFrame"),
         (pd.DataFrame(index=[0]), {}, "no columns"),
-        (["a", object()], {}, "Row 1, a object, cannot be written"),
+        (["a", object()], {}, r"Row 1 \(object\) cannot be written"),
         (pd.DataFrame({"cell": [object()]}), {}, "The column 'cell' has no type"),
         (pd.DataFrame({"cell": ["a", b"b"]}), {}, "mixes text and bytes"),
         (ROWS, {"errors": "ignore"}, 'errors can be "raise" or "null"'),
