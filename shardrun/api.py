@@ -40,17 +40,23 @@ def status(output: Location) -> dict[str, Any]:
 
 
 def results(
-    out: Location, flat: bool = False, top: int | None = None, partial: bool = False
+    out: Location,
+    flat: bool = False,
+    top: int | None = None,
+    partial: bool = False,
+    with_input: bool = False,
+    prefix: str = "",
 ) -> Iterator[dict[str, Any]]:
     """Yield the records that `shardrun collect` writes, as in `pandas.DataFrame(shardrun.results(out, flat=True))`.
 
     With `flat`, a result's keys are columns and each dict in its list is a row, of which `top` keeps the best so many.
+    `with_input` puts the cells of its table's row before each record, whose own names then begin with `prefix`.
     Arrays come as NumPy's. It raises `UsageError` for a job that is not finished, unless `partial`.
     """
     from shardrun.job.ops.collect import Collector
 
     with messages():
-        return Collector(os.fspath(out)).records(partial, flat, top)
+        return Collector(os.fspath(out), with_input, prefix).records(partial, flat, top)
 
 
 def _source(given: object) -> str:

@@ -36,7 +36,10 @@ _TESTS_OF_THE_DEPENDENCIES = (
 _TESTS_OF_THE_EXTRAS = (
     "tests/storage",
     "tests/formats",
+    "tests/inputs/tables/test_arrow.py",
     "tests/inputs/tables/test_pieces.py",
+    "tests/inputs/tables/test_workbooks.py",
+    "tests/scenarios/test_with_input.py",
     "tests/inputs/test_audio.py",
     "tests/inputs/test_images.py",
     "tests/inputs/test_pages.py",

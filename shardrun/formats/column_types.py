@@ -11,12 +11,13 @@ import functools
 import re
 import struct
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardrun.errors import missing_extra
 
 ArrowType = Any
+"""Where all the categories of a column are known, an empty array that has them stands for its type."""
 Convert = Callable[[Any], Any]
 
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
@@ -29,19 +30,50 @@ def arrow() -> Any:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise missing_extra("Parquet", "tables") from None
+        raise missing_extra("Parquet or Arrow", "tables") from None
     return pyarrow
 
 
 def encode_types(types: Mapping[str, ArrowType]) -> str:
     """Return the types of columns as text for a plan."""
+    fields = [(name, each) for name, kind in types.items() if _fits_parquet(each := _without_categories(kind))]
+    return base64.b64encode(arrow().schema(fields).serialize()).decode() if fields else ""
+
+
+def _without_categories(kind: ArrowType) -> ArrowType:
+    """Pieces have categories of their own, so neither their order nor a narrow index can be kept."""
     pa = arrow()
-    # Pieces have categories of their own, so neither their order nor a narrow index can be kept.
-    fields = [
-        (name, pa.dictionary(pa.int32(), kind.value_type) if pa.types.is_dictionary(kind) else kind)
-        for name, kind in types.items()
-    ]
-    return base64.b64encode(pa.schema(fields).serialize()).decode() if fields else ""
+    kind = kind.type if isinstance(kind, pa.Array) else kind
+    if not pa.types.is_dictionary(kind):
+        return kind
+    return pa.dictionary(pa.int32(), text) if (text := _category_type(kind)) is not None else kind.value_type
+
+
+def _category_type(kind: ArrowType) -> ArrowType | None:
+    """Parquet keeps categories only if they are text or bytes, and not as the views that Polars writes."""
+    name = str(kind.value_type).removesuffix("_view")
+    return arrow().type_for_alias(name) if name in ("string", "large_string", "binary") else None
+
+
+def _fits_parquet(kind: ArrowType) -> bool:
+    """An Arrow file may have types that Parquet lacks, such as unions."""
+    pa = arrow()
+    try:
+        pa.parquet.ParquetWriter(pa.MockOutputStream(), pa.schema([("", kind)])).close()
+    except pa.ArrowException:
+        return False
+    return True
+
+
+def all_categories(columns: Sequence[Any]) -> ArrowType:
+    """Return an empty array with the categories of these arrays, in the order in which they first come."""
+    pa, kind = arrow(), columns[0].type
+    if (text := _category_type(kind)) is None:
+        return kind.value_type
+    found = dict.fromkeys(value for column in columns for value in column.dictionary.to_pylist() if value is not None)
+    values = pa.array(list(found), text)
+    index = kind.index_type if len(values) <= 2 ** (kind.index_type.bit_width - 1) else pa.int32()
+    return pa.DictionaryArray.from_arrays(pa.array([], index), values, ordered=kind.ordered)
 
 
 def decode_types(text: str) -> dict[str, ArrowType]:
@@ -51,21 +83,25 @@ def decode_types(text: str) -> dict[str, ArrowType]:
     return {field.name: field.type for field in pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))}
 
 
-def common_type(types: Iterable[ArrowType]) -> ArrowType | None:
-    """Return the type that Arrow widens all of these to, if there is one."""
+def common_type(types: Sequence[ArrowType]) -> ArrowType | None:
+    """Return the type that Arrow widens all of these to, if there is one that Parquet has."""
     pa = arrow()
-    schemas = [pa.schema([("", kind)]) for kind in types]
+    if all(isinstance(kind, pa.Array) for kind in types) and len({kind.type.value_type for kind in types}) == 1:
+        return all_categories(types)
+    schemas = [pa.schema([("", _without_categories(kind))]) for kind in types]
     try:
         common = pa.unify_schemas(schemas, promote_options="permissive")[0].type
     except pa.ArrowException:
         return None
     # Arrow also widens text to binary, but a line holds text as it is, not in base64.
     texts = [str(schema[0].type).count("string") for schema in schemas]
-    return common if str(common).count("string") >= max(texts) else None
+    return common if str(common).count("string") >= max(texts) and _fits_parquet(common) else None
 
 
 def to_values(column: Any) -> list[Any]:
     """Return an Arrow array as JSON's types. Raise `ValueError` or `OverflowError` if Python cannot hold a value."""
+    if hasattr(column, "dictionary") and _converter(column.type, "to_json"):
+        column = column.dictionary_decode()
     stored, convert = replace_leaves(column.type, _stored_type), _converter(column.type, "to_json")
     values = (column if stored == column.type else column.view(stored)).to_pylist()
     return list(map(convert, values) if convert else values)
@@ -73,8 +109,13 @@ def to_values(column: Any) -> list[Any]:
 
 def from_values(values: Sequence[Any], kind: ArrowType) -> Any:
     """Return an Arrow array of this type, from values as `to_values` gives them."""
+    if isinstance(kind, (pa := arrow()).Array):
+        from pyarrow.compute import index_in
+
+        places = index_in(from_values(values, kind.type.value_type), kind.dictionary).cast(kind.type.index_type)
+        return pa.DictionaryArray.from_arrays(places, kind.dictionary, ordered=kind.type.ordered)
     stored, convert = replace_leaves(kind, _stored_type), _converter(kind, "from_json")
-    column = arrow().array(list(map(convert, values)) if convert else values, stored)
+    column = pa.array(list(map(convert, values)) if convert else values, stored)
     return column if stored == kind else column.view(kind)
 
 

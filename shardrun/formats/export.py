@@ -7,10 +7,10 @@ import re
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.formats import column_types, piece_file
@@ -32,8 +32,21 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"\s*[+-](?:\d+(?:[.,]\d*)?|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
 
 
+class Beside(NamedTuple):
+    """The columns of an input table that every record begins with, and the prefix of the names after them."""
+
+    columns: Collection[str] = ()
+    prefix: str = ""
+    metadata: Mapping[bytes, bytes] | None = None
+    """That of the table's schema, where pandas and `datasets` note their own types."""
+
+
 def write_records(
-    records: Iterable[Line], path: Path, input_types: Callable[[], InputTypes] = dict, flat: bool = False
+    records: Iterable[Line],
+    path: Path,
+    input_types: Callable[[], InputTypes] = dict,
+    flat: bool = False,
+    beside: Beside | None = None,
 ) -> int:
     """Write the records in the format that the extension names, and count them. The file is whole or absent.
 
@@ -43,14 +56,15 @@ def write_records(
         raise UsageError(f"Cannot tell which format {path.name} should have. End its name in .jsonl, .csv or .parquet.")
     if suffix == ".parquet":
         arrow()
+    beside = beside or Beside()
     try:
         with writing(path) as file:
             if suffix == ".jsonl":
                 return _write_json_lines(records, file)
             # Records wait beside the file, since TMPDIR is often small or held in memory.
             if suffix == ".csv":
-                return _write_csv(records, file, Spool(path.parent), flat)
-            return _write_parquet(records, file, Spool(path.parent), flat, input_types())
+                return _write_csv(records, file, Spool(path.parent), flat, beside)
+            return _write_parquet(records, file, Spool(path.parent), flat, beside, input_types())
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -65,18 +79,23 @@ def _write_json_lines(records: Iterable[Line], file: BinaryIO) -> int:
     return count
 
 
-def _in_order(shapes: dict[str, Shape], flat: bool) -> dict[str, Shape]:
-    ordered = piece_file.in_order(shapes or {"item": None})
-    return {name: shape for name, shape in ordered.items() if name != "result" or name in shapes or not flat}
+def _in_order(shapes: dict[str, Shape], flat: bool, beside: Beside) -> dict[str, Shape]:
+    own = {name.removeprefix(beside.prefix): shape for name, shape in shapes.items() if name not in beside.columns}
+    ordered = piece_file.in_order(own or {"item": None})
+    if flat and "result" not in own:
+        del ordered["result"]
+    given = {name: "text" if shapes.get(name) is None else shapes[name] for name in beside.columns}
+    return given | {beside.prefix + name: shape for name, shape in ordered.items()}
 
 
-def _write_csv(records: Iterable[Line], file: BinaryIO, spool: Spool[Line], flat: bool) -> int:
+def _write_csv(records: Iterable[Line], file: BinaryIO, spool: Spool[Line], flat: bool, beside: Beside) -> int:
     """Write CSV. Its header needs every key, so the rows wait in the spool until the last has been seen."""
     names: dict[str, Shape] = {}
+    result = None if (name := beside.prefix + "result") in beside.columns else name
     for record in records:
         names.update(dict.fromkeys(record))
-        spool.add({name: _cell(value, name) for name, value in record.items()})
-    columns = list(_in_order(names, flat))
+        spool.add({name: _cell(value, name == result) for name, value in record.items()})
+    columns = list(_in_order(names, flat, beside))
     # Without the byte-order mark, Excel reads UTF-8 as the local code page.
     text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
     writer = csv.writer(text)
@@ -95,33 +114,39 @@ def _write_csv(records: Iterable[Line], file: BinaryIO, spool: Spool[Line], flat
     return len(spool)
 
 
-def _cell(value: Any, column: str) -> str:
+def _cell(value: Any, is_result: bool) -> str:
     if not isinstance(value, str | dict | list):
         value = piece_file.storable(value)  # a date or a path becomes text
     if isinstance(value, str):
         return value
-    return "" if value is None and column != "result" else to_json(value)
+    return "" if value is None and not is_result else to_json(value)
 
 
-def _write_parquet(records: Iterable[Line], file: BinaryIO, spool: Spool[Line], flat: bool, stated: InputTypes) -> int:
+def _write_parquet(
+    records: Iterable[Line], file: BinaryIO, spool: Spool[Line], flat: bool, beside: Beside, stated: InputTypes
+) -> int:
     """Write Parquet. Its schema depends on every record, so they wait in the spool until the last has been seen."""
-    types = {name: column_types.common_type(kinds) for name, kinds in stated.items() if None not in kinds}
+    types = {
+        name: column_types.common_type(kinds) for name, kinds in stated.items() if all(one is not None for one in kinds)
+    }
     types = {name: kind for name, kind in types.items() if kind is not None}
     widened = [name for name in types if len(stated[name]) > 1]
+    settled = types.keys() - widened
     shapes: dict[str, Shape] = {}
-    for record in map(piece_file.storable, records):
-        piece_file.add_shapes(shapes, record)
-        spool.add(record)
+    for record in records:
+        rest = piece_file.storable({name: None if name in settled else value for name, value in record.items()})
+        piece_file.add_shapes(shapes, rest)
+        spool.add(rest | {name: record.get(name) for name in settled})
     group_rows = max(1, _GROUP_ROWS // max(1, len(shapes) // 16))  # a missing column takes memory too
     for group in spool.groups(_GROUP_BYTES, group_rows) if widened else ():
         types = {name: kind for name, kind in types.items() if name not in widened or _fits(group, name, kind)}
-    shapes = _in_order((shapes or {"item": None}) | dict.fromkeys(types, "typed"), flat)
+    shapes = _in_order((shapes or {beside.prefix + "item": None}) | dict.fromkeys(types, "typed"), flat, beside)
     for name, shape in shapes.items():
         if _holds_json(shape):
             log.warning("The column %r holds values of different types, so they are written as JSON text.", name)
-        elif name in stated and name not in types:
+        elif name not in types and any(kind is not None for kind in stated.get(name, ())):
             log.warning("The column %r has different types in the inputs, so it is written as in JSON Lines.", name)
-    piece_file.write_groups(file, spool.groups(_GROUP_BYTES, group_rows), shapes, types)
+    piece_file.write_groups(file, spool.groups(_GROUP_BYTES, group_rows), shapes, types, beside.metadata)
     return len(spool)
 
 

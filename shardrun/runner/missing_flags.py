@@ -12,6 +12,7 @@ from shardrun.inputs.decode import ARRAY_GLOBS, AUDIO_GLOBS
 from shardrun.inputs.decode.images import IMAGE_GLOBS
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.tables import TABLE_GLOBS, TEXT_GLOBS
+from shardrun.inputs.tables.other_formats import refusal_by_name
 from shardrun.models.spec import ModelSpec
 from shardrun.util.humanize import counted
 
@@ -57,6 +58,8 @@ class MissingFlags:
         if not self._takes_known_types:
             return
         self._takes_known_types = False
+        if (other := refusal_by_name(name)) and not _TAKEN_WHOLE.match(name):
+            raise UsageError(f"{other} Then add {_KINDS[0].fix}.")
         kind = next((kind for kind in _KINDS if kind.types.match(name)), None)
         if kind and not (kind is _VIDEO and self._may_take_sound):
             article = "an" if kind.noun[0] == "a" else "a"

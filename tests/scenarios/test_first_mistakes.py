@@ -41,6 +41,8 @@ def test_a_folder_that_needs_a_flag(lab, names, model, words):
     ("name", "model", "words"),
     [
         ("t.csv", TEXT_MODEL, "t.csv is a table. Add --split 1000"),
+        ("t.xlsx", TEXT_MODEL, "t.xlsx is a table. Add --split 1000"),
+        ("t.dta", TEXT_MODEL, "t.dta is a Stata file"),
         ("t.jsonl", ("--model", "llm:m", "--endpoint", "http://127.0.0.1:9/v1", "-o", "prompt={text}"), "Add --split"),
         ("a.mp4", IMAGE_MODEL, "is a video. Add --frames"),
         ("a.zip", IMAGE_MODEL, "is an archive. Add --pack"),

@@ -43,7 +43,7 @@ class Rows(Splitter):
         return References(split(self.name)[0], self.holds_urls, self.hosts)
 
     def parts(self, storage: Storage, stored: Callable[[str], Item], start: int = 0) -> Iterator[Part]:
-        stamp = self.stamp if self.table.format != "parquet" else ""  # only text has checksums to clear a doubt
+        stamp = self.stamp if self.table.is_text else ""  # only text has checksums to clear a doubt
         with open_unchanged(storage, self.name, self.version, partial(self._is_intact, storage), stamp) as file:
             for number, (kept, row) in tables.read_rows(file, self.name, self.table, 0, self.keep, start):
                 yield Part({"row": number} | kept, row)

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 from shardrun.errors import ItemError, UsageError, printable
+from shardrun.formats.column_types import ArrowType
 from shardrun.formats.piece_file import storable
-from shardrun.inputs.tables import parquet
+from shardrun.inputs.tables import columnar, workbook
 from shardrun.inputs.tables.appending import extend_text
 from shardrun.inputs.tables.columns import find_column, normalised
 from shardrun.inputs.tables.headers import NotAppendedError
+from shardrun.inputs.tables.other_formats import refuse_other_format
 from shardrun.inputs.tables.planning import plan_text
 from shardrun.inputs.tables.reading import is_intact, read_text
 from shardrun.inputs.tables.streams import COMPRESSED_SUFFIXES
@@ -20,6 +22,8 @@ __all__ = [
     "NotAppendedError",
     "Table",
     "TableOptions",
+    "as_cells",
+    "columns_of",
     "extend_text",
     "find_column",
     "good_rows",
@@ -32,7 +36,7 @@ __all__ = [
 
 _TEXT = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".txt")
 TEXT_GLOBS = tuple(f"*{text}{packed}" for text in _TEXT for packed in ("", *COMPRESSED_SUFFIXES))
-TABLE_GLOBS = (*TEXT_GLOBS, *(f"*{suffix}" for suffix in parquet.SUFFIXES))
+TABLE_GLOBS = (*TEXT_GLOBS, *(f"*{suffix}" for suffix in (*columnar.SUFFIXES, *workbook.SUFFIXES)))
 
 
 def plan_table(
@@ -41,17 +45,35 @@ def plan_table(
     rows: int,
     options: TableOptions,
     keep: Sequence[str] = (),
-    add_columns: parquet.AddColumns | None = None,
+    add_columns: columnar.AddColumns | None = None,
 ) -> Table:
     """Cut the file into pieces of `rows` rows, or raise a `UsageError` that says why not."""
     try:
-        if parquet.is_named(name) or parquet.has_signature(file):
-            return parquet.plan(file, printable(name), rows, keep, add_columns)
+        refuse_other_format(file, printable(name))
+        if form := columnar.format_of(file, name):
+            return columnar.plan(file, printable(name), form, rows, keep, add_columns)
+        if workbook.is_one(file, name, options):
+            return workbook.plan(file, printable(name), rows, options, keep)
         return plan_text(file, printable(name), rows, options)
     except NotAppendedError as error:
         raise UsageError(f"{printable(name)}: {error.problem}.\n{error.fix}.") from None
     except ItemError as error:  # without a plan there is nothing to run
         raise UsageError(str(error)) from None
+
+
+def columns_of(file: BinaryIO, name: str, table: Table) -> dict[str, ArrowType | None]:
+    """Return every column in order, with its type if it has one. That may take reading all rows."""
+    if table.format in columnar.READERS:
+        return columnar.types_of(file, printable(name), table)
+    if table.format == "workbook":
+        return workbook.columns_of(file, printable(name), table)
+    rows = good_rows(file, name, table) if table.format == "jsonl" else [""]
+    return dict.fromkeys(table.columns or (key for row in rows for key in as_cells(row)))
+
+
+def as_cells(row: Any) -> dict[str, Any]:
+    """A row that is a plain line, or another value than a JSON object, is the column `text`."""
+    return row if isinstance(row, dict) else {} if isinstance(row, ItemError) else {"text": row}
 
 
 def read_piece(file: BinaryIO, name: str, table: Table, index: int) -> Iterator[tuple[int, Any]]:
@@ -71,9 +93,11 @@ def read_rows(
     """Yield each row's number, its `keep` cells in JSON's types, and its value. The first `start` rows are skipped."""
     piece, name = table.pieces[index], printable(name)
     first = piece.first_row + start
-    if table.format == "parquet":
+    if table.format in columnar.READERS:
         rest = piece._replace(first_row=first, rows=piece.rows - start)
-        return enumerate(parquet.read(file, name, table, rest, keep), first)
+        return enumerate(columnar.read(file, name, table, rest, keep), first)
+    if table.format == "workbook":
+        return enumerate(workbook.read(file, name, table, piece, keep, start), first)
     return enumerate((_with_kept(row, keep) for row in read_text(file, name, table, piece, start)), first)
 
 

@@ -1,10 +1,11 @@
-"""A folder of Parquet files as one dataset, as pyarrow reads it.
+"""A folder of Parquet or Arrow files as one dataset, as pyarrow reads it.
 
 Every row has the columns of the first file, and one for each folder named `key=value`. Both are taken from all of IN,
 whichever files a run has chosen, so that runs agree on them.
 """
 
 import contextlib
+import json
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from urllib.parse import unquote_to_bytes
@@ -12,7 +13,7 @@ from urllib.parse import unquote_to_bytes
 from shardrun.errors import ItemError, UsageError, printable
 from shardrun.formats.column_types import ArrowType, arrow
 from shardrun.inputs.scan import Group
-from shardrun.inputs.tables import parquet
+from shardrun.inputs.tables import arrow_ipc, columnar
 from shardrun.inputs.tables.table import AddedColumn, Table
 from shardrun.inputs.tables.transaction_logs import TransactionLogs
 from shardrun.storage import Storage, join, split
@@ -32,7 +33,7 @@ def partition_folders(name: str) -> str:
 
 
 class Dataset:
-    """The Parquet files of IN, and the columns that they share. Nothing is read until it is needed."""
+    """The Parquet and Arrow files of IN, and the columns that they share. Nothing is read until it is needed."""
 
     def __init__(self, storage: Storage, everything: Iterable[Group], planned: Callable[[], Iterable[Table]]) -> None:
         """`everything` lists IN without any filter. `planned` gives the tables that the job already has."""
@@ -42,19 +43,39 @@ class Dataset:
         self._storage = storage
         self._everything = everything
         self._planned = planned
-        self._is_parquet: dict[str, bool] = {}
+        self._is_columnar: dict[str, bool] = {}
+        self._saved: dict[str, set[str] | None] = {}
 
-    def is_parquet(self, name: str) -> bool:
-        if name not in self._is_parquet:
-            self._is_parquet[name] = parquet.is_named(name)
-            if not self._is_parquet[name]:
+    def is_columnar(self, name: str) -> bool:
+        if name not in self._is_columnar:
+            self._is_columnar[name] = columnar.is_named(name)
+            if not self._is_columnar[name]:
                 with contextlib.suppress(OSError), self._storage.open(name) as file:
-                    self._is_parquet[name] = parquet.has_signature(file)
-        return self._is_parquet[name]
+                    self._is_columnar[name] = bool(columnar.format_of(file, name))
+        return self._is_columnar[name]
 
     def has(self, name: str) -> bool:
-        """Whether a file counts as Parquet without --include. Hive and Trino give theirs no extension."""
-        return parquet.is_named(name) or ("." not in split(name)[1] and self.is_parquet(name))
+        """Whether a file counts as a part of it without --include. Hive and Trino give theirs no extension."""
+        return columnar.is_named(name) or ("." not in split(name)[1] and self.is_columnar(name))
+
+    def is_leftover(self, name: str) -> bool:
+        """Whether a file in a folder from `save_to_disk` is a cache, or a shard of an earlier save."""
+        folder, file = split(name)
+        if not file.endswith(arrow_ipc.SUFFIXES):
+            return False
+        if folder not in self._saved:
+            self._saved[folder] = self._saved_shards(folder)
+        return (shards := self._saved[folder]) is not None and file not in shards
+
+    def _saved_shards(self, folder: str) -> set[str] | None:
+        try:
+            with self._storage.open(state := join(folder, "state.json")) as file:
+                shards = {each["filename"] for each in json.loads(file.read())["_data_files"]}
+        except (FileNotFoundError, ValueError, LookupError, TypeError):
+            return None
+        if missing := shards.difference(self._storage.list(folder).files):
+            raise UsageError(f"{state} lists {printable(min(missing))}, which is not there.\nCopy the folder again.")
+        return shards
 
     def added_to(self, name: str, own: Mapping[str, ArrowType]) -> dict[str, AddedColumn]:
         """Return the dataset's columns that a file with these columns lacks."""
@@ -89,8 +110,9 @@ class Dataset:
         """The name and columns of the first readable file. An unreadable one may have been excluded from the run."""
         for name in self._files:
             if not self.logs.table_of(split(name)[0]):
-                with contextlib.suppress(OSError, ItemError), self._storage.open(name) as file:
-                    return name, parquet.columns_of(file, printable(name))
+                with contextlib.suppress(OSError, ItemError, UsageError), self._storage.open(name) as file:
+                    if not self.is_leftover(name):
+                        return name, columnar.columns_of(file, printable(name))
         return "", {}
 
     def _keys_of(self, name: str) -> dict[str, AddedColumn]:

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
-Format = Literal["csv", "jsonl", "lines", "parquet"]
+Format = Literal["csv", "jsonl", "lines", "parquet", "arrow", "workbook"]
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class TableOptions:
     encoding: str | None = None
     header: int | None = None
     """The header's line number, from 1, or 0 for no header."""
+    sheet: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,13 @@ class RowRange(NamedTuple):
     first_row: int
     rows: int
     offset: int = 0
-    """Where a piece of text starts. Like `size`, it counts bytes after decompression."""
+    """Where a piece of text starts. Like `size`, it counts bytes after decompression.
+
+    In an Arrow file, it is the place of a batch at or before the piece.
+    """
     size: int = 0
     line: int = 0
+    """The number of that line, or of that row in a sheet. In an Arrow file, it is that batch's first row."""
     checksum: int | None = None
     """The CRC-32 of its rows, if the plan has it."""
 
@@ -48,8 +53,17 @@ class RowRange(NamedTuple):
         return self.offset + self.size
 
 
+class Batch(NamedTuple):
+    first_row: int
+    data: Any
+
+    @property
+    def end(self) -> int:
+        return self.first_row + len(self.data)
+
+
 class AddedColumn(NamedTuple):
-    """A column that a Parquet file gets from its dataset. It has one value for all the file's rows."""
+    """A column that a Parquet or Arrow file gets from its dataset. It has one value for all the file's rows."""
 
     type: Any
     value: int | str | None
@@ -63,16 +77,21 @@ class Table:
     pieces: list[RowRange]
     dialect: Dialect = dataclasses.field(default_factory=Dialect)
     token: str = dataclasses.field(default="", compare=False)
-    """A unique id of this plan: the key of the Parquet reader's cache."""
+    """The key of the reader's cache: a unique id of this plan, or the digest of a workbook."""
     added: dict[str, int | str | None] | None = None
-    """Parquet only: the value of each `AddedColumn`. None if the file is read without its dataset."""
+    """The value of each `AddedColumn`. None for text, and for Parquet that is read without its dataset."""
     kept_types: str = ""
-    """Parquet only: the types of the `--keep` columns, as `encode_types` gives them."""
+    """The types of the `--keep` columns, as `encode_types` gives them."""
+    sheet: str = ""
+
+    @property
+    def is_text(self) -> bool:
+        return self.format in ("csv", "jsonl", "lines")
 
     @property
     def can_grow(self) -> bool:
         """Whether rows can be appended to the file, and leave the bytes before them as they are."""
-        return self.format != "parquet" and bool(self.pieces)
+        return self.is_text and bool(self.pieces)
 
     def only(self, index: int) -> Self:
         """Return the plan with just that piece in it, for the worker that reads it."""
@@ -82,13 +101,12 @@ class Table:
         record = {**vars(self), "pieces": list(map(list, self.pieces)), "dialect": dataclasses.asdict(self.dialect)}
         if self.added is None:
             del record["added"], record["kept_types"]
+        if not self.sheet:
+            del record["sheet"]
         return record
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
         pieces = [RowRange(*piece) for piece in record["pieces"]]
-        dialect = Dialect(**record["dialect"])
-        added, kept_types = record.get("added"), record.get("kept_types", "")
-        return cls(
-            record["format"], record["columns"], record["rows"], pieces, dialect, record["token"], added, kept_types
-        )
+        known = {field.name: record[field.name] for field in dataclasses.fields(cls) if field.name in record}
+        return dataclasses.replace(cls(**known), pieces=pieces, dialect=Dialect(**record["dialect"]))

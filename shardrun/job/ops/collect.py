@@ -1,7 +1,7 @@
 """Read a job's results for `collect` and `shardrun.results`, and warn of inputs that are gone or have changed."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from shlex import quote
 from typing import Any
@@ -10,6 +10,7 @@ from shardrun.errors import UsageError
 from shardrun.formats.flat import flatten
 from shardrun.formats.piece_file import Line
 from shardrun.job.kind import Job
+from shardrun.job.ops.input_rows import InputRows
 from shardrun.job.ops.status import read_status
 from shardrun.job.sources.listings import InputListings
 from shardrun.job.sources.piece import Orphan
@@ -21,8 +22,12 @@ _TABLES_NAMED = 3
 
 
 class Collector:
-    def __init__(self, out: str) -> None:
+    def __init__(self, out: str, with_input: bool = False, prefix: str = "", as_json: bool = False) -> None:
+        """The input's cells are Python's values, or `as_json` for a file."""
+        if prefix and not with_input:
+            raise UsageError("--prefix needs --with-input (in Python, with_input=True).")
         self.job = Job.open(open_output(out))
+        self.input = InputRows(self.job, prefix, as_json) if with_input else None
         self.failed = 0
         """How many items, rows or parts have an error. It is known once `records` has been called."""
         self._out = scrub(out)
@@ -41,9 +46,19 @@ class Collector:
         about_orphans = _about_orphans(self.job, self._out, users_files)
         for message in filter(None, (now["mix"], *now["changed_tables"][:_TABLES_NAMED], *about_orphans)):
             log.warning("%s", message)
+        kept = self.job.manifest.shape.get("keep") or ()
+        if self.input:
+            self.input.check(flat)
+            copies, kept = set(kept), ()
+            records = ({name: value for name, value in each.items() if name not in copies} for each in records)
+        records = self._shaped(records, kept, flat, top, spool_in)
+        return self.input.before(records) if self.input else records
+
+    def _shaped(
+        self, records: Iterator[Line], kept: Sequence[str], flat: bool, top: int | None, spool_in: Path | None
+    ) -> Iterator[Line]:
         if not (cutters := self.job.cutters).splitting or cutters.are_joined:
             return flatten(records, top, spool_in) if flat else records
-        kept = self.job.manifest.shape.get("keep") or ()
         keys = (name for kind in cutters for name in kind.key)
         nulls = dict.fromkeys((*kept, *cutters.own_fields, *keys, *(() if flat else ("result",))))
         records = (each if "result" in each or "error" in each else each | nulls | each for each in records)

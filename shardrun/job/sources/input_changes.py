@@ -24,15 +24,15 @@ class Likeness(enum.Enum):
 
 
 class InputChanges:
-    """With a `runner`, hashes are kept in OUT, so that none is taken twice. Without one, only a few are taken."""
+    """With a `runner`, hashes are kept in OUT, so that none is taken twice. Else few are, unless `is_thorough`."""
 
-    def __init__(self, storage: RetryingStorage, root: Storage, runner: str = "") -> None:
+    def __init__(self, storage: RetryingStorage, root: Storage, runner: str = "", is_thorough: bool = False) -> None:
         self.versions: dict[str, Version] = {}
         """The versions that this machine sees, of the inputs that were compared."""
         self.stamps: dict[str, str] = {}
         """Their stamps, from just before."""
         self._storage, self._root, self._runner = storage, root, runner
-        self._allowance = math.inf if runner else LARGEST_HASHED
+        self._allowance = math.inf if runner or is_thorough else LARGEST_HASHED
 
     def version(self, name: str) -> Version:
         with reading(name):

@@ -12,6 +12,7 @@ from shardrun.inputs.content import ContentHash
 from shardrun.inputs.globs import Globs
 from shardrun.inputs.scan import Group, Scan
 from shardrun.inputs.tables.dataset import Dataset, is_ignored
+from shardrun.inputs.tables.workbook import is_lock_file
 from shardrun.job import migrate
 from shardrun.job.protocol.layout import Naming
 from shardrun.job.sources.column_checks import ColumnChecks
@@ -28,7 +29,7 @@ class TablePlanner(PiecePlanner):
     def __init__(self, run: RunContext, cutters: Cutters, piece_size: int, file_types: list[str]) -> None:
         super().__init__(run, cutters, piece_size, file_types)
         settings, self._root = run.settings, run.root.storage
-        self._options = tables.TableOptions(settings.delimiter, settings.encoding, settings.header)
+        self._options = tables.TableOptions(settings.delimiter, settings.encoding, settings.header, settings.sheet)
         self._folder_naming = Naming("", settings.drop_extension, settings.strip)
         self._columns = ColumnChecks(settings.keep, cutters, run.model)
         self._dataset = Dataset(self._root, Scan(run.root, run.session.storage), self._tables)
@@ -47,11 +48,16 @@ class TablePlanner(PiecePlanner):
         return (entry.table for entry in self._plans.entries.values() if entry.table)
 
     def _select(self, names: list[str]) -> list[str]:
-        """Leave out the Parquet files that are no part of a dataset, and refuse those of a table with a log."""
-        checked = {entry.name for entry in self._plans.entries.values() if not migrate.is_lone_parquet(entry.table)}
+        """Leave out lock files and the files that are no part of a dataset, and refuse those of a table with a log."""
         is_text, is_one_file = Globs(tables.TEXT_GLOBS).match, self._run.root.only is not None
-        files = [name for name in names if name not in checked and not is_text(name) and self._dataset.is_parquet(name)]
-        ignored = set() if is_one_file or self._run.settings.files else set(filter(is_ignored, files))
+        if not (is_listed := is_one_file or self._run.settings.files):
+            with reading("IN"):
+                names = [name for name in names if not (is_lock_file(name) or self._dataset.is_leftover(name))]
+        checked = {entry.name for entry in self._plans.entries.values() if not migrate.is_lone_parquet(entry.table)}
+        files = [
+            name for name in names if name not in checked and not is_text(name) and self._dataset.is_columnar(name)
+        ]
+        ignored = set() if is_listed else set(filter(is_ignored, files))
         for name in files:
             if name in ignored:
                 if not name.endswith("_metadata"):
@@ -83,10 +89,10 @@ class TablePlanner(PiecePlanner):
             self._columns.check_new(file, name, table)
             rows = partial(tables.good_rows, file, name, table)
             hosts = web_hosts(rows(), column) if column and holds_urls(rows(), column) else None
-            sha256 = content.of_first(version.size) if table.format != "parquet" else None  # of which little was read
+            sha256 = content.of_first(version.size) if table.is_text else None  # others are not read in order
         folder = self._folder_naming.output(name)
         entry = Planned(folder, name, version, table, sha256, holds_urls=hosts is not None, hosts=hosts, stamp=stamp)
-        entry = self._fingerprinted(entry) if table.format == "parquet" else entry
+        entry = entry if table.is_text else self._fingerprinted(entry)
         self._changes.require_unmoved(name, version)
         if (other := self._plans.entries.get(folder)) and other.name != name:
             raise UsageError(f"{other.name} and {name} would both become {folder}. Rename the second.")

@@ -1,6 +1,9 @@
 import io
 import json
 
+import openpyxl
+import pyarrow as pa
+
 from shardrun.errors import ItemError
 from shardrun.inputs.tables import Table, TableOptions, plan_table, read_piece
 
@@ -40,3 +43,22 @@ def as_bytes(data):
 def error_of(value):
     assert isinstance(value, ItemError)
     return str(value)
+
+
+def workbook_of(rows, edit=lambda sheet: None):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    edit(book.active)
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def arrow_of(batches, form="file", **options):
+    """Write a table, or a list of batches."""
+    batches = batches if isinstance(batches, list) else batches.to_batches()
+    new = pa.ipc.new_file if form == "file" else pa.ipc.new_stream
+    with new(file := io.BytesIO(), batches[0].schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    return file.getvalue()

@@ -85,7 +85,7 @@ def test_an_ambiguous_file_is_refused_with_the_option_that_settles_it(text, mess
         ('a,b\n1,"say \\"hi\\"\nnow"\n2,"x"\n3,"end\\""\n', {}, "doubled quotes"),
         ('{"a":1,"b":2}\n', {}, "name it .jsonl"),
         ("```csv\na,b\n1,2\n```\n", {}, "code fence"),
-        (b"PK\x03\x04\x14\0\x06\0\x08\0\xff", {}, "not plain text.*zip"),
+        (b"PK\x03\x04\x14\0\x06\0\x08\0\xff", {}, "no workbook(?s:.*)zip archive"),
         (random.Random(0).randbytes(5000), {}, "not plain text"),
         ("a,b\nx,こんにちは\n".encode("iso2022_jp"), {}, "iconv"),
         (PLAIN, {"encoding": "cp037"}, "iconv"),

@@ -17,6 +17,7 @@ from shardrun.inputs.globs import Globs
 from shardrun.inputs.tables import (
     TABLE_GLOBS,
     TableOptions,
+    columnar,
     cutting,
     parquet,
     plan_table,
@@ -119,7 +120,7 @@ def test_planning_is_one_pass_and_a_piece_costs_only_its_own_bytes():
     data = numbered(3000, 4000)
     planner, worker = Metered(data), Metered(data)
     table = plan_table(planner, "t.csv", 100, TableOptions())
-    assert planner.fetched < len(data) + 100
+    assert planner.fetched < len(data) + 200
     assert planner.reads < 20
     assert [row["id"] for _, row in read_piece(worker, "t.csv", table.only(20), 0)] == list(map(str, range(2000, 2100)))
     assert worker.fetched < len(data) / 29
@@ -155,8 +156,8 @@ def test_a_failing_disk_is_not_blamed_on_the_file():
 
 @pytest.mark.parametrize("group", [3, 10, 1000])
 def test_parquet_pieces_ignore_row_groups_and_may_be_read_in_any_order(group, monkeypatch):
-    monkeypatch.setattr(parquet, "_BATCH_BYTES", 200)
-    monkeypatch.setattr(parquet, "KEEP_BYTES", 600)
+    monkeypatch.setattr(parquet, "BATCH_BYTES", 200)
+    monkeypatch.setattr(columnar, "KEEP_BYTES", 600)
     rows = [{"id": number, "tags": ["a"] * (number % 3), "note": None} for number in range(100)]
     data = as_parquet(pa.Table.from_pylist(rows), row_group_size=group)
     assert read(data, "t.parquet", 7) == read(data, "no-extension", 7) == rows

@@ -239,3 +239,15 @@ def test_after_any_appends_and_new_tables_each_row_is_in_one_piece_and_no_piece_
         for name, rows in written.items():
             own = [row for piece in sorted(found) if piece.startswith(f"{name}/") for row in found[piece]]
             assert own == ([] if name in left_out else list(enumerate(rows)))
+
+
+def test_a_saved_dataset_is_its_listed_shards_and_no_other_file(folders):
+    datasets = pytest.importorskip("datasets")
+    datasets.Dataset.from_dict({"stale": [0]}).save_to_disk(folders.inp / "train")
+    datasets.Dataset.from_dict({"n": [1, 2, 3]}).save_to_disk(folders.inp / "train", num_shards=2)
+    datasets.load_from_disk(folders.inp / "train").map(lambda row: {"cached": 0})
+    assert len(list(folders.inp.glob("train/*.arrow"))) == 4
+    assert [row for rows in folders.contents(split=5).values() for row in rows] == [{"n": 1}, {"n": 2}, {"n": 3}]
+    (folders.inp / "train/data-00001-of-00002.arrow").unlink()
+    with pytest.raises(UsageError, match=r"lists data-00001-of-00002.arrow, which is not there"):
+        folders.contents(split=5)
