@@ -1,6 +1,38 @@
 """The summary that `shardrun.run` returns, and the counts that it shares with the bar and `status`."""
 
+import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Price(NamedTuple):
+    """What a million tokens cost."""
+
+    prompt: float
+    completion: float
+
+
+IN_TOKENS = Price(1e6, 1e6)
+"""Without `--price`, a budget counts tokens."""
+
+
+class Tokens(NamedTuple):
+    prompt: float = 0
+    completion: float = 0
+
+    @staticmethod
+    def total(all_tokens: Iterable["Tokens"]) -> "Tokens":
+        return functools.reduce(Tokens.plus, all_tokens, Tokens())
+
+    def plus(self, other: "Tokens") -> "Tokens":
+        return Tokens(self.prompt + other.prompt, self.completion + other.completion)
+
+    def minus(self, other: "Tokens") -> "Tokens":
+        return Tokens(self.prompt - other.prompt, self.completion - other.completion)
+
+    def cost(self, price: Price) -> float:
+        return (self.prompt * price.prompt + self.completion * price.completion) / 1e6
 
 
 @dataclass(frozen=True)
@@ -49,6 +81,29 @@ class Progress:
         return self.items.seconds_left if by_rows is None else by_rows
 
 
+class Range(NamedTuple):
+    """For a sample, the ends are those of a 95 % confidence interval."""
+
+    low: float
+    likely: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What the whole job takes, going by `count` of its `total` files or rows."""
+
+    count: int
+    total: int
+    unit: str
+    seconds: Range
+    """For one runner like this, without the loading of the model."""
+    bytes: Range
+    prompt_tokens: Range
+    completion_tokens: Range
+    cost: Range | None
+
+
 @dataclass(frozen=True)
 class Summary:
     """How a run ended. It counts what the printed summary counts: the whole job's rows, files or parts."""
@@ -67,7 +122,7 @@ class Summary:
     items_computed: int
     unreadable_folders: int = 0
     stopped_by: str | None = None
-    """What ended the run before the job's end: a signal's name, "--max-time", "--limit" or "--no-wait"."""
+    """What ended the run before the job's end: a signal's name, or an option such as "--max-time" or "--budget"."""
     items_per_second: float = 0.0
     """This runner's rate, start-up left out."""
     bytes_per_item: float = 0.0
@@ -79,9 +134,13 @@ class Summary:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     """What this runner's requests to an `llm:` model have used, also those whose answers did not fit the schema."""
+    cost: float | None = None
+    """What those cost at `--price`."""
     cut_off: int = 0
     """This runner's results whose input the model cut, or whose answer stopped at a limit."""
     reused: int = 0
     """How many of `done` this runner took from earlier results."""
     kept: int = 0
     """How many of `done` were in place when it began."""
+    estimate: Estimate | None = None
+    """It is given when `--sample` or `--limit` has ended the run."""

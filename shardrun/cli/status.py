@@ -81,7 +81,10 @@ def _overview(now: Status) -> Iterator[str]:
         more = f"; and {count - len(shown):,} more, which `shardrun collect` marks" if count > len(shown) else ""
         yield f"{humanize.counted(count, unit)} cut off by the model: {'; '.join(shown)}{more}"
     if tokens := now.get("tokens"):
-        yield f"Used {humanize.tokens(**tokens)}"
+        yield f"Used {humanize.tokens(**tokens, cost=now['cost'])}"
+    if budget := now.get("budget"):
+        spent, limit = (humanize.amount(budget[name], budget["is_money"]) for name in ("spent", "limit"))
+        yield f"Spent or reserved: {spent} of a budget of {limit}"
     alive = [each for each in now["runners"] if each["state"] in ("running", "waiting")]
     if rate := now["rows_per_second" if rows else "items_per_second"]:
         left = f", {humanize.duration(now['eta_seconds'])} left" if (now["eta_seconds"] or 0) >= 1 else ""

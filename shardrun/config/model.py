@@ -22,10 +22,12 @@ def read_model(settings: Settings) -> ModelSpec:
     _check_parts(settings, spec)
     if spec.is_served:
         _check_engine(settings)
+        _check_budget(settings, spec)
     else:
-        _refuse(settings, "is for --model llm:NAME", "serve", "endpoint")
+        _refuse(settings, "is for --model llm:NAME", "serve", "endpoint", "price", "budget")
         if spec.is_built_in or spec.command:
             _refuse(settings, "is for llm: and `async def`. --workers-per-gpu runs several of this", "concurrency")
+            _refuse(settings, "is for llm: and `async def`", "rate")
     is_of_lines = (settings.pieces or spec.cut) and settings.suffix in LINE_SUFFIXES
     suffix = None if is_of_lines or settings.join else settings.suffix
     if suffix and joins_texts(settings, settings.has_parts):
@@ -60,6 +62,21 @@ def _check_engine(settings: Settings) -> None:
         raise UsageError(f"--gpus {settings.gpus} does not go with --endpoint, which takes no GPU here.")
     if settings.serve:
         EngineCommand.parse(settings.serve).refuse_for(settings.gpus_per_worker or 1, bool(settings.gpu_memory))
+
+
+def _check_budget(settings: Settings, spec: ModelSpec) -> None:
+    if not settings.budget:
+        return
+    from shardrun.models.llm.options import LlmOptions
+    from shardrun.models.llm.replies import CHAT
+    from shardrun.models.llm.worst_case import LIMITS, NO_LIMIT
+
+    if settings.price and isinstance(settings.budget, int):
+        raise UsageError("With --price, --budget is money. Write the sum in full, or for tokens leave out --price.")
+    options = LlmOptions(spec.target, spec.options)
+    may_be_batch = settings.has_rows and not (options.prompt or settings.from_)  # its rows may have their own limits
+    if not may_be_batch and options.fields(CHAT).keys().isdisjoint(LIMITS):
+        raise UsageError(NO_LIMIT)
 
 
 def _refuse(settings: Settings, reason: str, *names: str) -> None:

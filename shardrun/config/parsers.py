@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from datetime import time, timedelta
 from typing import Any
 
+from shardrun.summary import Price
 from shardrun.util.logs import log
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)"
@@ -112,6 +113,29 @@ def fraction_or_size(value: object) -> float | int:
         return size(value)
     except ValueError:
         raise ValueError("it must be a fraction such as 0.4, or a size such as 6GiB") from None
+
+
+def price(value: object) -> Price:
+    words = [str(each).strip() for each in (value if isinstance(value, list | tuple) else str(value).split(","))]
+    if len(words) != 2 or not all(re.fullmatch(_NUMBER, word) for word in words) or not any(map(float, words)):
+        raise ValueError("it must be the prices of a million prompt and completion tokens, such as 0.15,0.60")
+    return Price(*map(float, words))
+
+
+def budget(value: object) -> float | int:
+    """Return a float, or an int if it has the k or M of a number of tokens."""
+    found = re.fullmatch(rf"({_NUMBER}) ?([kmg]?)", str(value).strip().lower().replace("_", ""))
+    if not found or not float(found[1]):
+        raise ValueError("it must be a sum of money, such as 12.50, or tokens, such as 50k or 2M")
+    return round(float(found[1]) * 1000 ** _BYTES[found[2]]) if found[2] else float(found[1])
+
+
+def rate(value: object) -> float:
+    """Return the requests in a second."""
+    found = re.fullmatch(rf"({_NUMBER}) ?/ ?(s|sec|second|m|min|minute|h|hour|d|day)", str(value).strip().lower())
+    if not found or not float(found[1]):
+        raise ValueError("it must be the requests in a time, such as 500/min or 10/s")
+    return float(found[1]) / _SECONDS[found[2][0]]
 
 
 def gpus(value: object) -> str:

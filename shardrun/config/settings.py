@@ -10,6 +10,7 @@ from typing import Any
 
 from shardrun.config import parsers
 from shardrun.models.registry import model_forms
+from shardrun.summary import Price
 
 DEFAULT_MODEL = "timm:resnet50.a1_in1k"
 DEFAULT_STALE_AFTER = 60.0
@@ -122,9 +123,12 @@ class Settings:
         "Items", "", parsers.text, "TEXT", "Cut this ending from an input's name, such as _0000.nii.gz.",
         shapes_job=True,
     )  # fmt: skip
-    limit: int | None = _option(
-        "Items", None, parsers.count, "N", "Stop this runner after N items, and estimate the whole job."
-    )
+    sample: int | None = _option(
+        "Items", None, parsers.count, "N",
+        "Run only a random N of the files or rows, the same on every machine, and estimate the whole job.",
+        conflicts=("follow",),
+    )  # fmt: skip
+    limit: int | None = _option("Items", None, parsers.count, "N", "Stop this runner after N files or rows.")
     follow: bool = _switch(
         "Items", "Keep taking new inputs once they stop changing; if IN is another job's OUT, until that is complete.",
         conflicts=("files",),
@@ -184,6 +188,17 @@ class Settings:
         shapes_job=True, needs_split=True,
     )  # fmt: skip
 
+    price: Price | None = _option(
+        "Spending", None, parsers.price, "IN,OUT", "For llm:, the price of a million prompt and completion tokens."
+    )
+    budget: float | None = _option(
+        "Spending", None, parsers.budget, "AMOUNT",
+        "The most that the job may ever use, on all machines: money with --price, else tokens (50k, 2M).",
+    )  # fmt: skip
+    rate: float | None = _option(
+        "Spending", None, parsers.rate, "N/min", "Requests or async calls, for all live runners together; also N/s."
+    )
+
     gpus: str | None = _option(
         "Devices", None, parsers.gpus, "WHICH",
         "Numbers as in nvidia-smi (0,2), UUIDs, idle, idle:N or none. "
@@ -233,7 +248,9 @@ class Settings:
         "Failure", (), parsers.texts, "GLOB", "A folder result without such a file is a failure.", repeatable=True
     )
     debug: bool = _switch(
-        "Failure", "One item at a time in this process, stopping at the first error, for pdb.", conflicts=("timeout",)
+        "Failure",
+        "One item at a time in this process, stopping at the first error, for pdb.",
+        conflicts=("timeout", "budget", "rate"),
     )
     retries: int = _option(
         "Failure", 1, partial(parsers.count, least=0), "N",

@@ -1,14 +1,15 @@
 """The lines with which a run ends."""
 
 import shlex
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from shardrun.console import done_of, in_items
-from shardrun.summary import Counts, Progress, Summary
+from shardrun.summary import Counts, Estimate, Range, Summary
 from shardrun.util import humanize
 from shardrun.util.logs import log
+
+_GOES_ON = {"--budget": "A higher --budget", "--sample": "The command without --sample"}
 
 
 def summarise(summary: Summary, out: str) -> None:
@@ -19,14 +20,13 @@ def summarise(summary: Summary, out: str) -> None:
     if summary.reused or (summary.computed and summary.kept):
         say(f"It kept {summary.kept:,}, reused {summary.reused:,} and computed {summary.computed:,}.")
     if summary.prompt_tokens or summary.completion_tokens:
-        say(f"It used {humanize.tokens(summary.prompt_tokens, summary.completion_tokens)}.")
+        say(f"It used {humanize.tokens(summary.prompt_tokens, summary.completion_tokens, summary.cost)}.")
     if summary.cut_off:
         some = humanize.counted(summary.cut_off, counts.unit)
         warn(f"The model cut off the input or the answer of {some}. See `shardrun status {out}`.")
-    if summary.stopped_by == "--limit" and summary.items.per_second and summary.items.left:
-        for line in _estimates(summary):
-            say(line)
-    if summary.advice and summary.items_computed:
+    for line in _estimates(summary.estimate, summary.stopped_by == "--sample") if summary.estimate else ():
+        say(line)
+    if summary.advice and (summary.computed or summary.items_computed):
         say(f"Bottleneck: {summary.advice}.")
     if counts.failed or summary.items.failed:
         warn(
@@ -47,19 +47,30 @@ def _outcome(summary: Summary, counts: Counts) -> str:
     if summary.stopped_by == "--no-wait":
         return f"Stopped by --no-wait: {job}. {own} Other runners are doing the rest."
     if summary.stopped_by:
-        return f"Stopped by {summary.stopped_by}: {job}. {own} The same command continues the job."
+        more = _GOES_ON.get(summary.stopped_by, "The same command")
+        return f"Stopped by {summary.stopped_by}: {job}. {own} {more} continues the job."
     idle = "This runner computed nothing." if summary.reused else "This runner made no new output."
     return f"{job}. {own if made or summary.items_computed else idle}"
 
 
-def _estimates(summary: Summary) -> Iterator[str]:
-    """Estimate the whole job's time, output and tokens from what this runner did."""
-    items, rows, all_items = summary.items, summary.rows, summary.items.total or 0
-    at_first = Progress(replace(items, done=0, failed=0), rows and replace(rows, done=0, failed=0))
-    whole, left = (humanize.duration(each.seconds_left or 0) for each in (at_first, Progress(items, rows)))
-    disk = humanize.size(summary.bytes_per_item * all_items)
-    yield f"Estimate for one such runner: {whole} for the whole job ({left} left), and {disk} of output."
-    if summary.computed and (summary.prompt_tokens or summary.completion_tokens):
-        times = summary.total / summary.computed if summary.total else all_items / max(1, summary.items_computed)
-        tokens = humanize.tokens(times * summary.prompt_tokens, times * summary.completion_tokens)
-        yield f"At this rate, the whole job uses {tokens}."
+def _estimates(estimate: Estimate, is_random: bool) -> Iterator[str]:
+    some = f"{estimate.count:,} of {humanize.counted(estimate.total, estimate.unit)}"
+    if is_random:
+        yield f"Going by a sample of {some}, with 95 % ranges:"
+    else:
+        yield f"Going by {some}, which may be unlike the rest (--sample draws them at random):"
+    low, _, high = map(humanize.duration, estimate.seconds)
+    time, disk = low if low == high else f"{low} to {high}", _ranged(estimate.bytes, humanize.size)
+    yield f"Estimate for one such runner: {time} for the whole job, and {disk} of output."
+    if estimate.prompt_tokens.likely or estimate.completion_tokens.likely:
+        prompts, answers = (
+            _ranged(each, "{:,.0f}".format) for each in (estimate.prompt_tokens, estimate.completion_tokens)
+        )
+        yield f"At this rate, the whole job uses {prompts} tokens in prompts and {answers} in answers."
+        if estimate.cost:
+            yield f"At this price, it costs {_ranged(estimate.cost, humanize.amount)}."
+
+
+def _ranged(figure: Range, show: Callable[[float], str]) -> str:
+    low, likely, high = map(show, figure)
+    return likely if low == high else f"{likely} ({low} to {high})"

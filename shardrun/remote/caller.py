@@ -74,17 +74,18 @@ class Caller:
             if call not in gate.running:
                 turn = self._turns[call] = asyncio.Event()
                 gate.join(call, is_probe)
-                self._admit(gate)
+                self.admit(gate)
                 await turn.wait()
             return await send(call.request)
         finally:
             self._turns.pop(call, None)
             gate.release(call)
             if gate.waiting:  # only once the gate has the outcome, which may pause it
-                asyncio.get_running_loop().call_soon(self._admit, gate)
+                asyncio.get_running_loop().call_soon(self.admit, gate)
 
-    def _admit(self, gate: Gate) -> None:
+    def admit(self, gate: Gate) -> None:
+        """Wake the calls whose turn has come."""
         while call := gate.next_call(at := monotonic()):
             self._turns[call].set()
         if gate.waiting and at < gate.paused_until:
-            asyncio.get_running_loop().call_at(gate.paused_until, self._admit, gate)
+            asyncio.get_running_loop().call_at(gate.paused_until, self.admit, gate)

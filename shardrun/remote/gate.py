@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from shardrun.errors import ServerError, UnavailableError
 from shardrun.remote.concurrency_limit import ConcurrencyLimit
+from shardrun.remote.quota import Quota
 from shardrun.util.humanize import duration
 
 _FIRST_PAUSE, _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 0.05, 8.0
@@ -38,7 +39,7 @@ class Step(NamedTuple):
 
 
 class Gate:
-    """The circuit breaker and the concurrency limit of one server.
+    """The circuit breaker, the concurrency limit and the `Quota` of one server.
 
     A *refusal* (`UnavailableError`) is the server's doing. It lowers the limit and pauses every call. After `patience`
     seconds with no reply, the gate gives up by raising `UnavailableError`.
@@ -48,7 +49,8 @@ class Gate:
     have passed, the gate blames the item by raising `ServerError`.
     """
 
-    def __init__(self, first: int, most: int, proofs: int = 2, least: int = 1) -> None:
+    def __init__(self, first: int, most: int, proofs: int = 2, least: int = 1, quota: Quota | None = None) -> None:
+        self.quota = quota
         self.limit = ConcurrencyLimit(first, most, least)
         self.patience = float(os.environ.get("_SHARDRUN_PATIENCE", 300))  # tests cannot wait that long
         self.running: set[Call] = set()
@@ -84,11 +86,15 @@ class Gate:
     def start(self, call: Call, now: float) -> None:
         call.began, call.beside = now, len(self.running)
         self.running.add(call)
+        if self.quota:
+            self.quota.prepay(call)
 
     def release(self, call: Call) -> None:
         """Free the place of a try or a probe that has ended or was cancelled. Do this before giving its outcome."""
         self.running.discard(call)
         self.waiting.pop(call, None)
+        if self.quota:
+            self.quota.refund(call)
 
     def forget(self, call: Call) -> None:
         """Stop keeping the others waiting for a call."""
@@ -129,7 +135,8 @@ class Gate:
 
     def _has_a_place(self, now: float) -> bool:
         """Whether any call may start. Every limit on the server's load belongs here."""
-        return now >= self.paused_until and len(self.running) < (1 if self._suspects else self.limit.calls)
+        is_free = now >= self.paused_until and len(self.running) < (1 if self._suspects else self.limit.calls)
+        return is_free and not (self.quota and self.quota.lacks(now))
 
     def _slow_down(self, call: Call, now: float) -> None:
         if self.limit.has_recovered:

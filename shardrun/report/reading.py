@@ -24,7 +24,11 @@ def choose_outputs(job: Job) -> list[str]:
     listed, suffix, rng = [], job.source.naming.suffix, random.Random(0)
     for folder, survey in surveys:
         mirrors = [name for at, name in map(split, selection.mirrors) if at == folder] if selection else survey.folders
-        if names := [name for name in survey.names.difference(mirrors) if name.endswith(suffix) and name[0] != "."]:
+        if names := [
+            name
+            for name in job.sink.with_results(survey).difference(mirrors)
+            if name.endswith(suffix) and name[0] != "."
+        ]:
             listed.append((folder, sorted(names)))
     rng.shuffle(listed)
     share = min(1.0, MOST_SAMPLED / max(1, sum(len(names) for _, names in listed)))

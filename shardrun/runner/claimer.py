@@ -20,7 +20,8 @@ from shardrun.job.protocol.layout import Naming
 from shardrun.job.protocol.outputs import Outputs
 from shardrun.job.protocol.selection import Selection
 from shardrun.job.protocol.session import Session
-from shardrun.runner.discovery import ScanEvent
+from shardrun.job.sources.sample import Sample
+from shardrun.runner.discovery import Discovered, ScanEvent
 from shardrun.runner.events import ClaimerUpdate, Event, JobState, ProbesClaimed, ThreadFailed
 from shardrun.runner.metrics.peer_stats import PeerWatcher
 from shardrun.util.logs import start_thread
@@ -52,7 +53,7 @@ class Claimer:
         self._backlog = Backlog(session.storage, outputs, self._claims, naming, first_place)
         self._post = post
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._found: deque[Group | ScanEvent] = deque()
+        self._found: deque[Discovered] = deque()
         self._others = PeerWatcher(session.peers)
         self._job_state = JobState()
         self._target = self._delivered = 0
@@ -62,7 +63,7 @@ class Claimer:
         self._active_at = self._review_at = time.monotonic()
         self._stopped = False
 
-    def start(self, found: Iterable[Group | ScanEvent]) -> None:
+    def start(self, found: Iterable[Discovered]) -> None:
         def discover() -> None:
             for each in found:
                 if self._stopped:
@@ -95,6 +96,17 @@ class Claimer:
 
     def release(self, claims: list[Claim]) -> None:
         self._inbox.put(lambda: self._session.storage.map(self._claims.release, claims))
+
+    def hand_back(self, claim: Claim, is_sampled: bool) -> None:
+        """Save the lines of a piece that this run has done some of. If it `is_sampled`, never claim it again."""
+
+        def hand_back() -> None:
+            self._outputs.save(claim.output)
+            if is_sampled:
+                self._backlog.pass_over(claim.item)
+            self._claims.release(claim)
+
+        self._inbox.put(hand_back)
 
     def release_all(self) -> None:
         self.release(list(self._claims.held.values()))
@@ -188,7 +200,10 @@ class Claimer:
             backlog.add(groups)
             self._at_first = (self._at_first[0] + backlog.done - done, self._at_first[1] + backlog.failed - failed)
             return
-        self._more_may_come = self._found.popleft() is not ScanEvent.END
+        if isinstance(event := self._found.popleft(), Sample):
+            backlog.keep_to(event.items)
+            return
+        self._more_may_come = event is not ScanEvent.END
         self._scanning = False
         self._others.start_counting()
         self._selection_is_due = True
@@ -227,6 +242,7 @@ class Claimer:
             self._claims.collisions,
             backlog.examples,
             self._others.work,
+            backlog.left_of_sample,
         )
         if claims or job_state != self._job_state:
             self._job_state = job_state

@@ -23,6 +23,7 @@ from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.selection import Filter
 from shardrun.job.protocol.session import Session
 from shardrun.job.sources.piece import Piece
+from shardrun.job.sources.sample import Sample
 from shardrun.job.sources.source import Planner, RunContext
 from shardrun.models.spec import ModelSpec
 from shardrun.runner.missing_flags import MissingFlags
@@ -37,6 +38,9 @@ _SHORTEST_PAUSE = 0.5
 class ScanEvent(enum.Enum):
     PAUSE = "a scan has ended, and another will follow"
     END = "there will be no more items"
+
+
+Discovered = Group | Sample | ScanEvent
 
 
 class Discovery:
@@ -58,6 +62,7 @@ class Discovery:
                 f"Give OUT a folder of its own, such as {join(out.location, 'results')}."
             )
         self.unreadable = self._scan.unreadable
+        self.sample: Sample | None = None
         self._left_out: Counter[str] = Counter()
         self._run = RunContext(
             root, settings, session, model, threading.Event(), threading.Lock(), job.manifest, source=location
@@ -88,7 +93,7 @@ class Discovery:
             self.flags.require_work(self.location)
         return ended or self.flags.may_have_work
 
-    def items(self, job: Job, reuse: Sequence[tuple[RetryingStorage, Manifest]]) -> Iterator[Group | ScanEvent]:
+    def items(self, job: Job, reuse: Sequence[tuple[RetryingStorage, Manifest]]) -> Iterator[Discovered]:
         """Return this job's items. Iterating takes as long as the scan does."""
         self._job, self._left_out = job, Counter()
         self._run.manifest, self._run.reuse = job.manifest, reuse
@@ -106,10 +111,15 @@ class Discovery:
         globs = sorted(settings.include), sorted(settings.exclude)
         return Filter(self.location, self._root.only, *globs, files, listed, settings.follow)
 
-    def _find(self, narrow: Callable[[Group], Group], planner: Planner) -> Iterator[Group | ScanEvent]:
+    def _find(self, narrow: Callable[[Group], Group], planner: Planner) -> Iterator[Discovered]:
         scanned: Iterable[Group] = self._early or self._scan
         self._early = None
-        yield from planner.items(map(narrow, scanned))
+        groups = planner.items(map(narrow, scanned))
+        if size := self._settings.sample:
+            groups = list(groups)
+            self.sample = planner.sample(size)
+            yield self.sample
+        yield from groups
         self._root.require_present()  # a folder that has gone lists as empty
         if count := self.left_out_by_type + self._scan.excluded:
             why = f"({self._kinds()}); --include takes other types" if self._left_out else "by --include or --exclude"
@@ -117,7 +127,12 @@ class Discovery:
         yield ScanEvent.END
 
     def piece_of(self, item: str) -> Piece | None:
-        return self._planner.piece_of(item)
+        piece = self._planner.piece_of(item)
+        return piece._replace(only=self.sample.items.get(item)) if piece and self.sample else piece
+
+    def population(self) -> tuple[int, str] | None:
+        """Count and name what an estimate is scaled up to."""
+        return (self.sample.population, self.sample.unit) if self.sample else self._planner.population()
 
     def piece_sizes(self) -> dict[str, int | None]:
         return self._planner.sizes.copy()
@@ -175,9 +190,7 @@ class Discovery:
     def _kinds(self) -> str:
         return ", ".join(f"{count:,} {extension}" for extension, count in self._left_out.most_common(4))
 
-    def _follow(
-        self, narrow: Callable[[Group], Group], planner: Planner, naming: Naming
-    ) -> Iterator[Group | ScanEvent]:
+    def _follow(self, narrow: Callable[[Group], Group], planner: Planner, naming: Naming) -> Iterator[Discovered]:
         follower = Follower(self._scan, self._root.storage, naming.check)
         upstream: Upstream | None = None
         while True:

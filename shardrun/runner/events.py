@@ -28,6 +28,8 @@ class JobState:
     failed_claims: int = 0
     examples: tuple[str, ...] = ()
     others: PeerStats = PeerStats()
+    left_of_sample: int | None = None
+    """How many items the run's sample still has work in."""
 
     @property
     def settled(self) -> bool:
@@ -72,8 +74,10 @@ class StopReason(enum.Enum):
     """The values are those of `Summary.stopped_by`, where a signal goes by its name."""
 
     FINISHED = None
+    SAMPLE = "--sample"
     LIMIT = "--limit"
     NO_WAIT = "--no-wait"
+    BUDGET = "--budget"
     MAX_TIME = "--max-time"
     SIGNAL = "a signal"
 

@@ -49,7 +49,9 @@ class InlineWorker:
 
     def _report(self, entries: list[Entry], outcomes: list[Outcome]) -> None:
         before, self._counted = self._counted, Counter(self._context.traits.counts)
-        self._post(Report(outcomes, 1, counts=self._counted - before))
+        for entry in entries if self._counted != before else ():
+            self._context.measure(entry.name, **self._counted - before)
+        self._post(Report(outcomes, 1, counts=self._counted - before, measurements=self._context.measured()))
 
     def _predict(self, value: object) -> object:
         try:

@@ -6,6 +6,7 @@ import queue
 import shutil
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, assert_never
 
@@ -14,7 +15,6 @@ from shardrun.config.settings import DEFAULT_STALE_AFTER, Settings
 from shardrun.devices import Grant
 from shardrun.errors import EverythingFailedError, UnfinishedError, UsageError
 from shardrun.inputs.decode.images import IMAGE_GLOBS
-from shardrun.inputs.scan import Group
 from shardrun.job.kind import Job, has_results
 from shardrun.job.protocol.claim_order import place_of
 from shardrun.job.protocol.heartbeat import new_runner_id
@@ -23,7 +23,7 @@ from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.session import Session
 from shardrun.runner import events, run_manifest
 from shardrun.runner.claimer import Claimer
-from shardrun.runner.discovery import Discovery, ScanEvent
+from shardrun.runner.discovery import Discovered, Discovery
 from shardrun.runner.events import Event, JobState, StopReason
 from shardrun.runner.failure_policy import FailurePolicy
 from shardrun.runner.hardware import Hardware
@@ -31,6 +31,7 @@ from shardrun.runner.metrics.reporter import Reporter, estimate
 from shardrun.runner.metrics.row_counter import RowCounter
 from shardrun.runner.piece_tracker import PieceTracker
 from shardrun.runner.recorder import Recorder
+from shardrun.runner.run_limit import RunLimit
 from shardrun.runner.signals import Signals
 from shardrun.runner.supervisor import Launch, Supervisor
 from shardrun.runner.ticket_queue import TicketQueue
@@ -88,7 +89,7 @@ class Runner:
         self._claimer: Claimer | None = None
         self._job_state = JobState()
         self._received = 0
-        self._tickets = tickets = TicketQueue(self._discovery.piece_of)
+        self._tickets = tickets = TicketQueue(self._discovery.piece_of, limit=RunLimit(settings))
         self._recorder = Recorder(self._session, tickets, lambda error: post(events.ThreadFailed(error)))
         self._checks = 0
         self._check_state: Literal["due", "running", "passed"] = "due"
@@ -166,7 +167,7 @@ class Runner:
         job = Job(self._storage, manifest, self._session.id, stale_after=self._settings.stale_after)
         found = self._discovery.items(job, self._reusable)
 
-        def items() -> Iterator[Group | ScanEvent]:
+        def items() -> Iterator[Discovered]:
             if register_first:  # a job that takes a new manifest drops its failures and plans, so list only after
                 self._session.register()
             yield from found
@@ -213,8 +214,7 @@ class Runner:
             self._dispatch()
             if now - balanced >= _REBALANCE_EVERY:
                 self._supervisor.rebalance(self._share(), _REBALANCE_EVERY)
-                allowed = self._settings.limit - self._tickets.taken if self._settings.limit else math.inf
-                self._supervisor.share_cores(int(min(self._unclaimed(), allowed)))
+                self._supervisor.share_cores(int(min(self._unclaimed(), self._tickets.limit.claims_left)))
                 balanced = now
 
     def _record_and_check(self) -> None:
@@ -276,10 +276,14 @@ class Runner:
             return StopReason.FINISHED
         if now >= self._deadline:
             return StopReason.MAX_TIME
+        if why := self._supervisor.out_of_budget:
+            log.warning("%s", why, extra={"plain": True})
+            return StopReason.BUDGET
         if tickets.held or job.scanning or job.settled:
             return None
-        if settings.limit and tickets.taken >= settings.limit:
-            return StopReason.LIMIT if estimate(job, tickets).settled < job.total or job.more_may_come else None
+        if job.left_of_sample == 0 or not tickets.limit.claims_left:
+            reason = StopReason.SAMPLE if job.left_of_sample == 0 else StopReason.LIMIT
+            return reason if estimate(job, tickets).settled < job.total or job.more_may_come else None
         waits_for_others = job.others_are_alive and not (job.more_may_come or job.settled)
         return StopReason.NO_WAIT if settings.no_wait and waits_for_others else None
 
@@ -315,8 +319,7 @@ class Runner:
     def _dispatch(self) -> None:
         if self._claimer is None:
             return
-        job, limit = self._job_state, self._settings.limit
-        allowed = limit - self._tickets.taken if limit else math.inf
+        job, allowed = self._job_state, self._tickets.limit.claims_left
         wanted = self._supervisor.dispatch(self._share(), allowed <= 0 or not (job.claimable or job.scanning))
         self._claimer.aim_for(self._received + int(min(wanted, allowed)))
         self._reporter.count()
@@ -331,7 +334,8 @@ class Runner:
 
     def _unclaimed(self) -> int:
         job = self._job_state
-        return max(0, job.total - estimate(job, self._tickets).settled - self._tickets.held - job.others.held)
+        left = job.total - estimate(job, self._tickets).settled if job.left_of_sample is None else job.left_of_sample
+        return max(0, left - self._tickets.held - job.others.held)
 
     def _begin_stopping(self) -> None:
         self._finishing = True
@@ -360,6 +364,7 @@ class Runner:
         if not reason.is_urgent:
             if not (self._claimer and job.total):
                 raise self._discovery.nothing_to_do()
+            self._session.release()  # which saves the lines of unfinished pieces, so that they are counted
             settled = reason is StopReason.FINISHED and not unreadable
             chosen, left = self._claimer.finalise(settled, self._recorded is None)
             for record in left[:3]:
@@ -371,14 +376,17 @@ class Runner:
         match reason:
             case StopReason.FINISHED:
                 code = int(bool(job.failed or unreadable or (rows and rows.failed)))
-            case StopReason.LIMIT | StopReason.NO_WAIT:
+            case StopReason.SAMPLE | StopReason.LIMIT | StopReason.NO_WAIT:
                 code = int(bool(tickets.failed or tickets.bad_rows))
-            case StopReason.MAX_TIME:
+            case StopReason.MAX_TIME | StopReason.BUDGET:
                 code = UnfinishedError.exit_code
             case StopReason.SIGNAL:
                 assert self._signals.received
                 code, stopped_by = self._signals.exit_code, self._signals.received.name
-        return self._reporter.summary(job, rows, code, unreadable, stopped_by, self._discovery.reused)
+        summary = self._reporter.summary(job, rows, code, unreadable, stopped_by, self._discovery.reused)
+        if reason in (StopReason.SAMPLE, StopReason.LIMIT) and (population := self._discovery.population()):
+            return replace(summary, estimate=self._reporter.estimate(*population, self._storage))
+        return summary
 
     def _clean_up(self) -> None:
         if self._supervisor.has_workers:

@@ -44,6 +44,7 @@ class Slot:
     threads: int | None = None
     """How many its worker last said that it computes with."""
     arithmetic: Arithmetic | None = None
+    out_of_budget: str = ""
     finished: int = 0
     load_seconds: float = 0.0
     idle_for: float = 0.0

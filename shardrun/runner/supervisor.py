@@ -18,6 +18,7 @@ from shardrun.runner.device_sharing import DeviceSharing, Scale
 from shardrun.runner.events import WorkerMessage
 from shardrun.runner.evidence import Health
 from shardrun.runner.failure_policy import FailurePolicy, PoolView
+from shardrun.runner.metrics.estimator import Measurements
 from shardrun.runner.placement import Place
 from shardrun.runner.slot import Slot, SlotState
 from shardrun.runner.ticket_queue import TicketQueue
@@ -53,6 +54,7 @@ class Supervisor:
         self.slots: list[Slot] = []
         self.seconds: Counter[str] = Counter()
         self.counts: Counter[str] = Counter()
+        self.measurements = Measurements(bool(config.settings.sample))
         self.stopping = False
         self.model: Ready | None = None
         """What the first worker to load the model said of it."""
@@ -77,6 +79,11 @@ class Supervisor:
     @property
     def has_workers(self) -> bool:
         return any(slot.worker for slot in self.slots)
+
+    @property
+    def out_of_budget(self) -> str:
+        """Once no worker can go on for lack of budget, the sentence that says so."""
+        return min((slot.out_of_budget for slot in self.working if slot.in_flight), default="")
 
     def start(self, places: list[Place]) -> None:
         healthy = {slot.place.device.pin for slot in self.working}  # such a GPU may only have been full
@@ -155,9 +162,12 @@ class Supervisor:
             case messages.Report():
                 slot.batch_size, slot.loaders, slot.demand = message.batch_size, message.loaders, message.demand
                 slot.arithmetic, slot.threads = message.arithmetic, message.threads
+                slot.out_of_budget = message.out_of_budget
                 self.seconds.update(message.seconds)
                 if message.counts and not any(ticket.canary for ticket in slot.in_flight.values()):
                     self.counts.update(message.counts)
+                if message.measurements and not any(ticket.canary for ticket in slot.in_flight.values()):
+                    self.measurements.add(message.measurements)
                 self._on_outcomes(slot, message.outcomes)
             case messages.Resumed() | messages.PartsDone() | messages.PartFailed():
                 self._on_parts(slot, message)
@@ -205,9 +215,9 @@ class Supervisor:
         pairs = [(slot.in_flight.pop(outcome.ticket), outcome) for outcome in outcomes]
         if self.stopping:  # the signal that stops the run may be what made an item fail
             pairs = [(ticket, outcome) for ticket, outcome in pairs if isinstance(outcome, Done) and not ticket.canary]
-        before = self._tickets.done
+        before = self._tickets.done + self._tickets.partly_done
         self._carry_out(self._policy.on_outcomes(slot.number, pairs))
-        slot.count_finished(self._tickets.done - before)
+        slot.count_finished(self._tickets.done + self._tickets.partly_done - before)
 
     def _on_parts(self, slot: Slot, message: messages.Journalled) -> None:
         assert self._tickets.pieces

@@ -8,12 +8,14 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from shardrun.config.settings import Settings
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.sources.piece import Piece
 from shardrun.runner.claimer import Claimer
 from shardrun.runner.failure_log import log_failure
 from shardrun.runner.piece_tracker import PieceTracker
+from shardrun.runner.run_limit import RunLimit
 from shardrun.util.logs import log
 from shardrun.worker.messages import Done, Ticket
 
@@ -26,13 +28,17 @@ class TicketQueue:
     claimer: Claimer
     """Where claims go back to. It is set before the first is made."""
 
-    def __init__(self, piece_of: Callable[[str], Piece | None], pieces: PieceTracker | None = None) -> None:
+    def __init__(
+        self, piece_of: Callable[[str], Piece | None], pieces: PieceTracker | None = None, limit: RunLimit | None = None
+    ) -> None:
         self.pieces = pieces
+        self.limit = limit or RunLimit(Settings())
         self.made: list[tuple[Claim, tuple[str, str, str, bool]]] = []
         """What is to be recorded of the outputs, since its reader last cleared it."""
         self.waiting: deque[Ticket] = deque()
         self.taken = 0
-        """Claims made and not given back, which is what `--limit` counts."""
+        """Claims made and not given back."""
+        self.partly_done = 0
         self.done = self.failed = self.bytes = self.bad_rows = self.takeovers = 0
         self._piece_of = piece_of
         self._unwanted_for = 0.0
@@ -48,13 +54,15 @@ class TicketQueue:
         """How many things to predict a ticket has had so far."""
         if self.pieces is None:
             return 1
-        return max(1, self.pieces.done / self.done) if self.done else math.inf
+        return max(1, self.pieces.done / tickets) if (tickets := self.done + self.partly_done) else math.inf
 
     def issue(self, claims: Iterable[Claim]) -> list[Ticket]:
         tickets = [
             Ticket(next(self._ids), claim, self._piece_of(claim.item), claim.number >= _ALONE_FROM_OWNER)
             for claim in claims
         ]
+        for ticket in tickets:
+            self.limit.grant(ticket)
         self.taken += len(tickets)
         self.takeovers += sum(ticket.claim.number > 1 for ticket in tickets)
         return tickets
@@ -78,10 +86,16 @@ class TicketQueue:
         while self._postponed and self._postponed[0][0] <= now:
             self.waiting.append(self._postponed.popleft()[1])
 
-    def mark_done(self, published: list[tuple[Ticket, Done]]) -> None:
+    def mark_done(self, finished: list[tuple[Ticket, Done]]) -> None:
+        for ticket, done in finished:
+            self.limit.settle(ticket.id, done.begun)
+            self.bad_rows += done.bad_rows
+            if done.is_partial:
+                self.taken, self.partly_done = self.taken - 1, self.partly_done + 1
+                self.claimer.hand_back(ticket.claim, is_sampled=ticket.most is None or done.begun != ticket.most)
+        published = [pair for pair in finished if not pair[1].is_partial]
         self.done += len(published)
         self.bytes += sum(done.size for _, done in published)
-        self.bad_rows += sum(done.bad_rows for _, done in published)
         self.made += [(ticket.claim, done.made) for ticket, done in published if done.made]
         if self.pieces:
             for ticket, _ in published:
@@ -91,11 +105,14 @@ class TicketQueue:
     def release(self, tickets: list[Ticket]) -> None:
         if tickets:
             self.taken -= len(tickets)
+            for ticket in tickets:
+                self.limit.settle(ticket.id, 0)
             self.claimer.release([ticket.claim for ticket in tickets])
 
     def release_all(self) -> None:
         """Give up every claim, also those whose tickets went with workers that were stopped."""
         self.taken -= self.held
+        self.limit.release_all()
         self.waiting.clear()
         self._postponed.clear()
         self.claimer.release_all()
@@ -106,12 +123,13 @@ class TicketQueue:
         if self._unwanted_for < _LONGEST_WAIT:
             return
         self._unwanted_for = 0.0
-        is_plain = [ticket == Ticket(ticket.id, ticket.claim, ticket.piece) for ticket in self.waiting]
+        is_plain = [each == Ticket(each.id, each.claim, each.piece, most=each.most) for each in self.waiting]
         self.release(list(itertools.compress(self.waiting, is_plain)))
         self.waiting = deque(ticket for ticket, plain in zip(self.waiting, is_plain, strict=True) if not plain)
 
     def record_failure(self, ticket: Ticket, failure: Failure, device: str) -> None:
         self.failed += 1
+        self.limit.settle(ticket.id)
         self.claimer.fail(ticket.claim, replace(failure, host=socket.gethostname(), device=device))
         error = failure.error.partition("\n")[0]
         named = error.startswith(f"{failure.item} ") and not failure.traceback

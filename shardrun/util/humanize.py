@@ -1,5 +1,6 @@
 """Numbers and lists for people."""
 
+import math
 from collections.abc import Sequence
 
 
@@ -28,8 +29,16 @@ def rate(per_second: float, unit: str = "item") -> str:
     return f"{per_second:,.{0 if per_second >= 100 else 1}f} {unit}s/s"
 
 
-def tokens(prompt_tokens: float, completion_tokens: float) -> str:
-    return f"{prompt_tokens:,.0f} tokens in prompts and {completion_tokens:,.0f} in answers"
+def tokens(prompt_tokens: float, completion_tokens: float, cost: float | None = None) -> str:
+    priced = "" if cost is None else f", which cost {amount(cost)}"
+    return f"{prompt_tokens:,.0f} tokens in prompts and {completion_tokens:,.0f} in answers{priced}"
+
+
+def amount(value: float, is_money: bool = True) -> str:
+    """Money has no currency, since `--price` names none. A small sum keeps two digits that are not zero."""
+    if not is_money:
+        return f"{value:,.0f} tokens"
+    return f"{value:,.{max(2, 1 - math.floor(math.log10(value))) if value > 0 else 2}f}"
 
 
 def counted(count: int, noun: str) -> str:

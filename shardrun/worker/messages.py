@@ -5,7 +5,7 @@ runner ◀── worker    Ready or Fatal, once;  then Report, Notice, Crowded; 
 runner ◀── journal   Resumed, PartsDone and PartFailed, for pieces. These hold results, for checkpoints
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -77,6 +77,8 @@ class Ticket:
     """What is known to kill workers, each with the error to write in its place."""
     unsaved: bytes = b""
     """Lines of a piece that earlier workers finished, and that are in no checkpoint yet."""
+    most: int | None = None
+    """Under --limit, how many of a piece's rows or files may be begun; or of a stretch's parts."""
 
 
 _further_values = attrgetter(*(each.name for each in fields(Ticket)[2:]))
@@ -141,6 +143,10 @@ class Done(NamedTuple):
     bad_rows: int = 0
     made: tuple[str, str, str, bool] | None = None
     """For its record: the input's stamp and digest, the output's digest, and whether the result was cut off."""
+    is_partial: bool = False
+    """Only some of a piece was to be done. Its lines are in the journal, and nothing is published."""
+    begun: int | None = None
+    """How much of the ticket's `most` it has used."""
 
 
 class Failed(NamedTuple):
@@ -204,6 +210,10 @@ class Arithmetic(NamedTuple):
     evidence: str
 
 
+Measurement = tuple[str, str, float]
+"""The name of a file or row, what was measured of it, and how much that was."""
+
+
 @dataclass(frozen=True)
 class Report:
     outcomes: list[Outcome]
@@ -217,6 +227,9 @@ class Report:
     arithmetic: Arithmetic | None = None
     threads: int | None = None
     """A new `Share` takes effect only between the steps of `predict`."""
+    out_of_budget: str = ""
+    """If its calls wait for a budget that is used up, the sentence that says so."""
+    measurements: Sequence[Measurement] = ()
 
 
 @dataclass(frozen=True)

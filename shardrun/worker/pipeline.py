@@ -213,6 +213,9 @@ class Pipeline:
             return False
 
     def _predicted(self, entries: list[Entry]) -> None:
+        for entry in entries if self._context.measures else ():
+            seconds = self.loop.least_seconds(time.monotonic() - entry.began) / len(entries)
+            self._context.measure(entry.name, seconds=seconds)
         if self._context.cutting:
             for work, some in itertools.groupby(entries, lambda entry: entry.work):
                 work.keep(list(some))

@@ -73,6 +73,8 @@ class Saver:
         try:
             for entry in entries:
                 if (outcome := self._try(entry, entry.work.finish)) is not _RAISED:
+                    if self._context.measures:
+                        entry.work.measure(entry, outcome)
                     entry.value = None
                     finished.append(entry)
                     outcomes += [outcome] if outcome else []

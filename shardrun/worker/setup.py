@@ -86,6 +86,8 @@ def _check_loop(context: Context) -> None:
     if context.traits.loop != "async":
         if settings.concurrency:
             raise UsageError(f"--concurrency is for `async def`, which {name} is not. --workers-per-gpu runs several.")
+        if settings.rate:
+            raise UsageError(f"--rate is for `async def`, which {name} is not.")
         return
     if isinstance(settings.batch_size, int):
         raise UsageError(f"--batch-size does not go with {name}, which is async: it takes one item. Use --concurrency.")

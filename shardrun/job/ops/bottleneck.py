@@ -3,6 +3,7 @@
 A worker's predicting thread is always in one of: "predict", "wait_load", "wait_save" or "wait_claim". The other
 threads add up their own time: "load" (of which "load_cpu" on a core), "save" (encoding) and "storage" (publishing).
 With many calls in flight, each moment is divided by the share of places that stand empty; "loop_cpu" is on a core.
+Places may also stand empty for a limit: "wait_rate", "wait_budget", or "wait_server" while that refuses.
 "cpu" is what the workers' whole processes, and the commands that they ran, have spent on cores.
 """
 
@@ -13,6 +14,12 @@ from dataclasses import dataclass
 from shardrun.config.settings import DEFAULT_CONCURRENCY, MOST_CONCURRENCY
 
 Seconds = Mapping[str, float]
+
+_LIMITS = {
+    "wait_rate": ("--rate", "raise it if the server allows more"),
+    "wait_budget": ("--budget", "each reserves its worst case, so lower -o max_tokens, or raise the budget"),
+    "wait_server": ("the server's rate limit, or its outage", "ask for a higher limit, or keep under it with --rate"),
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,7 @@ class Setup:
 
 
 def shares(seconds: Seconds) -> dict[str, float]:
-    """Split the predicting threads' time among the four stages that they worked in or waited for."""
+    """Split the predicting threads' time among the stages that they worked in or waited for."""
     encoding, publishing = seconds.get("save", 0.0), seconds.get("storage", 0.0)
     for_save = seconds.get("wait_save", 0.0) * encoding / (encoding + publishing or 1)
     parts = {
@@ -50,6 +57,8 @@ def shares(seconds: Seconds) -> dict[str, float]:
         "save": for_save,
         "storage": seconds.get("wait_save", 0.0) - for_save + seconds.get("wait_claim", 0.0),
     }
+    if waited := sum(seconds.get(name, 0.0) for name in _LIMITS):
+        parts["limit"] = waited
     total = sum(parts.values())
     return {stage: part / total for stage, part in parts.items()} if total else {}
 
@@ -64,6 +73,9 @@ def advice(seconds: Seconds, setup: Setup) -> str | None:
     if (stage := bottleneck(seconds)) is None:
         return None
     share = f"{100 * shares(seconds)[stage]:.0f} % of the time"
+    if stage == "limit":
+        limit, fix = _LIMITS[max(_LIMITS, key=lambda name: seconds.get(name, 0.0))]
+        return f"requests waited {share} for {limit}; {fix}"
     device = "the GPU" if setup.gpus else "the model"
     more = f"try --workers-per-gpu {count}" if (count := _most_workers(setup)) > setup.workers_per_device else ""
     if setup.can_split and not setup.has_work_for_more and setup.spare_cpus >= 1:

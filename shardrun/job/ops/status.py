@@ -13,12 +13,13 @@ from shardrun.job.protocol.completion import unfinished
 from shardrun.job.protocol.cut_marks import read_marks
 from shardrun.job.protocol.failures import read_failures
 from shardrun.job.protocol.heartbeat import Beat
+from shardrun.job.protocol.ledger import read_accounts
 from shardrun.job.protocol.outputs import Surveyor
 from shardrun.job.protocol.own_folders import OwnFolders
 from shardrun.job.protocol.runners import RunnerStatus, read_runners
 from shardrun.job.protocol.selection import Selection, count_outputs
 from shardrun.storage import RetryingStorage, join, split
-from shardrun.summary import Counts, Progress
+from shardrun.summary import IN_TOKENS, Counts, Price, Progress, Tokens
 
 
 @dataclass
@@ -68,8 +69,6 @@ def read_status(storage: RetryingStorage, in_flat_memory: bool = False) -> dict[
     rows_rate = sum(beat.rows_per_second for beat in alive.values())
     rows = replace(census.counts, per_second=rows_rate) if census else None
     eta = Progress(items, rows).seconds_left
-    used = add_up("counts", (each.beat for each in runners))
-    tokens = {name: used[name] for name in ("prompt_tokens", "completion_tokens")}
     made_by = job.sink.models() if manifest.earlier else {manifest.id}
     oldest = min(((since, output) for output, since in running if since), default=None)
     return {
@@ -83,7 +82,7 @@ def read_status(storage: RetryingStorage, in_flat_memory: bool = False) -> dict[
         "unit": job.unit,
         "claimed_unit": job.source.claimed_unit,
         "rows": rows and {"total": rows.total, "done": rows.done, "failed": rows.failed},
-        **({"tokens": tokens} if manifest.is_llm else {}),
+        **(_spending(storage, [each.beat for each in runners]) if manifest.is_llm else {}),
         "cut_off": read_marks(storage, found.cut_off, may_hold_many=bool(census)),
         "scanning": bool(scanning),
         "complete": items.left == 0 and not scanning and is_closed,
@@ -101,6 +100,17 @@ def read_status(storage: RetryingStorage, in_flat_memory: bool = False) -> dict[
         "failures": [asdict(each) for each in read_failures(storage, sorted(found.failed))]
         + (census.errors if census else []),
     }
+
+
+def _spending(storage: RetryingStorage, beats: list[Beat]) -> dict[str, Any]:
+    """The price is the latest that a run was given, and the budget is the latest run's."""
+    used = Tokens.total(beat.tokens for beat in beats)
+    price = next((Price(*each) for beat in reversed(beats) if (each := beat.details.get("price"))), None)
+    budget = None
+    if beats and beats[-1].details.get("budget") and (accounts := read_accounts(storage)).budget:
+        budget = {"limit": accounts.budget, "spent": accounts.spent, "is_money": accounts.price != IN_TOKENS}
+    tokens = {"prompt_tokens": used.prompt, "completion_tokens": used.completion}
+    return {"tokens": tokens, "cost": price and used.cost(price), "budget": budget}
 
 
 def add_up(detail: str, beats: Iterable[Beat]) -> Counter[str]:

@@ -3,7 +3,7 @@
 import itertools
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from shardrun.job.protocol.claims import Claim, Claims, Holder
 from shardrun.job.protocol.layout import Naming
 from shardrun.job.protocol.outputs import Outputs, Survey
 from shardrun.job.protocol.selection import Filter, Selection, count_outputs
-from shardrun.storage import RetryingStorage, join
+from shardrun.storage import RetryingStorage, join, split
 
 _LISTING_SHARE = 1 / 20
 """While there is work to claim, the most of its time that a runner gives to listing a folder again."""
@@ -73,6 +73,8 @@ class Backlog:
         self._stale: list[_Stale] = []
         self._won_in_a_row = self._digests = 0
         self._current: _Folder | None = None
+        self._sample: dict[str, set[str]] | None = None
+        """By folder, the only items to claim. Those that are settled are taken out."""
 
     @property
     def claimable(self) -> bool:
@@ -87,6 +89,21 @@ class Backlog:
     @property
     def settled(self) -> bool:
         return self.done + self.failed == self.total
+
+    @property
+    def left_of_sample(self) -> int | None:
+        return None if self._sample is None else sum(map(len, self._sample.values()))
+
+    def keep_to(self, items: Iterable[str]) -> None:
+        """Claim only these. Call this before any items are added; the others still count."""
+        self._sample = {}
+        for folder, name in map(split, items):
+            self._sample.setdefault(folder, set()).add(name)
+
+    def pass_over(self, item: str) -> None:
+        """The sample's part of this item is done."""
+        folder, name = split(item)
+        (self._sample or {}).get(folder, set()).discard(name)
 
     def add(self, groups: Sequence[tuple[str, list[str], Sequence[str]]]) -> None:
         """Add newly found items, as (folder, names, names of its subfolders in IN)."""
@@ -124,7 +141,7 @@ class Backlog:
 
     def review(self) -> None:
         """With nothing left to claim: list folders again, and find retried items and those whose holders are gone."""
-        folders = [folder for folder in self._folders.values() if folder.open]
+        folders = [each for each in self._folders.values() if each.open and self._chosen_in(each) != set()]
         self._list(folders, fresh=True)
         claimed = [
             _Stale(item, output, numbers)
@@ -159,6 +176,9 @@ class Backlog:
             "" if more_may_come or filter.follow else f"{self._digests:x}",
             filter,
         )
+
+    def _chosen_in(self, folder: _Folder) -> set[str] | None:
+        return None if self._sample is None else self._sample.get(folder.path, set())
 
     def _claim(self, picks: list[tuple[Stretch[_Folder], str]]) -> list[Claim]:
         items = [join(stretch.folder.path, name) for stretch, name in picks]
@@ -225,7 +245,9 @@ class Backlog:
         """Note which open items are failed or claimed, and return the stretches of free ones between them."""
         self.failed -= folder.failed
         folder.failed, folder.claimed, folder.strange_failures = 0, [], ()
-        if not (survey.claims or survey.failures or survey.foreign or held):
+        if chosen := self._chosen_in(folder):
+            chosen.intersection_update(folder.open)
+        if chosen is None and not (survey.claims or survey.failures or survey.foreign or held):
             return [folder.open]
         stretches: list[list[str]] = [[]]
         prefix, unmatched = join(folder.path, ""), set(survey.failures)
@@ -236,6 +258,9 @@ class Backlog:
             elif stem in survey.failures:
                 folder.failed += 1
                 unmatched.discard(stem)
+                self.pass_over(prefix + name)
+            elif chosen is not None and name not in chosen:
+                continue
             elif stem in survey.claims:
                 folder.claimed.append((name, survey.claims[stem]))
             elif output not in survey.foreign:

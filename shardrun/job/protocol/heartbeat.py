@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from shardrun.job.protocol import layout
 from shardrun.storage import RetryingStorage
-from shardrun.summary import Counts
+from shardrun.summary import Counts, Tokens
 
 RUNNER_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 _HEAD = b'{"checksum": "%08x", '
@@ -70,6 +70,11 @@ class Beat:
     @property
     def rows(self) -> Counts:
         return Counts(done=self.rows_done or 0, failed=self.rows_failed, per_second=self.rows_per_second)
+
+    @property
+    def tokens(self) -> Tokens:
+        counts = self.details.get("counts", {})
+        return Tokens(counts.get("prompt_tokens", 0), counts.get("completion_tokens", 0))
 
     def encode(self) -> bytes:
         body = json.dumps(vars(self)).encode()[1:]

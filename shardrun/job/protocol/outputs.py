@@ -112,6 +112,9 @@ class Outputs(Surveyor):
         """Tell other programs that the output is being made. Return False if one of them was first."""
         return True
 
+    def save(self, output: str) -> None:
+        """Leave what is finished of an output for its next owner."""
+
     def vacate(self, output: str) -> None:
         """Called before a claim is given up: undo `occupy`."""
 

@@ -6,6 +6,7 @@ that has none costs one look, and no listing.
 
 import itertools
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -75,11 +76,10 @@ class Checkpoints:
         self._storage = storage
         self._runner = runner
 
-    def read(self, output: str, plan: str) -> SavedLines:
-        """Read a piece's saved lines. Claim it first, or NFS would remember that it had no checkpoint."""
+    def read(self, output: str, plan: str, listed: int = sys.maxsize) -> SavedLines:
+        """Read a piece's saved lines. NFS remembers a missing name, so claim it first, or read only those `listed`."""
         saved, storage = SavedLines(), self._storage
-        while True:
-            ahead = range(1, min(saved.checkpoints + 1, storage.raw.parallel) + 1)
+        while ahead := range(1, min(saved.checkpoints + 1, storage.raw.parallel, listed - saved.checkpoints) + 1):
             for data in storage.map(storage.read, [layout.checkpoint(output, saved.checkpoints + at) for at in ahead]):
                 if data is None:
                     return saved
@@ -87,6 +87,7 @@ class Checkpoints:
                 header, _, records = data.partition(b"\n")
                 if (layout.parse(header) or {}).get("plan") == plan:
                     saved.add(records)
+        return saved
 
     def numbers(self, output: str) -> list[int]:
         """Return the numbers of a piece's checkpoints, without listing its folder."""

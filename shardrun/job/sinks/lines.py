@@ -27,7 +27,7 @@ from shardrun.job.sinks.retry import RowRetry
 from shardrun.job.sinks.sink import Changing, Found, Sink
 from shardrun.job.sources.piece import Listed, Piece
 from shardrun.storage import RetryingStorage
-from shardrun.util.disk_dict import MOST_HELD
+from shardrun.util.disk_dict import MOST_HELD, DiskDict
 from shardrun.util.humanize import counted
 from shardrun.util.spread import spread
 
@@ -99,9 +99,7 @@ class LineSink(Sink):
                     lines = _with_partless(lines, [start | whole for whole in wholes or piece.splitter.outline()])
                 yield from lines
             else:
-                checkpoints = self.outputs.checkpoints
-                plan = piece.plan or checkpoints.plan_of(each.output, each.checkpoint)
-                yield from (start | line for line in checkpoints.read(each.output, plan).lines.scan())
+                yield from (start | line for line in self._saved(piece, each.checkpoint).scan())
 
     def _sizes_of(self, output: str, noted: Mapping[str, list[int]]) -> list[int] | None:
         piece = self._piece_of(output)
@@ -126,6 +124,9 @@ class LineSink(Sink):
                 left -= 1
                 yield found
 
+    def with_results(self, survey: Survey) -> set[str]:
+        return survey.names.union(survey.checkpoints)
+
     def examples(self, outputs: list[str], count: int, apart: int) -> list[Found]:
         noted = self.outputs.notes.sizes()
         pieces = sorted(itertools.islice((one for one in outputs if noted.get(layout.digest(one)) != [0]), count))
@@ -133,16 +134,22 @@ class LineSink(Sink):
         for output in pieces:
             size = min(self._sizes_of(output, noted) or [each])
             places = spread(range(min(size, each * apart)), each) or [0]
-            chosen += (found for found in self._first_lines(output, places[-1] + 1) if found.at in places)
+            chosen += (each for at, each in enumerate(self._first_lines(output, places[-1] + 1)) if at in places)
         return spread(chosen, count)
 
     def _first_lines(self, output: str, most: int) -> Iterator[Found]:
-        file = self.file_of(output)
+        file, piece = self.outputs.file_of(output), self._piece_of(output)
         try:
-            for at, line in enumerate(itertools.islice(self.outputs.lines(file), most)):
-                yield Found(output, line, at)
+            lines = enumerate(self.outputs.lines(file)) if file else self._saved(piece).items() if piece else ()
+            yield from (Found(output, line, at) for at, line in itertools.islice(lines, most))
         except (OSError, ItemError, UsageError) as error:
-            yield Found(output, {"item": file, "error": str(error)})
+            yield Found(output, {"item": file or output, "error": str(error)})
+
+    def _saved(self, piece: Piece, latest: int = 0) -> DiskDict[int, Line]:
+        """Return the lines of an unfinished piece. A file's are those of the content that its latest checkpoint has."""
+        checkpoints, output = self.outputs.checkpoints, piece.output
+        plan = piece.plan or checkpoints.plan_of(output, latest or len(checkpoints.numbers(output)))
+        return checkpoints.read(output, plan).lines
 
     def count(self, sizes: Mapping[str, int | None], fresh: bool = False, sweep: bool = False) -> Census:
         return count_rows(self._storage, self.outputs, sizes, fresh, sweep)

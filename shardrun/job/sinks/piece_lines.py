@@ -16,6 +16,7 @@ from shardrun.inputs.version import Version
 from shardrun.job.content.keys import Basis
 from shardrun.job.sinks.checkpoint_file import encode_line
 from shardrun.util.disk_dict import MOST_HELD, DiskDict, cannot_write
+from shardrun.util.nbytes import bytes_in
 
 MOST_HELD_IF_BOUNDED = 32 << 20
 _GROUP_BYTES, _GROUP_ROWS = 1 << 20, 512
@@ -84,6 +85,13 @@ class PieceLines:
         if len(self._bases) < len(self._lines):
             return None
         return [Basis("", basis.file) if part in self.errors else basis for part, basis in sorted(self._bases.items())]
+
+    def size_of(self, part: int, is_json: bool) -> int:
+        """Return about the bytes that a line takes in its piece."""
+        line = self._lines.get(part, b"")
+        if isinstance(line, bytes):
+            return len(line) + bool(line)
+        return len(to_json(line)) + 1 if is_json else bytes_in(line)
 
     def scan(self) -> Iterator[Line]:
         return map(_parsed, self._lines.scan())

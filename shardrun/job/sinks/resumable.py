@@ -38,10 +38,13 @@ class ResumableOutputs(Outputs):
         self._storage.raw.refresh(split(output)[0])  # NFS remembers, from the claim, that the name was free
         return self.exists(output)
 
+    def save(self, output: str) -> None:
+        self.writer.close(output)
+
     def vacate(self, output: str) -> None:
-        """Leave the finished lines for the output's next owner. If OUT takes no more, the claim must still go."""
+        """If OUT takes no more, the claim must still go."""
         with contextlib.suppress(ShardrunError):
-            self.writer.close(output)
+            self.save(output)
 
     def look_at(self, outputs: Collection[str], fresh: bool = True) -> Iterator[tuple[str, str, Survey]]:
         """Yield each output, its name in its folder, and a survey of that."""

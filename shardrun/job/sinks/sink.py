@@ -93,6 +93,10 @@ class Sink(ABC):
     def sample(self, outputs: list[str]) -> Iterator[Found]:
         """Read all of a small job's results, and of a large one's an even sample."""
 
+    def with_results(self, survey: Survey) -> set[str]:
+        """Return the outputs in a folder that `sample` can read."""
+        return survey.names
+
     def examples(self, outputs: list[str], count: int, apart: int) -> list[Found]:
         """Choose so many results to show, from the first of these outputs. Lines are taken up to `apart` apart."""
         return [Found(output) for output in sorted(outputs[:count])]

@@ -30,6 +30,8 @@ class Piece(NamedTuple):
     epoch: int = 0
     inputs: Sequence[str] = ()
     """The files of IN that it may be from. Workers are not sent these."""
+    only: frozenset[int] | None = None
+    """The numbers of its rows or files that are in the run's sample, unless all are."""
 
     @property
     def folder(self) -> str:

@@ -16,10 +16,12 @@ from shardrun.job.content.piece_check import PieceCheck
 from shardrun.job.content.seeding import Seeding
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.completion import mark_incomplete
+from shardrun.job.protocol.outputs import Survey
 from shardrun.job.sinks.outputs import PieceOutputs
 from shardrun.job.sources.input_changes import InputChanges, Likeness, reading
 from shardrun.job.sources.piece import Piece
 from shardrun.job.sources.plans import Planned, Plans, new_plan_id
+from shardrun.job.sources.sample import Sample
 from shardrun.job.sources.source import Planner, RunContext, say_set_aside
 from shardrun.storage import join, split
 
@@ -47,6 +49,7 @@ class PiecePlanner(Planner):
         self._checks = Checks(session, run.stopped)
         self._changes = InputChanges(session.storage, run.root.storage, session.id)
         self._selected: list[str] = []
+        self._entries: list[Planned] = []
         self._by_item: dict[str, Planned] = {}
         self._plans_read = self._hashed_bytes = 0
         self._was_done = False
@@ -58,12 +61,35 @@ class PiecePlanner(Planner):
             self._selected = self._select(names)
             entries, left = self._check(is_last=False)
             entries, self._was_done, self._plans_read = self._ready(entries), left == 0, self._plans.count
-        by_folder: dict[str, list[str]] = {}
+        self._entries, by_folder = entries, dict[str, list[str]]()
         for entry in entries:
             by_folder.setdefault(entry.folder, []).extend(split(piece)[1] for piece in entry.pieces)
             self._by_item |= dict.fromkeys(entry.pieces, entry)
         self.sizes = {piece: size for entry in entries for piece, size in entry.sizes(self._cutters).items()}
         return (Group(folder, names) for folder, names in by_folder.items())
+
+    def population(self) -> tuple[int, str] | None:
+        counts = [entry.count for entry in self._entries]
+        unit = "row" if self._run.settings.has_rows else self._cutters.unit if self._cutters.split_files else "file"
+        return None if None in counts else (sum(filter(None, counts)), unit or "part")
+
+    def sample(self, size: int) -> Sample:
+        entries = self._entries
+        population = (len(entries), "file") if self._cutters.split_files else self.population() or (0, "")
+        sample = Sample.draw(size, (each for entry in entries for each in entry.candidates()), *population)
+        looks = list(self._outputs.look_at([item for item, numbers in sample.items.items() if numbers], fresh=False))
+        are_saved = self._session.storage.map(lambda look: self._has_saved(sample.items[look[0]], *look), looks)
+        for item, _, _ in itertools.compress(looks, are_saved):
+            del sample.items[item]
+        return sample
+
+    def _has_saved(self, numbers: frozenset[int] | None, item: str, name: str, survey: Survey) -> bool:
+        """Whether a piece's part of the sample is known to be done, without loading a model."""
+        if self._cutters.splitting or not (numbers and (listed := survey.checkpoints.get(name))):
+            return False
+        saved = self._outputs.checkpoints.read(item, self._by_item[item].id, max(listed))
+        is_whole = len(saved.lines) == self.sizes[item]  # then it is only left to publish
+        return not is_whole and all(number in saved.lines and number not in saved.versions for number in numbers)
 
     def is_current(self) -> bool:
         if self._was_done:

@@ -7,6 +7,7 @@ plan. So does an input that has changed, and its later entry then replaces the e
 import json
 import os
 import threading
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -21,6 +22,7 @@ from shardrun.inputs.version import Version
 from shardrun.job import migrate
 from shardrun.job.protocol import layout
 from shardrun.job.sources.piece import Piece, piece_name
+from shardrun.job.sources.sample import Candidate, of_file, of_rows
 from shardrun.storage import RetryingStorage, split
 
 
@@ -111,6 +113,25 @@ class Planned:
         if self.table:
             return dict(zip(self.pieces, (piece.rows for piece in self.table.pieces), strict=True))
         return {self.place: None if self.version else self.names.count("\0") + 1}
+
+    @property
+    def count(self) -> int | None:
+        """How many rows, files or parts its pieces hold, unless only reading them tells."""
+        if self.stretches:
+            return self.stretches.parts
+        return self.table.rows if self.table else None if self.version else len(self.inputs)
+
+    def candidates(self) -> Iterator[Candidate]:
+        """Yield what a sample may take of it. A file in stretches is taken whole."""
+        if self.stretches:
+            yield of_file(self.name, self.pieces)
+        elif self.table:
+            for output, piece in zip(self.pieces, self.table.pieces, strict=True):
+                yield from of_rows(self.name, piece.first_row, piece.rows, output)
+        elif self.version:
+            raise UsageError(f"--sample cannot choose among the files of an archive, such as {self.name}. Use --limit.")
+        else:
+            yield from (of_file(name, self.pieces, number) for number, name in enumerate(self.inputs))
 
     def piece(
         self, output: str, cutters: Cutters, keep: tuple[str, ...] = (), now: Version | None = None, stamp: str = ""

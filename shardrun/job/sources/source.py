@@ -20,6 +20,7 @@ from shardrun.job.protocol.session import Session
 from shardrun.job.sinks.sink import Sink
 from shardrun.job.sources.listings import InputListings, input_locations
 from shardrun.job.sources.piece import Listed, Orphan, Piece
+from shardrun.job.sources.sample import Sample
 from shardrun.models.spec import ModelSpec
 from shardrun.storage import RetryingStorage, Storage, open_input
 from shardrun.util.humanize import counted, first_few
@@ -89,6 +90,14 @@ class Planner(ABC):
     @abstractmethod
     def piece_of(self, item: str) -> Piece | None:
         """Return what a worker must know of an item, if it has many results."""
+
+    @abstractmethod
+    def population(self) -> tuple[int, str] | None:
+        """Count and name what `--limit` counts, once the items are found. Return None if only reading would tell."""
+
+    @abstractmethod
+    def sample(self, size: int) -> Sample:
+        """Draw a sample, once the items are found."""
 
     @abstractmethod
     def is_current(self) -> bool:

@@ -10,9 +10,13 @@ from yarl import URL
 from shardrun._version import __version__
 from shardrun.errors import DroppedError, ServerError, UnavailableError, UsageError
 from shardrun.models.llm.replies import Reply, json_object, read_reply
+from shardrun.models.llm.worst_case import worst_case
+from shardrun.remote.quota import metering
 from shardrun.storage import redact, scrub
 from shardrun.util.http import proxy_for
 
+_NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+_REFUSALS = {*range(300, 500), 501, 503, 529} - {408, 499}
 _CONNECT_WITHIN = 30.0
 _IDLE_FOR = 2.0
 """Engines close an idle connection after three seconds or more."""
@@ -50,14 +54,27 @@ class EngineClient:
     async def post(self, route: str, body: bytes) -> Reply:
         try:
             try:
-                response, data = await self._send("POST", self._url(route), body)
+                return await self._post_once(route, body)
             except aiohttp.ClientConnectorError:
                 raise
             except aiohttp.ClientConnectionError:  # most likely an idle connection, closed just as it was used
-                response, data = await self._send("POST", self._url(route), body)
+                return await self._post_once(route, body)
         except (aiohttp.ClientError, OSError) as error:
             raise self._unreachable(error) from None
-        return read_reply(route, response.status, response.headers, data, self._clean)
+
+    async def _post_once(self, route: str, body: bytes) -> Reply:
+        """An engine may charge for whatever it has received and not refused."""
+        async with metering.get()(partial(worst_case, route, body)) as bill:
+            try:
+                response, data = await self._send("POST", self._url(route), body)
+            except _NOT_SENT:
+                bill.prompt = bill.completion = 0
+                raise
+            if response.status in _REFUSALS:
+                bill.prompt = bill.completion = 0
+            reply = read_reply(route, response.status, response.headers, data, self._clean)
+            bill.prompt, bill.completion = reply.usage.values()
+            return reply
 
     async def look_up(self, route: str, seconds: float = 5.0) -> dict[str, Any]:
         """Ask for something that not every engine tells. After any failure the answer is empty."""
@@ -89,7 +106,7 @@ class EngineClient:
         cause = self._clean(" ".join(str(getattr(error, "os_error", error)).split()) or type(error).__name__)
         if isinstance(error, aiohttp.ClientSSLError | aiohttp.ClientConnectorDNSError) and not self._has_connected:
             return UsageError(f"Cannot reach {self.address}: {cause}.\nCheck the address in --endpoint.")
-        was_sent = not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+        was_sent = not isinstance(error, _NOT_SENT)
         return (DroppedError if was_sent else UnavailableError)(
             f"The engine at {self.address} does not answer ({cause})."
         )

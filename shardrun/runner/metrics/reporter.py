@@ -1,5 +1,6 @@
 """Turn the runner's figures into its heartbeat, its progress and its summary."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,17 +9,21 @@ from typing import Any
 from shardrun.config.settings import Settings
 from shardrun.job.ops import bottleneck
 from shardrun.job.protocol.heartbeat import Beat
+from shardrun.job.protocol.runners import read_runners
 from shardrun.runner.events import JobState
 from shardrun.runner.hardware import Hardware
+from shardrun.runner.metrics.estimator import extrapolate
 from shardrun.runner.metrics.idle_cores import IdleCores
 from shardrun.runner.metrics.meter import Meter
 from shardrun.runner.metrics.row_counter import RowCounter
 from shardrun.runner.supervisor import Supervisor
 from shardrun.runner.ticket_queue import TicketQueue
-from shardrun.summary import Counts, Progress, Summary
+from shardrun.storage import RetryingStorage
+from shardrun.summary import Counts, Estimate, Progress, Summary, Tokens
 from shardrun.util.logs import log
 
 _ADVISE_AFTER = 60.0
+_OF_ALL_WORKERS = {"seconds": 1, "seconds squared": 2}
 _SHORT_RUN = 10.0
 """A run with fewer seconds of work gets no advice, since its figures are mostly those of warming up."""
 
@@ -80,6 +85,11 @@ class Reporter:
         items = replace(estimate(job_state, self._tickets), per_second=beat.items_per_second + others.items.per_second)
         rows_rate = beat.rows_per_second + others.rows.per_second
         rows = replace(self.rows.estimate(job_state), per_second=rows_rate) if self.rows else None
+        if size := self._settings.sample:  # what the job has done is most likely the sample's
+            if rows is None:
+                items = _up_to(items, size)
+            elif rows.unit in ("row", "file"):
+                rows = _up_to(rows, size)
         activity = "loading" if loading else self._beat.state
         self._show(Progress(items, rows, activity, job_state.scanning, 1 + others.runners))
 
@@ -95,6 +105,7 @@ class Reporter:
         counts, computed = rows or items, (self._rows_done or 0) if rows else tickets.done
         by_others = (job_state.others.rows if rows else job_state.others.items).done
         kept = max(0, counts.done - computed - reused - by_others)
+        used, price = self._supervisor.counts, self._settings.price
         return Summary(
             total=counts.total,
             done=counts.done,
@@ -114,8 +125,27 @@ class Reporter:
             advice=self._advice(job_state),
             rows=rows,
             rows_per_second=rows.per_second if rows else 0.0,
-            **self._supervisor.counts,
+            cost=Tokens(used["prompt_tokens"], used["completion_tokens"]).cost(price) if price else None,
+            prompt_tokens=used["prompt_tokens"],
+            completion_tokens=used["completion_tokens"],
+            cut_off=used["cut_off"],
         )
+
+    def estimate(self, population: int, unit: str, storage: RetryingStorage) -> Estimate | None:
+        """A sample's estimate also takes in what other runs have measured of it, with this model."""
+        sums, beat = Counter(self._measured()), self._beat
+        for other in (each.beat for each in read_runners(storage, fresh=True)) if self._settings.sample else ():
+            if other.id != beat.id and (other.model, other.filter) == (beat.model, beat.filter):
+                sums.update(other.details.get("sample") or {})
+        return extrapolate(sums, population, unit, self._settings.price, bool(sums["async"])) if sums["count"] else None
+
+    def _measured(self) -> dict[str, float]:
+        tickets, workers, model = self._tickets, max(1, len(self._supervisor.slots)), self._supervisor.model
+        work, meter = (tickets.pieces, self._meter.rows) if tickets.pieces else (tickets, self._meter.items)
+        sums = {"count": tickets.limit.used} | self._supervisor.measurements.sums
+        shared = {name: sums[name] / workers**power for name, power in _OF_ALL_WORKERS.items() if name in sums}
+        elapsed = (work.done + work.failed) / (meter.overall(workers) or math.inf)
+        return sums | shared | {"elapsed": elapsed, "async": bool(model and model.demand)}
 
     def _fill_in(self, job_state: JobState, final: bool = False) -> None:
         beat, tickets, slots = self._beat, self._tickets, self._supervisor.working
@@ -136,6 +166,9 @@ class Reporter:
             "failed_claims": job_state.failed_claims,
             "seconds": {name: round(seconds, 6) for name, seconds in self._supervisor.seconds.items()},
             "counts": dict(self._supervisor.counts),
+            "price": self._settings.price,
+            "budget": self._settings.budget,
+            "sample": self._settings.sample and self._measured(),
             "advice": self._advice(job_state),
             "precision": [each._asdict() for each in sorted(chosen.values())],
             "gpus": self._meter.gpus,
@@ -171,6 +204,11 @@ class Reporter:
         if self._settings.endpoint:
             return "endpoint"
         return "engine" if self._supervisor.is_served else "handler"
+
+
+def _up_to(counts: Counts, most: int) -> Counts:
+    failed = min(counts.failed, most)
+    return replace(counts, total=min(counts.total or most, most), done=min(counts.done, most - failed), failed=failed)
 
 
 def estimate(job_state: JobState, tickets: TicketQueue) -> Counts:

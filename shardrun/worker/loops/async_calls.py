@@ -15,6 +15,7 @@ from shardrun.job.protocol.failures import Failure
 from shardrun.models.base import ServedModel
 from shardrun.remote.caller import Caller
 from shardrun.remote.gate import Call, Gate
+from shardrun.remote.quota import metering
 from shardrun.util import event_loop
 from shardrun.util.humanize import counted, duration
 from shardrun.util.logs import log
@@ -23,6 +24,7 @@ from shardrun.worker import calls
 from shardrun.worker.activity import last_parts
 from shardrun.worker.loops.base import Loop, Stages
 from shardrun.worker.loops.demand import Demand
+from shardrun.worker.loops.metering import Limits
 from shardrun.worker.messages import EngineDeath, Outcome, Ready
 from shardrun.worker.tracebacks import summary
 from shardrun.worker.work.base import Context, Entry, Work
@@ -45,7 +47,8 @@ class AsyncLoop(Loop):
         fixed = context.settings.concurrency or (None if model else DEFAULT_CONCURRENCY)
         first, most = (model.first_concurrency, model.most_concurrency) if model and not fixed else (fixed, fixed)
         self._retries = max(1, context.settings.retries)
-        self._gate = Gate(first or 1, most or MOST_CONCURRENCY, proofs=self._retries + 1)
+        self._limits = Limits(context)
+        self._gate = Gate(first or 1, most or MOST_CONCURRENCY, proofs=self._retries + 1, quota=self._limits.quota)
         self._caller = Caller(self._predict, self._probe, self._warn)
         self._timeout = context.settings.timeout or (model.deadline if model else math.inf)
         self._unfinished: dict[Entry, asyncio.Task[None]] = {}
@@ -65,8 +68,12 @@ class AsyncLoop(Loop):
     @property
     def demand(self) -> int:
         """The tickets needed for the calls that could start now and in the next second."""
-        calls = 1.125 * self._gate.limit.calls - len(self._unfinished) + self._per_second
+        at_once = min(self._gate.limit.calls, len(self._unfinished) + self._limits.quota.per_second + 1)
+        calls = 1.125 * at_once - len(self._unfinished) + self._per_second
         return self._demand.tickets(calls - self._queues.loaded_count)
+
+    def least_seconds(self, seconds: float) -> float:
+        return max(seconds / self._gate.limit.calls, 1 / (self._limits.quota.per_second or math.inf))
 
     def describe(self, ready: Ready) -> Ready:
         at_once = counted(self._gate.limit.calls, "request" if self._model else "call")
@@ -93,10 +100,15 @@ class AsyncLoop(Loop):
             while not self._queues.stopping and (not self._fatal or self._awaits_answers()):
                 if self._model and (death := self._model.engine_death()):
                     return self._death(*death)
+                self._limits.tend(is_busy=bool(self._unfinished or self._queues.backlog))
+                self.out_of_budget = self._limits.used_up
+                if monotonic() >= self._gate.paused_until:  # the quota fills without an event
+                    self._caller.admit(self._gate)
                 self._fill()
+                lack = self._limit_awaited()
                 await asyncio.sleep(_TICK)
                 after, cpu_after = monotonic(), thread_time()
-                self._tick(min(after - before, 10 * _TICK))
+                self._tick(min(after - before, 10 * _TICK), lack)
                 self._context.spend("loop_cpu", cpu_after - cpu)
                 before, cpu = after, cpu_after
             if isinstance(self._fatal, UnavailableError):
@@ -115,16 +127,18 @@ class AsyncLoop(Loop):
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks, timeout=4 * _TICK)
+            self._limits.leave()
 
     def _awaits_answers(self) -> bool:
         """Whether to wait for the requests in flight before the run ends, since an engine charges for them."""
-        return bool(self._model and self._gate.running) and monotonic() - self._gate.silent_since < self._gate.patience
+        are_sent = len(self._gate.running) > len(self._limits.quota.waiting)
+        return bool(self._model) and are_sent and monotonic() - self._gate.silent_since < self._gate.patience
 
     def _death(self, cause: str, last_lines: str) -> EngineDeath:
         parts = [(entry.work.ticket.id, entry.part) for entry in self._unfinished]
         return EngineDeath(Failure("", cause, "predict", last_lines), min(parts, default=(0, -1))[1], last_parts(parts))
 
-    def _tick(self, seconds: float) -> None:
+    def _tick(self, seconds: float, lack: str | None) -> None:
         self._clock += seconds
         for timeout in [timeout for timeout, due in self._deadlines.items() if due <= self._clock]:
             del self._deadlines[timeout]
@@ -133,7 +147,7 @@ class AsyncLoop(Loop):
         self._finished = 0
         # The places that stand empty are time spent waiting, for whatever should have filled them.
         is_held_back = self._bytes >= _MOST_BYTES_IN_FLIGHT or len(self._unfinished) > self.in_flight
-        cause = None if is_held_back else self._queues.awaited
+        cause = lack or (None if is_held_back else self._queues.awaited)
         empty = max(0.0, 1 - self.in_flight / self._gate.limit.calls) if cause else 0.0
         if cause:
             self._context.spend(cause, empty * seconds)
@@ -141,6 +155,13 @@ class AsyncLoop(Loop):
             self._context.spend("predict", (1 - empty) * seconds)
         each = self._bytes // max(1, len(self._unfinished))
         self._queues.ahead = min(self._gate.limit.calls, _MOST_AHEAD, _MOST_BYTES_AHEAD // max(1, each))
+
+    def _limit_awaited(self) -> str | None:
+        """Name the limit that keeps a call from starting, as in `job.ops.bottleneck`."""
+        if not (self._gate.waiting or self._queues.loaded_count or len(self._unfinished) > self.in_flight):
+            return None
+        lack = "server" if monotonic() < self._gate.paused_until else self._limits.quota.lacks(monotonic())
+        return f"wait_{lack}" if lack else None
 
     def _fill(self) -> None:
         while not self.interrupted and self._bytes < _MOST_BYTES_IN_FLIGHT and self._gate.has_room(at := monotonic()):
@@ -152,6 +173,7 @@ class AsyncLoop(Loop):
 
     async def _run(self, call: Call, entry: Entry, nbytes: int) -> None:
         result = error = None
+        metering.set(partial(self._limits.request, call))
         try:
             result = await self._caller.insist(self._gate, call)
         except BaseException as raised:

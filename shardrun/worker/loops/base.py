@@ -37,6 +37,9 @@ class Loop(ABC):
     seconds_each = math.inf
     """What an entry of the latest batch took."""
 
+    out_of_budget = ""
+    """If its calls wait for a budget that is used up, the sentence that says so."""
+
     def __init__(self, context: Context, stages: Stages) -> None:
         self.threads = context.config.placement.threads
         """How many threads `predict` computes with."""
@@ -63,6 +66,10 @@ class Loop(ABC):
     def in_flight(self) -> int:
         """How many entries are in calls that the queues do not know of."""
         return 0
+
+    def least_seconds(self, seconds: float) -> float:
+        """Return the worker's time that an entry takes if its call lasts so long, and every place is filled."""
+        return seconds
 
     def describe(self, ready: Ready) -> Ready:
         """Add what the runner must know of this loop."""

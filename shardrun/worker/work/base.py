@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -24,7 +25,7 @@ from shardrun.models.base import MayBeCut
 from shardrun.models.traits import ModelTraits
 from shardrun.storage import RetryingStorage
 from shardrun.worker.batch_size import FailedBatch
-from shardrun.worker.messages import Journalled, Outcome, Returned, Ticket, WorkerConfig
+from shardrun.worker.messages import Done, Journalled, Measurement, Outcome, Returned, Ticket, WorkerConfig
 from shardrun.worker.work.keying import SharedAnswers
 
 if TYPE_CHECKING:
@@ -51,10 +52,24 @@ class Context:
     answers: SharedAnswers = field(default_factory=SharedAnswers)
     good_line: dict[str, Any] = field(default_factory=dict)
     """Any line of a piece that held a result, to give a piece of nothing but errors the same columns."""
+    _measurements: deque[Measurement] = field(default_factory=deque)
 
     @cached_property
     def settings(self) -> Settings:
         return self.config.settings
+
+    @cached_property
+    def measures(self) -> bool:
+        """Whether the run ends with an estimate of the whole job."""
+        return bool(self.settings.sample or self.settings.limit)
+
+    def measure(self, name: str, **amounts: float | None) -> None:
+        if self.measures:
+            self._measurements.extend((name, what, amount or 0) for what, amount in amounts.items())
+
+    def measured(self) -> list[Measurement]:
+        """Return the measurements since the last call."""
+        return [self._measurements.popleft() for _ in range(len(self._measurements))]
 
     @cached_property
     def plans(self) -> "Plans":
@@ -65,7 +80,9 @@ class Context:
     @property
     def parts_per_ticket(self) -> int:
         """A first guess at how many things to predict each ticket has."""
-        return (self.cutting.job.source.piece_size or _USUAL_PARTS) if self.cutting else 1
+        if self.cutting is None or (self.settings.sample and not self.cutting.job.cutters.splitting):
+            return 1
+        return self.cutting.job.source.piece_size or _USUAL_PARTS
 
     def spend(self, name: str, seconds: float) -> None:
         """Add to a running total. Threads may now and then lose an addition, which a statistic can bear."""
@@ -156,6 +173,10 @@ class Work(ABC):
     @abstractmethod
     def finish(self, entry: Entry) -> Outcome | None:
         """Take an entry's result or failure. With the last, publish, and return what came of the ticket."""
+
+    def measure(self, entry: Entry, outcome: Outcome | None) -> None:
+        """Note the room that a finished entry takes in OUT."""
+        self.context.measure(entry.name, bytes=outcome.size if isinstance(outcome, Done) else 0)
 
     def still_changing(self, now: Version | None) -> Returned | None:
         """Hand the ticket back again if it was put off for a changing input, and that has changed since."""

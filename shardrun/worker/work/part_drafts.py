@@ -57,6 +57,7 @@ class PartDrafts:
             if not self._files.publish(draft.key, result, digest, self._may_replace) and self._may_replace():
                 raise ItemError(f"Another runner wrote {result} at the same moment.")
             self.size += draft.size
+            self._context.measure(entry.name, bytes=draft.size)
         self._drafts.pop(entry.part).discard(is_published=bool(self._files) and not is_canary)
         return {DIGEST_FIELD: digest, "result": result}
 

@@ -17,7 +17,7 @@ from shardrun.formats.joined_text import text_in
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.content import Content
 from shardrun.inputs.items import BytesItem, HeldItem, one_word
-from shardrun.inputs.split.splitter import Part
+from shardrun.inputs.split.splitter import OneFile, Part
 from shardrun.inputs.version import Version
 from shardrun.item import Item
 from shardrun.job.content.keys import Basis
@@ -30,6 +30,7 @@ from shardrun.storage import split
 from shardrun.worker.messages import Done, Failed, Outcome, PartFailed, PartsDone, Position, Resumed, Returned, Ticket
 from shardrun.worker.tracebacks import failure_of
 from shardrun.worker.work.base import MOST_CHANGES, Context, Entry, InputItem, Work
+from shardrun.worker.work.choosing import Choice
 from shardrun.worker.work.file import name_is_too_long
 from shardrun.worker.work.keying import SharedAnswer, Subject
 from shardrun.worker.work.part_drafts import PartDrafts
@@ -51,6 +52,7 @@ class PieceWork(Work):
         self._cutting, self._outputs = context.cutting, cast(PieceOutputs, context.outputs)
         self._piece, self._plan, self.size = ticket.piece, ticket.piece.plan, ticket.piece.size
         self._source = PieceParts(context.cutting, ticket, self._stored, cursors)
+        self._choice = Choice(ticket, self._source)
         files = None if context.cutting.job.cutters.are_joined else self._outputs.files
         self._drafts = PartDrafts(context, ticket.piece, files, self._may_replace)
         self._parts: Iterator[tuple[int, Part]] | None = None
@@ -116,7 +118,7 @@ class PieceWork(Work):
 
     def _starts_late(self, saved: SavedLines) -> bool:
         """Whether it may take long to reach the next part."""
-        return bool(saved.lines)
+        return bool(saved.lines or self._piece.only)
 
     def _has_changed(self, line: Line, version: Version) -> bool:
         with contextlib.suppress(OSError):
@@ -129,7 +131,8 @@ class PieceWork(Work):
             errors = tuple(self._piece.describe_error(line) for line in saved.lines.scan() if "error" in line)
             tally = Tally().plus(len(saved.lines) - len(errors), errors)
             journal(Resumed(self.ticket.id, tally, saved.checkpoints, self._plan))
-        return parts_left(saved, self._lines, self._source, lambda data: journal(PartsDone(self.ticket.id, data, 0)))
+        parts = parts_left(saved, self._lines, self._source, lambda data: journal(PartsDone(self.ticket.id, data, 0)))
+        return self._choice.among(parts, bool(saved.lines))
 
     def _stored(self, name: str) -> InputItem:
         item = InputItem(name, self.context)
@@ -323,6 +326,16 @@ class PieceWork(Work):
         entry.skip = True  # what goes wrong from here on is not this part's doing
         return self._conclude()
 
+    def measure(self, entry: Entry, outcome: Outcome | None) -> None:
+        splitter = self._piece.splitter
+        if self._cutting.job.cutters.are_joined:
+            self.context.measure(splitter.name_of({}), bytes=outcome.size if isinstance(outcome, Done) else 0)
+        elif entry.part >= 0:
+            is_json = self.context.settings.suffix in (".json", ".jsonl") or not _is_array(entry.value)
+            self.context.measure(entry.name, bytes=self._lines.size_of(entry.part, is_json))
+        elif isinstance(splitter, OneFile):  # it may have no parts
+            self.context.measure(splitter.name, bytes=0)
+
     def _take(self, entry: Entry) -> None:
         part = entry.part
         if not entry.failure:
@@ -348,7 +361,13 @@ class PieceWork(Work):
             return Returned(ticket.id, self._changed, ticket.changes + 1)
         if failed and not self._began:
             return failed._replace(parts=self._new_errors)
-        return Done(ticket.id, self._began) if ticket.canary else self._publish()
+        if ticket.canary:
+            return Done(ticket.id, self._began)
+        if self._choice.is_partial:
+            outcome: Outcome = Done(ticket.id, self._began, bad_rows=len(self._lines.errors), is_partial=True)
+        else:
+            outcome = self._publish()
+        return outcome._replace(begun=self._choice.begun) if isinstance(outcome, Done) else outcome
 
     def _require_current(self) -> str:
         """Raise if the piece is no longer planned as it was read. Return what its note must say it is made from."""

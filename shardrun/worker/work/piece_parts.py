@@ -22,6 +22,13 @@ if TYPE_CHECKING:
     from shardrun.worker.work.cutting import Cutting
 
 
+class LeftOutError(ItemError):
+    """A row or file is not for this run. As with one that cannot be read, its saved lines stay."""
+
+
+_LEFT_OUT = LeftOutError()
+
+
 class PieceParts:
     """Reads the parts of one ticket's piece."""
 
@@ -37,6 +44,7 @@ class PieceParts:
         self._whole, self._model = -1, ticket.piece.model
         self._subjects: dict[Hashable, Subject] = {}
         self.wholes: list[Line] = []
+        self.only = None if ticket.canary else ticket.piece.only
         splitting = self._kinds.splitting
         self.can_seek = not splitting or (self._is_one_file and len(splitting) == 1 and splitting[0].can_seek)
         """Whether a part has the same number in every run. If not, a file that failed before may have many now."""
@@ -48,7 +56,9 @@ class PieceParts:
     def read(self, start: int = 0) -> Iterator[Part]:
         """Yield the parts from number `start` on."""
         sought, splitting = start if self.can_seek else 0, self._kinds.splitting
-        parts = self._splitter.parts(self._cutting.root, self._stored, 0 if splitting else sought)
+        parts = self._splitter.parts(self._cutting.root, self._stored, first := 0 if splitting else sought)
+        if self.only is not None or self._ticket.most:
+            parts = self._chosen(parts, first)
         for kind, cutter in zip(self._kinds, self._cutting.cutters_for(self._splitter), strict=True):
             first = sought if kind.key else 0
             if splitting and kind is splitting[0]:
@@ -69,6 +79,10 @@ class PieceParts:
     def files_cut(self) -> list[tuple[str, str, str]]:
         """Return the files that were cut, each as in a `Basis`."""
         return list(filter(None, (each.basis(is_final=True).file for each in self._subjects.values())))
+
+    def _chosen(self, wholes: Iterator[Part], first: int) -> Iterator[Part]:
+        for number, whole in enumerate(wholes, first):
+            yield whole if self.only is None or number in self.only else Part(whole.line, _LEFT_OUT)
 
     def _keyed(self, wholes: Iterator[Part]) -> Iterator[Part]:
         for line, whole in wholes:

@@ -1,0 +1,82 @@
+"""Hold the requests of an event loop to the run's limits, and count their tokens."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from time import monotonic
+
+from shardrun.config.settings import DEFAULT_STALE_AFTER
+from shardrun.errors import ShardrunError
+from shardrun.job.protocol import layout
+from shardrun.job.protocol.ledger import Ledger
+from shardrun.job.protocol.peers import Peers
+from shardrun.remote.gate import Call
+from shardrun.remote.quota import Bill, Quota
+from shardrun.summary import Tokens
+from shardrun.util.logs import inherit_logger, log
+from shardrun.worker.loops.limits import Allowance, Limit, RateShare, Workers
+from shardrun.worker.work.base import Context
+
+_LOOK_EVERY = 0.02
+
+
+class Limits:
+    def __init__(self, context: Context) -> None:
+        settings, storage, runner = context.settings, context.storage, context.config.runner
+        self.quota = quota = Quota(bool(settings.rate), bool(settings.budget), settings.price)
+        self._context = context
+        self._errands: dict[Limit, Future[None] | None] = {}
+        self._threads = ThreadPoolExecutor(2, "limits", inherit_logger())
+        self._allowance: Allowance | None = None
+        patience = settings.stale_after or DEFAULT_STALE_AFTER
+
+        def workers() -> Workers:
+            return Workers(runner, Peers(storage, runner, patience))
+
+        if settings.budget:
+            ledger = Ledger(storage, runner, workers().own, settings.budget, quota.price)
+            self._allowance = Allowance(quota, workers(), ledger, patience)
+            self._errands[self._allowance] = None
+        elif context.config.model.is_served and storage.list(layout.BUDGET).files:
+            log.warning("This job has had a --budget, and this run has none.", extra={"once": True})
+        if settings.rate:
+            self._errands[RateShare(quota, workers(), storage, settings.rate)] = None
+
+    @property
+    def used_up(self) -> str:
+        """Why the budget allows no further request, once that is so."""
+        return self._allowance.used_up if self._allowance else ""
+
+    def tend(self, is_busy: bool) -> None:
+        for limit, running in self._errands.items():
+            if running is None or running.done():
+                self._errands[limit] = None
+                if running:
+                    running.result()
+                if errand := limit.tend(monotonic(), is_busy):
+                    self._errands[limit] = self._threads.submit(errand)
+
+    def leave(self) -> None:
+        """Give back what is left. If OUT takes nothing, it counts as spent."""
+        for limit, running in self._errands.items():
+            with contextlib.suppress(ShardrunError):
+                if running:
+                    running.result()
+                if errand := limit.leave():
+                    errand()
+
+    @contextlib.asynccontextmanager
+    async def request(self, call: Call, worst_case: Callable[[], Tokens]) -> AsyncIterator[Bill]:
+        quota, bill, request = self.quota, Bill(), object()
+        worst, has_token = worst_case() if self._allowance else Tokens(), quota.refund(call)
+        try:
+            while not quota.reserve(request, worst, has_token, monotonic()):
+                await asyncio.sleep(_LOOK_EVERY)
+            yield bill
+        finally:
+            quota.settle(request, worst, bill)
+            self._context.measure(call.request.name, prompt_tokens=bill.prompt, completion_tokens=bill.completion)
+            if self._allowance and any(quota.excess):
+                template = "The engine counts more tokens than a request allows for, so more is now reserved for each."
+                log.warning(template, extra={"once": True})
