@@ -41,6 +41,8 @@ def map_rows(given: Any, out: Location | None, flat: bool, raises: bool, options
         settings = _for_data(settings, data, out)
         piece_size = int(options.get("split") or _piece_size(settings, data, out))
         spec, results = read_model(settings), RowResults(data.index, data.size)
+        if settings.limit and (settings.has_parts or spec.cut):
+            raise UsageError("With parts, shardrun.map cannot tell which rows limit= has finished. Use sample=.")
         with contextlib.ExitStack() as stack:
             if data.size:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardrun-")))
@@ -101,7 +103,7 @@ def _run(settings: Settings, job: JobFolder, results: RowResults) -> None:
         raise UnfinishedError(
             f"Stopped by {summary.stopped_by}, with rows left. What is done is kept for the next call."
         )
-    results.read(job)
+    results.read(job, settings.sample)
     job.require_table()
-    if results.missing and not (summary.stopped_by or getattr(settings, "sample", None)):
+    if results.missing and not (summary.stopped_by or settings.sample):
         raise UnfinishedError("Another call has begun to try the failed rows again meanwhile. Repeat this one.")

@@ -31,11 +31,11 @@ class Measurements:
                 self.sums["count"] = len(self._of_each)
 
 
-def extrapolate(sums: Mapping[str, float], population: int, unit: str, price: Price | None, is_async: bool) -> Estimate:
+def extrapolate(sums: Mapping[str, float], population: int, unit: str, price: Price | None) -> Estimate:
     """`sums` also has the "count" of what was measured, and the seconds that this took, as "elapsed".
 
-    "seconds" is the time that it would have taken had every place for a call been filled. A short run, or one with
-    few requests in flight, falls short of that, so the low end of the time goes by it.
+    "seconds" is the time that it would have taken had every place for a call been filled. A short run falls short of
+    that, and so may any that is "async", so the low end of their time goes by it.
     """
     count = min(int(sums["count"]), population)
 
@@ -51,7 +51,7 @@ def extrapolate(sums: Mapping[str, float], population: int, unit: str, price: Pr
 
     ideal, elapsed = scaled("seconds"), sums.get("elapsed", 0.0) * population / sums["count"]
     seconds = Range(*(elapsed * each / ideal.likely if ideal.likely else elapsed for each in ideal))
-    if ideal.likely and (is_async or sums.get("elapsed", 0.0) < _WARM_AFTER):
+    if ideal.likely and (sums.get("async") or sums.get("elapsed", 0.0) < _WARM_AFTER):
         seconds = seconds._replace(low=min(seconds.low, ideal.low))
     prompt, completion = scaled("prompt_tokens"), scaled("completion_tokens")
     cost = price and Range(*(Tokens(*pair).cost(price) for pair in zip(prompt, completion, strict=True)))

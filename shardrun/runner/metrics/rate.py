@@ -34,7 +34,7 @@ class Rate:
         usual_gap = (last - start) / (len(self._marks) - 1)
         return (now - before) / max(last - start, time.monotonic() - 2 * usual_gap - start, 1e-3)
 
-    def overall(self, workers: int) -> float:
+    def overall(self, workers: float) -> float:
         """Return the rate since the start-up. The first item, which is often slow, is left out if many followed."""
         if self.began is None or self._first is None:
             return 0.0

@@ -137,15 +137,16 @@ class Reporter:
         for other in (each.beat for each in read_runners(storage, fresh=True)) if self._settings.sample else ():
             if other.id != beat.id and (other.model, other.filter) == (beat.model, beat.filter):
                 sums.update(other.details.get("sample") or {})
-        return extrapolate(sums, population, unit, self._settings.price, bool(sums["async"])) if sums["count"] else None
+        return extrapolate(sums, population, unit, self._settings.price) if sums["count"] else None
 
     def _measured(self) -> dict[str, float]:
         tickets, workers, model = self._tickets, max(1, len(self._supervisor.slots)), self._supervisor.model
         work, meter = (tickets.pieces, self._meter.rows) if tickets.pieces else (tickets, self._meter.items)
         sums = {"count": tickets.limit.used} | self._supervisor.measurements.sums
         shared = {name: sums[name] / workers**power for name, power in _OF_ALL_WORKERS.items() if name in sums}
-        elapsed = (work.done + work.failed) / (meter.overall(workers) or math.inf)
-        return sums | shared | {"elapsed": elapsed, "async": bool(model and model.demand)}
+        # Calls that start together end together, so with those the wait for the first is no start-up.
+        rate = meter.overall(math.inf if (is_async := bool(model and model.demand)) else workers)
+        return sums | shared | {"elapsed": (work.done + work.failed) / (rate or math.inf), "async": is_async}
 
     def _fill_in(self, job_state: JobState, final: bool = False) -> None:
         beat, tickets, slots = self._beat, self._tickets, self._supervisor.working
