@@ -114,3 +114,25 @@ def test_out_may_be_in_a_bucket(bucket):
     for rows in (["a", "bb"], ["ccc", "a"], ["ccc", "a"]):
         assert shardrun.map(rows, model=len, out=f"{bucket.url}/out") == list(map(len, rows))
     assert os.listdir() == []
+
+
+def letters(item):
+    return (({"at": at}, letter) for at, letter in enumerate(item.read_bytes().decode()))
+
+
+def test_a_sample_gives_its_rows_and_none_for_the_others():
+    some = shardrun.map(list(range(50)), model=lambda n: 2 * n, sample=5, debug=True)
+    assert len(given := {at: each for at, each in enumerate(some) if each is not None}) == 5
+    assert given == {at: 2 * at for at in given}
+    options = {"model": lambda path: path.read_text(), "cut": letters, "split": 25, "debug": True}
+    cut = shardrun.map([b"ab%d" % at for at in range(50)], sample=5, **options)
+    texts = {at: "".join(part["result"] for part in parts) for at, parts in enumerate(cut) if parts}
+    assert len(texts) == 5 and texts == {at: f"ab{at}" for at in texts}
+
+
+def test_a_budget_stops_a_call_and_a_higher_one_goes_on(engine):
+    options = {"model": "llm:m", "endpoint": engine.url, "option": {"max_tokens": 5}}
+    with pytest.raises(shardrun.UnfinishedError, match="--budget"):
+        shardrun.map(texts := [f"text {at}" for at in range(100)], budget=600, **options)
+    assert 0 < len(engine.asked) <= 60
+    assert None not in shardrun.map(texts, budget="2k", **options) and len(engine.asked) == 100

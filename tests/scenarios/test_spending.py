@@ -1,0 +1,182 @@
+"""`--budget`, `--price` and `--rate`, judged by the engine's own count."""
+
+import asyncio
+import json
+import random
+import signal
+import time
+
+import pytest
+
+from tests.lab import numbered, until
+from tests.services.engine import HANG_UP, StandInEngine, answer, refusal
+from tests.services.s3 import s3, s3_server  # noqa: F401
+
+ROWS = ("--split", 20, "-o", "prompt={text}", "-o", "max_tokens=40")
+
+
+class PaidEngine(StandInEngine):
+    """It charges when a request comes, and often for all the tokens that its answer may have."""
+
+    def __init__(self):
+        super().__init__(self._answer)
+        self.prompt_tokens = self.completion_tokens = self.hidden_prompt = 0
+        self.delay, self.mishap, self.times = 0.0, lambda asked: None, []
+
+    @property
+    def tokens(self):
+        return self.prompt_tokens + self.completion_tokens
+
+    async def _answer(self, asked):
+        self.times.append(time.monotonic())
+        reply = answer("ok", prompt_tokens=len(asked.prompt) + 100 + self.hidden_prompt)
+        usage, mishap = reply.body["usage"], self.mishap(asked)
+        usage["completion_tokens"] = min(asked.body.get("max_tokens", 40), random.Random(asked.prompt).randint(1, 80))
+        del usage["total_tokens"]
+        if not mishap or mishap.status != 429:
+            self.prompt_tokens += usage["prompt_tokens"]
+            self.completion_tokens += usage["completion_tokens"]
+        await asyncio.sleep(self.delay)
+        return mishap or reply
+
+
+@pytest.fixture
+def engine(lab):
+    with PaidEngine() as engine:
+        lab.env |= {"SHARDRUN_MODEL": "llm:m", "SHARDRUN_ENDPOINT": engine.url, "SHARDRUN_GPUS": None}
+        lab.inputs({"t.csv": numbered(400)})
+        yield engine
+
+
+def test_the_budget_is_the_whole_jobs_and_a_higher_one_goes_on(lab, engine):
+    lab.run(*ROWS, "--sample", 30)
+    said = lab.run(*ROWS, "--budget", "20k", "--workers-per-gpu", 2, code=75).stderr
+    assert 19_000 < engine.tokens <= 20_000
+    assert f"Stopped by --budget: {len(engine.asked)} of 400 rows done" in said and "A higher --budget" in said
+    assert f"has spent {engine.tokens:,} tokens of its budget of 20,000 tokens" in said
+    assert lab.status()["budget"] == {"limit": 20_000, "spent": engine.tokens, "is_money": False}
+    said = lab.run(*ROWS, "--budget", "0.25", "--price", "2.5,15", code=75).stderr
+    cost = (2.5 * engine.prompt_tokens + 15 * engine.completion_tokens) / 1e6
+    assert 0.245 < cost <= 0.25 and lab.status()["cost"] == pytest.approx(cost) and "which cost 0." in said
+    assert "which cost 0.25\nSpent or reserved: 0.25 of a budget of 0.25" in lab.command("status", "out").stdout
+    assert "has had a --budget" in lab.run(*ROWS, "--limit", 1).stderr
+    lab.run(*ROWS, "--budget", "1M")
+    assert len(engine.asked) == 400 and lab.status()["budget"]["spent"] == engine.tokens
+
+
+def test_a_refusal_is_free_and_a_lost_reply_costs_its_worst_case(lab, engine):
+    chance = random.Random(0)
+    engine.mishap = lambda asked: chance.choice([None] * 18 + [HANG_UP, refusal(429, "slow", Retry_After="0")])
+    lab.run(*ROWS, "--budget", "30k", code=75)
+    assert 25_000 < engine.tokens < lab.status()["budget"]["spent"] <= 30_000
+
+
+def test_what_an_engine_adds_to_each_prompt_is_learned_from_the_first(lab, engine):
+    engine.hidden_prompt, engine.delay = 900, 0.05
+    assert "more is now reserved" in lab.run(*ROWS, "--budget", "30k", code=75).stderr
+    assert 28_000 < engine.tokens <= 30_000
+
+
+def test_a_signal_gives_back_the_allowance_but_for_the_requests_in_flight(lab, engine):
+    engine.mishap = lambda asked: setattr(engine, "delay", 0 if len(engine.asked) <= 100 else 60)
+    run = lab.start(*ROWS, "--budget", "1M", "--concurrency", 4)
+    until(lambda: len(engine.asked) == 104)
+    run.signal(signal.SIGTERM), run.wait(143)
+    assert 0 < lab.status()["budget"]["spent"] - engine.tokens < 4 * 200
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("-o", "prompt={text}", "--budget", "5k"), "Add -o max_tokens=N"),
+        ((*ROWS, "--budget", "5k", "--price", "1,2"), "With --price, --budget is money"),
+        ((*ROWS, "--budget", "5k", "--debug"), "--debug does not go with --budget"),
+        ((*ROWS, "--price", "0,15,0,60"), "such as 0.15,0.60"),
+        ((*ROWS, "--rate", "500"), "such as 500/min"),
+    ],
+)
+def test_what_cannot_be_kept_is_refused_before_any_request(lab, engine, options, message):
+    assert message in lab.run("--split", 20, *options, code=2).error and not engine.asked
+
+
+def test_a_batch_row_without_a_limit_is_never_sent_under_a_budget(lab, engine):
+    row = {"custom_id": "a", "body": {"messages": [{"role": "user", "content": "hi"}]}}
+    lab.inputs({"b.jsonl": json.dumps(row) + "\n"})
+    options = ("--split", 5, "--include", "*.jsonl", "--budget", "5k")
+    assert "Add -o max_tokens=N" in lab.run(*options, code=2).error and not engine.asked
+    lab.run(*options, "-o", "max_tokens=5")
+
+
+def test_limits_are_for_the_models_that_can_keep_them(lab):
+    lab.handler(), lab.inputs(3)
+    assert "--budget is for --model llm:NAME" in lab.run("--budget", "5k", code=2).error
+    assert "--rate is for `async def`" in lab.run("--rate", "5/s", code=2).error
+    assert "--rate is for llm: and `async def`" in lab.run("--rate", "5/s", "--", "cat", "{in}", code=2).error
+
+
+def most_within(times, seconds):
+    return max(sum(start <= each < start + seconds for each in times) for start in times)
+
+
+def test_an_async_function_is_called_at_the_rate_and_the_wait_is_no_timeout(lab):
+    lab.handler("async def work(path):\n    note(time.monotonic())\n    return 1\n"), lab.inputs(20)
+    lab.run("--rate", "600/min", "--timeout", 1)
+    times = sorted(map(float, lab.notes()))
+    assert len(times) == 20 and times[-1] - times[0] > 1.7 and lab.status()["bottleneck"] == "limit"
+
+
+def test_waiting_out_refusals_is_named_as_the_bottleneck(lab, engine):
+    engine.mishap = lambda asked: refusal(429, "slow", Retry_After="2") if len(engine.asked) == 10 else None
+    lab.run(*ROWS, "--limit", 40, "--concurrency", 2)
+    assert lab.status()["bottleneck"] == "limit"
+
+
+@pytest.mark.slow
+def test_three_runners_share_the_rate_and_one_takes_it_all_when_the_others_leave(lab, engine):
+    runs = [lab.start(*ROWS, "--rate", "20/s") for _ in range(3)]
+
+    def shares():
+        versions = sorted(lab.out.glob(".shardrun/rate/0*"))
+        return sorted(json.loads(versions[-1].read_text())["record"].values()) if versions else []
+
+    until(lambda: shares() == pytest.approx([20 / 3] * 3) and len(engine.asked) > 150)
+    runs[0].kill(), runs[1].signal(signal.SIGTERM)
+    until(lambda: shares() == [20])
+    runs[2].wait()
+    assert most_within(engine.times, 10) <= 202  # each bucket may hold one
+
+
+def eight_runners(lab, engine, out, chance):
+    """With a `chance`, runners are killed and frozen, and others take the places of the dead."""
+    engine.delay, options = 0.1, (*ROWS, "--budget", "150k", "--stale-after", 4, "--concurrency", 4)
+    lab.inputs({"t.csv": numbered(3000)})
+    runs, frozen = [lab.start_command("in", out, *options) for _ in range(8)], []
+    for tokens in range(10_000, 130_000, 12_000) if chance else ():
+        until(lambda tokens=tokens: engine.tokens > tokens or not any(run.is_running for run in runs))
+        run = runs.pop(chance.randrange(len(runs)))
+        if chance.random() < 0.5:
+            run.kill()
+        else:
+            run.signal(signal.SIGSTOP), frozen.append(run)
+        runs.append(lab.start_command("in", out, *options))
+    for run in runs:
+        run.wait(75)
+    for run in frozen:  # they wake when the others have spent all the rest
+        run.signal(signal.SIGCONT), run.wait(75)
+    assert (75_000 if chance else 0.95 * 150_000) < engine.tokens <= 150_000
+    print(f"{engine.tokens / 150_000:.2%} of the budget was used")
+
+
+CHANCES = pytest.mark.parametrize("seed", [None, 1, 2])
+
+
+@CHANCES
+@pytest.mark.slow
+def test_eight_runners_never_pass_the_budget_on_a_local_disk(lab, engine, seed):
+    eight_runners(lab, engine, "out", seed and random.Random(seed))
+
+
+@CHANCES
+@pytest.mark.service
+def test_eight_runners_never_pass_the_budget_on_s3(lab, engine, s3, seed):
+    eight_runners(lab, engine, s3.url, seed and random.Random(seed))
