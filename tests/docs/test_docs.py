@@ -14,9 +14,17 @@ from shardrun.config.loading import gather
 from tests.cluster.standin import Site
 from tests.docs import reference
 from tests.lab import ROOT
+from tests.services.engine import StandInEngine
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- run -->\n)?```(\w*)\n(.*?)```", re.DOTALL)
+FILE = re.compile(r"# (\w+\.(?:py|toml))\n")
+
+
+@pytest.fixture
+def engine():
+    with StandInEngine() as engine:
+        yield engine
 
 
 def each_page(pages=PAGES):
@@ -25,7 +33,7 @@ def each_page(pages=PAGES):
 
 @pytest.mark.slow
 @each_page([page for page in PAGES if "<!-- run -->\n```" in page.read_text()])
-def test_marked_examples_run(lab, page):
+def test_marked_examples_run(lab, engine, page):
     coffee = files("skimage.data").joinpath("coffee.png").read_bytes()
     lab.inp = lab.path
     lab.inputs({"texts/a.txt": "a needle here\n", "texts/b.txt": "only hay\n", "photos/coffee.png": coffee})
@@ -37,8 +45,8 @@ def test_marked_examples_run(lab, page):
     lab.env["PATH"] = os.pathsep.join((str(site.bin), os.path.dirname(sys.executable), os.environ["PATH"]))
     lab.env["SHARDRUN_GPUS"] = "none"
     for _, language, code in (block for block in BLOCK.findall(page.read_text()) if block[0]):
-        if name := re.match(r"# (\w+\.py)\n", code):
-            (lab.path / name[1]).write_text(code)
+        if name := FILE.match(code):
+            (lab.path / name[1]).write_text(code.replace("https://api.example.com/v1", engine.url))
         else:
             lab.start_program(*([sys.executable] if language == "python" else ["bash", "-e"]), "-c", code).wait()
         if code.startswith("shardrun submit"):
@@ -48,6 +56,8 @@ def test_marked_examples_run(lab, page):
 @each_page()
 def test_every_command_parses(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name in filter(None, (FILE.match(code) for _, _, code in BLOCK.findall(page.read_text()))):
+        (tmp_path / name[1]).write_text(name.string)
     code = "".join(code for _, language, code in BLOCK.findall(page.read_text()) if language in ("sh", "console", ""))
     for line in re.findall(r"^(?:\$ |exec )?shardrun (.*)", code.replace("\\\n", " "), re.MULTILINE):
         words = shlex.split(re.split(r" [|&>]", line)[0], comments=True)
