@@ -11,7 +11,7 @@ from shardrun.formats.piece_file import DIGEST_FIELD, Line
 from shardrun.job.ops.collect import Collector
 from shardrun.job.sinks.part_files import file_in
 from shardrun.job.sources.piece import piece_name
-from shardrun.job.sources.sample import Sample, of_rows
+from shardrun.job.sources.sample import RandomSample, of_rows
 from shardrun.mapping.job_folder import JobFolder
 from shardrun.storage import join
 from shardrun.util.humanize import counted
@@ -51,7 +51,9 @@ class RowResults:
         is_published = cache(lambda number: job.sink.outputs.exists(join(folder.name, piece_name(number))))
         begun = [row for row in done if not is_published(row // job.source.piece_size)] if self._has_parts else []
         if begun and sample:
-            drawn = Sample.draw(sample, of_rows(folder.name, 0, self._size, ""), self._size, "row").items[""] or ()
+            drawn = (
+                RandomSample.draw(sample, of_rows(folder.name, 0, self._size, ""), self._size, "row").items[""] or ()
+            )
             begun = [row for row in begun if row not in drawn]
         for row in (*self.failed, *begun):
             done.pop(row, None)

@@ -20,7 +20,7 @@ from shardrun.job.protocol.layout import Naming
 from shardrun.job.protocol.outputs import Outputs
 from shardrun.job.protocol.selection import Selection
 from shardrun.job.protocol.session import Session
-from shardrun.job.sources.sample import Sample
+from shardrun.job.sources.sample import RandomSample
 from shardrun.runner.discovery import Discovered, ScanEvent
 from shardrun.runner.events import ClaimerUpdate, Event, JobState, ProbesClaimed, ThreadFailed
 from shardrun.runner.metrics.peer_stats import PeerWatcher
@@ -200,7 +200,7 @@ class Claimer:
             backlog.add(groups)
             self._at_first = (self._at_first[0] + backlog.done - done, self._at_first[1] + backlog.failed - failed)
             return
-        if isinstance(event := self._found.popleft(), Sample):
+        if isinstance(event := self._found.popleft(), RandomSample):
             backlog.keep_to(event.items)
             return
         self._more_may_come = event is not ScanEvent.END

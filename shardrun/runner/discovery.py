@@ -23,7 +23,7 @@ from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.selection import Filter
 from shardrun.job.protocol.session import Session
 from shardrun.job.sources.piece import Piece
-from shardrun.job.sources.sample import Sample
+from shardrun.job.sources.sample import RandomSample
 from shardrun.job.sources.source import Planner, RunContext
 from shardrun.models.spec import ModelSpec
 from shardrun.runner.missing_flags import MissingFlags
@@ -40,7 +40,7 @@ class ScanEvent(enum.Enum):
     END = "there will be no more items"
 
 
-Discovered = Group | Sample | ScanEvent
+Discovered = Group | RandomSample | ScanEvent
 
 
 class Discovery:
@@ -62,7 +62,7 @@ class Discovery:
                 f"Give OUT a folder of its own, such as {join(out.location, 'results')}."
             )
         self.unreadable = self._scan.unreadable
-        self.sample: Sample | None = None
+        self.sample: RandomSample | None = None
         self._left_out: Counter[str] = Counter()
         self._run = RunContext(
             root, settings, session, model, threading.Event(), threading.Lock(), job.manifest, source=location

@@ -89,7 +89,7 @@ class Runner:
         self._claimer: Claimer | None = None
         self._job_state = JobState()
         self._received = 0
-        self._tickets = tickets = TicketQueue(self._discovery.piece_of, limit=RunLimit(settings))
+        self._tickets = tickets = TicketQueue(self._discovery.piece_of, limit=RunLimit(settings.limit))
         self._recorder = Recorder(self._session, tickets, lambda error: post(events.ThreadFailed(error)))
         self._checks = 0
         self._check_state: Literal["due", "running", "passed"] = "due"
@@ -174,7 +174,7 @@ class Runner:
 
         self._track_pieces(job)
         self._job, self._job_state, self._check_state = job, JobState(), "due"
-        self._received = 0
+        self._received, self._tickets.limit.piece_size = 0, job.source.piece_size
         self._claimer = self._tickets.claimer = Claimer(
             self._session,
             self._discovery.completion,

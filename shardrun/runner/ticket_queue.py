@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from shardrun.config.settings import Settings
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.sources.piece import Piece
@@ -32,7 +31,7 @@ class TicketQueue:
         self, piece_of: Callable[[str], Piece | None], pieces: PieceTracker | None = None, limit: RunLimit | None = None
     ) -> None:
         self.pieces = pieces
-        self.limit = limit or RunLimit(Settings())
+        self.limit = limit or RunLimit()
         self.made: list[tuple[Claim, tuple[str, str, str, bool]]] = []
         """What is to be recorded of the outputs, since its reader last cleared it."""
         self.waiting: deque[Ticket] = deque()

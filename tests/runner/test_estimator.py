@@ -3,12 +3,12 @@
 import random
 from collections import Counter
 
-from shardrun.job.sources.sample import Sample, of_file, of_rows
+from shardrun.job.sources.sample import RandomSample, of_file, of_rows
 from shardrun.runner.metrics.estimator import Measurements, extrapolate
 
 
 def rows(table, size, count=1000):
-    return Sample.draw(size, of_rows(table, 0, count, "piece"), count, "row").items["piece"]
+    return RandomSample.draw(size, of_rows(table, 0, count, "piece"), count, "row").items["piece"]
 
 
 def test_every_stretch_of_a_table_is_as_likely_and_a_larger_sample_holds_the_smaller():
@@ -18,7 +18,7 @@ def test_every_stretch_of_a_table_is_as_likely_and_a_larger_sample_holds_the_sma
 
 
 def test_a_sample_is_the_same_in_every_release():
-    files = Sample.draw(2, (of_file(name, (name,)) for name in "abcdefgh"), 8, "file")
+    files = RandomSample.draw(2, (of_file(name, (name,)) for name in "abcdefgh"), 8, "file")
     assert (sorted(rows("t.csv", 3)), sorted(files.items)) == ([401, 694, 700], ["d", "f"])
 
 

@@ -88,9 +88,9 @@ def test_no_row_is_taken_from_a_table_that_is_edited_while_a_run_is_at_work(lab)
 )
 def test_a_copy_is_the_same_table_and_is_read_once_to_see_that(lab, name, content, patch):
     lab.inputs({name: content})
-    run_patched(lab, patch, "--split", 2, "--limit", 1)
+    run_patched(lab, patch, "--split", 2, "--limit", 2)
     os.utime(lab.inp / name, (10**9, 10**9))
-    lab.run("--split", 2, "--limit", 1)
+    lab.run("--split", 2, "--limit", 2)
     run_patched(lab, "content.ContentHash.of_first = None", "--split", 2)
     assert len(lab.notes()) == len(lab.collected()) == 6
 

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 from collections import Counter
 
 import pytest
@@ -57,6 +58,7 @@ def test_a_runner_that_is_still_on_the_old_table_ends_once_another_has_finished_
     lab.inputs({"t.csv": "text\na\nb\nc\nd\n"})
     slow = lab.start("--split", 2, "--batch-size", 1)
     until(lambda: "d" in lab.notes() and lab.outputs(), "the first piece, and the last row")
+    time.sleep(1)  # for its next listing. A runner that sees work to claim lists no more until it has room for that
     lab.inputs({"t.csv": "text\nx\nc\nb\na\n"})
     lab.run("--split", 2)
     assert slow.wait(None).code == 0 or "while in use" in slow.error  # if it was still reading the table

@@ -118,7 +118,7 @@ def test_a_captioning_model_under_hf(tmp_path, kind, architecture, chats, words)
 def test_a_list_or_a_table_in_memory_as_in(lab):
     import pandas
 
-    for given, words in ((["a.jpg"], "not a list. For files, give their folder"), (pandas.DataFrame(), "to_parquet")):
+    for given, words in ((["a.jpg"], "not a list. For files, give their folder"), (pandas.DataFrame(), "shardrun.map")):
         with pytest.raises(shardrun.UsageError, match=words):
             shardrun.run(given, lab.out)
     assert "Give the files' folder as IN" in lab.command("a.jpg", "b.jpg", "c.jpg", "out", code=2).error

@@ -64,7 +64,7 @@ def test_rows_are_filled_in_sent_once_and_counted(lab, engine):
 
 
 def test_limit_estimates_the_tokens_and_machines_may_differ_in_their_engines(lab, engine):
-    assert "the whole job uses 210 tokens in prompts and 90 in answers" in lab.run(*ROWS, "--limit", 1).stderr
+    assert "the whole job uses 210 tokens in prompts and 90 in answers" in lab.run(*ROWS, "--limit", 10).stderr
     with StandInEngine() as other:
         lab.run(*ROWS, "--endpoint", other.url.removesuffix("/v1"), "--concurrency", 2)
     assert (len(engine.asked), len(other.asked), lab.status()["tokens"]["prompt_tokens"]) == (10, 20, 210)

@@ -34,7 +34,7 @@ def test_the_log_status_and_the_report_give_rows_and_a_failed_rows_kept_values(l
 def test_progress_moves_within_a_piece_and_starts_from_earlier_runs(lab):
     lab.inputs({"t.csv": numbered(30)})
     lab.handler(ROWS)
-    limited = lab.run("--split", 10, "--limit", 1, code=1).stderr
+    limited = lab.run("--split", 10, "--limit", 10, code=1).stderr
     assert "9 of 30 rows done, 1 failed" in limited and "Estimate for one such runner" in limited
     script = "import shardrun.cli, shardrun.console; shardrun.console.LINE_EVERY = 0; shardrun.cli.main()"
     run = lab.start_python("-c", script, "in", "out", "--split", 10, env={"HOLD": "15"})

@@ -72,7 +72,7 @@ def test_the_records_are_those_of_the_job_without_a_split_and_the_total_is_known
     film(lab, count=60)
     lab.handler("def name(path):\n    return path.stem")
     lab.command(lab.inp, "whole", "--frames", "0.3s"), lab.command("collect", "whole", "whole.jsonl")
-    assert "3 of 8 frames done" in lab.run("--frames", "0.3s", "--split", 3, "--limit", 1).stderr
+    assert "3 of 8 frames done" in lab.run("--frames", "0.3s", "--split", 3, "--limit", 3).stderr
     lab.run("--frames", "0.3s", "--split", 3), lab.collected()
     assert (lab.path / "all.jsonl").read_text() == (lab.path / "whole.jsonl").read_text()
     lab.command("report", lab.out, "report.html")
@@ -139,7 +139,7 @@ def test_a_file_that_changes_in_use_stops_the_run_and_the_next_one_is_right(lab)
 
 
 def test_an_unfinished_file_takes_no_stretch_that_was_cut_into_another_number_of_parts(lab):
-    lab.inputs({"a.txt": "a b c d e f"}), lab.run(*CUT, "--split", 2, "--limit", 1)
+    lab.inputs({"a.txt": "a b c d e f"}), lab.run(*CUT, "--split", 2, "--limit", 2)
     lab.handler(WORDS.replace(".split()", ".split()[::-2]"))
     lab.run(*CUT, "--split", 2, "--accept-change")
     assert results(lab) == list("FDB")

@@ -8,6 +8,7 @@ from unittest.mock import MagicMock
 import pytest
 
 import shardrun
+from shardrun.config.settings import Settings
 from shardrun.errors import UnavailableError, UnfinishedError, UsageError
 from shardrun.models.llm.client import EngineClient
 from shardrun.models.llm.handler import LlmHandler
@@ -27,14 +28,16 @@ OOPS = refusal(500, "Oops.")
 class Rows:
     """Stands in for the pipeline around the loop. A row that fails is not given again."""
 
-    ahead, awaited = 0, None
+    ahead = backlog = loaded_count = 0
+    awaited = None
 
     def __init__(self):
         self.results, self.errors = {}, {}
 
     def run(self, handler, values, concurrency=None, timeout=None, retries=1):
-        settings = SimpleNamespace(concurrency=concurrency, timeout=timeout, retries=retries)
+        settings = Settings(concurrency=concurrency, timeout=timeout, retries=retries)
         context = MagicMock(handler=handler, settings=settings, spend=lambda *_: None)
+        context.config.model.is_served = False
         work = SimpleNamespace(context=context, ticket=SimpleNamespace(id=1))
         self._left = deque(Entry(work, str(at), part=at, value=value) for at, value in enumerate(values))
         self._count, self.queues, self.board = len(values), self, ActivityBoard()

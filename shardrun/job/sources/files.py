@@ -28,7 +28,7 @@ from shardrun.job.sinks.sink import Sink
 from shardrun.job.sorted_listing import sort_inputs
 from shardrun.job.sources.listings import InputListings
 from shardrun.job.sources.piece import Listed, Orphan, Piece
-from shardrun.job.sources.sample import Sample, of_file
+from shardrun.job.sources.sample import RandomSample, of_file
 from shardrun.job.sources.source import Planner, RunContext, Source
 from shardrun.storage import Listing, Storage, join, split
 from shardrun.util.disk_dict import DiskDict
@@ -173,9 +173,9 @@ class _FilePlanner(Planner):
     def population(self) -> tuple[int, str]:
         return sum(map(len, self._names.values())), "folder" if self._run.settings.folders else "file"
 
-    def sample(self, size: int) -> Sample:
+    def sample(self, size: int) -> RandomSample:
         items = (join(folder, name) for folder, names in self._names.items() for name in names)
-        return Sample.draw(size, (of_file(item, (item,)) for item in items), *self.population())
+        return RandomSample.draw(size, (of_file(item, (item,)) for item in items), *self.population())
 
     def is_current(self) -> bool:
         return self._was_done or not self._check.check(self._names, is_last=True)

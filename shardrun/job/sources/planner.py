@@ -21,7 +21,7 @@ from shardrun.job.sinks.outputs import PieceOutputs
 from shardrun.job.sources.input_changes import InputChanges, Likeness, reading
 from shardrun.job.sources.piece import Piece
 from shardrun.job.sources.plans import Planned, Plans, new_plan_id
-from shardrun.job.sources.sample import Sample
+from shardrun.job.sources.sample import RandomSample
 from shardrun.job.sources.source import Planner, RunContext, say_set_aside
 from shardrun.storage import join, split
 
@@ -73,10 +73,10 @@ class PiecePlanner(Planner):
         unit = "row" if self._run.settings.has_rows else self._cutters.unit if self._cutters.split_files else "file"
         return None if None in counts else (sum(filter(None, counts)), unit or "part")
 
-    def sample(self, size: int) -> Sample:
+    def sample(self, size: int) -> RandomSample:
         entries = self._entries
         population = (len(entries), "file") if self._cutters.split_files else self.population() or (0, "")
-        sample = Sample.draw(size, (each for entry in entries for each in entry.candidates()), *population)
+        sample = RandomSample.draw(size, (each for entry in entries for each in entry.candidates()), *population)
         looks = list(self._outputs.look_at([item for item, numbers in sample.items.items() if numbers], fresh=False))
         are_saved = self._session.storage.map(lambda look: self._has_saved(sample.items[look[0]], *look), looks)
         for item, _, _ in itertools.compress(looks, are_saved):

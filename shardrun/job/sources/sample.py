@@ -11,7 +11,7 @@ Candidate = tuple[int, Sequence[str], int | None]
 """A file's or row's hash, the items that hold it, and its number there if they hold others too."""
 
 
-class Sample(NamedTuple):
+class RandomSample(NamedTuple):
     items: dict[str, frozenset[int] | None]
     """The items that it has work in, each with the numbers of its chosen rows or files, or None for all of it."""
     size: int
@@ -19,7 +19,7 @@ class Sample(NamedTuple):
     unit: str
 
     @classmethod
-    def draw(cls, size: int, candidates: Iterable[Candidate], population: int, unit: str) -> "Sample":
+    def draw(cls, size: int, candidates: Iterable[Candidate], population: int, unit: str) -> "RandomSample":
         numbers: dict[str, list[int]] = {}
         for _, items, number in heapq.nsmallest(size, candidates):
             for item in items:

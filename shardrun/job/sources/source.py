@@ -20,7 +20,7 @@ from shardrun.job.protocol.session import Session
 from shardrun.job.sinks.sink import Sink
 from shardrun.job.sources.listings import InputListings, input_locations
 from shardrun.job.sources.piece import Listed, Orphan, Piece
-from shardrun.job.sources.sample import Sample
+from shardrun.job.sources.sample import RandomSample
 from shardrun.models.spec import ModelSpec
 from shardrun.storage import RetryingStorage, Storage, open_input
 from shardrun.util.humanize import counted, first_few
@@ -96,7 +96,7 @@ class Planner(ABC):
         """Count and name what `--limit` counts, once the items are found. Return None if only reading would tell."""
 
     @abstractmethod
-    def sample(self, size: int) -> Sample:
+    def sample(self, size: int) -> RandomSample:
         """Draw a sample, once the items are found."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ from shardrun.worker.messages import Ticket
 from shardrun.worker.work.piece_parts import LeftOutError, PieceParts
 
 
-class Choice:
+class ChosenParts:
     def __init__(self, ticket: Ticket, source: PieceParts) -> None:
         assert ticket.piece
         self.is_partial = False

@@ -30,7 +30,7 @@ from shardrun.storage import split
 from shardrun.worker.messages import Done, Failed, Outcome, PartFailed, PartsDone, Position, Resumed, Returned, Ticket
 from shardrun.worker.tracebacks import failure_of
 from shardrun.worker.work.base import MOST_CHANGES, Context, Entry, InputItem, Work
-from shardrun.worker.work.choosing import Choice
+from shardrun.worker.work.choosing import ChosenParts
 from shardrun.worker.work.file import name_is_too_long
 from shardrun.worker.work.keying import SharedAnswer, Subject
 from shardrun.worker.work.part_drafts import PartDrafts
@@ -52,7 +52,7 @@ class PieceWork(Work):
         self._cutting, self._outputs = context.cutting, cast(PieceOutputs, context.outputs)
         self._piece, self._plan, self.size = ticket.piece, ticket.piece.plan, ticket.piece.size
         self._source = PieceParts(context.cutting, ticket, self._stored, cursors)
-        self._choice = Choice(ticket, self._source)
+        self._chosen = ChosenParts(ticket, self._source)
         files = None if context.cutting.job.cutters.are_joined else self._outputs.files
         self._drafts = PartDrafts(context, ticket.piece, files, self._may_replace)
         self._parts: Iterator[tuple[int, Part]] | None = None
@@ -132,7 +132,7 @@ class PieceWork(Work):
             tally = Tally().plus(len(saved.lines) - len(errors), errors)
             journal(Resumed(self.ticket.id, tally, saved.checkpoints, self._plan))
         parts = parts_left(saved, self._lines, self._source, lambda data: journal(PartsDone(self.ticket.id, data, 0)))
-        return self._choice.among(parts, bool(saved.lines))
+        return self._chosen.among(parts, bool(saved.lines))
 
     def _stored(self, name: str) -> InputItem:
         item = InputItem(name, self.context)
@@ -363,11 +363,11 @@ class PieceWork(Work):
             return failed._replace(parts=self._new_errors)
         if ticket.canary:
             return Done(ticket.id, self._began)
-        if self._choice.is_partial:
+        if self._chosen.is_partial:
             outcome: Outcome = Done(ticket.id, self._began, bad_rows=len(self._lines.errors), is_partial=True)
         else:
             outcome = self._publish()
-        return outcome._replace(begun=self._choice.begun) if isinstance(outcome, Done) else outcome
+        return outcome._replace(begun=self._chosen.begun) if isinstance(outcome, Done) else outcome
 
     def _require_current(self) -> str:
         """Raise if the piece is no longer planned as it was read. Return what its note must say it is made from."""
