@@ -33,6 +33,12 @@ def is_answer(result: Any) -> bool:
     return isinstance(result, dict) and all(isinstance(result.get(key), str) for key in ("text", "finish_reason"))
 
 
+def answers_in(result: Any) -> list[dict[str, Any]]:
+    """Return the answers of an `llm:` model that was asked for several."""
+    answers = result.get("answers") if isinstance(result, dict) else None
+    return answers if isinstance(answers, list) and all(map(is_answer, answers)) else []
+
+
 def predictions_in(result: Any) -> list[Prediction]:
     """Find the labels and scores in a result of `classify`, a Transformers pipeline or a typical handler."""
     match result:
@@ -102,8 +108,8 @@ def summarise(results: Iterable[Found]) -> Overview:
             continue
         read += 1
         result = line["result"]
-        if is_answer(result):
-            result = result["json"] if "json" in result else {"answer": result["text"]}
+        if (answers := answers_in(result)) or is_answer(result):
+            result = _what_is_said(result if "label" in result or not answers else answers[0])
         predictions = predictions_in(result)
         if predictions and not predictions[0].is_placed:
             predictions = [max(predictions, key=lambda each: each.score or 0)]
@@ -121,6 +127,12 @@ def summarise(results: Iterable[Found]) -> Overview:
         for name, counts in list(counted.items())[:_CHARTS]
     ]
     return Overview(read, charts, [found for *_, found in sorted(unsure, reverse=True)])
+
+
+def _what_is_said(answer: dict[str, Any]) -> Any:
+    if "label" in answer:
+        return answer.get("predictions") or {"label": answer["label"]}
+    return answer["json"] if "json" in answer else {"answer": answer["text"]}
 
 
 def _count_fields(fields: dict[str, Counter[str]], result: Any) -> None:

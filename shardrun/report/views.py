@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
@@ -15,7 +16,7 @@ from shardrun.inputs.decode.images import IMAGE_GLOBS
 from shardrun.inputs.decode.text import detect_encoding
 from shardrun.inputs.globs import Globs
 from shardrun.report import pictures
-from shardrun.report.labels import Prediction, is_answer, predictions_in
+from shardrun.report.labels import Prediction, answers_in, is_answer, predictions_in
 from shardrun.storage import Storage, join
 from shardrun.util import humanize
 from shardrun.util.humanize import first_few
@@ -96,6 +97,11 @@ def of_value(value: Any) -> View:
         return _array(value)
     if isinstance(value, str):
         return View(text=truncate(value), caption="" if value else "empty")
+    if answers := answers_in(value):
+        said = Counter(" ".join(each["text"].split()) for each in answers).most_common()
+        return View(text=truncate("\n".join(f"{n} of {len(answers)}: {truncate(text, 100)}" for text, n in said)))
+    if is_answer(value) and (predictions := predictions_in(value.get("predictions"))):
+        return _scored(predictions)
     if is_answer(value):
         error = "cut off at the limit of tokens" if value["finish_reason"] == "length" else ""
         return replace(of_value(value["text" if value.get("json") is None else "json"]), error=error)
@@ -156,6 +162,6 @@ def _head(data: bytes, size: int) -> View:
     return View(text=truncate(text), caption="" if text and truncate(text) == text else humanize.size(size))
 
 
-def truncate(text: str) -> str:
-    kept = "\n".join(text[:_CHARACTERS].split("\n")[:_LINES])
+def truncate(text: str, characters: int = _CHARACTERS) -> str:
+    kept = "\n".join(text[:characters].split("\n")[:_LINES])
     return kept if kept == text else kept + "…"

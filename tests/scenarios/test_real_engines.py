@@ -101,6 +101,68 @@ def test_a_csv_is_labelled_under_a_schema_through_a_sigterm_and_a_killed_engine(
     assert {record["result"]["json"]["label"] for record in records} <= {"positive", "negative"}
 
 
+REVIEWS = ["I loved it.", "It was awful.", "好评!"]
+LABELS = {
+    "Review: {text} Is it positive or negative? One word:": ["Positive", "Negative", "Positively awful", "Neutral"],
+    "Review: {text} Is it very bad or very good? Two words:": ["Very good", "Very bad", "Very", "Very good indeed"],
+    "Review: {text} Rate it from 1 to 10. Only the number:": ["1", "10", "5", "100"],
+    "评论: {text} 好评, 好的, 差评?": ["好评", "好的", "差评", "好", "très bien"],
+}
+
+
+def likelihoods():
+    """For each prompt and review, the probability of each label and then the end of the turn, as a share of all."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(locate(TEXT))
+    model = transformers.AutoModelForCausalLM.from_pretrained(locate(TEXT), dtype="float32")
+
+    def of(prompt, label):
+        chat = [{"role": "user", "content": prompt}]
+        start = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+        rest = [*tokenizer.encode(label), tokenizer.eos_token_id]
+        with torch.no_grad():
+            logits = model(torch.tensor([start + rest])).logits[0, len(start) - 1 : -1]
+        return logits.log_softmax(-1)[range(len(rest)), rest].sum()
+
+    for prompt, labels in LABELS.items():
+        rows = [torch.stack([of(prompt.format(text=text), label) for label in labels]) for text in REVIEWS]
+        yield [dict(zip(labels, row.softmax(0).tolist(), strict=True)) for row in rows]
+
+
+def test_choices_on_llama_server_have_the_probabilities_of_transformers_itself(lab, llama):
+    lab.inputs({"t.jsonl": "".join(json.dumps({"text": text}) + "\n" for text in REVIEWS)})
+    for at, ((prompt, labels), expected) in enumerate(zip(LABELS.items(), likelihoods(), strict=True)):
+        lab.out = lab.path / f"out{at}"
+        options = ("-o", f"prompt={prompt}", "-o", f"choices={','.join(labels)}")
+        lab.run("--model", f"llm:{TEXT}", "--serve", llama, "--split", 9, *options)
+        results = [record["result"] for record in lab.collected()]
+        scores = [{each["label"]: each["score"] for each in result["predictions"]} for result in results]
+        assert scores == [pytest.approx(each, abs=0.02) for each in expected]
+        assert [result["label"] for result in results] == [max(each, key=each.get) for each in expected]
+        assert any(sorted(each.values())[-2] > 0.05 for each in expected), "these labels would show nothing"
+
+
+@pytest.mark.parametrize("is_llama", [True, False])
+def test_several_answers_under_a_seed_differ_and_come_again(lab, llama, is_llama):
+    lab.inputs({"a.txt": "Write one line about the sea."})
+    serve, texts = llama if is_llama else TRANSFORMERS, []
+    for name in ("first", "again"):
+        lab.out = lab.path / name
+        lab.run("--model", f"llm:{TEXT}", "--serve", serve, "-o", "n=5", "-o", "seed=1", "-o", "max_tokens=10")
+        texts.append([each["text"] for each in lab.result("a.txt")["answers"]])
+    assert (len(set(texts[0])), texts[0]) == (5, texts[1])
+
+
+def test_transformers_serve_gives_no_score_and_no_answer_outside_the_choices(lab):
+    lab.inputs({"t.txt": "Is the sky blue? Answer only Yes or No.\nName three fruits.\n"})
+    lab.run("--model", f"llm:{TEXT}", "--serve", TRANSFORMERS, "--split", 9, "-o", "choices=yes,no", code=1)
+    first, second = lab.collected()
+    assert (first["result"]["label"] in ("yes", "no"), "predictions" in first["result"]) == (True, False)
+    assert "none of the choices" in second["error"]
+
+
 def endpoint(lab, script, *words):
     """Start an engine, and return its port once it answers."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -138,6 +200,21 @@ def test_what_ollama_cuts_is_an_error_and_what_fits_is_answered(lab, llama):
     records = lab.collected()
     assert records[0]["result"]["text"]
     assert ["OLLAMA_CONTEXT_LENGTH" in each.get("error", "") for each in records] == [False, False, True, True]
+
+
+def test_ollama_is_held_to_the_choices_and_gives_as_many_answers_as_are_asked_for(lab, llama):
+    subprocess.run([OLLAMA, "install"], check=True)
+    port = endpoint(lab, OLLAMA)
+    subprocess.run([OLLAMA, "create", str(port)], cwd=lab.path, check=True)
+    lab.inputs({"a.txt": "Name three fruits."})
+    options = ("-o", "choices=好评,very bad", "-o", "n=3")
+    lab.run("--model", "llm:smol", "--endpoint", f"http://127.0.0.1:{port}", *options)
+    assert [each["label"] in ("好评", "very bad") for each in lab.result("a.txt")["answers"]] == [True] * 3
+    lab.inputs({"a.txt": 'Review: I loved it. Answer in JSON: {"label": "good"} or {"label": "bad"}.'})
+    lab.out = lab.path / "scored"
+    lab.run("--model", "llm:smol", "--endpoint", f"http://127.0.0.1:{port}", "-o", "choices=bad,good")
+    good, bad = lab.result("a.txt")["predictions"]
+    assert (good["label"], good["score"] + bad["score"], bad["score"] > 0) == ("good", pytest.approx(1), True)
 
 
 def test_llama_server_as_an_endpoint_with_a_wrong_key_model_or_kind_of_input(lab, llama):

@@ -9,6 +9,7 @@ In a test, `StandInEngine(script)` runs in a thread, and the script decides each
 import argparse
 import asyncio
 import json
+import math
 import threading
 import time
 import zlib
@@ -48,6 +49,18 @@ def answer(text, finish_reason="stop", prompt_tokens=7, model="m", **message):
     return Reply(200, fixed | {"model": model, "choices": [choice], "usage": usage})
 
 
+def spelt(*steps):
+    """An answer with `logprobs`. A step is a token, or a dict of tokens' probabilities, the written one first."""
+
+    def entry(token, probability):
+        return {"token": token, "bytes": list(token.encode()), "logprob": math.log(probability)}
+
+    shown = [[entry(*each) for each in ({step: 1} if isinstance(step, str) else step).items()] for step in steps]
+    reply = answer("".join(each[0]["token"] for each in shown))
+    reply.body["choices"][0]["logprobs"] = {"content": [each[0] | {"top_logprobs": each} for each in shown]}
+    return reply
+
+
 def refusal(status, message, kind="error", **headers):
     pairs = tuple((name.replace("_", "-"), value) for name, value in headers.items())
     return Reply(status, {"error": {"message": message, "type": kind}}, pairs)
@@ -59,6 +72,7 @@ class StandInEngine:
     def __init__(self, script=None, slots=10**6, seconds=0.0, slow_one_in=0, models=(), keeps=True):
         self.script, self.slots, self.seconds, self.slow_one_in = script, slots, seconds, slow_one_in
         self.models, self.keeps = models, keeps
+        self.owner = "someone"
         self.pages = {}
         """Further replies to GET, by path."""
         self.asked, self.in_flight, self.most_in_flight, self.port = [], 0, 0, 0
@@ -141,7 +155,9 @@ class StandInEngine:
         if path == "/health":
             return Reply(200, {})
         if path == "/v1/models":
-            return Reply(200, {"object": "list", "data": [{"id": name} for name in self.models]})
+            return Reply(
+                200, {"object": "list", "data": [{"id": name, "owned_by": self.owner} for name in self.models]}
+            )
         return self.pages.get(path) or refusal(404, "There is no such route.")
 
     async def _post(self, path, headers, body):

@@ -17,7 +17,7 @@ from shardrun.inputs.content import digest_of
 from shardrun.inputs.items import BytesItem
 from shardrun.inputs.split.splitter import Splitter
 from shardrun.inputs.split.stretch import FileStretch
-from shardrun.inputs.tables.columns import find_column, find_columns
+from shardrun.inputs.tables.columns import find_column, find_columns, with_fields
 from shardrun.item import Item
 from shardrun.models.llm.options import LlmOptions
 from shardrun.models.spec import ModelSpec
@@ -39,6 +39,10 @@ def given_digest(text: str, content: str = "") -> str:
     return digest_of((text + content).encode())[GIVEN]
 
 
+def _named_cells(row: Mapping[str, Any], wanted: object) -> object:
+    return operator.itemgetter(*find_columns(row, wanted))(row)
+
+
 class Given:
     """What a model is given of each row or file."""
 
@@ -54,7 +58,7 @@ class Given:
         elif model.is_built_in and self._column:
             self._cells = lambda row: {}
         elif model.is_built_in and (column := model.options.get("column")) not in (None, []):
-            self._cells = lambda row: operator.itemgetter(*find_columns(row, column))(row)
+            self._cells = lambda row: _named_cells(with_fields(row, column), column)
 
     def of(self, whole: Any, splitter: Splitter) -> tuple[str, str | None] | None:
         """Return a text for all of it but a stored file's content, and that file's path; or None if it must fail."""

@@ -9,7 +9,7 @@ from shardrun.cutters.cells import likely_column
 from shardrun.cutters.registry import Cutters
 from shardrun.errors import UsageError
 from shardrun.inputs import tables
-from shardrun.inputs.tables.columns import find_columns, may_be_several
+from shardrun.inputs.tables.columns import find_columns, may_be_several, require_fields
 from shardrun.models.llm.columns import check_columns
 from shardrun.models.llm.options import LlmOptions
 from shardrun.models.spec import ModelSpec
@@ -23,6 +23,7 @@ class ColumnChecks:
     def __init__(self, keep: tuple[str, ...], cutters: Cutters, model: ModelSpec) -> None:
         self._keep, self._file_column, self._model = keep, cutters.file_column, model
         self._text_columns = model.options.get("column") if model.is_built_in else None
+        self._may_name_fields = "." in str(self._text_columns)
         self._llm = LlmOptions(model.target, model.options) if model.is_served else None
         own = [*_OWN_KEYS, *cutters.own_fields, *(["cut_off"] if model.is_built_in else [])]
         if clash := [name for name in keep if name in own]:
@@ -40,6 +41,9 @@ class ColumnChecks:
     def check(self, open_table: Callable[[], BinaryIO], name: str, table: tables.Table, file_types: list[str]) -> None:
         """Check a planned table against this run's model."""
         self._check_names(name, table)
+        if self._may_name_fields:
+            with open_table() as file:
+                require_fields(tables.good_rows(file, name, table), self._text_columns, table.columns is not None)
         if self._llm:
             with open_table() as file:
                 check_columns(self._llm, file, name, table, has_files=bool(self._file_column))
@@ -65,5 +69,5 @@ class ColumnChecks:
         if table.columns is not None and table.rows:
             for column in (*self._keep, *filter(None, [self._file_column])):
                 tables.find_column(table.columns, column)
-            if self._text_columns is not None:
+            if self._text_columns is not None and not self._may_name_fields:
                 find_columns(table.columns, self._text_columns)

@@ -25,7 +25,7 @@ from shardrun.inputs.decode.audio import Samples, read_audio
 from shardrun.inputs.decode.images import IMAGE_GLOBS, MAX_PIXELS, read_image
 from shardrun.inputs.decode.text import lookup_encoding, read_text
 from shardrun.inputs.items import TextItem
-from shardrun.inputs.tables.columns import find_columns, may_be_several
+from shardrun.inputs.tables.columns import find_columns, may_be_several, with_fields
 from shardrun.item import Item
 from shardrun.models.base import MayBeCut
 from shardrun.models.hf.declared import Declared
@@ -255,6 +255,7 @@ class TextReader(InputReader):
         if self._column is None and len(row) > 1:
             columns = ", ".join(map(repr, row))
             raise UsageError(f"Say which column holds the text, with -o column=NAME.\nThe columns are: {columns}.")
+        row = with_fields(row, self._column)
         names = list(row) if self._column is None else find_columns(row, self._column)
         if len(names) > 1 + self.takes_pairs:
             takes = "one text or a pair" if self.takes_pairs else "one text"

@@ -5,7 +5,9 @@ from typing import BinaryIO
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.inputs import tables
+from shardrun.inputs.tables.columns import require_fields
 from shardrun.models.llm.options import LlmOptions
+from shardrun.models.llm.requests import OWN_REQUESTS
 
 
 def check_columns(options: LlmOptions, file: BinaryIO, name: str, table: tables.Table, has_files: bool = False) -> None:
@@ -13,7 +15,9 @@ def check_columns(options: LlmOptions, file: BinaryIO, name: str, table: tables.
         return
     for column in (each for each in options.names if not (has_files and each == "text")):
         try:
-            if table.format == "jsonl":
+            if "." in column:
+                require_fields(tables.good_rows(file, name, table), column, table.columns is not None)
+            elif table.format == "jsonl":
                 tables.require_keys(file, name, table, [column], of_plain_values="text")
             else:
                 tables.find_column(table.columns or ["text"], column)
@@ -27,6 +31,8 @@ def check_columns(options: LlmOptions, file: BinaryIO, name: str, table: tables.
         is_named: Collection[str] = options.names or options.prompt.also_named(columns)
     else:
         is_named = {"custom_id", "body"}.intersection(columns) if table.format == "jsonl" else ()
+        if "custom_id" in is_named and (options.choices or options.n > 1):
+            raise UsageError(f"{name}: {OWN_REQUESTS}")
     if len(columns) > 1 and not (is_named or has_files):
         listed = ", ".join(f"{{{column}}}" for column in columns[:40])
         raise UsageError(f"Say in -o prompt which columns of {name} the model is to see.\nIt has {listed}.")

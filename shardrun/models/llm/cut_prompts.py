@@ -36,11 +36,11 @@ class PromptCheck:
         contexts = await asyncio.shield(self._contexts)
         if contexts is not None or reply.body.get("system_fingerprint") == "fp_ollama":
             await self._check_length(request, reply, tokens, contexts or await self._ask_for_contexts() or {})
-        elif request.has_image and str(reply.body.get("model")).endswith("@main"):
+        elif request.has_image and reply.is_from_transformers:
             await self._check_sight(request, tokens)
 
     async def _check_sight(self, request: EngineRequest, tokens: int) -> None:
-        """`transformers serve`, known by its name for the model, drops a text model's images and invents an answer."""
+        """`transformers serve` drops a text model's images and invents an answer."""
         async with self._checking_sight:
             if not self._sees_images:
                 body = json.loads(request.body)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,20 +12,27 @@ from shardrun.errors import ItemError, UsageError, missing_extra
 from shardrun.inputs.decode.images import IMAGE_GLOBS, MAX_PIXELS
 from shardrun.inputs.decode.text import decode_user_file, lookup_encoding, read_user_bytes
 from shardrun.inputs.tables.columns import normalised
+from shardrun.models.llm.labels import as_written, label_schema
 from shardrun.models.llm.replies import CHAT, EMBEDDINGS, RESPONSES
 from shardrun.models.llm.template import Template
 from shardrun.models.options import Options
 from shardrun.models.spec import ModelSpec, Outline
 
 _TEMPLATES = ("prompt", "system")
-_KNOWN = (*_TEMPLATES, "schema", "max_tokens", "temperature", "seed", "body", "encoding", "size", "max_pixels")
+_OF_THE_ANSWER = ("schema", "choices", "n", "max_tokens", "temperature", "seed", "body")
+_KNOWN = (*_TEMPLATES, *_OF_THE_ANSWER, "encoding", "size", "max_pixels")
 TEXT_FILES = ("*.txt", "*.md")
 _SET_HERE = {
     "messages": "give -o prompt and -o system",
     "model": "give --model llm:NAME",
     "stream": "answers are saved whole",
-    "n": "a result holds one answer",
+    "n": "give -o n",
 }
+_AGAINST_CHOICES = ("grammar", "json_schema", "structured_outputs", "regex", "stop", "logit_bias", "tools")
+_AROUND_A_LABEL = 32
+"""The tokens that are allowed for the JSON and the white space around a label."""
+_MOST_ALTERNATIVES = 20
+"""The most that OpenAI, vLLM and Ollama give for each token."""
 
 
 class LlmOptions:
@@ -35,6 +43,8 @@ class LlmOptions:
         self.prompt, self.system = (Template(options.text(key, "")) if key in options else None for key in _TEMPLATES)
         self.names = tuple(dict.fromkeys(name for each in (self.prompt, self.system) if each for name in each.names))
         self.schema: dict[str, Any] | None = json.loads(options.text("schema", "null"))
+        self.choices: list[str] = json.loads(options.text("choices", "[]"))
+        self.n = options.integer("n", 1)
         self.encoding = options.text("encoding", None)
         self.size = options.integer("size", None)
         self.max_pixels = options.integer("max_pixels", MAX_PIXELS)
@@ -52,6 +62,15 @@ class LlmOptions:
                 raise UsageError(f"-o body cannot hold {key!r}: {_SET_HERE[key]}.")
             if key in self._own_fields(CHAT):
                 raise UsageError(f"-o body cannot hold {key!r}: another -o has set that.")
+            if self.choices and key in _AGAINST_CHOICES:
+                raise UsageError(f"-o body cannot hold {key!r}: -o choices says what the answer may be.")
+        if self.choices:
+            options.refuse(["schema"], "does not go with -o choices, which says what the answer may be")
+        temperature = self.fields(CHAT).get("temperature")
+        if self.n > 1 and temperature == 0:
+            raise UsageError(f"At temperature 0, -o n={self.n} would give one answer {self.n} times. Leave one out.")
+        if self.choices and self.n == 1 and temperature:
+            raise UsageError("-o choices gives the likeliest label, at any temperature. To draw labels, add -o n=5.")
 
     @property
     def is_fixed(self) -> bool:
@@ -76,12 +95,27 @@ class LlmOptions:
 
     def fields(self, route: str) -> dict[str, Any]:
         """Return what every request to a route has beside its prompt, under that route's names."""
-        return {"model": self._name, **self._own_fields(route), **self._body}
+        implied = self.implied if route == CHAT else {}
+        return {"model": self._name, **implied, **self._own_fields(route), **self._body}
+
+    @property
+    def implied(self) -> dict[str, Any]:
+        """The fields that `choices` and `n` need, unless the user has given them."""
+        given = self._own_fields(CHAT) | self._body
+        fields: dict[str, Any] = {}
+        if self.choices and "max_completion_tokens" not in given:
+            fields["max_tokens"] = max(len(as_written(label)) for label in self.choices) + _AROUND_A_LABEL
+        if self.n > 1:
+            fields["temperature"] = 1  # by default, some engines do not sample
+        elif self.choices:
+            fields |= {"temperature": 0, "logprobs": True, "top_logprobs": _MOST_ALTERNATIVES}
+        return {key: value for key, value in fields.items() if key not in given}
 
     def _own_fields(self, route: str) -> dict[str, Any]:
         if route == EMBEDDINGS:
             return {}
-        wanted = self.schema and {"name": "answer", "schema": self.schema, "strict": True}
+        schema = label_schema(self.choices) if self.choices else self.schema
+        wanted = schema and {"name": "answer", "schema": schema, "strict": True}
         fields: dict[str, Any]
         if route == RESPONSES:
             fields = {
@@ -91,6 +125,7 @@ class LlmOptions:
         else:
             fields = {
                 "max_tokens": self._max_tokens,
+                "n": self.n if self.n > 1 else None,
                 "response_format": wanted and {"type": "json_schema", "json_schema": wanted},
             }
         return {key: value for key, value in (fields | self._sampling).items() if value is not None}
@@ -110,6 +145,8 @@ def prepare(spec: ModelSpec, has_rows: bool, rows_give_files: bool) -> ModelSpec
         values[key] = _read(str(values[key])[1:], key) if str(values[key]).startswith("@") else str(values[key])
     for key in values.keys() & {"schema", "body"}:
         values[key] = _as_json(values[key], key)
+    if "choices" in values:
+        values["choices"] = json.dumps(_labels(given), ensure_ascii=False)
     options = LlmOptions(spec.target, values)
     if options.schema is not None:
         from shardrun.models.llm.schema import check_schema
@@ -129,8 +166,28 @@ def prepare(spec: ModelSpec, has_rows: bool, rows_give_files: bool) -> ModelSpec
     takes_images = options.prompt is not None and "text" not in options.names
     hint = "To give it text files, put {text} in the prompt." if takes_images else "For images, leave out {text}."
     hint = hint if options.prompt else "For images, give -o prompt."
-    outline = Outline(".json", (".json", ".txt", ".md"), IMAGE_GLOBS if takes_images else TEXT_FILES, hint)
+    suffixes = (".json",) if options.n > 1 else (".json", ".txt", ".md")
+    outline = Outline(".json", suffixes, IMAGE_GLOBS if takes_images else TEXT_FILES, hint)
     return replace(spec, options=values, outline=outline)
+
+
+def _labels(options: Options) -> list[str]:
+    """Return the labels of `choices`, which are a list, a list in JSON, or a text with commas."""
+    if isinstance(value := options.value("choices"), str):
+        try:
+            value = json.loads(value) if value.startswith("[") else value.split(",")
+        except ValueError:
+            raise options.invalid("choices", 'a,b,c or a list in JSON, as in ["a, b", "c"]') from None
+    is_list = isinstance(value, list) and all(isinstance(each, str | int | float) for each in value)
+    labels = [each.strip() if isinstance(each, str) else json.dumps(each) for each in value] if is_list else []
+    if (
+        len(labels) < 2
+        or len(set(labels)) < len(labels)
+        or not all(labels)
+        or re.search("[\ud800-\udfff]", "".join(labels))
+    ):
+        raise options.invalid("choices", "two or more different labels, with commas between them")
+    return labels
 
 
 def _read(name: str, what: str) -> str:

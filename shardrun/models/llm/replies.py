@@ -1,11 +1,12 @@
 """Read an engine's reply, on any route. It holds an answer, or else its status and its words say whose fault it is."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardrun.errors import (
     BadAnswerError,
@@ -19,6 +20,8 @@ from shardrun.errors import (
 from shardrun.util.http import retry_after
 
 CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES = "chat/completions", "completions", "embeddings", "responses"
+TOKENIZE, TEMPLATE = "../tokenize", "../apply-template"
+"""Routes of llama-server's own, which use no tokens."""
 
 _BUSY, _DROPPED = (409, 429, 503, 529), (408, 502, 504)
 _STATUS_OF_CODE = {
@@ -60,6 +63,15 @@ class NoImagesError(UsageError):
     """The model takes only text."""
 
 
+class Token(NamedTuple):
+    """A token that the model wrote, or could have. Only llama-server gives its `id`."""
+
+    text: bytes
+    logprob: float
+    id: Any
+    alternatives: list["Token"]
+
+
 @dataclass
 class Answer:
     """One of the things that a model has said in reply to a request."""
@@ -75,6 +87,14 @@ class Answer:
     @property
     def is_cut_off(self) -> bool:
         return not _WHOLE.match(str(self.finish_reason or None))
+
+    @property
+    def tokens(self) -> list[Token]:
+        """The tokens with their probabilities, or none where the engine gives none that can be read."""
+        try:
+            return list(map(_token, self.more["logprobs"]["content"]))
+        except (KeyError, TypeError, ValueError, AttributeError):
+            return []
 
     def check(self) -> None:
         if self.refusal or str(self.finish_reason).startswith("content_filter"):
@@ -95,6 +115,11 @@ class Reply:
 
     body: dict[str, Any]
     answers: list[Answer]
+
+    @property
+    def is_from_transformers(self) -> bool:
+        """`transformers serve` is known by its name for the model."""
+        return str(self.body.get("model")).endswith("@main")
 
     @cached_property
     def usage(self) -> dict[str, int | None]:
@@ -150,6 +175,13 @@ def _choices(body: dict[str, Any], is_chat: bool) -> list[Answer]:
     return answers
 
 
+def _token(entry: dict[str, Any]) -> Token:
+    """Read an entry of `logprobs`. Minus infinity has become null by now."""
+    text = bytes(list(entry.get("bytes") or entry["token"].encode()))
+    logprob = -math.inf if entry["logprob"] is None else min(0.0, entry["logprob"])
+    return Token(text, logprob, entry.get("id"), list(map(_token, entry.get("top_logprobs") or ())))
+
+
 def _response(body: dict[str, Any]) -> list[Answer]:
     status = body.get("status", "completed")
     if status not in ("completed", "incomplete") or "output" not in body:
@@ -179,6 +211,8 @@ _READERS: dict[str, Callable[[dict[str, Any]], list[Answer]]] = {
     COMPLETIONS: lambda body: _choices(body, is_chat=False),
     RESPONSES: _response,
     EMBEDDINGS: _embeddings,
+    TEMPLATE: lambda body: [Answer(needs_text=False)] if isinstance(body.get("prompt"), str) else [],
+    TOKENIZE: lambda body: [Answer(needs_text=False)] if _objects(body.get("tokens")) else [],
 }
 
 

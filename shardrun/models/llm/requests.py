@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,10 +15,11 @@ from shardrun.inputs.tables.columns import normalised
 from shardrun.item import Item
 from shardrun.models.base import MayBeCut
 from shardrun.models.llm.options import TEXT_FILES, LlmOptions
-from shardrun.models.llm.replies import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES
+from shardrun.models.llm.replies import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, Reply
 from shardrun.models.llm.template import cell_text
 from shardrun.util.logs import log
 
+OWN_REQUESTS = "-o choices and -o n do not go with batch requests, whose body says what the answer may be."
 _TRIAL = "Say OK."
 _TRIALS: dict[str, dict[str, Any]] = {
     CHAT: {"messages": [{"role": "user", "content": _TRIAL}]},
@@ -30,7 +31,8 @@ _TRIALS: dict[str, dict[str, Any]] = {
 _KEEP_PROMPTS_WHOLE: dict[str, Any] = {"transforms": [], "plugins": [{"id": "context-compression", "enabled": False}]}
 """OpenRouter otherwise drops the middle of a long prompt. It has had both ways to say this."""
 _NOT_FROM_A_ROW = ("model", "stream", "stream_options", "background")
-_ABOUT_THE_SCHEMA = re.compile("schema|strict|response_format", re.IGNORECASE)
+_ABOUT_THE_SCHEMA = "schema|strict|response_format"
+_FEW_ALTERNATIVES = 5
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
 
@@ -40,6 +42,13 @@ class EngineRequest(MayBeCut):
     body: bytes
     is_from_batch: bool = False
     has_image: bool = False
+    replies: list[Reply] = field(default_factory=list)
+    """Where an item takes several requests, the replies so far, so that a new attempt does not pay for them again."""
+
+    def varied(self, route: str, **fields: Any) -> "EngineRequest":
+        """Return this request with other fields. Those that are None are left out."""
+        body = {key: value for key, value in (json.loads(self.body) | fields).items() if value is not None}
+        return replace(self, route=route, body=as_bytes(body))
 
     @property
     def nbytes(self) -> int:
@@ -107,22 +116,32 @@ class RequestMaker:
     def trial(self, route: str) -> EngineRequest:
         """Make a request with the job's options and none of its data. If it fails, no item is at fault."""
         body = self._fields[route] | _TRIALS[route]
-        if route == CHAT and self._options.schema is None and "response_format" in body:  # JSON mode needs the word
+        if route == CHAT and "response_format" in body and not (self._options.schema or self._options.choices):
+            # JSON mode needs the word
             body["messages"] = [{"role": "user", "content": f"{_TRIAL} Use JSON."}]
         return EngineRequest(route, as_bytes(body))
 
     def adapt_to(self, refusal: str) -> bool:
         """Learn from the refusal of a trial, and return whether there is another way to ask.
 
-        OpenAI's reasoning models have another name for the limit, and `strict` goes with only some schemas.
+        OpenAI's reasoning models have another name for the limit, and `strict` goes with only some schemas. The rest is
+        what `choices` and `n` can do without.
         """
-        if "max_completion_tokens" in refusal and "max_tokens" not in self.adaptations:
-            self.adaptations |= {"max_tokens"}
-        elif self._options.schema and _ABOUT_THE_SCHEMA.search(refusal) and "strict" not in self.adaptations:
-            self.adaptations |= {"strict"}
-        else:
-            return False
-        return True
+        options = self._options
+        ways = {
+            "max_tokens": "max_completion_tokens",
+            "strict": (options.schema or options.choices) and _ABOUT_THE_SCHEMA,
+            "response_format": options.choices and _ABOUT_THE_SCHEMA,
+            "top_logprobs": "top_logprobs" in options.implied and "log.?prob",
+            "logprobs": "logprobs" in options.implied and "log.?prob",
+            "temperature": "temperature" in options.implied and "temperature",
+            "n": options.n > 1 and r"\bn\b|n_cmpl|candidate",
+        }
+        for way, words in ways.items():
+            if words and way not in self.adaptations and re.search(str(words), refusal, re.IGNORECASE):
+                self.adaptations |= {way}
+                return True
+        return False
 
     def adapted(self, request: EngineRequest) -> bytes:
         if not self.adaptations:
@@ -134,6 +153,12 @@ class RequestMaker:
             match body:
                 case {"response_format": {"json_schema": dict(wanted)}} | {"text": {"format": dict(wanted)}}:
                     wanted.pop("strict", None)
+        if "top_logprobs" in self.adaptations and body.pop("top_logprobs", None) and "logprobs" not in self.adaptations:
+            body["top_logprobs"] = _FEW_ALTERNATIVES
+        if "do_sample" in self.adaptations:
+            body.setdefault("generation_config", '{"do_sample": true}')
+        for key in self.adaptations & {"response_format", "logprobs", "temperature", "n"}:
+            body.pop(key, None)
         return as_bytes(body)
 
     def _only_cell(self, row: Mapping[str, Any]) -> tuple[str, str]:
@@ -163,6 +188,8 @@ class RequestMaker:
     def _from_batch(self, row: dict[str, Any]) -> EngineRequest:
         """Make the request that a row of a batch file holds. Its fields win over the options, except for the model."""
         body, url = row["body"], row.get("url", f"/v1/{CHAT}")
+        if self._options.choices or self._options.n > 1:
+            raise ItemError(OWN_REQUESTS)
         if not isinstance(body, dict):
             raise ItemError("This batch request's body is not a JSON object.")
         if (route := str(url).removeprefix("/v1/")) not in _TRIALS or row.get("method", "POST") != "POST":

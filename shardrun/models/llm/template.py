@@ -10,7 +10,7 @@ from typing import Any
 
 from shardrun.errors import ItemError
 from shardrun.formats.encode import to_json
-from shardrun.inputs.tables.columns import find_column, normalised
+from shardrun.inputs.tables.columns import cell_in, normalised
 
 _NAME = r"\ *+(?![0-9]+\ *\})\w[\w .-]*"
 _OTHER = r'(?:(?!"\s*:)[^{}\n])+'
@@ -24,7 +24,7 @@ _LIKENESS = 0.85
 
 
 class Template:
-    """`{name}` must be a column. Other text in braces, such as `{price ($)}`, is one only if a row has that key."""
+    """`{name}` must be a column or a field. Other text in braces, like `{price ($)}`, is one only if a row has it."""
 
     def __init__(self, text: str) -> None:
         self._start, *rest = _FIELD.split(text)
@@ -41,7 +41,7 @@ class Template:
     def cells(self, row: Mapping[str, Any]) -> dict[str, str]:
         """The row's texts for this template, or an `ItemError` that names the one which is missing."""
         names = (*self.names, *self.also_named(row))
-        return {name: cell_text(row[name if name in row else find_column(row, name)], name) for name in names}
+        return {name: cell_text(cell_in(row, name), name) for name in names}
 
     def fill(self, cells: Mapping[str, str]) -> str:
         pieces = [self._start]

@@ -10,6 +10,10 @@ IMAGES = {"model": ModelSpec("timm", "resnet18"), "types": ["*.jpg"]}
 TABLE = "id,my photo\n1,a.jpg\n"
 
 
+def hf(**options):
+    return {"model": ModelSpec("hf", "m", options=options), "types": ["*.txt"]}
+
+
 def llm(**options):
     return {"model": ModelSpec("llm", "m", options=options), "types": ["*.txt"]}
 
@@ -30,6 +34,8 @@ def llm(**options):
         ("t.csv", "id,n\n1,2\n", IMAGES, "Name the column that gives them with --from"),
         ("t.csv", TABLE, {"model": ModelSpec("hf", "m", options={"column": "body"})}, "no column 'body'"),
         ("t.csv", TABLE, {"model": ModelSpec("hf", "m", options={"column": "id,body"})}, "no column 'body'"),
+        ("t.jsonl", '{"a": {"text": "b"}}\n', hf(column="a.txt"), "Did you mean 'a.text'?"),
+        ("t.parquet", parquet(a=[{"text": "b"}]), hf(column="a.text,a.txt"), "no column 'a.txt'"),
         ("t.txt", "a,b\n", {"model": ModelSpec("hf", "m", options={"column": "a,b"})}, "no column for a pair"),
         ("t.csv", TABLE, llm(prompt="Sum up {body}"), "The prompt has {body}"),
         ("t.jsonl", 'damaged\n{"a": 1, "b": 2}\n', llm(), "It has {a}, {b}"),
@@ -51,6 +57,7 @@ def test_what_is_refused(folders, name, content, options, message):
         ("t.jsonl", '"a.jpg"\n', {"from_": "text"}),
         ("t.csv", TABLE, {"from_": "My Photo", **IMAGES}),
         ("t.csv", TABLE, llm(prompt="Sum up {id}")),
+        ("t.parquet", parquet(a=[None, {"text": "b"}]), hf(column="a.text")),
     ],
 )
 def test_what_is_taken(folders, name, content, options):

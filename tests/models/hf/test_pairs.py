@@ -188,3 +188,9 @@ def test_a_published_reranker_gives_cross_encoders_scores(fast_paths):
     pairs = [*((query, passage) for passage in passages), (long, query), (long + query, long)]
     results = run(build(RERANKER, column="query,passage", fast_paths=fast_paths), rows(pairs))
     np.testing.assert_allclose(best(results), cross_encoder(hf_files.locate(RERANKER)).predict(pairs), atol=1e-4)
+
+
+def test_a_pair_may_be_fields_of_cells(reranker):
+    plain, dotted = build(reranker, column="query,passage"), build(reranker, column="hit.query,hit.passage")
+    expected = best(plain.predict([plain.load(row) for row in rows(PAIRS)]))
+    assert best(dotted.predict([dotted.load({"hit": row, "id": 1}) for row in rows(PAIRS)])) == expected

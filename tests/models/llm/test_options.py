@@ -8,6 +8,8 @@ import pytest
 from shardrun.config.loading import gather
 from shardrun.config.model import read_model
 from shardrun.errors import UsageError
+from shardrun.models.llm.options import LlmOptions
+from shardrun.models.llm.replies import CHAT
 
 URL = "http://127.0.0.1:1/v1"
 CLOSED = {"properties": {"label": {}}, "additionalProperties": False}
@@ -46,6 +48,20 @@ def model(**given):
         ({"option": ['body={"top_p": NaN}']}, "-o body is not valid JSON"),
         ({"option": ["prompt=Sum up {text:.100}"]}, "Did you mean {text}?"),
         ({"option": ["size=9"], "split": 5}, "-o size is for images"),
+        ({"option": ["choices=good"]}, "two or more different labels"),
+        ({"option": ["choices=a,b, a"]}, "two or more different labels"),
+        ({"option": ["choices=a,,b"]}, "two or more different labels"),
+        ({"option": {"choices": [["a"], "b"]}}, "two or more different labels"),
+        ({"option": ["choices=[a,b]"]}, "a list in JSON"),
+        ({"option": ["choices=a,b", 'schema={"type": "string"}']}, "-o schema does not go with -o choices"),
+        ({"option": ["choices=a,b", "temperature=0.7"]}, "To draw labels, add -o n"),
+        ({"option": ["choices=a,b", 'body={"stop": "a"}']}, "cannot hold 'stop'"),
+        ({"option": ["choices=a,b", 'body={"response_format": {}}']}, "another -o has set that"),
+        ({"option": ["n=0"]}, "a whole number"),
+        ({"option": ["n=3", "temperature=0"]}, "one answer 3 times"),
+        ({"option": ["n=3", 'body={"temperature": 0}']}, "one answer 3 times"),
+        ({"option": ['body={"n": 3}']}, "give -o n"),
+        ({"option": ["n=3"], "suffix": ".txt"}, "cannot write '.txt'"),
         ({"suffix": ".npy"}, "cannot write '.npy'"),
         ({"task": "embed"}, "--task does not go with llm:"),
         ({"batch_size": 4}, "Use --concurrency"),
@@ -91,3 +107,23 @@ def test_an_odd_schema_that_can_work_is_taken(schema):
 def test_a_repeated_option_gets_a_warning(caplog):
     assert model(option=["seed=1", "seed=2"]).options == {"seed": 2}
     assert "-o seed is given more than once" in caplog.text
+
+
+def test_choices_are_the_same_from_a_text_from_json_and_from_a_list():
+    forms = ("1, 2.5,très bien", '[1, "2.5", "très bien"]', [1, 2.5, "très bien"], ("1", "2.5", "très bien"))
+    assert {model(option={"choices": form}).options["choices"] for form in forms} == {'["1", "2.5", "très bien"]'}
+
+
+@pytest.mark.parametrize(
+    ("option", "limit", "is_fixed"),
+    [
+        ({"choices": "a,bcd"}, 36, True),
+        ({"choices": "a,bcd", "max_tokens": 900}, 900, True),
+        ({"choices": "a,bcd", "body": {"max_completion_tokens": 900}}, None, True),
+        ({"choices": "a,bcd", "n": 3}, 36, False),
+        ({"n": 3, "seed": 0}, None, True),
+    ],
+)
+def test_choices_bound_an_answer_and_equal_rows_share_one_unless_it_is_drawn_freely(option, limit, is_fixed):
+    options = LlmOptions("m", model(option=option).options)
+    assert (options.fields(CHAT).get("max_tokens"), options.is_fixed) == (limit, is_fixed)
