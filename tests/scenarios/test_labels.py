@@ -84,7 +84,7 @@ def test_llama_server_is_asked_only_for_the_labels_that_can_matter(lab, engine):
         return reply
 
     engine.script, engine.owner = script, "llamacpp"
-    lab.run(*ROWS, "-o", "choices=a,ab,b,c,d,e,f")
+    lab.run(*ROWS, "-o", "choices=a,ab,b,c,d,e,f", "--budget", 1000)
     assert scores(lab) == [("b", 0.5), ("a", 0.4), ("ab", 0.1), *((each, 0) for each in "cdef")]
     forced = [each.body for each in engine.asked if each.path == "/v1/chat/completions"]
     assert ([each["max_tokens"] for each in forced], forced[0]["logit_bias"]) == ([2, 2, 3], {str(ord("$")): 100})

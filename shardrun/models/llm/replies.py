@@ -141,7 +141,7 @@ def read_reply(route: str, status: int, headers: Mapping[str, str], data: bytes,
         status = status if status >= 300 else _status_of(error)
         raise _blame(status, headers, error or body, quote(words))
     if answers := _READERS[route](body):
-        return Reply(body, answers)
+        return Reply(body | {"usage": dict.fromkeys(_TOKENS, 0)} if route in (TOKENIZE, TEMPLATE) else body, answers)
     raise ServerError(
         f"The engine's reply {'holds no whole answer' if body else 'is not a JSON object'}: {quote(text)[:300]}"
     )
