@@ -11,7 +11,7 @@ from benchmarks.bench import ROOT, Bench
 from benchmarks.changes import changed_table, keys_of_photos
 from benchmarks.contests import CONTESTS
 from benchmarks.limits import LIMITS
-from benchmarks.llm import llm_contest, llm_limits
+from benchmarks.llm import llm_contest, llm_limits, shared_rate
 from benchmarks.mapping import unchanged_call
 from benchmarks.parts import joins_and_files, shared_film
 from benchmarks.rows import flat_rows, free_rows
@@ -19,7 +19,7 @@ from benchmarks.rows import flat_rows, free_rows
 ALL_CONTESTS = CONTESTS | {"llm": llm_contest} | published.CONTESTS | speech.CONTESTS
 FIGURES = LIMITS | {"rows": free_rows, "flat": flat_rows, "engine": llm_limits, "long": published.long_files}
 FIGURES |= {"changed": changed_table, "keys": keys_of_photos, "film": shared_film, "joins": joins_and_files}
-FIGURES |= {"recording": speech.long_recording, "map": unchanged_call}
+FIGURES |= {"recording": speech.long_recording, "map": unchanged_call, "rate": shared_rate}
 
 
 @click.command()

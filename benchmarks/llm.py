@@ -4,9 +4,11 @@ import contextlib
 import http.client
 import json
 import resource
+import signal
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from benchmarks.bench import ROOT, SHARDRUN, Bench, Words
 from benchmarks.contests import Contest, Entrant
 from benchmarks.limits import Figure, peak_memory
 from benchmarks.peers.llm_work import PROMPT
+from tests.services.engine import StandInEngine
 
 _BUSY = ("--slots", "128", "--seconds", "0.2", "--slow-one-in", "20")
 _ROWS = 30_000
@@ -91,6 +94,24 @@ def llm_limits(bench: Bench) -> Iterator[Figure]:
     yield Figure("an engine that answers at once: CPU time for a row", f"{cost:.2f} ms", "under 1 ms", cost < 1)
     what, measured = "the same: peak memory, and at ten times the rows", f"{few / 1e6:.0f} MB, {many / 1e6:.0f} MB"
     yield Figure(what, measured, "within 1.25 x", many <= 1.25 * few)
+
+
+def shared_rate(bench: Bench) -> Iterator[Figure]:
+    """Runners join after 0, 5 and 10 s. One is stopped after 25 s, and another is killed after 40 s."""
+    rate, times, table, out = 50, list[float](), _table(bench, 10_000), bench.fresh()
+    with StandInEngine(lambda _: times.append(time.monotonic()), seconds=0.2) as engine:
+        runners = []
+        for pause in (5, 5, 15):
+            runners.append(bench.start([*_ours(engine.url, table, out), "--rate", f"{rate}/s"]))
+            time.sleep(pause)
+        for runner, number in zip(runners, (signal.SIGTERM, signal.SIGKILL, signal.SIGTERM), strict=True):
+            runner.send_signal(number)
+            runner.wait()
+            time.sleep(15 * (runner is not runners[-1]))
+    starts = [start for start in times if start + 10 <= times[-1]]
+    shares = [sum(start <= each < start + 10 for each in times) / (10 * rate) for start in starts]
+    what = f"Three runners that come and go at `--rate {rate}/s`: of that, in any ten seconds"
+    yield Figure(what, f"{min(shares):.1%} to {max(shares):.1%}", "90 to 100 %", 0.9 <= min(shares) <= max(shares) <= 1)
 
 
 def _cpu_of_children() -> float:

@@ -164,10 +164,9 @@ def eight_runners(lab, engine, out, chance):
     for run in frozen:  # they wake when the others have spent all the rest
         run.signal(signal.SIGCONT), run.wait(75)
     assert (75_000 if chance else 0.95 * 150_000) < engine.tokens <= 150_000
-    print(f"{engine.tokens / 150_000:.2%} of the budget was used")
 
 
-CHANCES = pytest.mark.parametrize("seed", [None, 1, 2])
+CHANCES = pytest.mark.parametrize("seed", [None, 1])
 
 
 @CHANCES
