@@ -164,10 +164,7 @@ class Supervisor:
                 slot.arithmetic, slot.threads = message.arithmetic, message.threads
                 slot.out_of_budget = message.out_of_budget
                 self.seconds.update(message.seconds)
-                if message.counts and not any(ticket.canary for ticket in slot.in_flight.values()):
-                    self.counts.update(message.counts)
-                if message.measurements and not any(ticket.canary for ticket in slot.in_flight.values()):
-                    self.measurements.add(message.measurements)
+                self._count(slot, message)
                 self._on_outcomes(slot, message.outcomes)
             case messages.Resumed() | messages.PartsDone() | messages.PartFailed():
                 self._on_parts(slot, message)
@@ -190,6 +187,14 @@ class Supervisor:
                 self._carry_out(self._policy.on_unusable(number, reason, bool(self.model)))
             case messages.Exited():
                 self._on_exit(slot, message.status)
+
+    def _count(self, slot: Slot, report: messages.Report) -> None:
+        """A canary's tokens are paid for, but it makes no result."""
+        self.counts.update(report.counts)
+        if (report.counts or report.measurements) and any(ticket.canary for ticket in slot.in_flight.values()):
+            self.counts["cut_off"] -= report.counts.get("cut_off", 0)
+        else:
+            self.measurements.add(report.measurements)
 
     def _with_log(self, text: str) -> str:
         return f"{text}\nThe log is {scrub(self._config.out)}/{layout.LOGS}/{self._config.runner}.log"

@@ -20,7 +20,7 @@ class PaidEngine(StandInEngine):
 
     def __init__(self):
         super().__init__(self._answer)
-        self.prompt_tokens = self.completion_tokens = self.hidden_prompt = 0
+        self.prompt_tokens = self.completion_tokens = self.hidden_prompt = self.refused = 0
         self.delay, self.mishap, self.times = 0.0, lambda asked: None, []
 
     @property
@@ -33,7 +33,9 @@ class PaidEngine(StandInEngine):
         usage, mishap = reply.body["usage"], self.mishap(asked)
         usage["completion_tokens"] = min(asked.body.get("max_tokens", 40), random.Random(asked.prompt).randint(1, 80))
         del usage["total_tokens"]
-        if not mishap or mishap.status != 429:
+        if mishap and 400 <= mishap.status < 500:
+            self.refused += 1
+        else:
             self.prompt_tokens += usage["prompt_tokens"]
             self.completion_tokens += usage["completion_tokens"]
         await asyncio.sleep(self.delay)
@@ -69,6 +71,20 @@ def test_a_refusal_is_free_and_a_lost_reply_costs_its_worst_case(lab, engine):
     engine.mishap = lambda asked: chance.choice([None] * 18 + [HANG_UP, refusal(429, "slow", Retry_After="0")])
     lab.run(*ROWS, "--budget", "30k", code=75)
     assert 25_000 < engine.tokens < lab.status()["budget"]["spent"] <= 30_000
+
+
+def test_trials_and_canaries_of_a_run_without_a_budget_count_later(lab, engine):
+    lab.run(*ROWS, "--limit", 20)
+    engine.mishap = lambda asked: None if asked.is_trial or int(asked.prompt[5:]) < 20 else refusal(400, "No.")
+    lab.run(*ROWS, "--limit", 40, "--concurrency", 1, code=1)
+    assert any(each.is_trial for each in engine.asked) and len(engine.prompts) > 20 + engine.refused
+    assert sum(lab.status()["tokens"].values()) == engine.tokens
+
+
+def test_several_answers_for_each_row_stay_within_the_budget_and_the_rate(lab, engine):
+    lab.run(*ROWS, "-o", "n=3", "-o", "seed=1", "--budget", "8k", "--rate", "40/s", code=75)
+    assert 7_500 < engine.tokens <= 8_000 and most_within(engine.times, 1) <= 47  # the bucket holds seven
+    assert lab.status()["rows"]["done"] >= len(engine.asked) // 3 - 2
 
 
 def test_what_an_engine_adds_to_each_prompt_is_learned_from_the_first(lab, engine):

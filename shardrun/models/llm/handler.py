@@ -183,7 +183,7 @@ class LlmHandler(ServedModel):
         refusals: list[str] = []
         while not refusals or self._requests.adapt_to(refusals[-1]):
             try:
-                await self._client.post(route, self._requests.adapted(self._requests.trial(route)))
+                await self._post(route, self._requests.adapted(self._requests.trial(route)))
                 return
             except RejectedRequestError as error:
                 refusals.append(str(error))
