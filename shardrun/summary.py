@@ -17,6 +17,12 @@ IN_TOKENS = Price(1e6, 1e6)
 """Without `--price`, a budget counts tokens."""
 
 
+class RequestRate(NamedTuple):
+    per_second: float
+    window: float
+    """The seconds for which it was stated."""
+
+
 class Tokens(NamedTuple):
     prompt: float = 0
     completion: float = 0
@@ -30,6 +36,9 @@ class Tokens(NamedTuple):
 
     def minus(self, other: "Tokens") -> "Tokens":
         return Tokens(self.prompt - other.prompt, self.completion - other.completion)
+
+    def at_least(self, other: "Tokens") -> "Tokens":
+        return Tokens(max(self.prompt, other.prompt), max(self.completion, other.completion))
 
     def cost(self, price: Price) -> float:
         return (self.prompt * price.prompt + self.completion * price.completion) / 1e6

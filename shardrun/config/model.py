@@ -73,6 +73,10 @@ def _check_budget(settings: Settings, spec: ModelSpec) -> None:
 
     if settings.price and isinstance(settings.budget, int):
         raise UsageError("With --price, --budget is money. Write the sum in full, or for tokens leave out --price.")
+    if not settings.price and settings.budget < 200:
+        raise UsageError(
+            f"--budget {settings.budget:g} is too few tokens for a request. For money, add --price IN,OUT."
+        )
     options = LlmOptions(spec.target, spec.options)
     may_be_batch = settings.has_rows and not (options.prompt or settings.from_)  # its rows may have their own limits
     if not may_be_batch and options.fields(CHAT).keys().isdisjoint(LIMITS):

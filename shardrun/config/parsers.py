@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from datetime import time, timedelta
 from typing import Any
 
-from shardrun.summary import Price
+from shardrun.summary import Price, RequestRate
 from shardrun.util.logs import log
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)"
@@ -130,12 +130,11 @@ def budget(value: object) -> float | int:
     return round(float(found[1]) * 1000 ** _BYTES[found[2]]) if found[2] else float(found[1])
 
 
-def rate(value: object) -> float:
-    """Return the requests in a second."""
+def rate(value: object) -> RequestRate:
     found = re.fullmatch(rf"({_NUMBER}) ?/ ?(s|sec|second|m|min|minute|h|hour|d|day)", str(value).strip().lower())
     if not found or not float(found[1]):
         raise ValueError("it must be the requests in a time, such as 500/min or 10/s")
-    return float(found[1]) / _SECONDS[found[2][0]]
+    return RequestRate(float(found[1]) / _SECONDS[found[2][0]], _SECONDS[found[2][0]])
 
 
 def gpus(value: object) -> str:

@@ -10,11 +10,13 @@ from typing import Any
 
 from shardrun.config import parsers
 from shardrun.models.registry import model_forms
-from shardrun.summary import Price
+from shardrun.summary import Price, RequestRate
 
 DEFAULT_MODEL = "timm:resnet50.a1_in1k"
 DEFAULT_STALE_AFTER = 60.0
 DEFAULT_DPI = 150
+LONGEST_DRAIN = 20.0
+"""Under --budget, how long a run that is stopped waits for the requests in flight."""
 DEFAULT_CONCURRENCY, MOST_CONCURRENCY = 16, 4096
 
 
@@ -195,7 +197,7 @@ class Settings:
         "Spending", None, parsers.budget, "AMOUNT",
         "The most that the job may ever use, on all machines: money with --price, else tokens (50k, 2M).",
     )  # fmt: skip
-    rate: float | None = _option(
+    rate: RequestRate | None = _option(
         "Spending", None, parsers.rate, "N/min", "Requests or async calls, for all live runners together; also N/s."
     )
 

@@ -61,7 +61,8 @@ def _estimates(estimate: Estimate, is_random: bool) -> Iterator[str]:
         yield f"Going by {some}, which may be unlike the rest (--sample draws them at random):"
     low, _, high = map(humanize.duration, estimate.seconds)
     time, disk = low if low == high else f"{low} to {high}", _ranged(estimate.bytes, humanize.size)
-    yield f"Estimate for one such runner: {time} for the whole job, and {disk} of output."
+    timed = f"{time} for the whole job, and " if estimate.seconds.high else ""  # --debug measures no time
+    yield f"Estimate for one such runner: {timed}{disk} of output."
     if estimate.prompt_tokens.likely or estimate.completion_tokens.likely:
         prompts, answers = (
             _ranged(each, "{:,.0f}".format) for each in (estimate.prompt_tokens, estimate.completion_tokens)

@@ -87,14 +87,14 @@ class Gate:
         call.began, call.beside = now, len(self.running)
         self.running.add(call)
         if self.quota:
-            self.quota.prepay(call)
+            self.quota.prepay(call.request)
 
     def release(self, call: Call) -> None:
         """Free the place of a try or a probe that has ended or was cancelled. Do this before giving its outcome."""
         self.running.discard(call)
         self.waiting.pop(call, None)
         if self.quota:
-            self.quota.refund(call)
+            self.quota.refund(call.request)
 
     def forget(self, call: Call) -> None:
         """Stop keeping the others waiting for a call."""

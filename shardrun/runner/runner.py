@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Literal, assert_never
 
 from shardrun.config.model import read_model
-from shardrun.config.settings import DEFAULT_STALE_AFTER, Settings
+from shardrun.config.settings import DEFAULT_STALE_AFTER, LONGEST_DRAIN, Settings
 from shardrun.devices import Grant
 from shardrun.errors import EverythingFailedError, UnfinishedError, UsageError
 from shardrun.inputs.decode.images import IMAGE_GLOBS
@@ -67,6 +67,7 @@ class Runner:
         """`task` is the scheduler's name, job and task number, where there is a scheduler."""
         self._deadline = time.monotonic() + (settings.max_time or math.inf)
         self._settings = settings
+        self._grace = _GRACE + (LONGEST_DRAIN if settings.budget else 0)
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         post = self._events.put
         self._signals = Signals(lambda: post(events.Signalled()), owns_process)
@@ -114,7 +115,7 @@ class Runner:
                 self._reporter.start()
                 reason = self._work()
                 log.debug("Stopping: %s.", reason.name)
-                self._stop_workers(_GRACE if reason.is_urgent else math.inf)
+                self._stop_workers(self._grace if reason.is_urgent else math.inf)
                 return self._conclude(reason)
             except EverythingFailedError as error:
                 raise UsageError(f"{error}\n{self._discovery.flags.hint_after_failures}".rstrip()) from None
@@ -352,7 +353,7 @@ class Runner:
                 self._handle_events()
                 self._supervisor.tick(min(time.monotonic() - before, 5 * _TICK), starved=False)
                 if self._signals.received or time.monotonic() >= self._deadline:
-                    kill_at = min(kill_at, time.monotonic() + _GRACE)
+                    kill_at = min(kill_at, time.monotonic() + self._grace)
             self._supervisor.kill()
             kill_at = time.monotonic() + 0.3
 

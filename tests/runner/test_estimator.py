@@ -3,6 +3,8 @@
 import random
 from collections import Counter
 
+import pytest
+
 from shardrun.job.sources.sample import RandomSample, of_file, of_rows
 from shardrun.runner.metrics.estimator import Measurements, extrapolate
 
@@ -28,15 +30,24 @@ def test_the_range_holds_the_total_nineteen_times_in_twenty():
     for size in (5, 50, 900):
         hits = 0
         for _ in range(200):
-            measured = Measurements(is_sample=True)
-            chosen = chance.sample(range(1000), size)
-            measured.add((str(row), "prompt_tokens", tokens[row] / 2) for row in chosen * 2)  # two requests each
-            low, _, high = extrapolate(measured.sums, 1000, "row", None).prompt_tokens
+            measured = [{"prompt_tokens": each} for each in chance.sample(tokens, size)]
+            low, _, high = extrapolate(measured, size, 1000, "row", None).prompt_tokens
             hits += low <= sum(tokens) <= high
         assert 178 <= hits <= 198, size
 
 
-def test_few_requests_in_flight_give_a_time_from_all_places_full_to_the_rate_seen():
-    sums = {"count": 50, "elapsed": 100.0, "seconds": 50 * 100 / 250, "async": 1}
-    assert extrapolate(sums, 1000, "row", None).seconds == (400, 2000, 2000)
-    assert extrapolate(sums | {"async": 0}, 1000, "row", None).seconds == (2000, 2000, 2000)
+@pytest.mark.parametrize(
+    ("elapsed", "is_async", "seconds"),
+    [
+        (100, True, (400, 2000, 2000)),
+        (100, False, (2000, 2000, 2000)),
+        (30, False, (400, 600, 600)),
+        (5, True, (400,) * 3),
+    ],
+)
+def test_the_time_ranges_from_all_places_full_to_the_rate_seen(elapsed, is_async, seconds):
+    measured = Measurements(is_sample=True)
+    measured.add((str(row), name, 0.4) for row in range(50) for name in ("seconds", "seconds", "bytes"))
+    measured.add([("unfinished", "seconds", 9)])
+    each = list(measured.finished(elapsed, 2, is_async).values())
+    assert extrapolate(each, len(each), 1000, "row", None).seconds == pytest.approx(seconds)

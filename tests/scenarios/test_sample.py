@@ -58,6 +58,13 @@ def test_samples_of_50_and_100_and_the_full_run_make_a_request_for_each_row(lab,
     assert estimate.bytes.likely == pytest.approx(disk, rel=0.02) and estimate.completion_tokens == (6000,) * 3
 
 
+def test_an_estimate_goes_by_each_rows_latest_measurement(lab, engine):
+    for words in (1, 20):
+        lab.inputs({"t.csv": "id,text\n" + "".join(f"{at},{'word ' * words}{at:03}\n" for at in range(200))})
+        said = lab.run("--split", 50, "-o", "prompt={text}", "--sample", 10).stderr
+    assert "a sample of 10 of 200 rows" in said and "uses 20,600 tokens in prompts" in said
+
+
 def test_the_rows_do_not_depend_on_the_model_the_pieces_or_the_runners(lab):
     lab.handler(ROW), lab.inputs({"t.csv": numbered(300), "u.csv": "id,text\n" + numbered(100, 300)})
     lab.run("--split", 7, "--sample", 40)

@@ -20,24 +20,27 @@ class PaidEngine(StandInEngine):
 
     def __init__(self):
         super().__init__(self._answer)
-        self.prompt_tokens = self.completion_tokens = self.hidden_prompt = self.refused = 0
+        self.prompt_tokens = self.completion_tokens = self.hidden_prompt = self.thinking = self.refused = 0
         self.delay, self.mishap, self.times = 0.0, lambda asked: None, []
 
     @property
     def tokens(self):
         return self.prompt_tokens + self.completion_tokens
 
+    def cost(self, prompt, completion):
+        return (prompt * self.prompt_tokens + completion * self.completion_tokens) / 1e6
+
     async def _answer(self, asked):
         self.times.append(time.monotonic())
         reply = answer("ok", prompt_tokens=len(asked.prompt) + 100 + self.hidden_prompt)
         usage, mishap = reply.body["usage"], self.mishap(asked)
         usage["completion_tokens"] = min(asked.body.get("max_tokens", 40), random.Random(asked.prompt).randint(1, 80))
-        del usage["total_tokens"]
+        usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"] + self.thinking
         if mishap and 400 <= mishap.status < 500:
             self.refused += 1
         else:
             self.prompt_tokens += usage["prompt_tokens"]
-            self.completion_tokens += usage["completion_tokens"]
+            self.completion_tokens += usage["completion_tokens"] + self.thinking
         await asyncio.sleep(self.delay)
         return mishap or reply
 
@@ -58,7 +61,7 @@ def test_the_budget_is_the_whole_jobs_and_a_higher_one_goes_on(lab, engine):
     assert f"has spent {engine.tokens:,} tokens of its budget of 20,000 tokens" in said
     assert lab.status()["budget"] == {"limit": 20_000, "spent": engine.tokens, "is_money": False}
     said = lab.run(*ROWS, "--budget", "0.25", "--price", "2.5,15", code=75).stderr
-    cost = (2.5 * engine.prompt_tokens + 15 * engine.completion_tokens) / 1e6
+    cost = engine.cost(2.5, 15)
     assert 0.245 < cost <= 0.25 and lab.status()["cost"] == pytest.approx(cost) and "which cost 0." in said
     assert "which cost 0.25\nSpent or reserved: 0.25 of a budget of 0.25" in lab.command("status", "out").stdout
     assert "has had a --budget" in lab.run(*ROWS, "--limit", 1).stderr
@@ -83,22 +86,54 @@ def test_trials_and_canaries_of_a_run_without_a_budget_count_later(lab, engine):
 
 def test_several_answers_for_each_row_stay_within_the_budget_and_the_rate(lab, engine):
     lab.run(*ROWS, "-o", "n=3", "-o", "seed=1", "--budget", "8k", "--rate", "40/s", code=75)
-    assert 7_500 < engine.tokens <= 8_000 and most_within(engine.times, 1) <= 47  # the bucket holds seven
+    assert 7_500 < engine.tokens <= 8_000 and most_within(engine.times, 2) <= 82
     assert lab.status()["rows"]["done"] >= len(engine.asked) // 3 - 2
 
 
-def test_what_an_engine_adds_to_each_prompt_is_learned_from_the_first(lab, engine):
-    engine.hidden_prompt, engine.delay = 900, 0.05
+@pytest.mark.parametrize("added", ["hidden_prompt", "thinking"])
+def test_what_an_engine_adds_is_learned_from_the_first_request_and_kept(lab, engine, added):
+    setattr(engine, added, 900)
+    engine.delay = 0.05
     assert "more is now reserved" in lab.run(*ROWS, "--budget", "30k", code=75).stderr
-    assert 28_000 < engine.tokens <= 30_000
+    assert 27_500 < engine.tokens <= 30_000 and engine.asked[1].beside == 0
+    lab.run(*ROWS, "--budget", engine.tokens + 800, code=75)
+    assert engine.tokens <= 30_000 and sum(lab.status()["tokens"].values()) == engine.tokens
 
 
-def test_a_signal_gives_back_the_allowance_but_for_the_requests_in_flight(lab, engine):
-    engine.mishap = lambda asked: setattr(engine, "delay", 0 if len(engine.asked) <= 100 else 60)
+def test_money_that_is_spent_keeps_its_price(lab, engine):
+    lab.run(*ROWS, "--price", "10,30", "--budget", "0.05", code=75)
+    before, engine.prompt_tokens, engine.completion_tokens = engine.cost(10, 30), 0, 0
+    lab.run(*ROWS, "--model", "llm:small", "--recompute", "--price", "1,3", "--budget", "0.06", code=75)
+    assert 0.059 < (cost := before + engine.cost(1, 3)) <= 0.06 and lab.status()["cost"] == pytest.approx(cost)
+
+
+def test_a_row_that_is_too_large_for_the_budget_lets_the_others_pass(lab, engine):
+    lab.inputs({"t.csv": numbered(100).replace("word 21", "long " * 8000)})
+    said = lab.run(*ROWS, "--budget", "30k", code=75).stderr
+    assert "The request for t.csv, row 21 may take 40," in said and "99 of 100 rows done" in said
+
+
+def test_waiting_for_the_budget_is_no_part_of_a_calls_time(lab, engine):
+    lab.inputs({"t.csv": numbered(6).replace("word 3", "long " * 900)})
+    engine.delay = 1.5
+    lab.run(*ROWS, "--budget", "5750", "--timeout", "2.5", "--limit", 4)
+    assert len(engine.asked) == 4
+
+
+def test_a_signal_waits_for_the_answers_in_flight_and_gives_back_the_rest(lab, engine):
+    engine.mishap = lambda asked: setattr(engine, "delay", 0 if len(engine.asked) <= 100 else 3)
     run = lab.start(*ROWS, "--budget", "1M", "--concurrency", 4)
     until(lambda: len(engine.asked) == 104)
     run.signal(signal.SIGTERM), run.wait(143)
-    assert 0 < lab.status()["budget"]["spent"] - engine.tokens < 4 * 200
+    assert (lab.status()["budget"]["spent"], lab.status()["rows"]["done"]) == (engine.tokens, 104)
+
+
+def test_a_kill_loses_a_quarter_of_the_budget_at_most(lab, engine):
+    engine.mishap = lambda asked: setattr(engine, "delay", 0 if len(engine.asked) == 1 else 60)
+    run = lab.start(*ROWS, "--budget", "20k")
+    until(lambda: len(engine.asked) >= 16 and lab.status()["bottleneck"] == "limit")
+    run.kill()
+    assert engine.tokens < lab.status()["budget"]["spent"] <= 5_200
 
 
 @pytest.mark.parametrize(
@@ -108,6 +143,7 @@ def test_a_signal_gives_back_the_allowance_but_for_the_requests_in_flight(lab, e
         ((*ROWS, "--budget", "5k", "--price", "1,2"), "With --price, --budget is money"),
         ((*ROWS, "--budget", "5k", "--debug"), "--debug does not go with --budget"),
         ((*ROWS, "--price", "0,15,0,60"), "such as 0.15,0.60"),
+        ((*ROWS, "--budget", "5"), "For money, add --price"),
         ((*ROWS, "--rate", "500"), "such as 500/min"),
     ],
 )
@@ -153,7 +189,7 @@ def test_three_runners_share_the_rate_and_one_takes_it_all_when_the_others_leave
 
     def shares():
         versions = sorted(lab.out.glob(".shardrun/rate/0*"))
-        return sorted(json.loads(versions[-1].read_text())["record"].values()) if versions else []
+        return [share for share, _ in json.loads(versions[-1].read_text())["record"].values()] if versions else []
 
     until(lambda: shares() == pytest.approx([20 / 3] * 3) and len(engine.asked) > 150)
     runs[0].kill(), runs[1].signal(signal.SIGTERM)

@@ -8,6 +8,7 @@ from shardrun.job.protocol.ledger import Ledger
 from shardrun.job.protocol.session import Session
 from shardrun.remote.gate import Call, Gate
 from shardrun.remote.quota import Bill, Quota
+from shardrun.remote.token_bucket import TokenBucket
 from shardrun.summary import IN_TOKENS, Price, Tokens
 from shardrun.worker.loops.limits import Allowance, RateShare, Workers
 from tests.simulation import stand_ins
@@ -22,16 +23,17 @@ FATES = (None, "kill", "kill", "freeze", "freeze", "outage", "stop")
 class Spender(Mortal):
     """Does what `AsyncLoop` and `Limits` do, with endless work, until the budget or its time is up."""
 
-    def __init__(self, schedule, name, fate=None, seconds=None):
+    def __init__(self, schedule, name, fate=None, seconds=None, calls=None):
         super().__init__(schedule, name, fate)
         self._steps_to_fate *= 3
+        self._calls = calls or (self._chance.choice([4, 30]) if schedule.budget else 30)
         self._seconds, self._worst, self._sent, self._errands = seconds, {}, {}, {}
 
     def _run(self):
         schedule, clock = self._schedule, self._world.clock
         session = Session(self._storage, self.name, TIMEOUT, False, lambda error: None)
-        self._quota = quota = Quota(bool(schedule.rate), bool(schedule.budget), schedule.price)
-        self._gate = Gate(calls := self._chance.choice([4, 30]) if schedule.budget else 30, calls, quota=quota)
+        self._quota = quota = Quota(TokenBucket(schedule.rate and 60), bool(schedule.budget), schedule.price)
+        self._gate = Gate(self._calls, self._calls, quota=quota)
         workers, limits, until = Workers(self.name, session.peers, 1), [], clock() + (self._seconds or 1e9)
         if schedule.budget:
             ledger = Ledger(self._storage, self.name, workers.own, schedule.budget, schedule.price)
@@ -78,11 +80,11 @@ class Spender(Mortal):
                 quota.settle(call, self._worst.pop(call), bill)
                 gate.release(call)
         while gate.has_room(now):
-            gate.start(call := Call(None), now)
+            gate.start(call := Call(object()), now)
             self._worst[call] = Tokens(chance.randint(50, 300), 100)
         for call, worst in self._worst.items():
             if call not in self._sent:
-                quota.refund(call)
+                quota.refund(call.request)
                 if quota.reserve(call, worst, True, now):
                     self._sent[call] = now + chance.uniform(0.05, 1), self._schedule.answer(worst)
 
@@ -110,13 +112,13 @@ class SpendingSchedule:
         self.times.append(self.world.now)
         if self.budget and self.used.cost(self.price) > self.budget:
             self.world.abort(Broken(f"budget: {self.used.cost(self.price)} of {self.budget} is spent"))
-        return Bill() if self._is_rough and chance.random() < 0.05 else Bill(*used)
+        return Bill() if self._is_rough and chance.random() < 0.05 else Bill(*used, is_answered=True)
 
     def play(self, runners):
-        """`runners` has each one's delay, fate and seconds of work."""
+        """`runners` has each one's delay, fate and seconds of work, and perhaps its most calls at once."""
         with stand_ins.installed(self.world, self.chance, Protocol()):
-            for at, (delay, fate, seconds) in enumerate(runners):
-                Spender(self, f"runner{at}", fate, seconds).start(delay)
+            for at, (delay, *more) in enumerate(runners):
+                Spender(self, f"runner{at}", *more).start(delay)
             self.world.run(limit=100 * TIMEOUT)
         return self
 

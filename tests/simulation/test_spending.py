@@ -7,7 +7,7 @@ import pytest
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.ledger import Accounts
 from shardrun.job.protocol.shared_record import SharedRecord
-from shardrun.remote.quota import Bill, Quota
+from shardrun.remote.quota import Quota
 from shardrun.worker.loops.limits import Workers
 from tests.simulation.spending import SpendingSchedule
 from tests.simulation.world import Broken
@@ -40,7 +40,9 @@ def taking_over_the_silent(of):
 
 
 def free_if_unanswered(settle):
-    return lambda self, request, worst, bill: settle(self, request, worst, Bill(bill.prompt or 0, bill.completion or 0))
+    return lambda self, request, worst, bill: settle(
+        self, request, worst, replace(bill, prompt=bill.prompt or 0, completion=bill.completion or 0)
+    )
 
 
 @pytest.mark.parametrize(
@@ -49,7 +51,7 @@ def free_if_unanswered(settle):
         (SharedRecord, "update", overwriting),
         (Accounts, "of", taking_over_the_silent(Accounts.of)),
         (Quota, "settle", free_if_unanswered(Quota.settle)),
-        (Quota, "_hold", lambda self, holder, amount: self._reserved.update({holder: 0.0})),
+        (Quota, "_hold", lambda self, holder, amount: self._held.update({holder: 0.0})),
     ],
 )
 def test_a_sabotaged_budget_is_caught(monkeypatch, owner, method, sabotaged):
@@ -75,6 +77,12 @@ def test_the_share_of_a_runner_that_dies_is_taken_up(seed):
     times = SpendingSchedule(seed, rate=RATE).play([(0, None, 60), (0, "kill", 60), (0, "freeze", 60)]).times
     assert max(share_of_rate(times, start) for start in range(50)) <= 1
     assert share_of_rate(times, 49) >= 0.9
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_what_a_slow_runner_cannot_use_goes_to_the_others(seed):
+    times = SpendingSchedule(seed, rate=RATE).play([(0, None, 60, 1), (0, None, 60)]).times
+    assert share_of_rate(times, 10, 45) >= 0.9 and max(share_of_rate(times, start) for start in range(50)) <= 1
 
 
 def test_a_rate_that_is_not_shared_is_caught(monkeypatch):

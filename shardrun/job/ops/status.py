@@ -13,7 +13,7 @@ from shardrun.job.protocol.completion import unfinished
 from shardrun.job.protocol.cut_marks import read_marks
 from shardrun.job.protocol.failures import read_failures
 from shardrun.job.protocol.heartbeat import Beat
-from shardrun.job.protocol.ledger import read_accounts
+from shardrun.job.protocol.ledger import cost_of, read_accounts, usage_in
 from shardrun.job.protocol.outputs import Surveyor
 from shardrun.job.protocol.own_folders import OwnFolders
 from shardrun.job.protocol.runners import RunnerStatus, read_runners
@@ -103,14 +103,14 @@ def read_status(storage: RetryingStorage, in_flat_memory: bool = False) -> dict[
 
 
 def _spending(storage: RetryingStorage, beats: list[Beat]) -> dict[str, Any]:
-    """The price is the latest that a run was given, and the budget is the latest run's."""
+    """Runs without a price count at the latest one. The budget is the latest run's."""
     used = Tokens.total(beat.tokens for beat in beats)
     price = next((Price(*each) for beat in reversed(beats) if (each := beat.details.get("price"))), None)
     budget = None
     if beats and beats[-1].details.get("budget") and (accounts := read_accounts(storage)).budget:
         budget = {"limit": accounts.budget, "spent": accounts.spent, "is_money": accounts.price != IN_TOKENS}
     tokens = {"prompt_tokens": used.prompt, "completion_tokens": used.completion}
-    return {"tokens": tokens, "cost": price and used.cost(price), "budget": budget}
+    return {"tokens": tokens, "cost": price and cost_of(usage_in(beats), price), "budget": budget}
 
 
 def add_up(detail: str, beats: Iterable[Beat]) -> Counter[str]:

@@ -40,6 +40,7 @@ CHECKS = f"{HOME}/checks"
 TABLE = f"{HOME}/table"
 BUDGET = f"{HOME}/budget"
 RATE = f"{HOME}/rate"
+SAMPLES = f"{HOME}/samples"
 
 MARKER = re.compile(r"\.(?P<stem>.+)\.(?:claim(?P<number>[1-9][0-9]*)?|(?P<kind>failed|side|cut-off))", re.DOTALL)
 """The name of a placeholder, a failure record, a side file's tag or the mark of a result that was cut off."""

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import pickle
 import tempfile
 import time
 from collections.abc import Iterator
@@ -86,12 +87,14 @@ class PieceLines:
             return None
         return [Basis("", basis.file) if part in self.errors else basis for part, basis in sorted(self._bases.items())]
 
-    def size_of(self, part: int, is_json: bool) -> int:
-        """Return about the bytes that a line takes in its piece."""
-        line = self._lines.get(part, b"")
-        if isinstance(line, bytes):
-            return len(line) + bool(line)
-        return len(to_json(line)) + 1 if is_json else bytes_in(line)
+    def size_of(self, part: int, suffix: str | None) -> int:
+        """Return about the bytes that a line takes in its piece. `suffix` is the one that the user has asked for."""
+        if (line := self._lines.get(part)) is None:
+            return 0
+        has_array = isinstance(line, dict) and hasattr(line.get("result"), "dtype")
+        if suffix == ".parquet" or (has_array and suffix not in (".json", ".jsonl")):
+            return bytes_in(line) if has_array else len(pickle.dumps(_parsed(line)))
+        return len(line if isinstance(line, bytes) else to_json(line)) + 1
 
     def scan(self) -> Iterator[Line]:
         return map(_parsed, self._lines.scan())

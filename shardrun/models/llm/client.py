@@ -73,7 +73,7 @@ class EngineClient:
             if response.status in _REFUSALS:
                 bill.prompt = bill.completion = 0
             reply = read_reply(route, response.status, response.headers, data, self._clean)
-            bill.prompt, bill.completion = reply.usage.values()
+            (bill.prompt, bill.completion), bill.is_answered = reply.usage.values(), True
             return reply
 
     async def look_up(self, route: str, seconds: float = 5.0) -> dict[str, Any]:

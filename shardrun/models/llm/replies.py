@@ -125,6 +125,9 @@ class Reply:
     def usage(self) -> dict[str, int | None]:
         usage = _object(self.body.get("usage"))
         counts = {name: usage.get(name, usage.get(other)) for name, other in _TOKENS.items()}
+        match *counts.values(), usage.get("total_tokens"):
+            case int(prompt), int(completion), int(total):  # Gemini and Grok count their thinking only in the total
+                counts["completion_tokens"] = max(completion, total - prompt)
         return {name: count if isinstance(count, int) else None for name, count in counts.items()}
 
 

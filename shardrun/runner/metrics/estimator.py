@@ -1,58 +1,73 @@
 """Estimate the whole job from what was measured of a `--sample`, or of the first rows under `--limit`."""
 
+import json
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping
+import statistics
+import time
+from collections.abc import Iterable, Sequence
 
+from shardrun.job.protocol import layout
+from shardrun.job.protocol.heartbeat import Beat
+from shardrun.storage import RetryingStorage, join
 from shardrun.summary import Estimate, Price, Range, Tokens
 from shardrun.worker.messages import Measurement
 
+Amounts = dict[str, float]
+"""The "bytes", "prompt_tokens" and "completion_tokens" of a file or row, and its share of the run's "seconds".
+
+A short run, or one with few requests in flight, leaves places for calls empty. With them full, it is "least_seconds".
+"""
+
 _WARM_AFTER = 60.0
-_SQUARED = " squared"
 
 
 class Measurements:
-    """Adds up what workers have measured, and for a sample also the squares of each file's or row's sums."""
+    """Adds up what workers measure: of each file or row for a sample, and else of all together."""
 
     def __init__(self, is_sample: bool) -> None:
-        self.sums = Counter[str]()
-        """By name. Those of several runners can be added up. A sample's include its "count"."""
         self._is_sample = is_sample
-        self._of_each: dict[str, dict[str, float]] = {}
+        self._of_each: dict[str, Amounts] = {}
 
     def add(self, measurements: Iterable[Measurement]) -> None:
         for unit, name, amount in measurements:
-            self.sums.update({name: amount})
-            if self._is_sample:
-                own = self._of_each.setdefault(unit, {})
-                before = own.get(name, 0.0)
-                own[name] = now = before + amount
-                self.sums.update({name + _SQUARED: now * now - before * before})
-                self.sums["count"] = len(self._of_each)
+            amounts = self._of_each.setdefault(unit if self._is_sample else "", {})
+            amounts[name] = amounts.get(name, 0.0) + amount
+
+    def finished(self, elapsed: float, workers: int, is_async: bool) -> dict[str, Amounts]:
+        found = {unit: amounts for unit, amounts in self._of_each.items() if "bytes" in amounts}
+        busy = sum(amounts.get("seconds", 0.0) for amounts in found.values())
+        for amounts in found.values():
+            least = amounts.get("seconds", 0.0) / workers
+            own = max(least, elapsed * (amounts.get("seconds", 0.0) / busy if busy else 1 / len(found)))
+            amounts |= {"seconds": own, "least_seconds": least if is_async or elapsed < _WARM_AFTER else own}
+        return found
 
 
-def extrapolate(sums: Mapping[str, float], population: int, unit: str, price: Price | None) -> Estimate:
-    """`sums` also has the "count" of what was measured, and the seconds that this took, as "elapsed".
+def with_earlier(own: dict[str, Amounts], storage: RetryingStorage, beat: Beat) -> dict[str, Amounts]:
+    """Keep a sample's measurements in OUT, and add those of other runs like this one. A row's latest count."""
+    like, found = layout.digest(beat.model + beat.filter), dict[str, Amounts]()
+    names = sorted(name for name in storage.list(layout.SAMPLES, fresh=True).files if name.startswith(like))
+    for data in storage.map(storage.read, [join(layout.SAMPLES, name) for name in names]):
+        found |= layout.parse(data) or {}
+    if own:
+        key = join(layout.SAMPLES, f"{like}-{time.time_ns()}")
+        storage.put(layout.draft(beat.id, key), key, json.dumps(own).encode())
+    return found | own
 
-    "seconds" is the time that it would have taken had every place for a call been filled. A short run falls short of
-    that, and so may any that is "async", so the low end of their time goes by it.
-    """
-    count = min(int(sums["count"]), population)
+
+def extrapolate(measured: Sequence[Amounts], count: int, population: int, unit: str, price: Price | None) -> Estimate:
+    """`measured` has the amounts of `count` files or rows. Only if they are apart is there a range."""
 
     def scaled(name: str) -> Range:
-        total, squares = sums.get(name, 0.0), sums.get(name + _SQUARED)
-        likely = total * population / sums["count"]
-        if squares is None or count < 2:
+        values = [amounts.get(name, 0.0) for amounts in measured]
+        likely = sum(values) * population / count
+        if len(values) < 2:
             return Range(likely, likely, likely)
-        variance = max(0.0, squares - total * total / sums["count"]) / (sums["count"] - 1)
         student = 1.96 + 2.4 / (count - 1) + 8.4 / (count - 1) ** 3  # the t distribution's 97.5th percentile
-        margin = student * population * math.sqrt(variance / count * (1 - count / population))
-        return Range(max(min(total, likely), likely - margin), likely, likely + margin)
+        margin = student * population * statistics.stdev(values) * math.sqrt(max(0, 1 - count / population) / count)
+        return Range(max(min(sum(values), likely), likely - margin), likely, likely + margin)
 
-    ideal, elapsed = scaled("seconds"), sums.get("elapsed", 0.0) * population / sums["count"]
-    seconds = Range(*(elapsed * each / ideal.likely if ideal.likely else elapsed for each in ideal))
-    if ideal.likely and (sums.get("async") or sums.get("elapsed", 0.0) < _WARM_AFTER):
-        seconds = seconds._replace(low=min(seconds.low, ideal.low))
+    seconds = scaled("seconds")._replace(low=scaled("least_seconds").low)
     prompt, completion = scaled("prompt_tokens"), scaled("completion_tokens")
     cost = price and Range(*(Tokens(*pair).cost(price) for pair in zip(prompt, completion, strict=True)))
     return Estimate(count, population, unit, seconds, scaled("bytes"), prompt, completion, cost)

@@ -9,10 +9,9 @@ from typing import Any
 from shardrun.config.settings import Settings
 from shardrun.job.ops import bottleneck
 from shardrun.job.protocol.heartbeat import Beat
-from shardrun.job.protocol.runners import read_runners
 from shardrun.runner.events import JobState
 from shardrun.runner.hardware import Hardware
-from shardrun.runner.metrics.estimator import extrapolate
+from shardrun.runner.metrics.estimator import extrapolate, with_earlier
 from shardrun.runner.metrics.idle_cores import IdleCores
 from shardrun.runner.metrics.meter import Meter
 from shardrun.runner.metrics.row_counter import RowCounter
@@ -23,7 +22,6 @@ from shardrun.summary import Counts, Estimate, Progress, Summary, Tokens
 from shardrun.util.logs import log
 
 _ADVISE_AFTER = 60.0
-_OF_ALL_WORKERS = {"seconds": 1, "seconds squared": 2}
 _SHORT_RUN = 10.0
 """A run with fewer seconds of work gets no advice, since its figures are mostly those of warming up."""
 
@@ -132,21 +130,15 @@ class Reporter:
         )
 
     def estimate(self, population: int, unit: str, storage: RetryingStorage) -> Estimate | None:
-        """A sample's estimate also takes in what other runs have measured of it, with this model."""
-        sums, beat = Counter(self._measured()), self._beat
-        for other in (each.beat for each in read_runners(storage, fresh=True)) if self._settings.sample else ():
-            if other.id != beat.id and (other.model, other.filter) == (beat.model, beat.filter):
-                sums.update(other.details.get("sample") or {})
-        return extrapolate(sums, population, unit, self._settings.price) if sums["count"] else None
-
-    def _measured(self) -> dict[str, float]:
         tickets, workers, model = self._tickets, max(1, len(self._supervisor.slots)), self._supervisor.model
         work, meter = (tickets.pieces, self._meter.rows) if tickets.pieces else (tickets, self._meter.items)
-        sums = {"count": tickets.limit.used} | self._supervisor.measurements.sums
-        shared = {name: sums[name] / workers**power for name, power in _OF_ALL_WORKERS.items() if name in sums}
         # Calls that start together end together, so with those the wait for the first is no start-up.
         rate = meter.overall(math.inf if (is_async := bool(model and model.demand)) else workers)
-        return sums | shared | {"elapsed": (work.done + work.failed) / (rate or math.inf), "async": is_async}
+        elapsed = (work.done + work.failed) / (rate or math.inf)
+        measured, count = self._supervisor.measurements.finished(elapsed, workers, is_async), tickets.limit.used
+        if self._settings.sample:
+            count = len(measured := with_earlier(measured, storage, self._beat))
+        return extrapolate([*measured.values()], count, population, unit, self._settings.price) if count else None
 
     def _fill_in(self, job_state: JobState, final: bool = False) -> None:
         beat, tickets, slots = self._beat, self._tickets, self._supervisor.working
@@ -169,7 +161,6 @@ class Reporter:
             "counts": dict(self._supervisor.counts),
             "price": self._settings.price,
             "budget": self._settings.budget,
-            "sample": self._settings.sample and self._measured(),
             "advice": self._advice(job_state),
             "precision": [each._asdict() for each in sorted(chosen.values())],
             "gpus": self._meter.gpus,

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from time import monotonic, thread_time
 
-from shardrun.config.settings import DEFAULT_CONCURRENCY, MOST_CONCURRENCY
+from shardrun.config.settings import DEFAULT_CONCURRENCY, LONGEST_DRAIN, MOST_CONCURRENCY
 from shardrun.errors import ItemError, ServerError, UnavailableError, UnfinishedError, UsageError
 from shardrun.job.protocol.failures import Failure
 from shardrun.models.base import ServedModel
@@ -57,7 +57,7 @@ class AsyncLoop(Loop):
         """The time by which deadlines are measured. It stands still while the process is suspended or blocked."""
         self._bytes = self._finished = 0
         self._per_second = 0.0
-        self._warned_at = -math.inf
+        self._warned_at, self._drain_until = -math.inf, math.inf
         self._fatal: BaseException | None = None
         self._has_answered = False
 
@@ -68,12 +68,12 @@ class AsyncLoop(Loop):
     @property
     def demand(self) -> int:
         """The tickets needed for the calls that could start now and in the next second."""
-        at_once = min(self._gate.limit.calls, len(self._unfinished) + self._limits.quota.per_second + 1)
+        at_once = min(self._gate.limit.calls, len(self._unfinished) + self._limits.quota.bucket.per_second + 1)
         calls = 1.125 * at_once - len(self._unfinished) + self._per_second
         return self._demand.tickets(calls - self._queues.loaded_count)
 
     def least_seconds(self, seconds: float) -> float:
-        return max(seconds / self._gate.limit.calls, 1 / (self._limits.quota.per_second or math.inf))
+        return max(seconds / self._gate.limit.calls, 1 / (self._limits.quota.bucket.per_second or math.inf))
 
     def describe(self, ready: Ready) -> Ready:
         at_once = counted(self._gate.limit.calls, "request" if self._model else "call")
@@ -97,8 +97,8 @@ class AsyncLoop(Loop):
         self._wake = partial(self._loop.call_soon_threadsafe, self._fill)
         before, cpu = monotonic(), thread_time()
         try:
-            while not self._queues.stopping and (not self._fatal or self._awaits_answers()):
-                if self._model and (death := self._model.engine_death()):
+            while self._goes_on():
+                if self._model and not self._queues.stopping and (death := self._model.engine_death()):
                     return self._death(*death)
                 self._limits.tend(is_busy=bool(self._unfinished or self._queues.backlog))
                 self.out_of_budget = self._limits.used_up
@@ -106,7 +106,8 @@ class AsyncLoop(Loop):
                     self._caller.admit(self._gate)
                 self._fill()
                 lack = self._limit_awaited()
-                await asyncio.sleep(_TICK)
+                pause = self._limits.quota.bucket.wait(monotonic()) if lack == "wait_rate" else _TICK
+                await asyncio.sleep(min(_TICK, max(_TICK / 10, pause)))
                 after, cpu_after = monotonic(), thread_time()
                 self._tick(min(after - before, 10 * _TICK), lack)
                 self._context.spend("loop_cpu", cpu_after - cpu)
@@ -128,6 +129,17 @@ class AsyncLoop(Loop):
                     task.cancel()
                 await asyncio.wait(tasks, timeout=4 * _TICK)
             self._limits.leave()
+
+    def _goes_on(self) -> bool:
+        """Under a budget, a request that is cancelled costs its worst case, so a stop waits for those in flight."""
+        if not self._queues.stopping:
+            return not self._fatal or self._awaits_answers()
+        if not (self._context.settings.budget and self._awaits_answers()):
+            return False
+        if self._drain_until == math.inf:
+            self._drain_until, self._gate.paused_until = monotonic() + LONGEST_DRAIN, math.inf
+            log.info("Waiting up to %s for the requests in flight.", duration(LONGEST_DRAIN), extra={"once": True})
+        return monotonic() < self._drain_until
 
     def _awaits_answers(self) -> bool:
         """Whether to wait for the requests in flight before the run ends, since an engine charges for them."""
@@ -161,7 +173,7 @@ class AsyncLoop(Loop):
         if not (self._gate.waiting or self._queues.loaded_count or len(self._unfinished) > self.in_flight):
             return None
         lack = "server" if monotonic() < self._gate.paused_until else self._limits.quota.lacks(monotonic())
-        return f"wait_{lack}" if lack else None
+        return f"wait_{lack}" if lack in ("server", "rate", "budget") else None
 
     def _fill(self) -> None:
         while not self.interrupted and self._bytes < _MOST_BYTES_IN_FLIGHT and self._gate.has_room(at := monotonic()):
@@ -173,12 +185,11 @@ class AsyncLoop(Loop):
 
     async def _run(self, call: Call, entry: Entry, nbytes: int) -> None:
         result = error = None
-        metering.set(partial(self._limits.request, call))
         try:
             result = await self._caller.insist(self._gate, call)
         except BaseException as raised:
             error = raised
-        if self.interrupted:
+        if self.interrupted and (error or not self._context.settings.budget):
             return
         try:
             if isinstance(error, UnavailableError):
@@ -215,6 +226,16 @@ class AsyncLoop(Loop):
     async def _in_view(self, entry: Entry, step: Callable[[], Awaitable[object]]) -> object:
         """Await a step where the runner can see it, and cancel it at the deadline."""
         row, timeout = self._board.show_call(entry.work.ticket.id, entry.part), asyncio.timeout(None)
+
+        def start_anew() -> None:
+            """Waiting for a limit is no part of the call's time."""
+            nonlocal row
+            if timeout in self._deadlines:
+                self._board.clear_call(row)
+                row = self._board.show_call(entry.work.ticket.id, entry.part)
+                self._deadlines[timeout] = self._clock + self._timeout + _TICK
+
+        metering.set(partial(self._limits.request, entry, start_anew))
         try:
             async with timeout:
                 self._deadlines[timeout] = self._clock + self._timeout + _TICK

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from time import monotonic
 
 from shardrun.config.settings import DEFAULT_STALE_AFTER
@@ -11,20 +12,23 @@ from shardrun.errors import ShardrunError
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.ledger import Ledger
 from shardrun.job.protocol.peers import Peers
-from shardrun.remote.gate import Call
 from shardrun.remote.quota import Bill, Quota
+from shardrun.remote.token_bucket import TokenBucket
 from shardrun.summary import Tokens
+from shardrun.util.humanize import amount
 from shardrun.util.logs import inherit_logger, log
 from shardrun.worker.loops.limits import Allowance, Limit, RateShare, Workers
-from shardrun.worker.work.base import Context
+from shardrun.worker.work.base import Context, Entry
 
-_LOOK_EVERY = 0.02
+_LOOK_EVERY = 0.01
 
 
 class Limits:
     def __init__(self, context: Context) -> None:
         settings, storage, runner = context.settings, context.storage, context.config.runner
-        self.quota = quota = Quota(bool(settings.rate), bool(settings.budget), settings.price)
+        self.quota = quota = Quota(
+            TokenBucket(settings.rate and settings.rate.window), bool(settings.budget), settings.price
+        )
         self._context = context
         self._errands: dict[Limit, Future[None] | None] = {}
         self._threads = ThreadPoolExecutor(2, "limits", inherit_logger())
@@ -41,7 +45,7 @@ class Limits:
         elif context.config.model.is_served and storage.list(layout.BUDGET).files:
             log.warning("This job has had a --budget, and this run has none.", extra={"once": True})
         if settings.rate:
-            self._errands[RateShare(quota, workers(), storage, settings.rate)] = None
+            self._errands[RateShare(quota, workers(), storage, settings.rate.per_second)] = None
 
     @property
     def used_up(self) -> str:
@@ -65,18 +69,35 @@ class Limits:
                     running.result()
                 if errand := limit.leave():
                     errand()
+        if self.quota.forfeited:
+            lost = amount(self.quota.forfeited, is_money=bool(self._context.settings.price))
+            log.warning("Requests that got no answer, or no count of tokens, have taken %s of the budget.", lost)
 
     @contextlib.asynccontextmanager
-    async def request(self, call: Call, worst_case: Callable[[], Tokens]) -> AsyncIterator[Bill]:
-        quota, bill, request = self.quota, Bill(), object()
-        worst, has_token = worst_case() if self._allowance else Tokens(), quota.refund(call)
+    async def request(
+        self, entry: Entry, on_wait: Callable[[], None], worst_case: Callable[[], Tokens]
+    ) -> AsyncIterator[Bill]:
+        quota, bill, request = self.quota, Bill(), _Request(entry.name)
+        worst, has_token = worst_case() if self._allowance else Tokens(), quota.refund(entry)
         try:
             while not quota.reserve(request, worst, has_token, monotonic()):
                 await asyncio.sleep(_LOOK_EVERY)
+                on_wait()
             yield bill
         finally:
+            margin = quota.margin
             quota.settle(request, worst, bill)
-            self._context.measure(call.request.name, prompt_tokens=bill.prompt, completion_tokens=bill.completion)
-            if self._allowance and any(quota.excess):
+            self._context.measure(entry.name, prompt_tokens=bill.prompt, completion_tokens=bill.completion)
+            if self._allowance and quota.margin != margin:
                 template = "The engine counts more tokens than a request allows for, so more is now reserved for each."
                 log.warning(template, extra={"once": True})
+            if bill.is_answered and bill.prompt is None and self._context.settings.price:
+                log.warning("The engine does not count tokens, so the cost is unknown.", extra={"once": True})
+
+
+@dataclass(eq=False)
+class _Request:
+    name: str
+
+    def __str__(self) -> str:
+        return self.name

@@ -331,8 +331,7 @@ class PieceWork(Work):
         if self._cutting.job.cutters.are_joined:
             self.context.measure(splitter.name_of({}), bytes=outcome.size if isinstance(outcome, Done) else 0)
         elif entry.part >= 0:
-            is_json = self.context.settings.suffix in (".json", ".jsonl") or not _is_array(entry.value)
-            self.context.measure(entry.name, bytes=self._lines.size_of(entry.part, is_json))
+            self.context.measure(entry.name, bytes=self._lines.size_of(entry.part, self.context.settings.suffix))
         elif isinstance(splitter, OneFile):  # it may have no parts
             self.context.measure(splitter.name, bytes=0)
 
