@@ -5,12 +5,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+_WINDOWS = {1.0: "s", 60.0: "min", 3600.0: "h", 86400.0: "day"}
+
 
 class Price(NamedTuple):
     """What a million tokens cost."""
 
     prompt: float
     completion: float
+
+    def __str__(self) -> str:
+        return f"{self.prompt},{self.completion}"
 
 
 IN_TOKENS = Price(1e6, 1e6)
@@ -21,6 +26,9 @@ class RequestRate(NamedTuple):
     per_second: float
     window: float
     """The seconds for which it was stated."""
+
+    def __str__(self) -> str:
+        return f"{self.per_second * self.window:.12g}/{_WINDOWS[self.window]}"
 
 
 class Tokens(NamedTuple):

@@ -13,6 +13,7 @@ from shardrun.summary import Price, RequestRate
 from shardrun.util.logs import log
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)"
+_AMOUNT = rf"{_NUMBER}(?:e[-+]?\d\d?)?"
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _BYTES = {"k": 1, "m": 2, "g": 3, "t": 4}
 
@@ -117,21 +118,21 @@ def fraction_or_size(value: object) -> float | int:
 
 def price(value: object) -> Price:
     words = [str(each).strip() for each in (value if isinstance(value, list | tuple) else str(value).split(","))]
-    if len(words) != 2 or not all(re.fullmatch(_NUMBER, word) for word in words) or not any(map(float, words)):
+    if len(words) != 2 or not all(re.fullmatch(_AMOUNT, word) for word in words) or not any(map(float, words)):
         raise ValueError("it must be the prices of a million prompt and completion tokens, such as 0.15,0.60")
     return Price(*map(float, words))
 
 
 def budget(value: object) -> float | int:
     """Return a float, or an int if it has the k or M of a number of tokens."""
-    found = re.fullmatch(rf"({_NUMBER}) ?([kmg]?)", str(value).strip().lower().replace("_", ""))
+    found = re.fullmatch(rf"({_AMOUNT}) ?([kmg]?)", str(value).strip().lower().replace("_", ""))
     if not found or not float(found[1]):
         raise ValueError("it must be a sum of money, such as 12.50, or tokens, such as 50k or 2M")
     return round(float(found[1]) * 1000 ** _BYTES[found[2]]) if found[2] else float(found[1])
 
 
 def rate(value: object) -> RequestRate:
-    found = re.fullmatch(rf"({_NUMBER}) ?/ ?(s|sec|second|m|min|minute|h|hour|d|day)", str(value).strip().lower())
+    found = re.fullmatch(rf"({_AMOUNT}) ?/ ?(s|sec|second|m|min|minute|h|hour|d|day)", str(value).strip().lower())
     if not found or not float(found[1]):
         raise ValueError("it must be the requests in a time, such as 500/min or 10/s")
     return RequestRate(float(found[1]) / _SECONDS[found[2][0]], _SECONDS[found[2][0]])

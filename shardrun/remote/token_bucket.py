@@ -2,7 +2,7 @@
 
 import math
 
-_PACE, _BURST = 0.97, 0.025
+_PACE, _BURST = 0.96, 0.02
 """These add up to less than the whole rate, so no window of the server's sees more than that."""
 _LONGEST_BURST = 0.15
 

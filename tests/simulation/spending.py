@@ -10,7 +10,9 @@ from shardrun.remote.gate import Call, Gate
 from shardrun.remote.quota import Bill, Quota
 from shardrun.remote.token_bucket import TokenBucket
 from shardrun.summary import IN_TOKENS, Price, Tokens
-from shardrun.worker.loops.limits import Allowance, RateShare, Workers
+from shardrun.worker.limits.allowance import Allowance
+from shardrun.worker.limits.base import Workers
+from shardrun.worker.limits.rate_share import RateShare
 from tests.simulation import stand_ins
 from tests.simulation.memory import Server, Weather
 from tests.simulation.runners import TIMEOUT, Mortal, Protocol

@@ -8,7 +8,7 @@ from shardrun.job.protocol import layout
 from shardrun.job.protocol.ledger import Accounts
 from shardrun.job.protocol.shared_record import SharedRecord
 from shardrun.remote.quota import Quota
-from shardrun.worker.loops.limits import Workers
+from shardrun.worker.limits.base import Workers
 from tests.simulation.spending import SpendingSchedule
 from tests.simulation.world import Broken
 

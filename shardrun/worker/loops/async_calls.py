@@ -22,9 +22,9 @@ from shardrun.util.logs import log
 from shardrun.util.nbytes import bytes_in
 from shardrun.worker import calls
 from shardrun.worker.activity import last_parts
+from shardrun.worker.limits.metering import Limits
 from shardrun.worker.loops.base import Loop, Stages
 from shardrun.worker.loops.demand import Demand
-from shardrun.worker.loops.metering import Limits
 from shardrun.worker.messages import EngineDeath, Outcome, Ready
 from shardrun.worker.tracebacks import summary
 from shardrun.worker.work.base import Context, Entry, Work

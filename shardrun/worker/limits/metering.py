@@ -17,7 +17,9 @@ from shardrun.remote.token_bucket import TokenBucket
 from shardrun.summary import Tokens
 from shardrun.util.humanize import amount
 from shardrun.util.logs import inherit_logger, log
-from shardrun.worker.loops.limits import Allowance, Limit, RateShare, Workers
+from shardrun.worker.limits.allowance import Allowance
+from shardrun.worker.limits.base import Limit, Workers
+from shardrun.worker.limits.rate_share import RateShare
 from shardrun.worker.work.base import Context, Entry
 
 _LOOK_EVERY = 0.01

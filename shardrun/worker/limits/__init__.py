@@ -1,0 +1,1 @@
+"""Keep a worker's `Quota` supplied from OUT: with an allowance of `--budget`, and with a share of `--rate`."""
