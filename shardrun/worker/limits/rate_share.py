@@ -31,8 +31,10 @@ class RateShare(Limit):
         taken, spilled = bucket.taken - taken, bucket.spilled - spilled
         if is_idle or not self._is_listed or (now - then >= _JUDGE_AFTER and taken + spilled >= 5):
             self._since = now, bucket.taken, bucket.spilled
-            if is_idle or not self._is_listed or spilled < 0.05 * taken:
+            if is_idle or not self._is_listed:
                 self._wanted = self._rate
+            elif spilled < 0.05 * taken:
+                self._wanted = min(self._rate, 1.5 * self._wanted)
             elif spilled > 0.4 * taken:
                 self._wanted = 1.2 * max(taken, 1) / (now - then)
         return partial(self._share, now, is_idle) if self._is_listed or not is_idle else None
