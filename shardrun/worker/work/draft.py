@@ -15,6 +15,8 @@ from shardrun.formats.encode import encode
 from shardrun.inputs.globs import Globs
 from shardrun.job.content.aside import digest_of_result
 from shardrun.job.protocol import layout
+from shardrun.job.protocol.claims import Claim
+from shardrun.job.protocol.cut_marks import publish_marked
 from shardrun.storage import FAULTS
 from shardrun.worker.work.base import Context
 
@@ -98,6 +100,14 @@ class Draft:
         with contextlib.suppress(OSError):  # publishing will find what has become of the draft
             return digest_of_result(self._encoded, self.path)
         return ""
+
+    def publish(self, claim: Claim, cut_off: list[str] | None) -> bool:
+        """Make it the output, marked as by `publish_marked`. Return False if another runner's result was first."""
+        context = self._context
+        publish = partial(context.outputs.publish, self.key, claim.output, claim.number)
+        is_first = publish_marked(context.storage, context.config.runner, claim.output, cut_off, publish)
+        self.discard(is_published=True)
+        return is_first
 
     def read(self) -> bytes | None:
         """Return None for a folder."""

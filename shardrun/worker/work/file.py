@@ -4,13 +4,11 @@ import contextlib
 import os
 import re
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from shardrun.errors import ItemError
 from shardrun.inputs.content import Reading
 from shardrun.inputs.version import MISSING, Version
-from shardrun.job.protocol.cut_marks import publish_marked
 from shardrun.models.user.command import CommandError
 from shardrun.worker.messages import Done, Failed, Outcome, Returned, Ticket
 from shardrun.worker.work.base import Context, Entry, InputItem, Work
@@ -99,17 +97,11 @@ class FileWork(Work):
 
     def _publish(self, entry: Entry) -> bool:
         """Return False if another runner's result was there first."""
-        claim, context = self.ticket.claim, self.context
-        cut_off = None
-        if entry.is_cut_off is not None:
-            cut_off = [entry.name] if entry.is_cut_off else []
-        publish = partial(context.outputs.publish, self._draft.key, claim.output, claim.number)
+        cut_off = None if entry.is_cut_off is None else [entry.name] * bool(entry.is_cut_off)
         try:
-            is_first = publish_marked(context.storage, context.config.runner, claim.output, cut_off, publish)
+            return self._draft.publish(self.ticket.claim, cut_off)
         except OSError:
-            raise ItemError(name_is_too_long(claim.item)) from None
-        self._draft.discard(is_published=True)
-        return is_first
+            raise ItemError(name_is_too_long(self.ticket.claim.item)) from None
 
     def _clear(self, entry: Entry) -> None:
         self._draft.discard()

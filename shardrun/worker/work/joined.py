@@ -1,14 +1,12 @@
 """An input whose parts are joined into its one output. If a part fails, so does the input, and the others are kept."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 from shardrun.errors import StorageError, UnavailableError, UsageError
 from shardrun.formats.joined_text import Parts
 from shardrun.formats.piece_file import DIGEST_FIELD, Line
 from shardrun.inputs.split.splitter import Part, describe_part
-from shardrun.job.protocol.cut_marks import publish_marked
 from shardrun.job.protocol.failures import Failure
 from shardrun.job.sinks.checkpoints import SavedLines
 from shardrun.job.sources.piece import Piece
@@ -43,9 +41,8 @@ class JoinWork(CutFileWork):
         if isinstance(draft, Failure):
             return Failed(ticket.id, draft, 0.0)
         result, marks = draft.digest(), [claim.item] * bool(lines.cut_off) if context.traits.is_built_in else None
-        publish = partial(self._outputs.publish, draft.key, claim.output, claim.number)
         try:
-            is_first = publish_marked(context.storage, context.config.runner, claim.output, marks, publish)
+            is_first = draft.publish(claim, marks)
         except OSError:
             draft.discard()
             return Failed(ticket.id, Failure(claim.item, name_is_too_long(claim.item), "save"), 0.0)
