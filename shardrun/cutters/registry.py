@@ -73,7 +73,10 @@ class Cutters:
         self.kinds = [kind for kind in KINDS.values() if kind.option and shape.get(kind.option)]
         self.split_files = bool(shape.get("split") and self.kinds and not shape.get("from_"))
         """Whether --split is on the parts of files, and not on rows."""
-        self.are_joined = bool(shape.get("join") or shape.get(INNER_CUT)) and not shape.get("split")
+        self.join: str | None = shape.get("join")
+        """It is "own" if the handler joins its parts' results, and "asked" if --join or --suffix has them joined."""
+        self.has_inner_cut, self.has_part_files = bool(shape.get(INNER_CUT)), bool(shape.get("part_files"))
+        self.are_joined = bool(self.join or self.has_inner_cut) and not shape.get("split")
         """Whether each input has one output, which is joined from the results of its parts."""
         # One that is not registered here names its parts by a field of its own name.
         if name := shape.get("cut") or shape.get(INNER_CUT):

@@ -7,7 +7,6 @@ from typing import cast
 from shardrun.config.parsers import suffix as read_suffix
 from shardrun.config.results import LINE_SUFFIXES, NOTHING_TO_JOIN
 from shardrun.config.settings import Settings
-from shardrun.cutters.registry import INNER_CUT
 from shardrun.errors import UsageError
 from shardrun.handler import Handler
 from shardrun.inputs.root import open_root
@@ -54,7 +53,7 @@ def set_up(config: WorkerConfig, journal: Callable[[Journalled], None], board: A
     from shardrun.worker.work.cutting import Cutting
 
     cutting = Cutting(job, config, handler, traits, root.storage, board, spare_folder(config.runner))
-    handler.suffix = own_suffix if traits.is_built_in and shape.get("join") else handler.suffix  # not the join's
+    handler.suffix = own_suffix if traits.is_built_in and job.cutters.join else handler.suffix  # not the join's
     if settings.suffix in LINE_SUFFIXES[1:]:  # it is the pieces'
         cutting.file_suffix = own_suffix
     return replace(context, cutting=cutting), own_suffix
@@ -71,10 +70,9 @@ def _check_built_in(handler: BuiltIn, job: Job, settings: Settings, own_suffix: 
     for kind in job.cutters if not job.cutters.has_user_cut else ():
         if kind.gives and set(kind.gives).isdisjoint(handler.include or ()):
             raise UsageError(kind.wrong_model)
-    shape = job.manifest.shape
-    if own_suffix and (not job.sink.writer or shape.get(INNER_CUT) or shape.get("part_files")):
+    if own_suffix and (not job.sink.writer or job.cutters.has_inner_cut or job.cutters.has_part_files):
         handler.refuse_suffix(own_suffix, handler.suffix)
-    elif shape.get("join") and not settings.join and ".txt" not in handler.other_suffixes:
+    elif job.cutters.join and not settings.join and ".txt" not in handler.other_suffixes:
         raise UsageError(
             f"--suffix {handler.suffix} joins the texts of parts, and this model gives none for {handler.task}."
         )

@@ -57,10 +57,9 @@ class Cutting:
         self._max_pixels = Options(options, options, "").integer("max_pixels", MAX_PIXELS)
         self.given = Given(config.model, job.cutters, self.root)
         self._user_cut = load_function(config.model.cut_code, "--cut", "item")
-        shape = job.manifest.shape
-        self.joins_texts = shape.get("join") == "asked" and not settings.join
+        self.joins_texts = job.cutters.join == "asked" and not settings.join
         self.join = partial(join_texts, handler.suffix) if self.joins_texts else _join_of(config.model, handler, traits)
-        self.writes_files = bool(shape.get("part_files") or settings.command or traits.has_own_save)
+        self.writes_files = bool(job.cutters.has_part_files or settings.command or traits.has_own_save)
         """Whether every result is a file. Otherwise only those are that the handler writes at `item.out`."""
         self.file_suffix = handler.suffix
         self._downloads: Downloads | None = None
@@ -108,7 +107,7 @@ def _refuse_conflicts(job: Job, settings: Settings, handler: Handler, traits: Mo
         raise UsageError(f"{name} has a save(), and --pack puts many results in one file. Return them instead.")
     if job.cutters.has_user_cut and isinstance(handler, PartsHandler):
         raise UsageError(f"--cut does not go with {name}, which has its own parts(). Cut in one of the two.")
-    if job.cutters.split_files and job.manifest.shape.get("join") and not handler.suffix:
+    if job.cutters.split_files and job.cutters.join and not handler.suffix:
         raise UsageError("With --split, a joined file lies beside its pieces' folder, so it needs a --suffix.")
 
 
