@@ -34,7 +34,7 @@ class Cleaning(Reset):
             unique = (list(dict.fromkeys(history)) for _, history in histories)
             # A history with no last word stays whole, since only the output itself can tell which record is its own.
             kept = ([last._replace(after=0)] if (last := last_word(history)) else history for history in unique)
-            records.add(record for record in chain.from_iterable(kept))
+            records.add(chain.from_iterable(kept))
             records.remove(batches)
 
 
