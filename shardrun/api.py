@@ -25,7 +25,10 @@ def run(input: Location, output: Location, **options: Any) -> Summary:
     summary, not raised. It raises `UsageError` where the command would exit with 2, and `UnfinishedError` for a full
     disk or a broken device. After a signal it releases its claims, then raises `KeyboardInterrupt` or `SystemExit`.
     """
-    summary = execute(_source(input), os.fspath(output), read_settings(options), owns_process=False)
+    return unless_signalled(execute(_source(input), os.fspath(output), read_settings(options), owns_process=False))
+
+
+def unless_signalled(summary: Summary) -> Summary:
     if summary.exit_code > 128:
         raise KeyboardInterrupt if summary.exit_code == 130 else SystemExit(summary.exit_code)
     return summary
@@ -86,8 +89,8 @@ def read_settings(given: Mapping[str, Any]) -> "Settings":
     return settings
 
 
-def execute(source: str, out: str, settings: "Settings", owns_process: bool) -> Summary:
-    """Do one run and print its messages, for both `run` and the command."""
+def execute(source: str, out: str, settings: "Settings", owns_process: bool, invitation: str | None = None) -> Summary:
+    """Do one run and print its messages, for `run`, `map` and the command. `invitation` is as for `Console`."""
     from shardrun.cluster import current_task
     from shardrun.devices import Grant
     from shardrun.runner.runner import Runner
@@ -95,7 +98,7 @@ def execute(source: str, out: str, settings: "Settings", owns_process: bool) -> 
 
     task = current_task()
     place = {"scheduler": task.scheduler, "job": task.job, "task": task.index} if task else {}
-    with messages(settings.quiet, settings.verbose, bar=not settings.debug) as console:
+    with messages(settings.quiet, settings.verbose, not settings.debug, invitation) as console:
         grant = task.grant if task else Grant()
         runner = Runner(source, out, settings, grant, place, console.show_progress, owns_process)
         log.addHandler(runner.log_file)

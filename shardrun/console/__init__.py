@@ -3,12 +3,10 @@
 import contextlib
 import logging
 import os
-import re
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -23,23 +21,21 @@ if TYPE_CHECKING:
 
 LINE_EVERY = 30.0
 _BAR = "{desc}{percentage:3.0f}%%|{bar}| %s [{elapsed}{postfix}]"
-_call = ContextVar[tuple[str, str]]("call")
 
 
 class Console(logging.Handler):
     """Prints messages, and shows progress as a bar on a terminal or as an occasional line elsewhere."""
 
-    def __init__(self, level: int, bar: bool) -> None:
+    def __init__(self, level: int, bar: bool, invitation: str | None = None) -> None:
+        """`shardrun.map` gives an `invitation` to join, perhaps empty. It also hides what is marked `not_for_map`."""
         super().__init__(level)
         self._wants_bar = bar and (sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel."))
         self._bar: tqdm[Any] | None = None
         self._line_at = time.monotonic() + LINE_EVERY
-        self._noise, self._invitation = _call.get(("", ""))
+        self._invitation, self._is_map = invitation, invitation is not None and level >= logging.INFO
 
     def emit(self, record: logging.LogRecord) -> None:
-        if getattr(record, "file_only", False):
-            return
-        if self._noise and self.level >= logging.INFO and re.match(self._noise, record.getMessage()):
+        if getattr(record, "file_only", False) or (self._is_map and getattr(record, "not_for_map", False)):
             return
         # Line breaks are kept where the template has one, and in a traceback. Elsewhere they are a file name's.
         tidy = indented if getattr(record, "plain", False) or "\n" in str(record.msg) else printable
@@ -72,9 +68,12 @@ class Console(logging.Handler):
 
 
 @contextlib.contextmanager
-def messages(quiet: bool = False, verbose: bool = False, bar: bool = False) -> Iterator[Console]:
+def messages(
+    quiet: bool = False, verbose: bool = False, bar: bool = False, invitation: str | None = None
+) -> Iterator[Console]:
     """Give the calling thread a logger of its own, which writes to standard error. No global setting is changed."""
-    console = Console(logging.WARNING if quiet else logging.DEBUG if verbose else logging.INFO, bar and not quiet)
+    level = logging.WARNING if quiet else logging.DEBUG if verbose else logging.INFO
+    console = Console(level, bar and not quiet, invitation)
     logger = logging.Logger(logs.SHARED.name, logging.DEBUG)
     logger.handlers = [console, *logs.SHARED.handlers]  # those are the calling program's
     logger.addFilter(partial(_is_new, set()))
@@ -84,16 +83,6 @@ def messages(quiet: bool = False, verbose: bool = False, bar: bool = False) -> I
     finally:
         console.close_bar()
         logs.current.reset(token)
-
-
-@contextlib.contextmanager
-def in_a_call(noise: str, invitation: str) -> Iterator[None]:
-    """For `shardrun.map`: hide the messages that match `noise`, and say how to join once there is work to share."""
-    token = _call.set((noise, invitation))
-    try:
-        yield
-    finally:
-        _call.reset(token)
 
 
 def _is_new(seen: set[str], record: logging.LogRecord) -> bool:

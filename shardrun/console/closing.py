@@ -29,9 +29,8 @@ def summarise(summary: Summary, out: str) -> None:
     if summary.advice and (summary.computed or summary.items_computed):
         say(f"Bottleneck: {summary.advice}.")
     if counts.failed or summary.items.failed:
-        warn(
-            f"See why with `shardrun status {out} --failed`. To try again, `shardrun retry {out}` and repeat this run."
-        )
+        advice = f"To try again, `shardrun retry {out}` and repeat this run."
+        warn(f"See why with `shardrun status {out} --failed`. {advice}", extra={"plain": True, "not_for_map": True})
     if summary.unreadable_folders:
         warn(f"{humanize.counted(summary.unreadable_folders, 'folder')} in IN could not be read.")
 

@@ -60,7 +60,7 @@ def write_records(
     try:
         with writing(path) as file:
             if suffix == ".jsonl":
-                return _write_json_lines(records, file)
+                return sum(1 for record in records if file.write(to_json(record).encode() + b"\n"))
             # Records wait beside the file, since TMPDIR is often small or held in memory.
             if suffix == ".csv":
                 return _write_csv(records, file, Spool(path.parent), flat, beside)
@@ -69,14 +69,6 @@ def write_records(
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         raise cannot_write(error, path.parent) from None
-
-
-def _write_json_lines(records: Iterable[Line], file: BinaryIO) -> int:
-    count = 0
-    for record in records:
-        file.write(to_json(record).encode() + b"\n")
-        count += 1
-    return count
 
 
 def _in_order(shapes: dict[str, Shape], flat: bool, beside: Beside) -> dict[str, Shape]:

@@ -4,9 +4,11 @@ import contextlib
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -38,11 +40,11 @@ def cached_job(settings: Settings, spec: ModelSpec, table: Path) -> Iterator[tup
     """Give the job for this table, and the folders that it may reuse, once no earlier call is at work on its rows."""
     root = Path(CACHE).absolute()
     own = before_loading(settings, spec, str(root), None, str(root))
-    opaque = _OpaqueObjects(Sources([]))
-    opaque.describe(live_objects(settings))
-    model, digest = root / _name_of(own, spec, opaque.digests), result_digest_at(table)
+    unseen = _Unseen(Sources([]))
+    unseen.describe(live_objects(settings))
+    model, digest = root / _name_of(own, spec, [*unseen.pickles, *sorted(unseen.marks)]), result_digest_at(table)
     folder = model / layout.digest(own.digest + digest)[:16]
-    job, is_new = JobFolder(str(folder), table, digest, is_found_again=not opaque.digests), not folder.exists()
+    job, is_new = JobFolder(str(folder), table, digest, is_found_again=not unseen.pickles), not folder.exists()
     try:
         (model / ".calls").mkdir(parents=True, exist_ok=True)
         if not (ignore := root / ".gitignore").exists():
@@ -63,29 +65,40 @@ def cached_job(settings: Settings, spec: ModelSpec, table: Path) -> Iterator[tup
                 log.warning("Waiting for another call, which is at work on some of these rows.", extra={"plain": True})
                 with FileLock(other):
                     pass
-        jobs = _jobs_in(model).items()
-        yield job, tuple(str(at) for at, each in jobs if at != folder and _can_give(each, own))
+        yield job, tuple(str(at) for at in _folders_in(model) if at != folder and _can_give(at, own))
     with turn:
         if is_new and not _live_calls(model):
             _prune(model)
 
 
-def _name_of(own: Manifest, spec: ModelSpec, opaque: list[str]) -> str:
+def _name_of(own: Manifest, spec: ModelSpec, unseen: list[str]) -> str:
     """Models that differ only in `max_tokens` share a folder, since they share results."""
     facts = {label: fact for label, fact in own.model.items() if not (spec.is_served and label == "-o max_tokens")}
-    digest = layout.digest("".join([Manifest(own.shape, facts).id, *opaque]))
+    digest = layout.digest("".join([Manifest(own.shape, facts).id, *unseen]))
     return f"{'-'.join(re.findall(r'[A-Za-z0-9_]+', own.title)[-3:])[-40:] or 'model'}-{digest[:16]}"
 
 
-class _OpaqueObjects(LiveObjects):
-    """Hashes the pickles of the objects that a job knows only by their class.
-
-    A pickle may differ between two processes, which would keep them from one job. Here that only costs a new folder.
-    """
+class _Unseen(LiveObjects):
+    """Notes what a job's identity leaves out, since it may differ between processes. Here that only costs a folder."""
 
     def __init__(self, sources: Sources) -> None:
         super().__init__(sources)
-        self.digests: list[str] = []
+        self.pickles: list[str] = []
+        """A digest of each object that a job knows only by its class."""
+        self.marks: list[str] = []
+        """The order of each dict that may have been typed, and the code that a reload of its module has replaced."""
+
+    def _describe(self, value: Any) -> Any:
+        if type(value).__name__.endswith("Namespace"):  # a script's other arguments do not count
+            before, described = list(self.marks), super()._describe(value)
+            self.marks = before
+            return described
+        if isinstance(value, dict) and len(value) <= 100:
+            self.marks.append(self._text(list(value)))
+        elif isinstance(value, FunctionType | type) and value.__module__ != "__main__":
+            now = vars(sys.modules.get(value.__module__, sys)).get(value.__qualname__, value)
+            self.marks += [value.__qualname__] * (now is not value)
+        return super()._describe(value)
 
     def _content(self, value: Any) -> Any:
         content = None
@@ -94,12 +107,13 @@ class _OpaqueObjects(LiveObjects):
         finally:
             is_importable = type(value).__module__ != "__main__" and "<" not in type(value).__qualname__
             if content is None and is_importable:  # any other is the user's own, and holds nothing
-                self.digests.append(digest_of(cloudpickle.dumps(value)))
+                self.pickles.append(digest_of(cloudpickle.dumps(value)))
 
 
-def _can_give(job: Manifest, own: Manifest) -> bool:
+def _can_give(folder: Path, own: Manifest) -> bool:
     """Only a loaded model knows all of its shape, which is the same for the whole folder."""
-    return not job.cannot_give_to(replace(own, shape=job.shape))
+    job = Manifest.read(open_output(str(folder)))
+    return job is not None and not job.cannot_give_to(replace(own, shape=job.shape))
 
 
 def _live_calls(model: Path) -> list[Path]:
@@ -124,10 +138,6 @@ def _rows_of(folder: Path) -> set[int]:
 def _folders_in(model: Path) -> list[Path]:
     """Return the jobs' folders, the one that was used last first."""
     return sorted(model.glob("[!.]*/"), key=lambda folder: -folder.stat().st_mtime_ns)
-
-
-def _jobs_in(model: Path) -> dict[Path, Manifest]:
-    return {folder: job for folder in _folders_in(model) if (job := Manifest.read(open_output(str(folder))))}
 
 
 def _prune(model: Path) -> None:

@@ -20,7 +20,7 @@ class Data:
     def __init__(self, data: Any) -> None:
         self.index = data.index if is_a(data, "pandas", "DataFrame") or is_a(data, "pandas", "Series") else None
         self.columns: dict[str, Callable[[], Column]] = {}
-        """A table's. Each is converted only when it is asked for."""
+        """Those of a table, or of a list of dicts. Each is converted only when it is asked for."""
         self.values: list[Any] = []
         """A list's."""
         if is_a(data, "datasets", "Dataset"):
@@ -37,20 +37,19 @@ class Data:
             tables = "pandas, Polars, Arrow or datasets"
             raise UsageError(f"shardrun.map takes a list, or a table of {tables}, and not a {type(data).__name__}.")
         else:
-            self.values = as_list(data)
-            self.size = len(self.values)
+            self.take_list(as_list(data))
+
+    def take_list(self, values: list[Any]) -> None:
+        self.values, self.size = values, len(values)
+        if all(type(each) is dict or each is None for each in values):
+            keys = dict.fromkeys(key for each in values for key in each or ())
+            self.columns = {str(key): partial(_cells_under, key, values) for key in keys}
 
     def _take_table(self, table: Any, labels: Iterable[object], column: Callable[[int], Column]) -> None:
         names, self.size = unique_names(list(map(str, labels)), "The table", "column_{}"), len(table)
         self.columns = {name: partial(column, at) for at, name in enumerate(names)}
         if self.size and not names:
             raise UsageError("The table has no columns.")
-
-    def names(self) -> list[str]:
-        """Return the names of a table's columns, or the keys of a list of dicts. Any other list has none."""
-        if self.columns or not all(isinstance(each, Mapping) or each is None for each in self.values):
-            return list(self.columns)
-        return list(map(str, dict.fromkeys(key for each in self.values for key in each or ())))
 
     def holds_files(self) -> bool:
         """Whether it is a list of paths, bytes or images. A text may be a path too, but only the caller knows."""
@@ -59,19 +58,38 @@ class Data:
 
 
 def as_list(cells: Any) -> list[Any]:
-    """Return a column's cells, with None for each that is missing."""
-    if is_a(cells, "pandas", "Series") or is_a(cells, "pandas", "Index"):
-        return [None if is_missing else cell for cell, is_missing in zip(cells, cells.isna().tolist(), strict=True)]
-    values = cells.to_pylist() if hasattr(cells, "to_pylist") else cells.tolist() if hasattr(cells, "tolist") else cells
-    return [None if isinstance(each, float) and each != each else each for each in values]
+    return list(map(_plain, _unpacked(cells)))
+
+
+def _unpacked(value: Any) -> Any:
+    """Return another library's array or scalar as Python's."""
+    if is_a(getattr(value, "dtype", None), "numpy", "dtype") and value.dtype.kind in "mM":
+        value = value.astype(f"{value.dtype.kind}8[us]")  # nanoseconds would come as bare numbers
+    return next((getattr(value, name)() for name in ("to_pylist", "tolist", "to_list") if hasattr(value, name)), value)
+
+
+def _plain(cell: Any) -> Any:
+    """Return a cell with lists for its arrays and tuples, and None for all that is missing."""
+    if cell is None or type(cell) in (str, int):
+        return cell
+    if isinstance(cell, Mapping):
+        return {key: _plain(member) for key, member in cell.items()}
+    if isinstance(cell := cell if type(cell) is float else _unpacked(cell), list | tuple):
+        return list(map(_plain, cell))
+    is_missing = cell != cell if isinstance(cell, float) else type(cell).__name__ in ("NAType", "NaTType")
+    return None if is_missing else cell
+
+
+def _cells_under(key: Any, rows: list[Any]) -> Column:
+    return [(row or {}).get(key) for row in rows]
 
 
 def _from_pandas(column: Any) -> Column:
     """Arrow would give a column of objects one type, and turn 1 into 1.0 or add keys to a dict."""
     pa, pandas = arrow(), sys.modules["pandas"]
-    if isinstance(column.dtype, pandas.PeriodDtype | pandas.IntervalDtype):  # Parquet would hold their inner numbers
-        column = column.astype("string")
-    if column.dtype != object or pandas.api.types.infer_dtype(column) == "string":
+    if isinstance(getattr(column.dtype, "categories", column).dtype, pandas.PeriodDtype | pandas.IntervalDtype):
+        column = column.map(str, na_action="ignore")  # Parquet would hold their inner numbers
+    if column.dtype != object or {type(each).__name__ for each in column.dropna()} in ({"str"}, {"ndarray"}):
         with contextlib.suppress(pa.ArrowException, ValueError, TypeError):
             return pa.array(column, from_pandas=True)
     return as_list(column)

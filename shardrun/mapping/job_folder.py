@@ -4,7 +4,7 @@ import contextlib
 import shutil
 from pathlib import Path
 
-from shardrun.errors import UnfinishedError, UsageError
+from shardrun.errors import UsageError
 from shardrun.inputs.content import result_digest_at
 from shardrun.inputs.globs import Globs
 from shardrun.job.content.aside import stored_digest
@@ -28,7 +28,7 @@ class JobFolder:
     def put_table(self) -> None:
         """Leave an equal table as it is, so that the run need not look into it."""
         storage, runner = self._storage, new_runner_id()
-        if not self._has_table():
+        if not self.has_table():
             draft = layout.draft(runner, self._key)
             storage.retry(lambda: shutil.copyfile(self._table, storage.raw.draft_path(draft)))
             storage.retry(storage.raw.flush_draft, draft)
@@ -47,9 +47,5 @@ class JobFolder:
             with contextlib.suppress(UsageError):  # another runner is at work, and its failures are as good as ours
                 reset.retry(Globs([]))
 
-    def require_table(self) -> None:
-        if not self._has_table():
-            raise UnfinishedError(f"Another call has put its own table in {self._storage.location} meanwhile.")
-
-    def _has_table(self) -> bool:
+    def has_table(self) -> bool:
         return stored_digest(self._storage, self._key) == self._digest

@@ -5,9 +5,9 @@ import reprlib
 from functools import cache
 from typing import Any
 
-from shardrun.errors import ItemError, UsageError, indented
-from shardrun.formats.flat import flatten
-from shardrun.formats.piece_file import DIGEST_FIELD, Line
+from shardrun.errors import ItemError, indented
+from shardrun.formats.flat import best_rows
+from shardrun.formats.piece_file import DIGEST_FIELD
 from shardrun.job.ops.collect import Collector
 from shardrun.job.sinks.part_files import file_in
 from shardrun.job.sources.piece import piece_name
@@ -51,10 +51,8 @@ class RowResults:
         is_published = cache(lambda number: job.sink.outputs.exists(join(folder.name, piece_name(number))))
         begun = [row for row in done if not is_published(row // job.source.piece_size)] if self._has_parts else []
         if begun and sample:
-            drawn = (
-                RandomSample.draw(sample, of_rows(folder.name, 0, self._size, ""), self._size, "row").items[""] or ()
-            )
-            begun = [row for row in begun if row not in drawn]
+            drawn = RandomSample.draw(sample, of_rows(folder.name, 0, self._size, ""), self._size, "row")
+            begun = [row for row in begun if row not in (drawn.items[""] or ())]
         for row in (*self.failed, *begun):
             done.pop(row, None)
 
@@ -70,9 +68,8 @@ class RowResults:
         lines = [f"{self._name(rows)}: {indented(cause)}" for cause, rows in list(by_cause.items())[:_NAMED]]
         if lines:
             advice = 'The others are kept, and the same call tries these again. With errors="null" they give None.'
-            raise ItemError(
-                "\n".join([f"{len(self.failed):,} of {counted(self._size, 'row')} failed.", *lines, advice])
-            )
+            count = f"{len(self.failed):,} of {counted(self._size, 'row')} failed."
+            raise ItemError("\n".join([count, *lines, advice]))
 
     def _name(self, rows: list[int]) -> str:
         first = rows[:_NAMED]
@@ -85,19 +82,12 @@ class RowResults:
         return list(map(self.done.get, range(self._size)))
 
     def as_frame(self) -> Any:
+        pandas = importlib.import_module("pandas")
         if self._has_parts:
-            return pandas().DataFrame({"parts": self.as_list()}, self._index)
-        rows: list[Line] = [{}] * self._size
-        for row in flatten(({"row": row, "result": result} for row, result in self.done.items()), top=1):
-            rows[row.pop("row")] = row
-        frame = pandas().DataFrame(rows, self._index)
-        # Where there are predictions, `flatten` adds their rank, which is always 1 here, and renames a result's own.
-        is_own = any(isinstance(each, dict) and "rank" in each for each in self.done.values())
-        return frame if is_own and "result.rank" not in frame else frame.drop(columns="rank", errors="ignore")
-
-
-def pandas() -> Any:
-    try:
-        return importlib.import_module("pandas")
-    except ImportError:
-        raise UsageError("flat=True needs pandas.\nInstall it with: pip install pandas") from None
+            return pandas.DataFrame({"parts": self.as_list()}, self._index)
+        found = dict(zip(self.done, best_rows(self.done.values()), strict=True))
+        frame = pandas.DataFrame(rows := [found.get(row, {}) for row in range(self._size)], self._index)
+        for name in frame.select_dtypes(float):  # beside a null, pandas makes a float of a long integer
+            if frame[name].abs().max() >= 2**53 and any(type(row.get(name)) is int for row in rows):
+                frame[name] = pandas.Series([row.get(name) for row in rows], frame.index, object)
+        return frame

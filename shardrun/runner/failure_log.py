@@ -5,6 +5,7 @@ import logging
 from shardrun.util.logs import log
 
 _SHOWN = 10
+_ADVICE = {"not_for_map": True}
 
 
 def log_failure(number: int, line: str, traceback: str = "") -> None:
@@ -13,4 +14,4 @@ def log_failure(number: int, line: str, traceback: str = "") -> None:
     if traceback:
         log.log(logging.WARNING if number == 1 else logging.DEBUG, "  %s", traceback, extra={"plain": True})
     if number == _SHOWN:
-        log.warning("Further failures are not shown here. `shardrun status --failed` lists them.")
+        log.warning("Further failures are not shown here. `shardrun status --failed` lists them.", extra=_ADVICE)

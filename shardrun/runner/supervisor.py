@@ -202,7 +202,8 @@ class Supervisor:
     def _on_ready(self, slot: Slot, ready: Ready) -> None:
         device = slot.place.device
         where = f"{device.name}, {device.pin}" if device.is_gpu else counted(slot.place.placement.threads, "thread")
-        log.log(logging.DEBUG if slot.model else logging.INFO, "%s is ready: %s; %s.", slot.place, ready.runtime, where)
+        level = logging.DEBUG if slot.model else logging.INFO
+        log.log(level, "%s is ready: %s; %s.", slot.place, ready.runtime, where, extra={"not_for_map": True})
         slot.load_seconds = slot.seconds_in_state
         slot.enter(SlotState.READY)
         slot.model, slot.batch_size, self.model = ready, ready.batch_size, self.model or ready

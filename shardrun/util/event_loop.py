@@ -13,11 +13,19 @@ _own = threading.local()
 def run(awaitable: Awaitable[T]) -> T:
     """Wait for it on the calling thread's loop, which is made at the first call and kept."""
     import asyncio
+    from concurrent.futures import ThreadPoolExecutor
 
     if not hasattr(_own, "loop"):
-        _own.loop = asyncio.new_event_loop()
+        _own.loop, _own.helper = asyncio.new_event_loop(), ThreadPoolExecutor(1)
     loop: asyncio.AbstractEventLoop = _own.loop
-    return loop.run_until_complete(awaitable)
+    if asyncio._get_running_loop() is None:
+        return loop.run_until_complete(awaitable)
+    task = asyncio.ensure_future(awaitable, loop=loop)
+    try:  # a notebook's thread already runs a loop, and can run no second
+        _own.helper.submit(loop.run_until_complete, task).result()
+        return task.result()
+    finally:
+        loop.call_soon_threadsafe(task.cancel)  # after an interrupt
 
 
 def call_in_loop(function: Callable[[], T]) -> T:

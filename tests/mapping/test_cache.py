@@ -1,5 +1,7 @@
 """No row is computed twice for one model, no result is stale, and repeated calls do not fill the disk."""
 
+import argparse
+import importlib
 import os
 import random
 import re
@@ -90,6 +92,29 @@ def test_an_edited_function_or_what_it_reads_gives_new_results():
     assert [result("def f(text): return text + end", end=end) for end in "xy"] == ["a bx", "a by"]
     wrappers = [textwrap.TextWrapper(width) for width in (1, 9)]  # a job knows these only by their class
     assert [result("def f(text): return lib.wrap(text)", lib=each) for each in wrappers] == [["a", "b"], ["a b"]]
+
+
+def test_a_dict_in_another_order_gives_new_results():
+    def first(labels):
+        return shardrun.map([0], model=lambda at: list(labels)[at], debug=True)
+
+    assert (first({"good": 1, "bad": 0}), first({"bad": 0, "good": 1})) == (["good"], ["bad"])
+
+
+def test_an_argument_that_the_function_does_not_read_costs_nothing():
+    def draw(args):
+        return shardrun.map([0], model=lambda _: os.urandom(args.size).hex(), debug=True)
+
+    assert draw(argparse.Namespace(size=8)) == draw(argparse.Namespace(size=8, unread=1))
+
+
+def test_a_function_from_before_a_reload_leaves_no_result_for_its_successor(monkeypatch):
+    monkeypatch.syspath_prepend(os.getcwd())
+    Path("reloaded.py").write_text("def f(n): return 'old'")
+    old = (module := importlib.import_module("reloaded")).f
+    Path("reloaded.py").write_text("def f(n): return 'newer'")
+    importlib.reload(module)
+    assert [shardrun.map([0], model=each, debug=True)[0] for each in (old, module.f)] == ["old", "newer"]
 
 
 HANDLER = """

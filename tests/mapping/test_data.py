@@ -67,6 +67,37 @@ def test_what_is_missing_arrives_as_none():
     frame = pd.DataFrame({"x": [np.nan], "when": [pd.NaT], "any": pd.Series([pd.NA], dtype=object)})
     assert seen(frame) == [repr({"x": None, "when": None, "any": None})]
     assert seen([np.nan, None]) == seen(pd.Series([np.nan, None])) == ["None", "None"]
+    assert seen([pd.NaT, pd.NA, np.float32("nan"), [np.nan]]) == ["None", "None", "None", "[None]"]
+
+
+def test_bins_and_an_index_of_several_levels_arrive_as_they_are_shown():
+    assert seen(pd.DataFrame({"age": pd.cut([5, 99], [0, 18])})) == [repr({"age": "(0, 18]"}), repr({"age": None})]
+    assert seen(pd.MultiIndex.from_tuples([(1, "a")])) == ["[1, 'a']"]
+
+
+def test_numpys_numbers_do_not_make_one_row_take_after_another(capsys):
+    rows = [{"n": np.int64(1), "tags": {"x": 1}}, {"n": np.float32(2.5), "tags": {"y": np.arange(2)}}]
+    assert seen(rows) == [repr({"n": 1, "tags": {"x": 1}}), repr({"n": 2.5, "tags": {"y": [0, 1]}})]
+    assert "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("cells", "last"),
+    [
+        ([DAY.date(), DAY.replace(hour=5)], "2020-01-02T05:00:00"),
+        ([DAY, DAY.replace(tzinfo=datetime.UTC)], "2020-01-02T00:00:00+00:00"),
+        ([DAY.date(), 5], 5),
+    ],
+)
+def test_a_cell_is_not_cut_to_the_type_of_the_first(cells, last, capsys):
+    assert seen([{"when": each} for each in cells])[1] == repr({"when": last})
+    assert "its cells are of different types" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("values", [[DAY], pd.Series([DAY]), np.array([DAY], "M8[ns]")])
+def test_a_list_of_dates_becomes_text_with_a_warning(values, capsys):
+    assert seen(values) == [repr(DAY.isoformat())]
+    assert "only a table's columns keep their types" in capsys.readouterr().err
 
 
 def test_typed_columns_arrive_typed_under_names_that_are_text():
@@ -88,13 +119,17 @@ def test_dates_beside_a_mixed_column_become_text_with_a_warning(capsys):
         ({"a"}, {}, "and not a set"),
         (pl.LazyFrame(ROWS), {}, "and not a LazyFrame"),
         (pd.DataFrame(index=[0]), {}, "no columns"),
-        (["a", object()], {}, r"Row 1 \(object\) cannot be written"),
+        (["a", object()], {}, "Row 1 is <object"),
+        ([1.0, float("inf")], {}, "only a table's columns keep their types.\nRow 1 is inf"),
         (pd.DataFrame({"cell": [object()]}), {}, "The column 'cell' has no type"),
-        (pd.DataFrame({"cell": ["a", b"b"]}), {}, "mixes text and bytes"),
+        (pd.DataFrame({"cell": ["a", b"b"]}), {}, "cells are of different types"),
         (ROWS, {"errors": "ignore"}, 'errors can be "raise" or "null"'),
-        (ROWS, {"include": "*.txt"}, "--include is for the files in IN"),
+        (ROWS, {"include": "*.txt"}, "--include does not go with shardrun.map"),
+        (ROWS, {"no_wait": True}, "--no-wait does not go with shardrun.map"),
+        (ROWS, {"follow": True}, "--follow"),
+        (ROWS, {"recompute": True}, "need out="),
         (ROWS, {"pack": 2}, "does not go with --pack"),
-        (ROWS, {"accept_change": True}, "needs out="),
+        (ROWS, {"accept_change": True}, "need out="),
         (ROWS, {"pages": True}, "needs from_="),
         (ROWS, {"from_": "txet"}, "Did you mean 'text'"),
         ([], {"modle": 1}, "Did you mean 'model'"),
@@ -141,6 +176,12 @@ def test_paths_bytes_and_images_are_files():
     assert shardrun.map(files, model=width, errors="null") == [3, 4, 5, 6, None]
     for data in (["a.png"], pl.DataFrame({"path": ["a.png"]}), [{"path": {"bytes": None, "path": "a.png"}}]):
         assert shardrun.map(data, from_="path", **options) == [3]
+
+
+def test_a_path_keeps_the_space_that_it_begins_with():
+    Path("a.png").write_bytes(png(3))
+    Path(" a.png").write_bytes(png(4))
+    assert shardrun.map([Path(" a.png")], model=width, debug=True) == [4]
 
 
 def test_urls_are_fetched_once():

@@ -94,3 +94,9 @@ def test_after_an_interrupt_and_an_edit_no_finished_row_is_computed_again(notebo
 def test_an_async_function_runs_beside_the_kernels_own_loop(notebook):
     notebook.passes("import asyncio, shardrun\nasync def twice(n): return await asyncio.sleep(0, 2 * n)")
     notebook.passes("await asyncio.sleep(0); assert shardrun.map([1, 2], model=twice) == [2, 4]")
+    notebook.passes("await asyncio.sleep(0); assert shardrun.map([3], model=twice, debug=True) == [6]")
+    notebook.passes("async def wait(n): print('begun', flush=True); await asyncio.sleep(n)")
+    interrupts = iter([notebook.manager.interrupt_kernel])
+    cell = "shardrun.map([600], model=wait, debug=True)"
+    assert notebook.run(cell, lambda: "begun" in notebook.shown and next(interrupts, list)()) == "KeyboardInterrupt"
+    notebook.passes("assert shardrun.map([4], model=twice, debug=True) == [8]")

@@ -69,6 +69,28 @@ def test_failed_rows_are_named_and_a_later_call_tries_only_those(out):
     assert sorted(Path("calls.log").read_text().split()) == ["13", "3"]
 
 
+def test_a_model_that_fails_on_every_row_raises_with_its_error_even_for_null():
+    with pytest.raises(shardrun.UsageError, match=r"Every item tried has failed.*ZeroDivisionError"):
+        shardrun.map(range(100), model=lambda n: 1 / 0, errors="null")
+
+
+def test_a_call_says_nothing_of_its_table_or_of_commands(capsys):
+    options = {"model": lambda n: 1 / (n % 2), "errors": "null", "out": "out"}
+    hidden = ("Planning the pieces", "is ready", "rows.jsonl has", "shardrun status")
+    for size in (30, 32):
+        shardrun.map(range(size), **options)
+        said = capsys.readouterr().err
+        assert f"{size // 2} failed" in said and not any(each in said for each in hidden)
+    shardrun.map(range(1, 30), verbose=True, **options)
+    said = capsys.readouterr().err
+    assert all(each in said for each in hidden)
+
+
+def test_flat_does_not_round_a_long_integer_beside_a_null():
+    flat = shardrun.map([2**60 + 1, None], model=lambda n: {"id": n}, flat=True, debug=True)
+    assert flat["id"].tolist() == [2**60 + 1, None]
+
+
 def test_a_limit_gives_none_for_the_rest():
     some = shardrun.map(range(100), model=repr, limit=3)
     assert 3 <= sum(each is not None for each in some) < 100
@@ -128,6 +150,14 @@ def test_a_sample_gives_its_rows_and_none_for_the_others():
     cut = shardrun.map([b"ab%d" % at for at in range(50)], sample=5, **options)
     texts = {at: "".join(part["result"] for part in parts) for at, parts in enumerate(cut) if parts}
     assert len(texts) == 5 and texts == {at: f"ab{at}" for at in texts}
+
+
+def test_larger_samples_and_then_all_rows_ask_for_each_row_once(engine):
+    options, texts = {"model": "llm:m", "endpoint": engine.url, "debug": True}, [f"text {at}" for at in range(60)]
+    for size in (5, 20, None):
+        found = shardrun.map(texts, sample=size, flat=True, **options)["text"].dropna()
+        assert len(found) == len(engine.asked) == (size or 60)
+        assert all(answer.startswith(f"{texts[at]} #") for at, answer in found.items())
 
 
 def test_a_budget_stops_a_call_and_a_higher_one_goes_on(engine):

@@ -110,6 +110,35 @@ def test_pandas_and_polars_get_their_own_frames_back(lab):
     assert found["size"].chunks[0].dictionary.to_pylist() == ["S", "L"]
 
 
+@pytest.mark.parametrize("labels", [[0, 1], pd.MultiIndex.from_tuples([("a", "x"), ("a", "y")])])
+def test_pandas_reads_the_file_if_its_columns_had_names_that_are_no_text(lab, labels):
+    lab.inp.mkdir()
+    pd.DataFrame([["one", 2]], columns=labels).to_parquet(lab.inp / "t.parquet")
+    lab.handler("def work(row):\n    return len(row)")
+    lab.run("--split", 1)
+    assert to_parquet(lab).to_pandas().iloc[0].tolist()[:-1] == ["one", 2, "t.parquet", 0, 2]
+
+
+def test_a_sample_has_its_own_rows_and_not_the_index_of_others(lab):
+    lab.inp.mkdir()
+    pd.DataFrame({"text": [f"a{at} b{at}" for at in range(20)]}, range(100, 120)).to_parquet(lab.inp / "t.parquet")
+    lab.handler(RANKED)
+    lab.run("--split", 7, "--sample", 10)
+    found = to_parquet(lab, "--partial", "--flat").to_pandas()  # two labels for each make as many rows as the input
+    assert all(row.label in row.text.split() for row in found.itertuples()) and list(found.index) == list(range(20))
+    lab.run("--split", 7)
+    assert list(to_parquet(lab).to_pandas().index) == list(range(100, 120))
+
+
+def test_a_saved_datasets_own_notes_are_not_said_to_be_left_out(lab):
+    import datasets
+
+    datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": ["a"]})).save_to_disk(lab.inp)
+    lab.inputs({"other/state.json": "{}"})
+    lab.handler(LENGTH)
+    assert "left out 1 file (1 .json)" in lab.run("--split", 1).stderr
+
+
 def test_categories_that_differ_between_batches_and_tables_are_all_kept(lab):
     def coded(words):
         return pa.record_batch({"text": pa.DictionaryArray.from_arrays(pa.array([0], pa.int8()), words)})

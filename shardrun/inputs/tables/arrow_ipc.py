@@ -50,16 +50,12 @@ def _batches(file: BinaryIO, name: str, place: int, row: int) -> Iterator[tuple[
     """Yield the batches from a place on, each with the latest place and row from which it can be read."""
     with streams.reporting_damage(name, arrow().ArrowException):
         reader, start = _open(file), (place, row)
-        found = _in_file(reader, place) if hasattr(reader, "get_batch") else _in_stream(reader, file, place)
-        for at, data in found:
+        in_file = ((at, reader.get_batch(at)) for at in range(place, getattr(reader, "num_record_batches", 0)))
+        for at, data in in_file if hasattr(reader, "get_batch") else _in_stream(reader, file, place):
             data.validate(full=True)  # Arrow trusts a file's offsets, and would crash on a bad one
             start = start if at is None else (at, row)
             yield start, Batch(row, data)
             row += len(data)
-
-
-def _in_file(reader: Any, first: int) -> Iterator[tuple[int | None, Any]]:
-    return ((index, reader.get_batch(index)) for index in range(first, reader.num_record_batches))
 
 
 def _in_stream(reader: Any, file: BinaryIO, offset: int) -> Iterator[tuple[int | None, Any]]:

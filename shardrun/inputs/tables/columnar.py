@@ -4,6 +4,7 @@ A batch or a row group can only be decoded from its start, and may hold a millio
 beyond its piece, since a worker's next piece is usually nearby.
 """
 
+import json
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -60,10 +61,15 @@ def types_of(file: BinaryIO, name: str, table: Table) -> dict[str, ArrowType]:
     return types | {key: pa.int32() if type(value) is int else pa.scalar(value).type for key, value in added}
 
 
-def metadata_of(file: BinaryIO, name: str, table: Table) -> dict[bytes, bytes]:
-    """Return what other libraries have noted in the schema."""
-    found = READERS[table.format].schema(file, name).metadata if table.format in READERS else None
-    return {key: value for key, value in (found or {}).items() if key != b"shardrun"}
+def metadata_of(file: BinaryIO, name: str, table: Table, is_whole: bool) -> dict[bytes, Any]:
+    """Return what other libraries have noted in the schema, as far as it holds for a table with more columns."""
+    found = dict((READERS[table.format].schema(file, name).metadata if table.format in READERS else None) or {})
+    found.pop(b"shardrun", None)
+    if b"pandas" in found:  # it notes the type of all columns' names, and an index that is a range by its ends
+        notes = json.loads(found[b"pandas"])
+        index = [each for each in notes["index_columns"] if is_whole or isinstance(each, str)]
+        found[b"pandas"] = json.dumps(notes | {"column_indexes": [], "index_columns": index})
+    return found
 
 
 def plan(

@@ -59,10 +59,10 @@ class Dataset:
         return columnar.is_named(name) or ("." not in split(name)[1] and self.is_columnar(name))
 
     def is_leftover(self, name: str) -> bool:
-        """Whether a file in a folder from `save_to_disk` is a cache, or a shard of an earlier save."""
+        """Whether a file in a folder from `save_to_disk` is a note, a cache, or a shard of an earlier save."""
         folder, file = split(name)
-        if not file.endswith(arrow_ipc.SUFFIXES):
-            return False
+        if not (file.endswith(arrow_ipc.SUFFIXES) or file in ("state.json", "dataset_info.json")):
+            return file == "dataset_dict.json"
         if folder not in self._saved:
             self._saved[folder] = self._saved_shards(folder)
         return (shards := self._saved[folder]) is not None and file not in shards

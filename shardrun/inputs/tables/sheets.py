@@ -10,6 +10,8 @@ from shardrun.inputs.tables.xlsx_fixes import UNCOMPUTED, NoValue, find_fixes
 from shardrun.util.logs import log
 
 _ENCRYPTED = "EncryptedPackage".encode("utf-16-le")
+_ERRORS = "%s has errors, such as %s. They are read as null."
+_FORMULAS = "%s has formulas that were never computed, such as %s. They are null. Save it in Excel to compute them."
 
 
 class Sheet:
@@ -31,7 +33,7 @@ class Sheet:
             ) from None
         self.name: str = self._sheet.name
         self._fixes = find_fixes(data, self.name)
-        self._first_error = ""
+        self._examples: dict[str, str] = {}
         self._merged: dict[int, list[tuple[int, int]]] = {}
         """By their top row, the column and the bottom row of merged cells."""
         with contextlib.suppress(calamine.MergedCellsNotSupported):
@@ -71,9 +73,6 @@ class Sheet:
         try:
             for at, found in enumerate(self._sheet.iter_rows(preserve_errors=True)):
                 cells = [self._value(cell, at, column) for column, cell in enumerate(found, left)]
-                for column, fix in self._fixes.get(at, {}).items():
-                    if 0 <= column - left < len(cells):
-                        cells[column - left] = fix(cells[column - left])
                 for column, bottom in self._merged.get(at, ()):
                     if 0 <= column - left < len(cells):
                         above[column - left] = bottom, cells[column - left]
@@ -83,30 +82,24 @@ class Sheet:
                         cells[place] = value
                 yield [] if is_blank else cells
         except OverflowError as error:
-            raise ItemError(
-                f"{self._file_name} has a time that is too long: {error}.\nFormat it as a number."
-            ) from None
+            raise ItemError(f"{self._file_name} has a time that is too long: {error}.\nMake it a number.") from None
 
     def _value(self, cell: Any, row: int, column: int) -> Any:
         if type(cell) is float:
-            return int(cell) if cell.is_integer() and abs(cell) <= 2**53 else cell
-        if type(cell) is self._error_type:
-            self._first_error = self._first_error or f"{cell.value} in {_letters(column)}{row + 1}"
-            return NoValue(cell.value)
+            cell = int(cell) if cell.is_integer() and abs(cell) <= 2**53 else cell
+        elif type(cell) is self._error_type:
+            cell = NoValue(cell.value)
+        if fix := self._fixes.get((row, column)):
+            cell = fix(cell)
+        if type(cell) is NoValue:
+            notice, what = (_FORMULAS, "") if cell is UNCOMPUTED else (_ERRORS, f"{cell.text} ")
+            self._examples.setdefault(notice, f"{what}in {_letters(column)}{row + 1}")
         return None if cell == "" else cell
 
     def warn(self) -> None:
         """Say which cells have no value, once `rows` has ended."""
-        fixes = ((row, column, fix) for row, some in self._fixes.items() for column, fix in some.items())
-        formulas = (f"{_letters(column)}{row + 1}" for row, column, fix in fixes if fix(None) is UNCOMPUTED)
-        notices = {
-            "%s has errors, such as %s. They are read as null.": self._first_error,
-            "%s has formulas that were never computed, such as in %s. They are read as null. "
-            "To compute them, open it in a spreadsheet program and save it.": next(formulas, ""),
-        }
-        for message, example in notices.items():
-            if example:
-                log.warning(message, self._file_name, example, extra={"once": message + self._file_name})
+        for message, example in self._examples.items():
+            log.warning(message, self._file_name, example, extra={"once": message + self._file_name})
 
 
 def _letters(column: int) -> str:

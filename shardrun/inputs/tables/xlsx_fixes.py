@@ -1,7 +1,7 @@
 """Correct the cells of an .xlsx sheet that calamine gives other than a person sees them, by a search of its XML.
 
-A format such as 00000 gives an id its leading zeros. A date before 1900 is a negative number, of which calamine keeps
-only the time. And a library that writes a formula stores nothing, or 0, as its value, and asks for it to be computed.
+A format such as 00000 or 000-00-0000 gives an id its leading zeros. Of a date before 1900, calamine keeps only the
+time. And a library that writes a formula stores nothing, or 0, as its value, and asks for it to be computed.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from functools import partial
 from typing import IO, Any, NamedTuple
 from xml.etree import ElementTree
 
-Fixes = dict[int, dict[int, Callable[[Any], Any]]]
+Fixes = dict[tuple[int, int], Callable[[Any], Any]]
 """By row and column, the function that corrects a cell."""
 
 _CELL = rb'<(?:\w+:)?c\b(?=[^>]* r="([A-Z]+)(\d+)")'
@@ -49,7 +49,7 @@ def _formats(archive: zipfile.ZipFile) -> dict[bytes, str]:
     styles = ElementTree.XML(archive.read("xl/styles.xml") if "xl/styles.xml" in archive.namelist() else "<none/>")
     codes = {each.get("numFmtId", ""): each.get("formatCode", "") for each in styles.iterfind("{*}numFmts/*")}
     shown = ((_BUILT_IN_DATES | codes).get(each.get("numFmtId", ""), "") for each in styles.iterfind("{*}cellXfs/*"))
-    return {b"%d" % at: re.sub(r'"[^"]*"|\[.*?\]|\\.', "_", code) for at, code in enumerate(shown)}
+    return {b"%d" % at: re.sub(r'"[^"]*"|\[.*?\]|\\.', "_", code.replace("\\-", "-")) for at, code in enumerate(shown)}
 
 
 def _search(file: IO[bytes], formats: dict[bytes, str], flags: set[str]) -> Fixes:
@@ -60,24 +60,24 @@ def _search(file: IO[bytes], formats: dict[bytes, str], flags: set[str]) -> Fixe
 
     def add(letters: bytes, number: bytes, fix: Callable[[Any], Any]) -> None:
         column = sum((letter - 64) * 26**at for at, letter in enumerate(reversed(letters))) - 1
-        fixes.setdefault(int(number) - 1, {})[column] = fix
+        fixes[int(number) - 1, column] = fix
 
     fixes, zeros = Fixes(), list[tuple[bytes, bytes]]()
-    padded_in, early_in = styled("00+", rb"[\d.]+"), styled("(?i).*[dy].*", rb"-[\d.]+")
+    padded_in, early_in = styled("0(-?0)+", rb"[\d.]+"), styled("(?i).*[dy].*", rb"-[\d.]+")
     epoch = datetime.datetime(1904, 1, 1) if "date1904" in flags else datetime.datetime(1899, 12, 30)
     are_all_zero = is_unfinished = "fullCalcOnLoad" in flags
     for block in _whole_rows(file):
         for letters, number, style, _ in padded_in(block):
-            add(letters, number, partial(_padded, len(formats[style])))
+            add(letters, number, partial(_padded, formats[style]))
         for letters, number, _, days in early_in(block) if b"v>-" in block else ():
             add(letters, number, partial(_early_date, epoch, float(days)))
         for letters, number, attributes, value in _formulas_in(block) if b"f>" in block else ():
             if not value and (is_unfinished or b't="str"' not in attributes):  # or else its value is an empty text
-                add(letters, number, _uncomputed)
+                add(letters, number, lambda _: UNCOMPUTED)
             elif are_all_zero := are_all_zero and value == b"0":
                 zeros.append((letters, number))
     for letters, number in zeros if are_all_zero else ():
-        add(letters, number, _uncomputed)
+        add(letters, number, lambda _: UNCOMPUTED)
     return fixes
 
 
@@ -88,8 +88,11 @@ def _whole_rows(file: IO[bytes]) -> Iterator[bytes]:
         yield rows
 
 
-def _padded(digits: int, cell: Any) -> Any:
-    return f"{cell:0{digits}}" if type(cell) is int else cell
+def _padded(code: str, cell: Any) -> Any:
+    if type(cell) is not int:
+        return cell
+    digits = str(cell).zfill(count := code.count("0"))
+    return code.replace("0", "{}").format(digits[: 1 - count], *digits[1 - count :])
 
 
 def _early_date(epoch: datetime.datetime, days: float, cell: Any) -> Any:
@@ -99,7 +102,3 @@ def _early_date(epoch: datetime.datetime, days: float, cell: Any) -> Any:
         return days
     moment = epoch + datetime.timedelta(milliseconds=round(days * 86_400_000))
     return moment.date() if days.is_integer() else moment
-
-
-def _uncomputed(cell: Any) -> NoValue:
-    return UNCOMPUTED

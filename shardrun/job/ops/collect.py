@@ -1,7 +1,7 @@
 """Read a job's results for `collect` and `shardrun.results`, and warn of inputs that are gone or have changed."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from shlex import quote
 from typing import Any
@@ -48,21 +48,15 @@ class Collector:
             log.warning("%s", message)
         kept = self.job.manifest.shape.get("keep") or ()
         if self.input:
-            self.input.check(flat)
+            self.input.check(flat, now["complete"])
             copies, kept = set(kept), ()
             records = ({name: value for name, value in each.items() if name not in copies} for each in records)
-        records = self._shaped(records, kept, flat, top, spool_in)
+        if has_parts := (cutters := self.job.cutters).splitting and not cutters.are_joined:
+            keys = (name for kind in cutters for name in kind.key)
+            nulls = dict.fromkeys((*kept, *cutters.own_fields, *keys, *(() if flat else ("result",))))
+            records = (each if "result" in each or "error" in each else each | nulls | each for each in records)
+        records = flatten(records, top, spool_in, kept if has_parts else None) if flat else records
         return self.input.before(records) if self.input else records
-
-    def _shaped(
-        self, records: Iterator[Line], kept: Sequence[str], flat: bool, top: int | None, spool_in: Path | None
-    ) -> Iterator[Line]:
-        if not (cutters := self.job.cutters).splitting or cutters.are_joined:
-            return flatten(records, top, spool_in) if flat else records
-        keys = (name for kind in cutters for name in kind.key)
-        nulls = dict.fromkeys((*kept, *cutters.own_fields, *keys, *(() if flat else ("result",))))
-        records = (each if "result" in each or "error" in each else each | nulls | each for each in records)
-        return flatten(records, top, spool_in, kept) if flat else records
 
 
 def _unfinished(now: dict[str, Any]) -> UsageError:

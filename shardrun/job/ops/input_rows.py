@@ -8,7 +8,7 @@ import bisect
 import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from shlex import quote
 from typing import Any, BinaryIO
 
@@ -43,7 +43,7 @@ class InputRows:
         self._tables: dict[str, tables.Table] = {}
         self._types: dict[str, dict[str, ArrowType | None]] = {}
 
-    def check(self, flat: bool) -> None:
+    def check(self, flat: bool, is_whole: bool) -> None:
         """Find the columns of the tables that have results, and raise unless those are unchanged."""
         job, notes = self._job, []
         entries = {entry.name: entry for entry in Plans(job.storage).read_new()}
@@ -59,7 +59,7 @@ class InputRows:
                 with reading(entry.name), self._open(entry.name) as file:
                     self._tables[entry.name] = entry.table
                     self._types[entry.name] = tables.columns_of(file, entry.name, entry.table)
-                    notes.append(columnar.metadata_of(file, entry.name, entry.table))
+                    notes.append(columnar.metadata_of(file, entry.name, entry.table, is_whole))
         columns = dict.fromkeys(itertools.chain(*self._types.values()))
         metadata = notes[0] if notes and notes.count(notes[0]) == len(notes) else None
         self.beside = self.beside._replace(columns=columns, metadata=metadata)
@@ -122,11 +122,9 @@ class _Rows:
             raise UsageError(f"A result is for row {row} of {self._name}, which has no such row.")
         try:
             if not self._at <= row < self._end:
-                index = bisect.bisect(self._table.pieces, row, key=lambda piece: piece.first_row) - 1
-                piece = self._table.pieces[index]
-                self._rest = tables.read_rows(
-                    self._file, self._name, self._table, index, self._keep, row - piece.first_row
-                )
+                table, index = self._table, bisect.bisect(self._table.pieces, row, key=attrgetter("first_row")) - 1
+                piece = table.pieces[index]
+                self._rest = tables.read_rows(self._file, self._name, table, index, self._keep, row - piece.first_row)
                 self._at, self._end = -1, piece.first_row + piece.rows
             while self._at < row:
                 self._at, (kept, value) = next(self._rest)

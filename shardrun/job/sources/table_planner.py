@@ -35,9 +35,15 @@ class TablePlanner(PiecePlanner):
         self._dataset = Dataset(self._root, Scan(run.root, run.session.storage), self._tables)
 
     def also_takes(self, group: Group, chosen: list[str]) -> list[str]:
-        """Add the files of a Parquet dataset that have no extension."""
-        known = set(chosen)
-        return [name for name in group.names if name in known or self._dataset.has(join(group.folder, name))]
+        """Add a Parquet dataset's files that have no extension, and leftovers, which `_select` drops unannounced."""
+        known, dataset = set(chosen), self._dataset
+        paths = ((name, join(group.folder, name)) for name in group.names)
+        with reading("IN"):
+            return [name for name, path in paths if name in known or dataset.has(path) or self._is_leftover(path)]
+
+    def _is_leftover(self, name: str) -> bool:
+        is_listed = self._run.root.only is not None or self._run.settings.files
+        return not is_listed and (is_lock_file(name) or self._dataset.is_leftover(name))
 
     def items(self, found: Iterable[Group]) -> Iterator[Group]:
         for group in (groups := list(found)):
@@ -50,14 +56,13 @@ class TablePlanner(PiecePlanner):
     def _select(self, names: list[str]) -> list[str]:
         """Leave out lock files and the files that are no part of a dataset, and refuse those of a table with a log."""
         is_text, is_one_file = Globs(tables.TEXT_GLOBS).match, self._run.root.only is not None
-        if not (is_listed := is_one_file or self._run.settings.files):
-            with reading("IN"):
-                names = [name for name in names if not (is_lock_file(name) or self._dataset.is_leftover(name))]
+        with reading("IN"):
+            names = [name for name in names if not self._is_leftover(name)]
         checked = {entry.name for entry in self._plans.entries.values() if not migrate.is_lone_parquet(entry.table)}
         files = [
             name for name in names if name not in checked and not is_text(name) and self._dataset.is_columnar(name)
         ]
-        ignored = set() if is_listed else set(filter(is_ignored, files))
+        ignored = set() if is_one_file or self._run.settings.files else set(filter(is_ignored, files))
         for name in files:
             if name in ignored:
                 if not name.endswith("_metadata"):
@@ -82,7 +87,7 @@ class TablePlanner(PiecePlanner):
     def _plan_table(self, name: str) -> Planned:
         stamp = self._changes.stamp(name)
         version, keep, column = self._changes.version(name), self._run.settings.keep, self._cutters.file_column
-        log.info("Planning the pieces of %s.", name, extra={"once": True})
+        log.info("Planning the pieces of %s.", name, extra={"once": True, "not_for_map": True})
         with reading(name), self._root.open(name) as file:
             content, add_columns = ContentHash(file), partial(self._dataset.added_to, name)
             table = tables.plan_table(content.file, name, self._piece_size, self._options, keep, add_columns)
@@ -97,7 +102,7 @@ class TablePlanner(PiecePlanner):
         if (other := self._plans.entries.get(folder)) and other.name != name:
             raise UsageError(f"{other.name} and {name} would both become {folder}. Rename the second.")
         columns = f", with the columns {', '.join(table.columns[:12])}" if table.columns else ""
-        log.info("%s has %s%s.", name, counted(table.rows, "row"), columns, extra={"once": True})
+        log.info("%s has %s%s.", name, counted(table.rows, "row"), columns, extra={"once": True, "not_for_map": True})
         return entry
 
     def _carry_over(self, entry: Planned) -> Planned | None:
@@ -114,7 +119,8 @@ class TablePlanner(PiecePlanner):
             sha256 = ContentHash(file).of_first(entry.version.size)
         self._changes.require_unmoved(name, entry.version)
         if (more := grown.rows - entry.table.rows) > 0:
-            log.info("%s has %s, and %s in all.", name, counted(more, "new row"), f"{grown.rows:,}")
+            now = f"{counted(more, 'new row')}, and {grown.rows:,} in all"
+            log.info("%s has %s.", name, now, extra={"not_for_map": True})
         return replace(entry, table=grown, sha256=sha256, hosts=None)
 
     def _ready(self, entries: list[Planned]) -> list[Planned]:

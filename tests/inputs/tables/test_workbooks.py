@@ -96,6 +96,14 @@ def test_leading_zeros_that_a_format_shows_are_kept():
     assert [row["zip"] for row in read(workbook_of(rows, pad))] == ["00501", "90210", None, 7]
 
 
+def test_a_format_with_hyphens_keeps_its_zeros_too():
+    def pad(sheet):
+        sheet["A2"].number_format = sheet["A3"].number_format = r"00000\-0000"
+
+    found = read(workbook_of([["zip"], [21340001], [12345678901]], pad))
+    assert [row["zip"] for row in found] == ["02134-0001", "1234567-8901"]
+
+
 def test_an_error_is_null_with_a_notice_and_still_a_row(caplog):
     found = read(workbook_of([["text"], ["a"], ["#N/A"], ["=A2"], ["b"]]))
     assert [row["text"] for row in found] == ["a", None, None, "b"]
