@@ -13,6 +13,7 @@ from shardrun.formats.column_types import arrow
 from shardrun.formats.encode import is_a, to_exact_json
 from shardrun.formats.piece_file import storable
 from shardrun.inputs.tables.columns import find_column
+from shardrun.inputs.tables.planning import ROW_MARK
 from shardrun.mapping.data import Column, Data, as_list
 from shardrun.storage import is_url
 from shardrun.util.logs import log
@@ -53,7 +54,7 @@ def _write_lines(folder: Path, rows: list[Any], convert: Callable[[Any], Any]) -
         for at, row in enumerate(rows):
             with contextlib.suppress(ItemError):
                 if text := to_exact_json(convert(row)):
-                    file.write(text + "\n")
+                    file.write(ROW_MARK * (len(rows) == 1) + text + "\n")
                     continue
             raise UsageError(f"Row {at} is {reprlib.repr(row)}. Convert such values, as with str, or leave them out.")
     return path

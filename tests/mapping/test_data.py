@@ -70,6 +70,10 @@ def test_what_is_missing_arrives_as_none():
     assert seen([pd.NaT, pd.NA, np.float32("nan"), [np.nan]]) == ["None", "None", "None", "[None]"]
 
 
+def test_a_lone_pair_is_a_row():
+    assert seen([("query", "passage")]) == ["['query', 'passage']"]
+
+
 def test_bins_and_an_index_of_several_levels_arrive_as_they_are_shown():
     assert seen(pd.DataFrame({"age": pd.cut([5, 99], [0, 18])})) == [repr({"age": "(0, 18]"}), repr({"age": None})]
     assert seen(pd.MultiIndex.from_tuples([(1, "a")])) == ["[1, 'a']"]

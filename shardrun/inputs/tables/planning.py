@@ -23,6 +23,8 @@ _FORMATS: dict[str, Format] = {
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
 }
+ROW_MARK = "\t"
+"""`shardrun.map` puts it before a lone row, since a list would pass for a whole table as one JSON array."""
 
 
 def plan_text(file: BinaryIO, name: str, rows: int, options: TableOptions) -> Table:
@@ -92,7 +94,7 @@ def _parsed(text: str) -> Any:
 def _check_json_lines(texts: dict[int, str], name: str, where: str) -> None:
     values = [_parsed(text) for text in texts.values()]
     first, opening, is_named_json = values[0], texts[min(texts)].strip(), _suffix(name) == ".json"
-    is_lone_list = len(values) == 1 and isinstance(first, list)
+    is_lone_list = len(values) == 1 and isinstance(first, list) and not texts[min(texts)].startswith(ROW_MARK)
     is_whole_array = is_lone_list and (is_named_json or any(isinstance(one, tuple | str) for one in first))
     if is_whole_array or opening == "[" or (opening.startswith("[") and opening.endswith((",", "{"))):
         raise UsageError(f"{where}: this is one JSON array, not a value on each line.\nConvert it with: jq -c '.[]'")
