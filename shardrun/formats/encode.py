@@ -103,6 +103,8 @@ def _simplify(value: Any) -> Any:
         return os.fsdecode(value)
     if isinstance(value, Mapping):
         return dict(value)
+    if is_a(value, "pandas", "Series") and value.index.inferred_type == "string" and value.index.is_unique:
+        return dict(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, ValuesView | range | deque):

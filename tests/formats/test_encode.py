@@ -144,3 +144,10 @@ encode([[1]], ".png")
 assert "torch" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_series_keeps_its_names():
+    import pandas
+
+    assert to_json(pandas.Series({"size": 3, "kind": "cat"})) == '{"size": 3, "kind": "cat"}'
+    assert to_json(pandas.Series([1.5, 2.0])) == "[1.5, 2.0]"
