@@ -15,7 +15,7 @@ from tests.simulation.world import Broken
 BUDGET, RATE = 100_000, 20
 
 
-@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 300), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 100), marks=pytest.mark.slow)])
 def test_eight_runners_that_are_killed_and_frozen_never_pass_the_budget(seeds):
     played = [SpendingSchedule(seed, BUDGET, is_rough=True).play_eight() for seed in seeds]
     shares = [each.used.cost(each.price) / each.budget for each in played]

@@ -31,6 +31,8 @@ class Limits:
         self.quota = quota = Quota(
             TokenBucket(settings.rate and settings.rate.window), bool(settings.budget), settings.price
         )
+        self.apply = bool(settings.rate or settings.budget or settings.price or context.measures)
+        """Whether requests need be metered at all, which costs a tenth of their CPU time."""
         self._context = context
         self._errands: dict[Limit, Future[None] | None] = {}
         self._threads = ThreadPoolExecutor(2, "limits", inherit_logger())

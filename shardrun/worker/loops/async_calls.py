@@ -48,7 +48,8 @@ class AsyncLoop(Loop):
         first, most = (model.first_concurrency, model.most_concurrency) if model and not fixed else (fixed, fixed)
         self._retries = max(1, context.settings.retries)
         self._limits = Limits(context)
-        self._gate = Gate(first or 1, most or MOST_CONCURRENCY, proofs=self._retries + 1, quota=self._limits.quota)
+        quota = self._limits.quota if self._limits.apply else None
+        self._gate = Gate(first or 1, most or MOST_CONCURRENCY, proofs=self._retries + 1, quota=quota)
         self._caller = Caller(self._predict, self._probe, self._warn)
         self._timeout = context.settings.timeout or (model.deadline if model else math.inf)
         self._unfinished: dict[Entry, asyncio.Task[None]] = {}
@@ -235,7 +236,8 @@ class AsyncLoop(Loop):
                 row = self._board.show_call(entry.work.ticket.id, entry.part)
                 self._deadlines[timeout] = self._clock + self._timeout + _TICK
 
-        metering.set(partial(self._limits.request, entry, start_anew))
+        if self._limits.apply:
+            metering.set(partial(self._limits.request, entry, start_anew))
         try:
             async with timeout:
                 self._deadlines[timeout] = self._clock + self._timeout + _TICK
