@@ -72,7 +72,9 @@ def test_the_budget_is_the_whole_jobs_and_a_higher_one_goes_on(lab, engine):
 def test_a_refusal_is_free_and_a_lost_reply_costs_its_worst_case(lab, engine):
     chance = random.Random(0)
     engine.mishap = lambda asked: chance.choice([None] * 18 + [HANG_UP, refusal(429, "slow", Retry_After="0")])
-    lab.run(*ROWS, "--budget", "30k", code=75)
+    assert "budget" not in lab.command("in", "other", *ROWS, "--limit", 100, "--concurrency", 2).stderr
+    engine.prompt_tokens = engine.completion_tokens = 0
+    assert "got no answer" in lab.run(*ROWS, "--budget", "30k", code=75).stderr
     assert 25_000 < engine.tokens < lab.status()["budget"]["spent"] <= 30_000
 
 

@@ -1,4 +1,4 @@
-"""Hold the requests of an event loop to the run's limits, and count their tokens."""
+"""Hold the requests of an event loop to the run's limits, and measure their tokens for an estimate."""
 
 import asyncio
 import contextlib
@@ -73,7 +73,7 @@ class Limits:
                     running.result()
                 if errand := limit.leave():
                     errand()
-        if self.quota.forfeited:
+        if self._allowance and self.quota.forfeited:
             lost = amount(self.quota.forfeited, is_money=bool(self._context.settings.price))
             log.warning("Requests that got no answer, or no count of tokens, have taken %s of the budget.", lost)
 
