@@ -69,12 +69,19 @@ class Prefix:
         return [each["Key"] for each in uploads if self.prefix in each["Key"]]
 
 
+_running = []
+
+
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
     """The endpoint of a SeaweedFS server with one bucket."""
+    if _running:  # each module that imports this fixture has a copy of it, and an idle server takes CPU time too
+        yield _running[0]
+        return
     folder = tmp_path_factory.mktemp("s3")
     started = subprocess.run([SCRIPT, "up", folder], stdout=subprocess.PIPE, text=True, check=True)
-    yield re.search(r"AWS_ENDPOINT_URL=(\S+)", started.stdout)[1]
+    _running.append(re.search(r"AWS_ENDPOINT_URL=(\S+)", started.stdout)[1])
+    yield _running[0]
     subprocess.run([SCRIPT, "down", folder], check=True)
 
 
