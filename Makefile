@@ -56,7 +56,7 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/python
 # ONNX Runtime's GPU wheel wherever there is one; it runs on a CPU too.
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	if $(BIN)/python -m pip install -q --dry-run --no-deps onnxruntime-gpu >/dev/null 2>&1; \
-	then onnx=onnx-gpu; else onnx=onnx; fi; $(BIN)/python -m pip install -q -e ".[dev,$$onnx]"
+	then onnx=onnx-gpu; else onnx=onnx; fi; $(BIN)/python -m pip install -q -e ".[dev,dev-recent,$$onnx]"
 	@touch $@
 
 # faster-whisper and Piper ask for ONNX Runtime's CPU wheel, which would overwrite the GPU's.

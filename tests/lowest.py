@@ -17,7 +17,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
-_NOT_FOR_USERS = {"bench", "demo", "dev"}
+_NOT_FOR_USERS = {"bench", "demo", "dev", "dev-recent"}
 _TOOLS = ("packaging", "uv", "pytest", "pytest-timeout", "pytest-xdist", "onnx", "scikit-image")
 
 _TESTS_OF_THE_DEPENDENCIES = (

@@ -131,7 +131,7 @@ def test_a_sample_has_its_own_rows_and_not_the_index_of_others(lab):
 
 
 def test_a_saved_datasets_own_notes_are_not_said_to_be_left_out(lab):
-    import datasets
+    datasets = pytest.importorskip("datasets")
 
     datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": ["a"]})).save_to_disk(lab.inp)
     lab.inputs({"other/state.json": "{}"})

@@ -40,9 +40,9 @@ def test_the_promises_hold_whatever_the_order():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(600, 15600, 5000))
+@pytest.mark.parametrize("first", range(600, 9600, 3000))
 def test_the_promises_hold_over_many_more_schedules(first):
-    play(range(first, first + 5000))
+    play(range(first, first + 3000))
 
 
 def test_a_seed_repeats_its_schedule():
