@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 import traceback
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -189,10 +188,8 @@ class WorkerMain(logging.Handler):
             counted, self._counted, self._demand = self._counted, dict(context.traits.counts), loop.demand
             counts = {name: count - counted.get(name, 0) for name, count in self._counted.items()}
             size, loaders = pipeline.sizes.latest.size, pipeline.queues.loaders
-            report = messages.Report(
-                outcomes, size, loaders, spent, counts, self._demand, loop.arithmetic, loop.threads
-            )
-            self._send(replace(report, out_of_budget=loop.out_of_budget, measurements=context.measured()))
+            of_loop = self._demand, loop.arithmetic, loop.threads, loop.out_of_budget
+            self._send(messages.Report(outcomes, size, loaders, spent, counts, *of_loop, context.measured()))
 
     def _send(self, message: Any) -> None:
         if os.getpid() == self._pid:  # not from a process that the handler forked

@@ -23,6 +23,9 @@ class SharedRecord:
         self._storage, self._folder, self._runner = storage, folder, runner
         self._latest: Record = {}
 
+    def exists(self) -> bool:
+        return self._storage.exists(self._key(0))
+
     def read(self) -> Record:
         self._storage.raw.refresh(self._folder)
         count, step = self.count, 1
@@ -36,10 +39,11 @@ class SharedRecord:
     def update(self, change: Callable[[Record], Record]) -> Record:
         """Publish what `change` makes of the latest version, unless that is the same. It may be called many times."""
         while (record := change(self.read())) != self._latest:
-            key, data = self._key(self.count), layout.dump({"id": os.urandom(8).hex(), "record": record})
+            number = self.count
+            key, data = self._key(number), layout.dump({"id": os.urandom(8).hex(), "record": record})
             # A reply may be lost, so only the version's content tells whose it is.
-            if self._storage.put(layout.draft(self._runner, key), key, data) or self._adopt(self.count) == data:
-                self.count, self._latest = int(key.rpartition("/")[2]) + 1, record
+            if self._storage.put(layout.draft(self._runner, key), key, data) or self._adopt(number) == data:
+                self.count, self._latest = number + 1, record
                 break
         return record
 

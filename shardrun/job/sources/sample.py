@@ -14,7 +14,6 @@ Candidate = tuple[int, Sequence[str], int | None]
 class RandomSample(NamedTuple):
     items: dict[str, frozenset[int] | None]
     """The items that it has work in, each with the numbers of its chosen rows or files, or None for all of it."""
-    size: int
     population: int
     unit: str
 
@@ -24,9 +23,7 @@ class RandomSample(NamedTuple):
         for _, items, number in heapq.nsmallest(size, candidates):
             for item in items:
                 numbers.setdefault(item, []).extend(() if number is None else (number,))
-        return cls(
-            {item: frozenset(some) or None for item, some in numbers.items()}, min(size, population), population, unit
-        )
+        return cls({item: frozenset(some) or None for item, some in numbers.items()}, population, unit)
 
 
 def of_file(name: str, items: Sequence[str], number: int | None = None) -> Candidate:

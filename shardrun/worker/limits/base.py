@@ -5,8 +5,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-import psutil
-
 from shardrun.job.protocol.peers import Peers
 from shardrun.remote.quota import Quota
 
@@ -24,6 +22,8 @@ class Workers:
         self._peers = peers
 
     def is_gone(self, worker: str) -> bool:
+        import psutil  # only now, since every async worker imports this file
+
         runner, _, pid = worker.partition(" ")
         return not psutil.pid_exists(int(pid)) if runner == self.runner else self._peers.is_gone(runner)
 

@@ -12,6 +12,7 @@ from shardrun.errors import ShardrunError
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.ledger import Ledger
 from shardrun.job.protocol.peers import Peers
+from shardrun.job.protocol.shared_record import SharedRecord
 from shardrun.remote.quota import Bill, Quota
 from shardrun.remote.token_bucket import TokenBucket
 from shardrun.summary import Tokens
@@ -46,7 +47,7 @@ class Limits:
             ledger = Ledger(storage, runner, workers().own, settings.budget, quota.price)
             self._allowance = Allowance(quota, workers(), ledger, patience)
             self._errands[self._allowance] = None
-        elif context.config.model.is_served and storage.list(layout.BUDGET).files:
+        elif context.config.model.is_served and SharedRecord(storage, layout.BUDGET).exists():
             log.warning("This job has had a --budget, and this run has none.", extra={"once": True})
         if settings.rate:
             self._errands[RateShare(quota, workers(), storage, settings.rate.per_second)] = None
