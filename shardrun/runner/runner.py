@@ -19,6 +19,7 @@ from shardrun.job.kind import Job, has_results
 from shardrun.job.protocol.claim_order import place_of
 from shardrun.job.protocol.heartbeat import new_runner_id
 from shardrun.job.protocol.in_place import notice_foreign_placeholders
+from shardrun.job.protocol.ledger import read_accounts
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.session import Session
 from shardrun.runner import events, run_manifest
@@ -115,7 +116,10 @@ class Runner:
                 self._reporter.start()
                 reason = self._work()
                 log.debug("Stopping: %s.", reason.name)
+                too_dear = self._supervisor.out_of_budget
                 self._stop_workers(self._grace if reason.is_urgent else math.inf)
+                if reason is StopReason.BUDGET:  # only now have the workers given back their allowances
+                    log.warning("%s %s", read_accounts(self._storage).describe(), too_dear, extra={"plain": True})
                 return self._conclude(reason)
             except EverythingFailedError as error:
                 raise UsageError(f"{error}\n{self._discovery.flags.hint_after_failures}".rstrip()) from None
@@ -277,8 +281,7 @@ class Runner:
             return StopReason.FINISHED
         if now >= self._deadline:
             return StopReason.MAX_TIME
-        if why := self._supervisor.out_of_budget:
-            log.warning("%s", why, extra={"plain": True})
+        if self._supervisor.out_of_budget:
             return StopReason.BUDGET
         if tickets.held or job.scanning or job.settled:
             return None

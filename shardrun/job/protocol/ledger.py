@@ -13,6 +13,7 @@ from shardrun.job.protocol.runners import read_runners
 from shardrun.job.protocol.shared_record import Record, SharedRecord
 from shardrun.storage import RetryingStorage
 from shardrun.summary import IN_TOKENS, Price, Tokens
+from shardrun.util import humanize
 
 Usage = list[tuple[Price, Tokens]]
 """Tokens, by the price at which they were used. A later run may have another price, or none."""
@@ -77,6 +78,13 @@ class Accounts:
     @property
     def spent(self) -> float:
         return self.budget - self.unspent + self.held
+
+    def amount(self, number: float) -> str:
+        return humanize.amount(number, is_money=self.price != IN_TOKENS)
+
+    def describe(self) -> str:
+        held = f", counting {self.amount(self.held)} that other workers hold or died with" if self.held else ""
+        return f"The job has spent {self.amount(self.spent)} of its budget of {self.amount(self.budget)}{held}."
 
 
 def read_accounts(storage: RetryingStorage) -> Accounts:

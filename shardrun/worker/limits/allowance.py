@@ -6,8 +6,6 @@ from functools import partial
 
 from shardrun.job.protocol.ledger import Ledger
 from shardrun.remote.quota import Quota
-from shardrun.summary import IN_TOKENS
-from shardrun.util import humanize
 from shardrun.worker.limits.base import ASK_AGAIN_AFTER, IDLE_AFTER, Errand, Limit, Workers
 
 _SECONDS_AHEAD = 5.0
@@ -62,19 +60,10 @@ class Allowance(Limit):
         self._due = now + ASK_AGAIN_AFTER * (not gain)
         self._moved_at = now if ledger.record.count > versions else self._moved_at
         is_over = stuck and not gain and (now - self._moved_at > self._patience or not self._may_return(least))
-        self.used_up = self._explain(stuck, least) if is_over else ""
+        self.used_up = f"The request for {stuck} may take {ledger.accounts.amount(least)}." if is_over else ""
 
     def _may_return(self, need: float) -> bool:
         """Whether the workers that live hold enough for this one to go on, should they give it back."""
         accounts = self._ledger.accounts
         alive = {name: each for name, each in accounts.allowances.items() if not self._workers.is_gone(name)}
         return bool(alive) and accounts.spent - replace(accounts, allowances=alive).held + need <= accounts.budget
-
-    def _explain(self, request: object, need: float) -> str:
-        accounts = self._ledger.accounts
-        amount = partial(humanize.amount, is_money=accounts.price != IN_TOKENS)
-        held = f", counting {amount(accounts.held)} that other workers hold or died with" if accounts.held else ""
-        return (
-            f"The job has spent {amount(accounts.spent)} of its budget of {amount(accounts.budget)}{held}. "
-            f"The request for {request} may take {amount(need)}."
-        )
