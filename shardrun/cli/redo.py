@@ -20,7 +20,12 @@ _SHOWN = 10
 @click.command()
 @click.argument("out", type=click.Path(readable=False))
 @click.option("--match", multiple=True, metavar="GLOB", help="The outputs whose own or whose inputs' names match.")
-@click.option("--changed", is_flag=True, help="The outputs that are older than their inputs, even if only copied.")
+@click.option(
+    "--changed",
+    is_flag=True,
+    help="The outputs that are older than their inputs, even if only copied. "
+    "It skips tables, archives, and inputs that have no time, as under zip:// or on some web servers.",
+)
 @click.option("--orphans", is_flag=True, help="Set aside the outputs and failures whose inputs are gone.")
 @click.option("--in", "source", metavar="IN", type=click.Path(), help="Where IN is, if it has moved.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")

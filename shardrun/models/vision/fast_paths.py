@@ -1,4 +1,7 @@
-"""A fast path is used only if, on this worker's device, it matches the plain path's outputs and is faster."""
+"""Try faster ways to run a model on this worker's device. Each is kept only if it matches the plain path's outputs.
+
+A caller may also require a speed-up. CUDA graphs and resizing on the GPU are kept whatever their timing.
+"""
 
 import math
 import time
@@ -20,7 +23,7 @@ Answer = Mapping[str, Array]
 
 
 class RejectedError(Exception):
-    """A fast path gives other answers than the plain path, or is no faster."""
+    """A fast path gives other answers than the plain path, or misses the speed-up that is required."""
 
 
 @dataclass(frozen=True)
