@@ -27,6 +27,9 @@ _OUT_OF_MEMORY = re.compile(
     r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.{0,1000}CUDACachingAllocator",
     re.IGNORECASE,
 )
+_CUDA_CODES = re.compile("ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|(torch|cuda|memory)[.]OutOfMemoryError")
+"""A program may print no more than these names."""
+_OF_THE_HOST = re.compile("can't allocate memory|heap out of memory")
 _NO_ENGINE = re.compile("unable to find (an engine|a valid cuDNN algorithm)", re.IGNORECASE)
 """cuDNN says this when it lacks memory, and more often when it is not the cuDNN that torch was built with."""
 _LITTLE_MEMORY = 2**29
@@ -44,12 +47,28 @@ class StickyCudaError(RuntimeError):
     """CUDA fails even when it is only asked to wait, so every later call in this process will fail too."""
 
 
+class DoesNotFitError(ItemError):
+    """An item has run out of GPU memory in a batch of one."""
+
+
 def is_out_of_memory(error: BaseException, has_worked: bool = False) -> bool:
     """Whether a smaller batch might fit. `has_worked` says that the model has passed a batch in this process."""
     if any(isinstance(each, MemoryError) or type(each).__name__ == "OutOfMemoryError" for each in _chain(error)):
         return True
     words = _runtime_messages(error)
     return bool(_OUT_OF_MEMORY.search(words) or (_NO_ENGINE.search(words) and (has_worked or _little_is_free())))
+
+
+def is_about_host(error: BaseException) -> bool:
+    """Whether the memory that has run out is the machine's, so that a larger GPU would not help."""
+    is_pythons = any(
+        isinstance(each, MemoryError) and not _RUNTIMES.match(type(each).__module__) for each in _chain(error)
+    )
+    return is_pythons or bool(_OF_THE_HOST.search(_runtime_messages(error)))
+
+
+def says_out_of_gpu_memory(stderr: str) -> bool:
+    return bool((_OUT_OF_MEMORY.search(stderr) or _CUDA_CODES.search(stderr)) and not _OF_THE_HOST.search(stderr))
 
 
 def is_sticky_cuda_error(error: BaseException) -> bool:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from shardrun.errors import ShardrunError
 from shardrun.job.protocol.failures import Failure
-from shardrun.worker.messages import Done, PartFailed, Ticket
+from shardrun.worker.messages import Done, Failed, PartFailed, Ticket
 
 
 class MarkDone(NamedTuple):
@@ -28,6 +28,13 @@ class Release(NamedTuple):
     """Give up the claims, with no record, for any runner to take."""
 
     tickets: list[Ticket]
+
+
+class HandOn(NamedTuple):
+    """Give up the claim, and mark the item as one for a larger GPU."""
+
+    ticket: Ticket
+    failed: Failed
 
 
 class Requeue(NamedTuple):
@@ -83,6 +90,7 @@ Action = (
     | RecordFailure
     | SaveErrors
     | Release
+    | HandOn
     | Requeue
     | Postpone
     | Run

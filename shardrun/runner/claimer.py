@@ -16,6 +16,7 @@ from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.completion import Completion, Unfinished
 from shardrun.job.protocol.drafts import clear_void_drafts
 from shardrun.job.protocol.failures import Failure
+from shardrun.job.protocol.gpu_offers import GpuOffers
 from shardrun.job.protocol.layout import Naming
 from shardrun.job.protocol.outputs import Outputs
 from shardrun.job.protocol.selection import Selection
@@ -44,23 +45,26 @@ class Claimer:
         first_place: float,
         post: Callable[[Event], None],
         piece_sizes: Callable[[], dict[str, int | None]] = dict,
+        gpu_gib: Callable[[], int] = lambda: 0,
     ) -> None:
         self._piece_sizes = piece_sizes
         self._session = session
         self._completion = completion
         self._outputs = outputs
         self._claims = session.claims_on(outputs)
-        self._backlog = Backlog(session.storage, outputs, self._claims, naming, first_place)
+        self._gpus = GpuOffers(session.storage, session.peers, session.id, completion.filter.digest, gpu_gib)
+        self._backlog = Backlog(session.storage, outputs, self._claims, naming, first_place, gpus=self._gpus)
+        self.too_small = self._backlog.too_small
         self._post = post
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._found: deque[Discovered] = deque()
         self._others = PeerWatcher(session.peers)
         self._job_state = JobState()
-        self._target = self._delivered = 0
+        self._target = self._delivered = self._room_gib = 0
         self._at_first = (0, 0)
         self._scanning = self._more_may_come = True
         self._is_announced = self._has_claimed = self._others_are_alive = self._selection_is_due = False
-        self._active_at = self._review_at = time.monotonic()
+        self._active_at = self._review_at = self._started_at = self._look_at = time.monotonic()
         self._stopped = False
 
     def start(self, found: Iterable[Discovered]) -> None:
@@ -80,8 +84,12 @@ class Claimer:
         self._inbox.put(None)
         self._thread.join(min(wait, threading.TIMEOUT_MAX))
 
-    def aim_for(self, total: int) -> None:
-        """Claim until `total` claims have been supplied in all. A running total, so that none is asked for twice."""
+    def aim_for(self, total: int, room_gib: int = 0) -> None:
+        """Claim until `total` claims have been supplied in all. A running total, so that none is asked for twice.
+
+        `room_gib` is the GPU memory of the largest worker that they are for.
+        """
+        self._room_gib = room_gib
         more, self._target = total > self._target, total
         if more:
             self._inbox.put(None)
@@ -108,10 +116,15 @@ class Claimer:
 
         self._inbox.put(hand_back)
 
+    def hand_on(self, claim: Claim, gpu_gib: int) -> None:
+        self._inbox.put(partial(self._backlog.hand_on, claim, gpu_gib))
+
     def release_all(self) -> None:
         self.release(list(self._claims.held.values()))
 
     def fail(self, claim: Claim, failure: Failure) -> None:
+        if failure.gpu_gib:  # so that the next review asks whether a larger GPU has come
+            self.too_small[claim.output] = failure.gpu_gib
         self._inbox.put(partial(self._claims.fail, claim, failure))
 
     def finalise(self, settled: bool, is_new_job: bool) -> tuple[Selection, list[Unfinished]]:
@@ -142,7 +155,10 @@ class Claimer:
             stopped = self._stopped
             self._run_requests(0 if busy or stopped else 0.1)
             if stopped:
+                self._gpus.offer(0)
                 return
+            if time.monotonic() >= self._look_at:
+                self._look_at_gpus()
             claims = [] if self._stopped else self._claim()
             busy = bool(claims or self._found)
             self._post_update(claims)
@@ -169,12 +185,19 @@ class Claimer:
         if wanted <= 0 or not self._backlog.claimable:
             return []
         self._session.register()
-        claims = self._backlog.take(min(wanted, _MOST_AT_ONCE))
+        claims = self._backlog.take(min(wanted, _MOST_AT_ONCE), self._room_gib)
         self._delivered += len(claims)
         self._active_at, self._has_claimed, self._others_are_alive = time.monotonic(), True, False
         self._review_at = self._active_at + _SHORTEST_WAIT
         self._others.forget_beats()
         return claims
+
+    def _look_at_gpus(self, fresh: bool = False) -> None:
+        if self._session.has_heartbeat:
+            self._gpus.look(fresh)
+            self._claims.leaves_over = self._gpus.larger and self._gpus.own()
+            now = time.monotonic()
+            self._look_at = now + min(_LONGEST_BACKOFF, max(_SHORTEST_WAIT, (now - self._started_at) / 20))
 
     def _announce_work(self) -> None:
         """Keep the job from counting as complete, from the listing that shows work: the model may take long to load."""
@@ -221,8 +244,11 @@ class Claimer:
         self._session.start_heartbeat()
         self._has_claimed &= not finished_own
         started, idle = time.monotonic(), not self._claims.held
+        if backlog.too_small:
+            self._look_at_gpus(fresh=True)
         backlog.review()
-        self._others_are_alive = idle and not backlog.claimable and self._others.have_all_beaten(backlog.blockers)
+        awaited = backlog.blockers | ({self._gpus.larger_runner} if backlog.too_small and self._gpus.larger else set())
+        self._others_are_alive = idle and not backlog.claimable and self._others.have_all_beaten(awaited)
         now = time.monotonic()
         wait = max(_SHORTEST_WAIT, 5 * (now - started)) * max(1, self._others.work.runners / 8)
         self._review_at = now + max(wait, min(_LONGEST_BACKOFF, (now - self._active_at) / 20))
@@ -243,6 +269,7 @@ class Claimer:
             backlog.examples,
             self._others.work,
             backlog.left_of_sample,
+            self._gpus.larger,
         )
         if claims or job_state != self._job_state:
             self._job_state = job_state

@@ -30,6 +30,8 @@ class JobState:
     others: PeerStats = PeerStats()
     left_of_sample: int | None = None
     """How many items the run's sample still has work in."""
+    larger_gpu: int = 0
+    """The GiB of another runner's GPU that is larger than all of ours, if there is one."""
 
     @property
     def settled(self) -> bool:

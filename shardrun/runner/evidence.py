@@ -50,6 +50,10 @@ class Evidence:
     healthy_at: float = -math.inf
     """When its latest success began. That confirms earlier failures only."""
     process_has_succeeded: bool = False
+    passed: str = ""
+    """The item of its latest success."""
+    too_large: set[str] = field(default_factory=set)
+    """Canaries that did not fit, and that a larger GPU may have made."""
     probes: list[Ticket] | None = None
     """Those still to be tried. None until they are requested."""
     awaits_probes: bool = False
@@ -70,6 +74,16 @@ class Evidence:
         confirmed = [held for held in self.held if held.failed.at <= self.healthy_at]
         self.held = [held for held in self.held if held.failed.at > self.healthy_at]
         return confirmed
+
+    def take_too_large(self, largest: int) -> list[Held]:
+        """Take what lacked memory, if a GPU of `largest` GiB has more, or if one had when its ticket was given out."""
+        taken = [
+            held
+            for held in self.held
+            if (gib := held.failed.failure.gpu_gib) and (gib < largest or held.ticket.may_wait)
+        ]
+        self.held = [held for held in self.held if held not in taken]
+        return taken
 
     def take_all(self) -> list[Held]:
         held, self.held, self.crashes, self.streak, self.verdict = self.held, [], 0, STREAK, None

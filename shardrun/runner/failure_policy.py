@@ -35,6 +35,8 @@ class FailurePolicy:
     """
 
     def __init__(self, retries: int) -> None:
+        self.largest_gpu = 0
+        """The GiB of the largest that works on the job, here or in another runner."""
         self._retries = retries
         self._slots: dict[int, Evidence] = {}
         self._canaries: deque[str] = deque(maxlen=_CANARIES)
@@ -127,7 +129,9 @@ class FailurePolicy:
     def on_idle(self, slot: int, pool: PoolView) -> list[Action]:
         """Test a worker that has had a streak, or that holds failures and can expect no further success."""
         evidence = self._slots[slot]
-        if evidence.probes and self._canaries:
+        if handed_on := self._hand_on(evidence):
+            return handed_on
+        if evidence.probes and (self._canaries or evidence.health is Health.TRUSTED):
             return [actions.Requeue(evidence.take_probes())]
         if evidence.health is Health.TRUSTED or (evidence.health is Health.DOUBTED and not pool.nothing_left):
             return []
@@ -135,7 +139,7 @@ class FailurePolicy:
             return self._probe(slot, pool)
         if evidence.health is Health.DOUBTED and len(evidence.held) == 1 and evidence.device in self._proven_devices:
             return self._record(slot, evidence.take_all())
-        return [actions.RunCanary(slot, self._canaries[-1])]
+        return [actions.RunCanary(slot, self._canary_for(evidence) or self._canaries[-1])]
 
     def on_probes(self, slot: int, tickets: list[Ticket]) -> list[Action]:
         evidence = self._slots.get(slot)
@@ -160,7 +164,9 @@ class FailurePolicy:
         evidence = self._slots[slot]
         self._job_has_output = True
         self._proven_devices.add(evidence.device)
-        self._canaries += [ticket.claim.item for ticket, done in published[-_CANARIES:] if done.began]
+        if passed := [ticket.claim.item for ticket, done in published[-_CANARIES:] if done.began]:
+            self._canaries += passed
+            evidence.passed = passed[-1]
         if self._unexplained > 0:
             self._unexplained -= sum(not ticket.alone for ticket, _ in published)
         todo: list[Action] = [actions.MarkDone(published)]
@@ -176,8 +182,17 @@ class FailurePolicy:
             return [actions.Release([ticket])]
         evidence.held.append(Held(ticket, failed))
         evidence.last_failure = failed.failure
-        todo = self._record(slot, evidence.take_confirmed())
+        todo = self._hand_on(evidence) + self._record(slot, evidence.take_confirmed())
         return [*todo, actions.Restart(slot)] if ticket.id in self._quarantined else todo
+
+    def _hand_on(self, evidence: Evidence) -> list[Action]:
+        """An item that a larger GPU can try says nothing against this one."""
+        return [actions.HandOn(*held) for held in evidence.take_too_large(self.largest_gpu)]
+
+    def _canary_for(self, evidence: Evidence) -> str | None:
+        """Once one has not fitted, a slot's own success is the first choice."""
+        own = [evidence.passed] if evidence.too_large and evidence.passed else []
+        return next((item for item in (*own, *reversed(self._canaries)) if item not in evidence.too_large), None)
 
     def _blame(self, slot: int, ticket: Ticket, cause: Cause, at: float) -> list[Action]:
         ticket = replace(ticket, alone=True, attempts=ticket.attempts + 1)
@@ -203,11 +218,16 @@ class FailurePolicy:
 
     def _on_canary(self, slot: int, canary: Ticket, outcome: Outcome) -> list[Action]:
         evidence = self._slots[slot]
+        if isinstance(outcome, Failed) and outcome.failure.gpu_gib and canary.claim.item != evidence.passed:
+            evidence.too_large.add(canary.claim.item)
+            if self._canary_for(evidence):
+                return []
         match outcome, evidence.health:
             case _, Health.RETIRED:
                 return []
             case Returned(), _:  # its input is gone, or it is a piece of nothing but errors
                 self._canaries = deque((item for item in self._canaries if item != canary.claim.item), _CANARIES)
+                evidence.passed = "" if evidence.passed == canary.claim.item else evidence.passed
                 return []
             case Failed(), health if evidence.process_has_succeeded and health is not Health.RETESTING:
                 evidence.verdict = Health.RETESTING

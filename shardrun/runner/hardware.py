@@ -1,11 +1,14 @@
 """The devices that this runner holds at the moment, and the places for workers on them."""
 
+import contextlib
+import threading
 import time
 from dataclasses import replace
 
 from shardrun.config.settings import Settings
 from shardrun.devices import Busy, Choice, Device, Grant, choose_devices, parse_gpus, sample
 from shardrun.devices.limits import allotted_cpus, allotted_memory
+from shardrun.errors import UsageError
 from shardrun.models.spec import ModelSpec
 from shardrun.runner.placement import Place, plan_places
 from shardrun.runner.worker_count import Footprint, count_cpu_workers, count_workers, workers_for_cores
@@ -40,13 +43,30 @@ class Hardware:
         self._used_before: dict[Device, int | None] = {}
         """For each device whose number of workers is not settled yet, the bytes that were in use before the first."""
         self._host_memory = 0
+        self._largest: int | None = None
+        self._choosing = threading.RLock()
 
     @property
     def devices(self) -> list[Device]:
-        return self._choice.devices if self._choice else []
+        return choice.devices if (choice := self._choice) else []
+
+    def largest(self) -> int:
+        """The highest `gpu_gib` of the latest places, or before those, of what is on offer. Any thread may ask."""
+        with self._choosing, contextlib.suppress(UsageError):  # a run that needs a device will meet it again
+            if self._largest is None:
+                self.acquire()
+                self.release()
+        return self._largest or 0
 
     def acquire(self) -> list[Place] | None:
         """Return a place for each worker, or None for now if the GPUs that are wanted are busy."""
+        with self._choosing:
+            self._largest = 0
+            places = self._choose()
+            self._largest = max((place.gpu_gib for place in places or ()), default=0)
+            return places
+
+    def _choose(self) -> list[Place] | None:
         settings, now = self._settings, time.monotonic()
         if now < self._ask_at:
             return None
@@ -99,6 +119,7 @@ class Hardware:
         return [replace(alone.sharing_with(count), number=first.number + turn * gpus) for turn in range(count)]
 
     def release(self) -> None:
-        if self._choice:
-            self._choice.release()
-            self._choice = None
+        with self._choosing:
+            if self._choice:
+                self._choice.release()
+                self._choice = None

@@ -21,6 +21,8 @@ class Place:
     by_number: bool = False
     """Some releases of vLLM crash on UUIDs."""
     has_engine: bool = False
+    gpu_gib: int = 0
+    """The worker's share of GPU memory, or 0 if that is unknown. It is rounded, so that like cards count as equal."""
 
     def __str__(self) -> str:
         return f"Worker {self.number} ({self.device.label})"
@@ -56,10 +58,16 @@ def plan_places(devices: Sequence[Device], per_device: int, cpus: int, memory: f
     # In turns, so that the first few workers are on different GPUs.
     order = [device for turn in range(per_device) for device in devices if not (turn and device.exclusive)]
     share, spare = divmod(cpus, len(order))
+    placements = [_placement(device, max(1, share + (at < spare)), memory) for at, device in enumerate(order)]
     return [
-        Place(number, device, _placement(device, max(1, share + (number < spare)), memory))
-        for number, device in enumerate(order)
+        Place(number, device, placement, gpu_gib=_gpu_gib(device, placement, order.count(device)))
+        for number, (device, placement) in enumerate(zip(order, placements, strict=True))
     ]
+
+
+def _gpu_gib(device: Device, placement: Placement, workers: int) -> int:
+    each = placement.memory_bytes or (device.memory or 0) / workers
+    return max(1, round(each * placement.gpus / 2**30)) if each else 0
 
 
 def _placement(device: Device, threads: int, memory: float | int | None) -> Placement:

@@ -188,8 +188,14 @@ class Runner:
             self._first_place,
             self._events.put,
             self._discovery.piece_sizes,
+            self._gpu_gib,
         )
         self._claimer.start(items())
+
+    def _gpu_gib(self) -> int:
+        """The GPU memory that this run has for an item. It is 0 if that is unknown. Any thread may ask."""
+        largest = 0 if self._finishing else self._hardware.largest()
+        return min(largest, self._supervisor.gpu_gib or largest)
 
     def _track_pieces(self, job: Job) -> None:
         if before := self._tickets.pieces:
@@ -324,8 +330,9 @@ class Runner:
         if self._claimer is None:
             return
         job, allowed = self._job_state, self._tickets.limit.claims_left
-        wanted = self._supervisor.dispatch(self._share(), allowed <= 0 or not (job.claimable or job.scanning))
-        self._claimer.aim_for(self._received + int(min(wanted, allowed)))
+        nothing_to_claim = allowed <= 0 or not (job.claimable or job.scanning)
+        wanted = self._supervisor.dispatch(self._share(), nothing_to_claim, job.larger_gpu)
+        self._claimer.aim_for(self._received + int(min(wanted, allowed)), self._supervisor.room_gib)
         self._reporter.count()
 
     def _share(self) -> int | None:

@@ -1,6 +1,7 @@
 """Supervise the workers: start and stop them, hand out tickets, and carry out what the failure policy decides."""
 
 import logging
+import math
 import signal
 import time
 from collections import Counter
@@ -58,6 +59,8 @@ class Supervisor:
         self.stopping = False
         self.model: Ready | None = None
         """What the first worker to load the model said of it."""
+        self.room_gib = 0
+        """The GPU memory of the largest worker that wanted more tickets at the latest `dispatch`."""
         self._config = config
         self._tickets = tickets
         self._policy = policy
@@ -71,6 +74,11 @@ class Supervisor:
     @property
     def working(self) -> list[Slot]:
         return [slot for slot in self.slots if not slot.is_retired]
+
+    @property
+    def gpu_gib(self) -> int:
+        """That of its largest worker, even while the pool is stopped."""
+        return max((slot.place.gpu_gib for slot in self.working), default=0)
 
     @property
     def is_served(self) -> bool:
@@ -105,19 +113,25 @@ class Supervisor:
             if slot.worker:
                 slot.worker.kill()
 
-    def dispatch(self, share: int | None, nothing_to_claim: bool) -> int:
+    def dispatch(self, share: int | None, nothing_to_claim: bool, gib_elsewhere: int = 0) -> int:
         """Hand out the waiting tickets, and return how many more could be placed."""
-        wanted, working = 0, self.working
+        wants, working, largest = dict[Slot, int](), self.working, self.gpu_gib
+        # The largest worker takes whatever was claimed: an item is claimed for a last try when no larger one is left.
+        limits = {slot: gib if 0 < (gib := slot.place.gpu_gib) < largest else math.inf for slot in working}
+        self._policy.largest_gpu = max(largest, gib_elsewhere)
         for slot in sorted(working, key=lambda slot: len(slot.in_flight)):
             if self._policy.health(slot.number) in (Health.TRUSTED, Health.DOUBTED):
                 room = slot.room(share, self._tickets.parts_each)
-                self._give(slot, tickets := self._tickets.take(room, slot.is_idle))
-                wanted += 0 if tickets and tickets[0].alone else room - len(tickets)
+                self._give(slot, tickets := self._tickets.take(room, slot.is_idle, limits[slot]))
+                wants[slot] = 0 if tickets and tickets[0].alone else room - len(tickets)
         for slot in working:
             if slot.is_idle:
                 pool = PoolView(nothing_to_claim and not self._tickets.waiting, all(s.is_idle for s in self.working))
                 self._carry_out(self._policy.on_idle(slot.number, pool))
-        return 0 if self._tickets.waiting else wanted
+        least = min((ticket.too_small for ticket in self._tickets.waiting), default=math.inf)
+        wanting = [slot for slot, count in wants.items() if count and limits[slot] <= least]
+        self.room_gib = max((slot.place.gpu_gib for slot in wanting), default=0)
+        return sum(wants[slot] for slot in wanting)
 
     def rebalance(self, share: int | None, seconds: float) -> None:
         """Take back what was given out while items were quick, for an idle worker here or on another machine."""
@@ -142,7 +156,7 @@ class Supervisor:
         for slot in self.slots:
             slot.seconds_in_state += seconds
             slot.idle_for = slot.idle_for + seconds if slot.is_idle else 0.0
-            if starved and slot.is_idle and slot.finished:
+            if starved and slot.is_idle and slot.finished and slot.place.gpu_gib == self.gpu_gib:
                 self.seconds.update(wait_claim=seconds)  # type: ignore[call-overload]
             limit = max(self._config.settings.timeout or _LONGEST_STOP, 5)
             if slot.state is SlotState.READY:
@@ -285,6 +299,8 @@ class Supervisor:
                     self._tickets.pieces.add_errors(ticket, errors)
                 case actions.Release(tickets):
                     self._tickets.release(tickets)
+                case actions.HandOn(ticket, failed):
+                    self._tickets.hand_on(ticket, failed)
                 case actions.Postpone(ticket):
                     self._tickets.postpone(ticket)
                 case actions.Run(number, ticket):
@@ -327,7 +343,7 @@ class Supervisor:
                 self._start_worker(slot)
 
     def _start_worker(self, slot: Slot) -> None:
-        number, config = slot.number, replace(self._config, placement=slot.place.placement)
+        number, config = slot.number, replace(self._config, placement=slot.place.placement, gpu_gib=slot.place.gpu_gib)
         self._policy.on_launch(number, slot.place.device.pin)
         slot.worker = self._launch(config, slot.place.environment(), partial(self._receive, number))
         slot.enter(SlotState.LOADING)
@@ -354,7 +370,9 @@ class Supervisor:
 
     def _give(self, slot: Slot, tickets: list[Ticket]) -> None:
         if tickets and slot.worker:
-            slot.in_flight.update((ticket.id, ticket) for ticket in tickets)
+            may_wait = 0 < slot.place.gpu_gib < self._policy.largest_gpu
+            for ticket in tickets:
+                slot.in_flight[ticket.id], ticket.may_wait = ticket, may_wait and not ticket.canary
             pieces = self._tickets.pieces
             slot.worker.give(list(map(pieces.with_unsaved_lines, tickets)) if pieces else tickets)
 

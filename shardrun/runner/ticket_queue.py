@@ -16,7 +16,7 @@ from shardrun.runner.failure_log import log_failure
 from shardrun.runner.piece_tracker import PieceTracker
 from shardrun.runner.run_limit import RunLimit
 from shardrun.util.logs import log
-from shardrun.worker.messages import Done, Ticket
+from shardrun.worker.messages import Done, Failed, Ticket
 
 _ALONE_FROM_OWNER = 3
 """From this owner on an item runs alone, so that one that kills machines takes no others along."""
@@ -62,6 +62,7 @@ class TicketQueue:
         ]
         for ticket in tickets:
             self.limit.grant(ticket)
+            ticket.too_small = self.claimer.too_small.get(ticket.claim.output, 0)
         self.taken += len(tickets)
         self.takeovers += sum(ticket.claim.number > 1 for ticket in tickets)
         return tickets
@@ -69,13 +70,19 @@ class TicketQueue:
     def issue_canary(self, item: str) -> Ticket:
         return Ticket(next(self._ids), Claim(item, item), self._piece_of(item), alone=True, canary=True)
 
-    def take(self, most: int, for_an_idle_worker: bool) -> list[Ticket]:
-        """A ticket that must run alone waits at the front for an idle worker."""
-        waiting = self.waiting
-        if most and waiting and waiting[0].alone:
-            return [waiting.popleft()] if for_an_idle_worker else []
-        tickets = list(itertools.takewhile(lambda ticket: not ticket.alone, itertools.islice(waiting, most)))
-        return [waiting.popleft() for _ in tickets]
+    def take(self, most: int, for_an_idle_worker: bool, gpu_gib: float) -> list[Ticket]:
+        """A ticket that must run alone waits at the front for an idle worker. Those that do not fit are passed over."""
+        waiting, taken, passed = self.waiting, list[Ticket](), list[Ticket]()
+        while waiting and len(taken) < most:
+            if waiting[0].too_small >= gpu_gib:
+                passed.append(waiting.popleft())
+            elif not waiting[0].alone:
+                taken.append(waiting.popleft())
+            else:
+                taken = taken or ([waiting.popleft()] if for_an_idle_worker else [])
+                break
+        waiting.extendleft(reversed(passed))
+        return taken
 
     def postpone(self, ticket: Ticket) -> None:
         log.info("%s is still being written, so it is left for later.", ticket.claim.item, extra={"once": True})
@@ -108,6 +115,13 @@ class TicketQueue:
                 self.limit.settle(ticket.id, 0)
             self.claimer.release([ticket.claim for ticket in tickets])
 
+    def hand_on(self, ticket: Ticket, failed: Failed) -> None:
+        name, gib = failed.failure.item, failed.failure.gpu_gib
+        log.info("%s does not fit in %d GiB. Such items wait for a larger GPU.", name, gib, extra={"once": True})
+        self.taken -= 1
+        self.limit.settle(ticket.id, failed.begun)
+        self.claimer.hand_on(ticket.claim, gib)
+
     def release_all(self) -> None:
         """Give up every claim, also those whose tickets went with workers that were stopped."""
         self.taken -= self.held
@@ -122,7 +136,11 @@ class TicketQueue:
         if self._unwanted_for < _LONGEST_WAIT:
             return
         self._unwanted_for = 0.0
-        is_plain = [each == Ticket(each.id, each.claim, each.piece, most=each.most) for each in self.waiting]
+        is_plain = [
+            each
+            == Ticket(each.id, each.claim, each.piece, most=each.most, too_small=each.too_small, may_wait=each.may_wait)
+            for each in self.waiting
+        ]
         self.release(list(itertools.compress(self.waiting, is_plain)))
         self.waiting = deque(ticket for ticket, plain in zip(self.waiting, is_plain, strict=True) if not plain)
 

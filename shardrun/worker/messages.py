@@ -38,6 +38,8 @@ class WorkerConfig:
     root_identity: object = None
     """IN's `InputRoot.identity` when the run began."""
     placement: Placement = Placement()
+    gpu_gib: int = 0
+    """As in `Place`."""
 
 
 class Position(NamedTuple):
@@ -79,6 +81,10 @@ class Ticket:
     """Lines of a piece that earlier workers finished, and that are in no checkpoint yet."""
     most: int | None = None
     """Under --limit, how many of a piece's rows or files may be begun; or of a stretch's parts."""
+    too_small: int = 0
+    """The most GiB of GPU memory that it is known not to fit."""
+    may_wait: bool = False
+    """A larger GPU works on the job, so what does not fit this one is neither retried nor written as an error."""
 
 
 _further_values = attrgetter(*(each.name for each in fields(Ticket)[2:]))
@@ -158,6 +164,8 @@ class Failed(NamedTuple):
     """For a piece that was read but is not published, how many of its parts failed."""
     doubts_network: bool = False
     """A download failed while nothing showed that the network works."""
+    begun: int = 0
+    """For a piece that waits for a larger GPU, how much of the ticket's `most` it has used."""
 
 
 class Returned(NamedTuple):

@@ -20,7 +20,7 @@ from shardrun.worker.messages import Cause, DeviceFault, Outcome, Returned, Shar
 from shardrun.worker.queues import BRIEF_CALL, MOST_AT_ONCE, Queues
 from shardrun.worker.saver import Saver
 from shardrun.worker.thread_limits import ThreadLimits
-from shardrun.worker.tracebacks import failure_of, summary
+from shardrun.worker.tracebacks import failure_of, lacked_gpu_memory, summary
 from shardrun.worker.work.base import Context, Entry, Work
 
 MOST_LOADERS = 128
@@ -251,13 +251,14 @@ class Pipeline:
         if len(entries) > 1:
             template = "A batch failed, so its items run one at a time: %s"
             log.info(template, summary(error).partition("\n")[0], extra={"once": True})
+        gib = self._context.config.gpu_gib if lacked_gpu_memory(error) else 0
         for entry in entries:
             entry.value, entry.unbatched = None, True
             if entry.work.undo(entry, error) and len(entries) == 1:
                 entry.attempts += 1
                 entry.failed_at = entry.failed_at or (entry.began if stage == "save" else time.monotonic())
-                if entry.attempts > self._context.settings.retries:
-                    entry.work.give_up(entry, failure_of(error, entry.name, stage, entry.attempts))
+                if entry.attempts > self._context.settings.retries or (gib and entry.work.ticket.may_wait):
+                    entry.work.give_up(entry, failure_of(error, entry.name, stage, entry.attempts, gib))
         self.queues.add(entries, first=True)
 
 

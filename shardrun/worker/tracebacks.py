@@ -6,6 +6,7 @@ import traceback
 import shardrun
 from shardrun.errors import BadAnswerError, ShardrunError, message_of
 from shardrun.job.protocol.failures import Failure
+from shardrun.models.faults import DoesNotFitError, says_out_of_gpu_memory
 from shardrun.models.user.command import CommandError
 from shardrun.storage import redact
 
@@ -15,9 +16,16 @@ given_words: list[str] = []
 """This worker's options, as KEY=VALUE. An error may quote the secrets among them."""
 
 
-def failure_of(error: BaseException, item: str, stage: str, attempts: int = 1) -> Failure:
+def failure_of(error: BaseException, item: str, stage: str, attempts: int = 1, gpu_gib: int = 0) -> Failure:
+    opening = f"Out of memory with {gpu_gib} GiB: " if gpu_gib and isinstance(error, CommandError) else ""
     answer = f"\nThe answer was: {error.answer}" if isinstance(error, BadAnswerError) and error.answer else ""
-    return Failure(item, summary(error) + answer, stage, frames(error), attempts=attempts)
+    return Failure(item, opening + summary(error) + answer, stage, frames(error), attempts=attempts, gpu_gib=gpu_gib)
+
+
+def lacked_gpu_memory(error: BaseException) -> bool:
+    return (
+        says_out_of_gpu_memory(error.stderr) if isinstance(error, CommandError) else isinstance(error, DoesNotFitError)
+    )
 
 
 def summary(error: BaseException) -> str:

@@ -158,6 +158,7 @@ class Pool(contextlib.ExitStack):
         super().__init__()
         self.free, self.held, self.done, self.failures = deque(items), set(), [], {}
         self.outputs, self.deleted, self.died_alone, self.runs = list(done_before), set(), set(), Counter()
+        self.too_small = {}
         self.workers, self.machines, self.events, self.error = [], {}, deque(), None
         self._ticks, self._skipped, self._wanted = itertools.count(1), 0.0, 0
         for module in (slot, supervisor, ticket_queue):

@@ -3,6 +3,7 @@
 import itertools
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from shardrun.errors import UsageError
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.claim_order import ClaimOrder, Stretch
 from shardrun.job.protocol.claims import Claim, Claims, Holder
+from shardrun.job.protocol.gpu_offers import GpuOffers
 from shardrun.job.protocol.layout import Naming
 from shardrun.job.protocol.outputs import Outputs, Survey
 from shardrun.job.protocol.selection import Filter, Selection, count_outputs
@@ -56,12 +58,16 @@ class Backlog:
         place: float = 0.0,
         clock: Callable[[], float] = time.monotonic,
         chance: random.Random | None = None,
+        gpus: GpuOffers | None = None,
     ) -> None:
         self.total = self.done = self.failed = 0
         self.examples: tuple[str, ...] = ()
         """A few items that have outputs."""
         self.blockers: set[str] = set()
         """The runners that held items at the latest review."""
+        self.too_small: dict[str, int] = {}
+        """For outputs with size marks, the highest."""
+        self._gpus = gpus
         self._storage = storage
         self._outputs = outputs
         self._claims = claims
@@ -70,6 +76,8 @@ class Backlog:
         self._clock = clock
         self._folders: dict[str, _Folder] = {}
         self._order: ClaimOrder[_Folder] = ClaimOrder(chance or random.Random())
+        self._oversized: dict[int, ClaimOrder[_Folder]] = defaultdict(lambda: ClaimOrder(chance or random.Random()))
+        """The free items that have size marks, by the highest."""
         self._stale: list[_Stale] = []
         self._won_in_a_row = self._digests = 0
         self._current: _Folder | None = None
@@ -78,13 +86,13 @@ class Backlog:
 
     @property
     def claimable(self) -> bool:
-        return bool(self._order) or bool(self._stale)
+        return bool(self._order or self._stale or self._to_try())
 
     @property
     def few_left(self) -> int | None:
         """How many items are believed to be claimable, or None if there are many."""
-        free = self._order.few()
-        return None if free is None else free + len(self._stale)
+        free = [order.few() for order in (self._order, *self._to_try())]
+        return None if None in free else sum(filter(None, free)) + len(self._stale)
 
     @property
     def settled(self) -> bool:
@@ -121,12 +129,14 @@ class Backlog:
                 self._digests += int(layout.digest("\0".join((path, *names))), 16)  # a sum, for folders in any order
         self._list(list(touched.values()))
 
-    def take(self, count: int) -> list[Claim]:
-        """Claim up to `count` items: free ones first, then those of runners that are gone."""
+    def take(self, count: int, gpu_gib: int | None = None) -> list[Claim]:
+        """Claim up to `count` items: those that await a worker of `gpu_gib`, free ones, then those of gone runners."""
         if self._place:
             self._order.jump(self._place)
             self._place = 0.0
         won: list[Claim] = []
+        while len(won) < count and (orders := self._to_try(gpu_gib)):
+            won += self._claim(orders[0].pop(min(self._stride, count - len(won))), orders[0])
         while len(won) < count and self._order:
             self._look_before_entering()
             won += self._claim(self._order.pop(min(self._stride, count - len(won))))
@@ -138,6 +148,14 @@ class Backlog:
     def take_spread(self, count: int) -> list[Claim]:
         """Claim up to `count` items that lie far apart."""
         return self._claim(self._order.pop_spread(count))
+
+    def hand_on(self, claim: Claim, gpu_gib: int) -> None:
+        """Release an item that did not fit. If it is for another worker of ours, find it again soon."""
+        self.too_small[claim.output] = gpu_gib
+        self._claims.mark_size(claim, gpu_gib)
+        self._claims.release(claim)
+        if self._may_try(gpu_gib):
+            self._list_if_worth_it([self._folders[split(claim.item)[0]]])
 
     def review(self) -> None:
         """With nothing left to claim: list folders again, and find retried items and those whose holders are gone."""
@@ -180,7 +198,16 @@ class Backlog:
     def _chosen_in(self, folder: _Folder) -> set[str] | None:
         return None if self._sample is None else self._sample.get(folder.path, set())
 
-    def _claim(self, picks: list[tuple[Stretch[_Folder], str]]) -> list[Claim]:
+    def _may_try(self, too_small: int, gpu_gib: int | None = None) -> bool:
+        return not (too_small and self._gpus) or self._gpus.may_try(too_small, gpu_gib)
+
+    def _to_try(self, gpu_gib: int | None = None) -> list[ClaimOrder[_Folder]]:
+        orders = sorted(self._oversized.items(), reverse=True)
+        return [order for too_small, order in orders if order and self._may_try(too_small, gpu_gib)]
+
+    def _claim(
+        self, picks: list[tuple[Stretch[_Folder], str]], order: ClaimOrder[_Folder] | None = None
+    ) -> list[Claim]:
         items = [join(stretch.folder.path, name) for stretch, name in picks]
         claims = self._storage.map(lambda item: self._claims.acquire(item, self._naming.output(item)), items)
         if lost := [stretch for (stretch, _), claim in zip(picks, claims, strict=True) if claim is None]:
@@ -188,7 +215,7 @@ class Backlog:
                 stretch.names = []  # another runner is, or was, on this stretch: leave it for a later listing
             # Fresh, or a client's cache would offer the same lost items again, at once and without end.
             self._list_if_worth_it([stretch.folder for stretch in lost], fresh=True)
-            self._order.jump()
+            (self._order if order is None else order).jump()
         self._won_in_a_row = 0 if lost else self._won_in_a_row + len(claims)
         return [claim for claim in claims if claim]
 
@@ -217,6 +244,7 @@ class Backlog:
             for folder, survey in zip(some, surveys, strict=True):
                 self._outputs.sweep(folder.path, survey)
                 self._count(folder, survey)
+                self._take_back(folder, survey)
                 *free, last = self._sort_out(folder, survey, held)
                 waits = last and self._outputs.must_wait(last[-1], survey)
                 self._order.replace(folder, [*free, last[:-1] if waits else last], first)
@@ -241,18 +269,32 @@ class Backlog:
                 "it beside another result.\nRename that input."
             )
 
+    def _take_back(self, folder: _Folder, survey: Survey) -> None:
+        """Reopen this run's items that failed on a smaller GPU than one that lives now."""
+        if (gpus := self._gpus) and (failed := survey.failures.intersection(survey.size_marks)):
+            chosen = self._chosen_in(folder)
+            outputs = self._naming.outputs(folder.open if chosen is None else sorted(chosen))
+            ours = {stem: join(folder.path, output) for output in outputs if (stem := layout.stem(output)) in failed}
+            are_open = self._storage.map(lambda stem: gpus.take_back(ours[stem], survey.size_marks[stem]), ours)
+            survey.failures.difference_update(itertools.compress(ours, are_open))
+
     def _sort_out(self, folder: _Folder, survey: Survey, held: set[str]) -> list[list[str]]:
         """Note which open items are failed or claimed, and return the stretches of free ones between them."""
         self.failed -= folder.failed
         folder.failed, folder.claimed, folder.strange_failures = 0, [], ()
         if chosen := self._chosen_in(folder):
             chosen.intersection_update(folder.open)
-        if chosen is None and not (survey.claims or survey.failures or survey.foreign or held):
+        for order in self._oversized.values():
+            order.replace(folder, ())
+        if chosen is None and not (survey.claims or survey.failures or survey.foreign or survey.size_marks or held):
             return [folder.open]
         stretches: list[list[str]] = [[]]
+        oversized: dict[int, list[str]] = {}
         prefix, unmatched = join(folder.path, ""), set(survey.failures)
         for name, output in zip(folder.open, self._naming.outputs(folder.open), strict=True):
-            stem = layout.stem(output)
+            stem, too_small = layout.stem(output), 0
+            if stem in survey.size_marks:
+                self.too_small[prefix + output] = too_small = max(survey.size_marks[stem])
             if prefix + output in held:
                 unmatched.discard(stem)
             elif stem in survey.failures:
@@ -262,12 +304,16 @@ class Backlog:
             elif chosen is not None and name not in chosen:
                 continue
             elif stem in survey.claims:
-                folder.claimed.append((name, survey.claims[stem]))
+                folder.claimed += [(name, survey.claims[stem])] if self._may_try(too_small) else []
+            elif too_small and output not in survey.foreign:
+                oversized.setdefault(too_small, []).append(name)
             elif output not in survey.foreign:
                 stretches[-1].append(name)
                 continue
             if stretches[-1]:
                 stretches.append([])
+        for too_small, names in oversized.items():
+            self._oversized[too_small].replace(folder, [names])
         self.failed += folder.failed
         folder.strange_failures = list(unmatched)
         return stretches

@@ -34,6 +34,8 @@ class Claims:
     def __init__(self, storage: RetryingStorage, outputs: Outputs, peers: Peers, runner: str) -> None:
         self.held: dict[str, Claim] = {}
         self.collisions = 0
+        self.leaves_over = 0
+        """While a larger GPU lives, the GiB of ours: an item with that size mark is left to the other."""
         self._storage = storage
         self._outputs = outputs
         self._peers = peers
@@ -73,6 +75,8 @@ class Claims:
             self._storage.raw.refresh(split(claim.output)[0])
         # The last holder may have published, or failed, and left since our listing.
         if self._outputs.exists(claim.output) or self._storage.exists(layout.failure_record(claim.output)):
+            return False
+        if self.leaves_over and self._storage.exists(layout.size_mark(claim.output, self.leaves_over)):
             return False
         return self._outputs.occupy(claim.output, taking_over=claim.number > 1)
 
@@ -114,8 +118,13 @@ class Claims:
         for claim in claims:
             self.held.pop(claim.output, None)
 
+    def mark_size(self, claim: Claim, gib: int) -> None:
+        self._storage.create(layout.size_mark(claim.output, gib), b"")
+
     def fail(self, claim: Claim, failure: Failure) -> None:
         record = layout.failure_record(claim.output)
+        if failure.gpu_gib:
+            self.mark_size(claim, failure.gpu_gib)
         self._storage.put(layout.draft(self._runner, claim.output), record, failure.encode())
         # If we were taken for dead, another runner may have made the output, and swept the folder for the last time.
         if self._outputs.exists(claim.output):

@@ -22,6 +22,8 @@ class Failure:
     attempts: int = 1
     input_changed: float | None = None
     """When the file that failed had last changed, or 0 if it was missing. Its record may be written much later."""
+    gpu_gib: int = 0
+    """If it ran out of GPU memory, how much its worker had, where that is known."""
 
     def encode(self) -> bytes:
         return layout.dump(asdict(self))

@@ -41,9 +41,13 @@ TABLE = f"{HOME}/table"
 BUDGET = f"{HOME}/budget"
 RATE = f"{HOME}/rate"
 SAMPLES = f"{HOME}/samples"
+GPUS = f"{HOME}/gpus"
 
-MARKER = re.compile(r"\.(?P<stem>.+)\.(?:claim(?P<number>[1-9][0-9]*)?|(?P<kind>failed|side|cut-off))", re.DOTALL)
-"""The name of a placeholder, a failure record, a side file's tag or the mark of a result that was cut off."""
+MARKER = re.compile(
+    r"\.(?P<stem>.+)\.(?:claim(?P<number>[1-9][0-9]*)?|over(?P<gib>[1-9][0-9]*)|(?P<kind>failed|side|cut-off))",
+    re.DOTALL,
+)
+"""The name of a placeholder, a size mark, a failure record, a side file's tag or the mark of a cut-off result."""
 CHECKPOINT = re.compile(r"\.(?P<stem>.+)\.checkpoint(?P<number>[1-9][0-9]*)", re.DOTALL)
 
 _LONGEST_STEM = 243  # with its dot and ".claim99999", the 255 bytes that a name may have
@@ -65,6 +69,11 @@ def placeholder(output: str, number: int = 1) -> str:
 
 def failure_record(output: str) -> str:
     return _marker(output, "failed")
+
+
+def size_mark(output: str, gib: int) -> str:
+    """An empty file, which says that the item did not fit in so much GPU memory."""
+    return _marker(output, f"over{gib}")
 
 
 def cut_mark(output: str) -> str:

@@ -24,14 +24,15 @@ class Survey:
     """Of pieces, with their numbers."""
     sides: set[str] = field(default_factory=set)
     cut_marks: set[str] = field(default_factory=set)
+    size_marks: dict[str, list[int]] = field(default_factory=dict)
 
     def cut_off(self) -> list[str]:
         """Return the outputs that hold a result which was cut off."""
         return [name for name in self.names if layout.stem(name) in self.cut_marks] if self.cut_marks else []
 
     def finished(self) -> dict[str, str]:
-        """Map the stems of placeholders and failure records to their outputs, where those exist."""
-        marked = self.claims.keys() | self.failures
+        """Map the stems of placeholders, failure records and size marks to their outputs, where those exist."""
+        marked = self.claims.keys() | self.failures | self.size_marks.keys()
         found = {stem: stem for stem in marked & self.names}
         if any(len(stem) == 32 for stem in marked - self.names):  # it may be a long name's digest
             found |= {stem: name for name in self.names if (stem := layout.stem(name)) in marked}
@@ -94,6 +95,8 @@ class Outputs(Surveyor):
                 survey.names.remove(name)
                 if marker["kind"]:
                     kinds[marker["kind"]].add(marker["stem"])
+                elif marker["gib"]:
+                    survey.size_marks.setdefault(marker["stem"], []).append(int(marker["gib"]))
                 else:
                     survey.claims.setdefault(marker["stem"], []).append(int(marker["number"] or 1))
         if survey.sides:
@@ -129,11 +132,12 @@ class Outputs(Surveyor):
         return self._storage.publish(draft, output)
 
     def sweep(self, folder: str, survey: Survey) -> None:
-        """Remove the placeholders and failure records of items that have outputs, whoever made them."""
+        """Remove the placeholders, failure records and size marks of items that have outputs, whoever made them."""
         void = []
         for stem, name in survey.finished().items():
             output = join(folder, name)
             void += [layout.placeholder(output, number) for number in survey.claims.pop(stem, ())]
+            void += [layout.size_mark(output, gib) for gib in survey.size_marks.pop(stem, ())]
             if stem in survey.failures:
                 survey.failures.remove(stem)
                 void.append(layout.failure_record(output))

@@ -135,7 +135,7 @@ class BatchLoop(Loop):
         if self._is_broken or not faults.is_out_of_memory(error, self._has_worked):
             self._fail(call, error)
             return 0
-        message = summary(error)
+        message, gib = summary(error), 0 if faults.is_about_host(error) else self._context.config.gpu_gib
         del error  # its traceback holds the call's tensors
         if isinstance(handler, BuiltIn):
             handler.free_memory()
@@ -143,7 +143,7 @@ class BatchLoop(Loop):
         if len(batch) == 1 and (self._make_room() or (self._auto and self._auto.make_room())):
             return self._wait_or_recover(self._start(handler, batch, search)) or 1
         if len(batch) == 1:
-            self._too_large_alone(call, message)
+            self._too_large_alone(call, message, gib)
             return 1
         halves = batch[: len(batch) // 2], batch[len(batch) // 2 :]
         return min(self._wait_or_recover(self._start(handler, half, search)) or len(batch) for half in halves)
@@ -155,18 +155,19 @@ class BatchLoop(Loop):
             entry.failed_batch = failed_batch
         self._failed(call.batch, "predict", error)
 
-    def _too_large_alone(self, call: BatchCall, message: str) -> None:
+    def _too_large_alone(self, call: BatchCall, message: str, gib: int) -> None:
         config, entry = self._context.config, call.batch[0]
-        on_gpu = config.placement.device != "cpu"
-        if entry.attempts < config.settings.retries:
+        on_gpu, waits = config.placement.device != "cpu", gib and entry.work.ticket.may_wait
+        if entry.attempts < config.settings.retries and not waits:
             time.sleep(_ROOM_PAUSE)
-        elif config.settings.cpu_fallback and on_gpu:
+        elif config.settings.cpu_fallback and on_gpu and not waits:
             log.warning("%s does not fit the GPU even alone, so it runs on the CPU.", entry.name)
             if (error := self._wait(self._start_on(self._fallbacks.on_cpu, call.batch, call.search))) is not None:
                 self._fail(call, error)
             return
         fix = " --cpu-fallback would run it on the CPU." if on_gpu else ""
-        self._fail(call, ItemError(f"Out of memory even in a batch of one.{fix} {message}"))
+        kind, size = (faults.DoesNotFitError, f", with {gib} GiB") if gib else (ItemError, "")
+        self._fail(call, kind(f"Out of memory even in a batch of one{size}.{fix} {message}"))
 
     def _start_on(self, spare: Callable[[], Handler], batch: list[Entry], search: Search) -> BatchCall:
         try:

@@ -11,7 +11,7 @@ from shardrun.util.logs import log
 from shardrun.worker.batch_size import Search
 from shardrun.worker.loops.batches import BatchCall, BatchLoop
 from shardrun.worker.messages import Ready
-from shardrun.worker.tracebacks import summary
+from shardrun.worker.tracebacks import lacked_gpu_memory, summary
 from shardrun.worker.work.base import Entry
 from shardrun.worker.work.program_file import ProgramWork
 
@@ -46,7 +46,8 @@ class ProgramLoop(BatchLoop):
                     cast(ProgramWork, entry.work).hand_back(entry)
                 self._succeeded(half)
         elif not self.interrupted:
-            self._lone_failures = min(self._lone_failures + (not batch[0].attempts), 2 * _MOST_LONE_FAILURES)
+            counts = not (batch[0].attempts or (batch[0].work.ticket.may_wait and lacked_gpu_memory(error)))
+            self._lone_failures = min(self._lone_failures + counts, 2 * _MOST_LONE_FAILURES)
             self._program_failed(batch, error)
 
     def _pass_on(self, batch: list[Entry]) -> None:

@@ -1,6 +1,7 @@
 """An input whose parts are joined into its one output. If a part fails, so does the input, and the others are kept."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from shardrun.errors import StorageError, UnavailableError, UsageError
@@ -36,7 +37,7 @@ class JoinWork(CutFileWork):
     def _publish(self) -> Outcome:
         context, ticket, lines, claim = self.context, self.ticket, self._lines, self.ticket.claim
         if failure := failure_of_parts(self._piece, [line for _, line in sorted(lines.errors.items())]):
-            return Failed(ticket.id, failure, 0.0)
+            return Failed(ticket.id, replace(failure, gpu_gib=context.config.gpu_gib if self._too_large else 0), 0.0)
         draft = write_joined(context, claim.output, self._stored(claim.item), lambda: map(_as_pair, lines.scan()))
         if isinstance(draft, Failure):
             return Failed(ticket.id, draft, 0.0)

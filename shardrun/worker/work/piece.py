@@ -11,13 +11,12 @@ from typing import Any, cast
 
 from shardrun.cutters.stretches import Cursors
 from shardrun.errors import BlankPageError, ItemError, StorageError, UnavailableError, UnprovenError, UsageError
-from shardrun.formats import column_types
 from shardrun.formats.encode import encode, is_a
 from shardrun.formats.joined_text import text_in
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.content import Content
 from shardrun.inputs.items import BytesItem, HeldItem, one_word
-from shardrun.inputs.split.splitter import OneFile, Part
+from shardrun.inputs.split.splitter import Part
 from shardrun.inputs.version import Version
 from shardrun.item import Item
 from shardrun.job.content.keys import Basis
@@ -34,10 +33,9 @@ from shardrun.worker.work.choosing import ChosenParts
 from shardrun.worker.work.file import name_is_too_long
 from shardrun.worker.work.keying import SharedAnswer, Subject
 from shardrun.worker.work.part_drafts import PartDrafts
+from shardrun.worker.work.piece_format import measure_part, suitable_format
 from shardrun.worker.work.piece_parts import PieceParts
 from shardrun.worker.work.resuming import parts_left
-
-_ARRAY_SUFFIXES = (".npy", ".npz", ".parquet")
 
 
 class PieceWork(Work):
@@ -78,6 +76,8 @@ class PieceWork(Work):
         self._failed: Failed | None = None
         """What is reported of the piece if its errors cannot be published yet."""
         self._new_errors = 0
+        self._too_large: list[Failure] = []
+        """Of the parts that ran out of GPU memory."""
         self._unreadable: Failure | None = None
         self._changed: Version | None = None
 
@@ -233,6 +233,10 @@ class PieceWork(Work):
         super().give_up(entry, failure)
         ticket, part, line = self.ticket, entry.part, self._starts[entry.part] | {"error": failure.error}
         record = self._lines.add_error(part, line, self._versions.get(part), self._basis(part, False))
+        if failure.gpu_gib:
+            self._too_large.append(failure)
+            if ticket.may_wait:
+                return
         error = PartFailed(
             ticket.id, record, self._piece.describe_error(line), part in self._retried, part in self._doubting
         )
@@ -327,13 +331,7 @@ class PieceWork(Work):
         return self._conclude()
 
     def measure(self, entry: Entry, outcome: Outcome | None) -> None:
-        splitter = self._piece.splitter
-        if self._cutting.job.cutters.are_joined:
-            self.context.measure(splitter.name_of({}), bytes=outcome.size if isinstance(outcome, Done) else 0)
-        elif entry.part >= 0:
-            self.context.measure(entry.name, bytes=self._lines.size_of(entry.part, self.context.settings.suffix))
-        elif isinstance(splitter, OneFile):  # it may have no parts
-            self.context.measure(splitter.name, bytes=0)
+        measure_part(self.context, self._piece, self._lines, entry, outcome)
 
     def _take(self, entry: Entry) -> None:
         part = entry.part
@@ -358,6 +356,9 @@ class PieceWork(Work):
             return Failed(ticket.id, self._unreadable, 0.0)
         if self._changed and ticket.changes < MOST_CHANGES:
             return Returned(ticket.id, self._changed, ticket.changes + 1)
+        if self._too_large and ticket.may_wait:
+            begun = max(0, (self._chosen.begun or 0) - len(self._too_large))
+            return Failed(ticket.id, self._too_large[0], 0.0, begun=begun)
         if failed and not self._began:
             return failed._replace(parts=self._new_errors)
         if ticket.canary:
@@ -381,7 +382,7 @@ class PieceWork(Work):
         lines.wholes = self._source.wholes
         if not context.good_line:
             context.good_line.update(lines.first_result())
-        self._outputs.agree_on_format(self._suitable_format())
+        self._outputs.agree_on_format(suitable_format(context))
         try:
             like, marks_cuts = context.good_line, context.traits.is_built_in
             size, result = self._outputs.publish_lines(claim, piece, lines, like, marks_cuts, made_from)
@@ -395,18 +396,3 @@ class PieceWork(Work):
     def _content(self) -> Content | None:
         """Return that of the piece's input, if it is to have a record."""
         return None
-
-    def _suitable_format(self) -> str:
-        if self.context.settings.suffix in (".json", ".jsonl"):
-            return ".jsonl"
-        good, suffix = self.context.good_line, self.context.handler.suffix
-        if self._cutting.writes_files or file_in(good):
-            suffix = self.context.settings.suffix if self.context.settings.suffix == ".parquet" else ""
-        if _is_array(good.get("result")) or suffix.endswith(_ARRAY_SUFFIXES):
-            column_types.arrow()  # before the job is bound to a format that cannot be written here
-            return ".parquet"
-        return ".jsonl"
-
-
-def _is_array(value: Any) -> bool:
-    return bool(getattr(value, "shape", ())) and hasattr(value, "dtype")
