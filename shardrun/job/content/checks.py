@@ -4,7 +4,7 @@ import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from shardrun.errors import ShardrunError, UnfinishedError
 from shardrun.job.protocol import layout
@@ -21,6 +21,7 @@ FEW_FILES = 2000
 """So many are looked at without a claim, so that a run with nothing to do writes nothing."""
 _STEP, _READERS = 256, 4
 _LONGEST_PAUSE = 2.0
+_ASKED_IN_A_CROWD = 32
 
 
 class _OvertakenError(Exception):
@@ -28,9 +29,14 @@ class _OvertakenError(Exception):
 
 
 class Checks:
-    """The job's checks are numbered. Each leaves a record of what it was about, and of how many items were open."""
+    """The job's checks are numbered. Each leaves a record of what it was about, and of how many items were open.
 
-    def __init__(self, session: Session, stopped: threading.Event) -> None:
+    In any other `folder`, all turns are about one thing, and only the last two records are kept.
+    """
+
+    def __init__(self, session: Session, stopped: threading.Event, folder: str = layout.CHECKS) -> None:
+        self._folder = folder
+        self._unread: int | None = None
         self._session, self._storage, self._stopped = session, session.storage, stopped
         self._outputs = Outputs(session.storage, session.id)
         self._claims = session.claims_on(self._outputs)
@@ -38,11 +44,12 @@ class Checks:
 
     def others_are_at_work(self) -> bool:
         """Whether a runner with our items and our model has got past its first check. A mistake only costs time."""
-        own = self._session.beat
-        beats = (each.beat for each in read_runners(self._storage) if each.is_alive and each.beat.id != own.id)
+        own, peers = self._session.beat, self._session.peers
+        some = peers.neighbours(peers.listed())[: _ASKED_IN_A_CROWD if peers.is_crowded else None]
+        beats = (each.beat for each in read_runners(self._storage, only=some) if each.is_alive)
         return any((beat.filter, beat.model) == (own.filter, own.model) and (beat.held or beat.done) for beat in beats)
 
-    def share(self, about: object, check: Callable[[], int]) -> int:
+    def share(self, about: object, check: Callable[[], R]) -> R:
         """Return what `check` does, or what another runner's does that is `about` the same, and begins after this."""
         try:
             self._session.register()
@@ -50,22 +57,31 @@ class Checks:
             if self._session.has_heartbeat or isinstance(error, UnfinishedError):
                 raise
             return check()  # rerunning a finished job needs no write access
-        topic, unread = layout.digest(json.dumps([self._session.beat.filter, about])), None
-        pause = 0.0
-        while True:
-            survey = self._outputs.survey(layout.CHECKS, fresh=True)
-            number = max((int(name) + 1 for name in survey.names if name.isdecimal()), default=0)
-            placeholders = survey.claims.get(f"{number:05}", [])
-            unread = number + bool(placeholders) if unread is None else unread
-            for at in range(unread, number):
-                if (record := layout.parse(self._storage.read(_key(at))) or {}).get("about") == topic:
-                    return int(record["open"])
-            unread = max(unread, number)
-            if (found := self._try(_key(number), placeholders, topic, check)) is not None:
-                return found
-            if placeholders:
+        self._unread, pause = None, 0.0
+        while (found := self.poll(about, check)) is None:
+            if pause and self._folder == layout.CHECKS:
                 log.info("Another runner is checking the inputs. Waiting for it.", extra={"once": True})
-            self.pause(pause := min(pause + 0.02, _LONGEST_PAUSE))
+            pause = min(pause + (0.5 if self._session.peers.is_crowded else 0.02), _LONGEST_PAUSE)
+            self.pause(pause)
+        return found
+
+    def poll(self, about: object, check: Callable[[], R]) -> R | None:
+        """Return a result that is new, and was begun after the first call. Return None if another runner is at it."""
+        topic = layout.digest(json.dumps([self._session.beat.filter, about]))
+        survey = self._outputs.survey(self._folder, fresh=True)
+        numbers = sorted(int(name) for name in survey.names if name.isdecimal())
+        number = max(numbers, default=-1) + 1
+        placeholders = survey.claims.get(f"{number:05}", [])
+        unread = number + bool(placeholders) if self._unread is None else self._unread
+        self._unread = max(unread, number)
+        for at in [at for at in reversed(numbers) if at >= unread]:
+            if (record := layout.parse(self._storage.read(self._key(at))) or {}).get("about") == topic:
+                return cast(R, record["open"])
+        if (found := self._try(self._key(number), placeholders, topic, check)) is not None:
+            self._unread = number + 1
+            if self._folder != layout.CHECKS:
+                self._storage.map(self._storage.remove_if_allowed, map(self._key, numbers[:-1]))
+        return found
 
     def pause(self, seconds: float) -> None:
         if self._stopped.wait(seconds):
@@ -75,7 +91,7 @@ class Checks:
         """Call this before changing OUT, so that a runner that was frozen does not undo its successor's work."""
         self.pause(0)
         if self._held:
-            self._storage.raw.refresh(layout.CHECKS)  # NFS remembers, from the claim, that the name was free
+            self._storage.raw.refresh(self._folder)  # NFS remembers, from the claim, that the name was free
             if self._outputs.exists(self._held):
                 raise _OvertakenError
 
@@ -84,20 +100,23 @@ class Checks:
             self.require_turn()
             yield values[at : at + _STEP]
 
-    def _try(self, key: str, placeholders: list[int], topic: str, check: Callable[[], int]) -> int | None:
+    def _try(self, key: str, placeholders: list[int], topic: str, check: Callable[[], R]) -> R | None:
         if (claim := self._claims.take_over(key, key, placeholders)) is None:
             return None
         self._held = key
         try:
             found, draft = check(), layout.record_draft(self._session.id)
             self._storage.put(draft, key, layout.dump({"about": topic, "open": found}))
-            self._outputs.sweep(layout.CHECKS, self._outputs.survey(layout.CHECKS, fresh=True))
+            self._outputs.sweep(self._folder, self._outputs.survey(self._folder, fresh=True))
             return found
         except _OvertakenError:
             return None
         finally:
             self._held = None
             self._claims.release(claim)
+
+    def _key(self, number: int) -> str:
+        return join(self._folder, f"{number:05}")
 
 
 def read_each(storage: RetryingStorage, read: Callable[[T], R], values: Sequence[T]) -> list[R]:
@@ -106,7 +125,3 @@ def read_each(storage: RetryingStorage, read: Callable[[T], R], values: Sequence
         return storage.map(read, values)
     with ThreadPoolExecutor(_READERS, "check", inherit_logger()) as threads:
         return list(threads.map(read, values))
-
-
-def _key(number: int) -> str:
-    return join(layout.CHECKS, f"{number:05}")

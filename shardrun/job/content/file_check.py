@@ -58,7 +58,7 @@ class FileCheck:
 
     def check(self, inputs: _Inputs, is_last: bool) -> int | None:
         """Return how many items are left to do, or None if the check is left to the end of the run."""
-        if sum(map(len, inputs.values())) <= FEW_FILES:
+        if sum(map(len, inputs.values())) <= FEW_FILES and not self._run.session.peers.is_crowded:
             doubts = self._look(inputs, is_last)
             if not (doubts.made or doubts.failed or doubts.has_gone or self._may_gain(doubts)):
                 return len(doubts.open) + doubts.left_to_others

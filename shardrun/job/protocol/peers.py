@@ -1,12 +1,16 @@
 """Judge whether other runners are gone, by this runner's stopwatch and never by a wall clock or a file's time."""
 
+import bisect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from shardrun.job.protocol import layout, local_lock
 from shardrun.job.protocol.heartbeat import RUNNER_ID, Beat
 from shardrun.storage import RetryingStorage
+
+CROWD = 8
+"""A runner is in a crowd once it knows of so many others. They then share their listings."""
 
 
 @dataclass
@@ -39,6 +43,7 @@ class Peers:
         is_held: Callable[[str], bool | None] = local_lock.is_held,
     ) -> None:
         self.known: dict[str, Peer] = {}
+        self.is_crowded = False
         self._storage = storage
         self._runner = runner
         self._stale_after = stale_after
@@ -68,16 +73,26 @@ class Peers:
         peer.gone = silence >= timeout or (beat is not None and beat.state == "ended") or self._is_held(runner) is False
         return peer.gone
 
-    def look_around(self, fresh: bool = False) -> list[Peer]:
-        """Watch the other runners, so that timeouts pass while this one works. Return those that are not gone.
+    def was_gone(self, runner: str) -> bool:
+        return runner in self.known and self.known[runner].gone
 
-        Only `fresh` checks again those found gone before, since one may have been only frozen.
-        """
-        names = [name for name in self._storage.list(layout.RUNNERS, fresh).files if RUNNER_ID.fullmatch(name)]
-        given_up = () if fresh else {name for name in names if name in self.known and self.known[name].gone}
-        watched = [name for name in names if name != self._runner and name not in given_up]
-        self._storage.map(self.is_gone, watched)
-        return [self.known[name] for name in watched if not self.known[name].gone]
+    def neighbours(self, runners: Iterable[str]) -> list[str]:
+        """Put those that are not known to be gone in a ring, and start after this one: each starts elsewhere."""
+        others = sorted(name for name in runners if name and name != self._runner and not self.was_gone(name))
+        first = bisect.bisect(others, self._runner)
+        return others[first:] + others[:first]
+
+    def listed(self, fresh: bool = False) -> list[str]:
+        return [name for name in self._storage.list(layout.RUNNERS, fresh).files if RUNNER_ID.fullmatch(name)]
+
+    def watch(self, runners: list[str]) -> list[Peer]:
+        """Read their heartbeats, so that timeouts pass while this runner works. Return those that are not gone."""
+        self._storage.map(self.is_gone, runners)
+        return [self.known[name] for name in runners if not self.known[name].gone]
+
+    def look_around(self, fresh: bool = False) -> list[Peer]:
+        """Watch all the others, even those found gone before, since one may have been only frozen."""
+        return self.watch([name for name in self.listed(fresh) if name != self._runner])
 
     def is_abandoned(self, placeholder: str) -> bool:
         """Judge a placeholder that names no one: its maker is about to write its name, or died just before that."""
@@ -87,7 +102,8 @@ class Peers:
             return False
         if now - self._ownerless_since[placeholder] >= self._stale_after:
             return True
-        return not self.look_around(fresh=True)  # its maker wrote a heartbeat first
+        # Its maker wrote a heartbeat first.
+        return all(self.is_gone(name) for name in self.listed(fresh=True) if name != self._runner)
 
     def has_owner(self, placeholder: str) -> None:
         """Reset the placeholder's ownerless timer: it named a runner, or was not there."""

@@ -1,6 +1,7 @@
 """The job's runners at a glance, for those who cannot wait to judge them."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardrun.job.protocol import layout, local_lock
@@ -20,7 +21,9 @@ class RunnerStatus:
         return self.state in ("running", "waiting")
 
 
-def read_runners(storage: RetryingStorage, fresh: bool = False) -> list[RunnerStatus]:
+def read_runners(
+    storage: RetryingStorage, fresh: bool = False, only: Sequence[str] | None = None
+) -> list[RunnerStatus]:
     """Read every runner's heartbeat. Staleness is judged by file times, so no result may depend on it."""
 
     def sight(runner: str) -> RunnerStatus | None:
@@ -33,5 +36,5 @@ def read_runners(storage: RetryingStorage, fresh: bool = False) -> list[RunnerSt
         gone = silent_for > beat.stale_after or local_lock.is_held(runner) is False
         return RunnerStatus(beat, "stale" if gone else beat.state, silent_for)
 
-    names = [name for name in storage.list(layout.RUNNERS, fresh).files if RUNNER_ID.fullmatch(name)]
+    names = filter(RUNNER_ID.fullmatch, storage.list(layout.RUNNERS, fresh).files) if only is None else only
     return sorted(filter(None, storage.map(sight, names)), key=lambda each: each.beat.started)

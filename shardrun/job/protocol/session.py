@@ -47,13 +47,13 @@ class Session:
         self.joined: Manifest | None = None
         """The manifest in OUT after the latest join. Before that it is the recorded one, if this run agrees with it."""
         self.has_heartbeat = False
+        self.left = threading.Event()
         self._on_error = on_error
         self._claims: list[Claims] = []
         self._lock = contextlib.ExitStack()
         self._writing = threading.Lock()
         self._registering = threading.Lock()
         self._registered: Manifest | None = None
-        self._left = threading.Event()
 
     def claims_on(self, outputs: Outputs) -> Claims:
         self._claims.append(claims := Claims(self.storage, outputs, self.peers, self.id))
@@ -64,7 +64,7 @@ class Session:
         if self.has_heartbeat:
             return
         with self._writing:
-            if self._left.is_set():
+            if self.left.is_set():
                 raise UnfinishedError("The run has stopped.")
             if self.has_heartbeat:
                 return
@@ -97,7 +97,7 @@ class Session:
 
     def leave(self) -> None:
         with self._writing, self._lock:
-            self._left.set()
+            self.left.set()
             with contextlib.suppress(OSError):
                 self.storage.raw.discard_draft(f"{layout.DRAFTS}/{self.id}")
             if self.has_heartbeat:
@@ -109,10 +109,10 @@ class Session:
 
     def _beat(self) -> None:
         with self._writing:
-            if not self._left.is_set():
+            if not self.left.is_set():
                 self._heartbeat.beat()
                 self.log.write()
 
     def _keep_beating(self) -> None:
-        while not self._left.wait(self._heartbeat.interval):
+        while not self.left.wait(self._heartbeat.interval):
             self._beat()

@@ -5,11 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardrun.job.protocol.heartbeat import Beat
-from shardrun.job.protocol.peers import Peers
+from shardrun.job.protocol.peers import CROWD, Peers
 from shardrun.summary import Counts
 
 _READS_PER_SECOND = 4
 """Each runner reads all the others' heartbeats, so the more runners there are, the less often it does."""
+_AT_ONCE, _LONGEST_PAUSE = 32, 20.0
+_NEAREST = 2
+"""So many are read at every turn, so that every runner's silence is timed by someone from its start."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class PeerWatcher:
         self._peers = peers
         self._due = 0.0
         self._counting = False
+        self._ring: list[str] = []
+        self._unread: list[str] = []
         self._baselines: dict[str, Beat] = {}
         self._beats: dict[str, int] = {}
 
@@ -37,9 +42,20 @@ class PeerWatcher:
     def refresh(self) -> None:
         if time.monotonic() < self._due:
             return
-        watched = self._peers.look_around()
-        self._due = time.monotonic() + max(0.5, len(watched) / _READS_PER_SECOND)
-        beating = [peer.beat for peer in watched if peer.beat and peer.is_beating]
+        peers = self._peers
+        if not self._unread:
+            self._ring = self._unread = peers.neighbours(peers.listed())
+        some, self._unread = self._unread[:_AT_ONCE], self._unread[_AT_ONCE:]
+        alive = peers.watch(list(dict.fromkeys(self._ring[:_NEAREST] + some)))
+        peers.is_crowded |= len(alive) >= CROWD
+        pause = min(len(self._ring) / _READS_PER_SECOND, _LONGEST_PAUSE) * len(alive) / max(1, len(some))
+        self._due = time.monotonic() + max(0.5, pause)
+        if not self._unread:
+            self._add_up(
+                [peer.beat for peer in map(peers.known.__getitem__, self._ring) if peer.beat and peer.is_beating]
+            )
+
+    def _add_up(self, beating: list[Beat]) -> None:
         if self._counting:
             # Count from a beat that is known to be new. From an older one, work in our listings would count twice.
             self._baselines = {beat.id: beat for beat in beating} | self._baselines
