@@ -11,7 +11,6 @@ from functools import partial
 from shardrun.errors import ShardrunError
 from shardrun.inputs.scan import Group
 from shardrun.job.protocol import layout
-from shardrun.job.protocol.backlog import Backlog
 from shardrun.job.protocol.claims import Claim
 from shardrun.job.protocol.completion import Completion, Unfinished
 from shardrun.job.protocol.drafts import clear_void_drafts
@@ -19,8 +18,11 @@ from shardrun.job.protocol.failures import Failure
 from shardrun.job.protocol.gpu_offers import GpuOffers
 from shardrun.job.protocol.layout import Naming
 from shardrun.job.protocol.outputs import Outputs
+from shardrun.job.protocol.peers import CROWD
 from shardrun.job.protocol.selection import Selection
 from shardrun.job.protocol.session import Session
+from shardrun.job.shared_backlog import SharedBacklog
+from shardrun.job.shared_listings import turns
 from shardrun.job.sources.sample import RandomSample
 from shardrun.runner.discovery import Discovered, ScanEvent
 from shardrun.runner.events import ClaimerUpdate, Event, JobState, ProbesClaimed, ThreadFailed
@@ -53,7 +55,8 @@ class Claimer:
         self._outputs = outputs
         self._claims = session.claims_on(outputs)
         self._gpus = GpuOffers(session.storage, session.peers, session.id, completion.filter.digest, gpu_gib)
-        self._backlog = Backlog(session.storage, outputs, self._claims, naming, first_place, gpus=self._gpus)
+        follows = completion.filter.follow
+        self._backlog = SharedBacklog(session, outputs, self._claims, naming, first_place, self._gpus, follows)
         self.too_small = self._backlog.too_small
         self._post = post
         self._inbox: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -135,12 +138,25 @@ class Claimer:
                 session.register()
             chosen.write(session.storage, session.id)
             if settled:
-                clear_void_drafts(session.storage, self._outputs, session.id, chosen.folders)
+                self._tidy(chosen.folders)
                 left = self._completion.finish(chosen, self._backlog.without_outputs(), self._outputs)
         except ShardrunError:
             if session.has_heartbeat:  # rerunning a finished job needs no write access
                 raise
         return chosen, left
+
+    def _tidy(self, folders: list[str]) -> None:
+        """In a crowd, whoever finds another runner at this leaves it to that one."""
+        session = self._session
+
+        def tidy() -> int:
+            clear_void_drafts(session.storage, self._outputs, session.id, folders)
+            return session.storage.remove_if_allowed(layout.SCANS, tree=True)
+
+        if session.peers.is_crowded and session.has_heartbeat:
+            turns(session, session.left, layout.REVIEWS, "drafts").poll("", tidy)
+        else:
+            clear_void_drafts(session.storage, self._outputs, session.id, folders)
 
     def _selection(self) -> Selection:
         return replace(self._backlog.selection(self._completion.filter, self._more_may_come), sizes=self._piece_sizes())
@@ -218,18 +234,18 @@ class Claimer:
         while self._found and len(groups) < most and isinstance(self._found[0], Group):
             groups.append(self._found[0])
             self._found.popleft()
+        done, failed = backlog.done, backlog.failed
         if groups:
-            done, failed = backlog.done, backlog.failed
             backlog.add(groups)
-            self._at_first = (self._at_first[0] + backlog.done - done, self._at_first[1] + backlog.failed - failed)
-            return
-        if isinstance(event := self._found.popleft(), RandomSample):
+        elif isinstance(event := self._found.popleft(), RandomSample):
             backlog.keep_to(event.items)
-            return
-        self._more_may_come = event is not ScanEvent.END
-        self._scanning = False
-        self._others.start_counting()
-        self._selection_is_due = True
+        else:
+            backlog.end_scan()
+            self._more_may_come = event is not ScanEvent.END
+            self._scanning = False
+            self._others.start_counting()
+            self._selection_is_due = True
+        self._at_first = (self._at_first[0] + backlog.done - done, self._at_first[1] + backlog.failed - failed)
 
     def _review(self) -> None:
         backlog = self._backlog
@@ -250,8 +266,9 @@ class Claimer:
         awaited = backlog.blockers | ({self._gpus.larger_runner} if backlog.too_small and self._gpus.larger else set())
         self._others_are_alive = idle and not backlog.claimable and self._others.have_all_beaten(awaited)
         now = time.monotonic()
-        wait = max(_SHORTEST_WAIT, 5 * (now - started)) * max(1, self._others.work.runners / 8)
-        self._review_at = now + max(wait, min(_LONGEST_BACKOFF, (now - self._active_at) / 20))
+        crowd = 3 if backlog.is_shared else max(1, self._others.work.runners / CROWD)
+        wait = max(_SHORTEST_WAIT, 5 * (now - started)) * crowd
+        self._review_at = now + max(wait, min(_LONGEST_BACKOFF * crowd, (now - self._active_at) / 20))
 
     def _post_update(self, claims: list[Claim]) -> None:
         backlog = self._backlog

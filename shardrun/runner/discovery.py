@@ -22,6 +22,7 @@ from shardrun.job.protocol.layout import Naming
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.selection import Filter
 from shardrun.job.protocol.session import Session
+from shardrun.job.shared_listings import shared_scan
 from shardrun.job.sources.piece import Piece
 from shardrun.job.sources.sample import RandomSample
 from shardrun.job.sources.source import Planner, RunContext
@@ -74,7 +75,8 @@ class Discovery:
             self.flags.check_one_file(root.only)
         self.completion = Completion(out, session.peers, session.id, self._filter())
         session.beat.filter = self.completion.filter.digest
-        self._early = None if settings.follow else _Early(self._scan, self.flags.see)
+        self._shares_scan = session.peers.is_crowded and self._scan.listed is None
+        self._early = None if settings.follow or self._shares_scan else _Early(self._scan, self.flags.see)
 
     @property
     def left_out_by_type(self) -> int:
@@ -114,6 +116,9 @@ class Discovery:
     def _find(self, narrow: Callable[[Group], Group], planner: Planner) -> Iterator[Discovered]:
         scanned: Iterable[Group] = self._early or self._scan
         self._early = None
+        if self._shares_scan:
+            about = self._settings.folders, self._job.source.file_globs(self._root, self._settings.include)
+            scanned = shared_scan(self._scan, self._root, self._run.session, self._run.stopped, about)
         groups = planner.items(map(narrow, scanned))
         if size := self._settings.sample:
             groups = list(groups)

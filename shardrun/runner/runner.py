@@ -21,6 +21,7 @@ from shardrun.job.protocol.heartbeat import new_runner_id
 from shardrun.job.protocol.in_place import notice_foreign_placeholders
 from shardrun.job.protocol.ledger import read_accounts
 from shardrun.job.protocol.manifest import Manifest
+from shardrun.job.protocol.peers import CROWD
 from shardrun.job.protocol.session import Session
 from shardrun.runner import events, run_manifest
 from shardrun.runner.claimer import Claimer
@@ -86,6 +87,7 @@ class Runner:
             recompute=settings.recompute,
         )
         self.log_file = self._session.log
+        self._session.peers.is_crowded = (task.get("task") or 0) >= CROWD
         self._discovery = Discovery(source, settings, self._session, self._spec)
         self._first_place = place_of(task.get("task") or 0)
         self._claimer: Claimer | None = None

@@ -96,6 +96,7 @@ class CheckingRunner(Mortal):
         self._referee.began(self.name)
         self._on_error = lambda error: self._events.put(ThreadFailed(error))
         self._session = session = Session(self._storage, self.name, TIMEOUT, False, self._on_error)
+        session.peers.is_crowded = self._schedule.is_crowded
         self._tickets = tickets = TicketQueue(lambda item: self._planner.piece_of(item))
         self._recorder = Recorder(session, tickets, self._on_error)
         stopped, planning = stand_ins.Event(self._world), stand_ins.Lock(self._world)

@@ -45,6 +45,7 @@ class FileSchedule:
     filters = ((), (), (), ("0.*", "1.*"))
     steps = (400, 130, 6, 44, 12, 18)
     """About how many steps a runner spends in each of the `MOMENTS`."""
+    is_crowded = False
 
     def __init__(self, seed):
         self.chance, self.runners, self.seen, self.computed = random.Random(seed), {}, Counter(), 0

@@ -17,7 +17,11 @@ def result_of(output, runner):
 def marked_output(key):
     """The output that a placeholder or failure record belongs to."""
     folder, name = split(key)
-    return (marker := layout.MARKER.fullmatch(name)) and join(folder, marker["stem"])
+    return (
+        not folder.startswith(layout.HOME)
+        and (marker := layout.MARKER.fullmatch(name))
+        and join(folder, marker["stem"])
+    )
 
 
 class Referee:

@@ -120,6 +120,7 @@ class Runner(Mortal):
     def _run(self):
         protocol, post = self._schedule.protocol, self._events.put
         self._session = protocol.session(self._storage, self.name, TIMEOUT, False, lambda e: post(ThreadFailed(e)))
+        self._session.peers.is_crowded = self._schedule.is_crowded(self.name)
         self._outputs = protocol.outputs(self._storage, self.name)
         try:
             code = self._work()
@@ -250,7 +251,8 @@ class Runner(Mortal):
 class Schedule:
     manifest, naming, runner = MANIFEST, layout.Naming(".json"), Runner
 
-    def __init__(self, seed, protocol=Protocol()):
+    def __init__(self, seed, protocol=Protocol(), is_crowded=lambda runner: False):
+        self.is_crowded = is_crowded
         self.protocol, self.chance, self.runners, self.seen = protocol, random.Random(seed), {}, Counter()
         self.world = World(self.chance)
         pick = self.chance.choice

@@ -12,9 +12,9 @@ import pytest
 from shardrun.job.content import file_check, records
 from shardrun.job.ops import reset
 from shardrun.job.protocol import claims, layout, runners, session
-from shardrun.job.protocol.backlog import Backlog
 from shardrun.job.protocol.heartbeat import Heartbeat
 from shardrun.job.protocol.peers import Peers
+from shardrun.job.shared_backlog import SharedBacklog
 from shardrun.job.sinks import checkpoint_writer
 from shardrun.runner import claimer, piece_tracker, recorder, ticket_queue
 from shardrun.runner.metrics import peer_stats
@@ -106,7 +106,7 @@ def installed(world, chance, protocol):
             "time": time,
             "queue": SimpleNamespace(SimpleQueue=partial(Queue, world), Empty=queue.Empty),
             "start_thread": partial(start_thread, world),
-            "Backlog": partial(Backlog, clock=world.clock, chance=chance),
+            "SharedBacklog": partial(SharedBacklog, clock=world.clock, chance=chance),
         },
         session: {
             "time": time,

@@ -49,6 +49,12 @@ def test_outputs_end_up_current_over_many_more_schedules(kind):
     assert all(seen["kill", moment] + seen["freeze", moment] > 2 for moment in MOMENTS), f"too gentle: {seen}"
 
 
+@pytest.mark.parametrize("kind", [FileSchedule, TableSchedule])
+def test_outputs_end_up_current_when_runners_share_their_reviews(monkeypatch, kind):
+    monkeypatch.setattr(kind, "is_crowded", True)
+    assert play(kind, range(5))["reused"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("fate", ["kill", "freeze"])
 @pytest.mark.parametrize(

@@ -16,11 +16,11 @@ from tests.simulation.runners import CUT_OFF, STOPPED, Protocol, Schedule
 from tests.simulation.world import Broken
 
 
-def play(seeds):
+def play(seeds, **options):
     seen = Counter()
     for seed in seeds:
         try:
-            schedule = Schedule(seed).play()
+            schedule = Schedule(seed, **options).play()
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
@@ -43,6 +43,12 @@ def test_the_promises_hold_whatever_the_order():
 @pytest.mark.parametrize("first", range(600, 9600, 3000))
 def test_the_promises_hold_over_many_more_schedules(first):
     play(range(first, first + 3000))
+
+
+@pytest.mark.parametrize("count", [60, pytest.param(400, marks=pytest.mark.slow)])
+def test_the_promises_hold_when_runners_share_their_reviews(count):
+    seen = play(range(count), is_crowded=lambda runner: runner != "r2")
+    assert seen["takeover"] and seen["retry"], f"too gentle: {seen}"
 
 
 def test_a_seed_repeats_its_schedule():

@@ -23,11 +23,12 @@ _LISTING_SHARE = 1 / 20
 
 
 @dataclass(slots=True, eq=False)
-class _Folder:
+class Folder:
     path: str
     subfolders: Sequence[str] = ()
     mirrors: Sequence[str] = ()
     total: int = 0
+    names: list[str] = field(default_factory=list)
     open: list[str] = field(default_factory=list)
     """The items that had no output at the latest listing."""
     done: int = 0
@@ -40,7 +41,7 @@ class _Folder:
     worth_listing_at: float = 0.0
 
 
-class _Stale(NamedTuple):
+class Stale(NamedTuple):
     item: str
     output: str
     numbers: list[int]
@@ -74,13 +75,13 @@ class Backlog:
         self._naming = naming
         self._place = place
         self._clock = clock
-        self._folders: dict[str, _Folder] = {}
-        self._order: ClaimOrder[_Folder] = ClaimOrder(chance or random.Random())
-        self._oversized: dict[int, ClaimOrder[_Folder]] = defaultdict(lambda: ClaimOrder(chance or random.Random()))
+        self._folders: dict[str, Folder] = {}
+        self._order: ClaimOrder[Folder] = ClaimOrder(chance or random.Random())
+        self._oversized: dict[int, ClaimOrder[Folder]] = defaultdict(lambda: ClaimOrder(chance or random.Random()))
         """The free items that have size marks, by the highest."""
-        self._stale: list[_Stale] = []
+        self._stale: list[Stale] = []
         self._won_in_a_row = self._digests = 0
-        self._current: _Folder | None = None
+        self._current: Folder | None = None
         self._sample: dict[str, set[str]] | None = None
         """By folder, the only items to claim. Those that are settled are taken out."""
 
@@ -118,10 +119,11 @@ class Backlog:
         touched = {}
         for path, names, subfolders in groups:
             self._naming.check(path, names, subfolders)
-            folder = self._folders.setdefault(path, _Folder(path))
+            folder = self._folders.setdefault(path, Folder(path))
             folder.subfolders = subfolders
             folder.mirrors = [name for name in subfolders if name.endswith(self._naming.suffix)]
             folder.open = folder.open + names if folder.open else names
+            folder.names = folder.names + names if folder.names else names
             folder.total += len(names)
             self.total += len(names)
             if names:
@@ -161,16 +163,23 @@ class Backlog:
         """With nothing left to claim: list folders again, and find retried items and those whose holders are gone."""
         folders = [each for each in self._folders.values() if each.open and self._chosen_in(each) != set()]
         self._list(folders, fresh=True)
-        claimed = [
-            _Stale(item, output, numbers)
+        self._judge(self._read_holders(self._claimed_in(folders)))
+
+    def _claimed_in(self, folders: list[Folder]) -> list[Stale]:
+        return [
+            Stale(item, output, numbers)
             for folder in folders
             for name, numbers in folder.claimed
             if (output := self._naming.output(item := join(folder.path, name))) not in self._claims.held
         ]
-        holders = self._storage.map(lambda each: self._claims.holder(each.output, each.numbers), claimed)
+
+    def _read_holders(self, claimed: list[Stale]) -> list[tuple[Stale, Holder]]:
+        return self._storage.map(lambda each: (each, self._claims.holder(each.output, each.numbers)), claimed)
+
+    def _judge(self, holders: list[tuple[Stale, Holder]]) -> None:
         self._stale, self.blockers = [], set()
         verdicts: dict[Holder | str, bool] = {Holder(): True}
-        for each, holder in zip(claimed, holders, strict=True):
+        for each, holder in holders:
             judged = (holder.owner or each.output) if holder.number else holder
             if judged not in verdicts:
                 verdicts[judged] = self._claims.is_gone(each.output, holder)
@@ -195,29 +204,30 @@ class Backlog:
             filter,
         )
 
-    def _chosen_in(self, folder: _Folder) -> set[str] | None:
+    def _chosen_in(self, folder: Folder) -> set[str] | None:
         return None if self._sample is None else self._sample.get(folder.path, set())
 
     def _may_try(self, too_small: int, gpu_gib: int | None = None) -> bool:
         return not (too_small and self._gpus) or self._gpus.may_try(too_small, gpu_gib)
 
-    def _to_try(self, gpu_gib: int | None = None) -> list[ClaimOrder[_Folder]]:
+    def _to_try(self, gpu_gib: int | None = None) -> list[ClaimOrder[Folder]]:
         orders = sorted(self._oversized.items(), reverse=True)
         return [order for too_small, order in orders if order and self._may_try(too_small, gpu_gib)]
 
-    def _claim(
-        self, picks: list[tuple[Stretch[_Folder], str]], order: ClaimOrder[_Folder] | None = None
-    ) -> list[Claim]:
+    def _claim(self, picks: list[tuple[Stretch[Folder], str]], order: ClaimOrder[Folder] | None = None) -> list[Claim]:
         items = [join(stretch.folder.path, name) for stretch, name in picks]
         claims = self._storage.map(lambda item: self._claims.acquire(item, self._naming.output(item)), items)
         if lost := [stretch for (stretch, _), claim in zip(picks, claims, strict=True) if claim is None]:
             for stretch in lost:
-                stretch.names = []  # another runner is, or was, on this stretch: leave it for a later listing
-            # Fresh, or a client's cache would offer the same lost items again, at once and without end.
-            self._list_if_worth_it([stretch.folder for stretch in lost], fresh=True)
+                stretch.left = ()  # another runner is, or was, on this stretch: leave it for a later listing
+            self._on_collision([stretch.folder for stretch in lost])
             (self._order if order is None else order).jump()
         self._won_in_a_row = 0 if lost else self._won_in_a_row + len(claims)
         return [claim for claim in claims if claim]
+
+    def _on_collision(self, folders: list[Folder]) -> None:
+        # Fresh, or a client's cache would offer the same lost items again, at once and without end.
+        self._list_if_worth_it(folders, fresh=True)
 
     @property
     def _stride(self) -> int:
@@ -231,11 +241,11 @@ class Backlog:
             self._current = ahead[0]
             self._list_if_worth_it(ahead)
 
-    def _list_if_worth_it(self, folders: list[_Folder], fresh: bool = False) -> None:
+    def _list_if_worth_it(self, folders: list[Folder], fresh: bool = False) -> None:
         now = self._clock()
         self._list([folder for folder in dict.fromkeys(folders) if now >= folder.worth_listing_at], fresh, first=True)
 
-    def _list(self, folders: list[_Folder], fresh: bool = False, first: bool = False) -> None:
+    def _list(self, folders: list[Folder], fresh: bool = False, first: bool = False) -> None:
         step = self._storage.raw.parallel
         for at in range(0, len(folders), step):
             started, some = self._clock(), folders[at : at + step]
@@ -250,7 +260,7 @@ class Backlog:
                 self._order.replace(folder, [*free, last[:-1] if waits else last], first)
                 folder.worth_listing_at = started + (self._clock() - started) / _LISTING_SHARE
 
-    def _count(self, folder: _Folder, survey: Survey) -> None:
+    def _count(self, folder: Folder, survey: Survey) -> None:
         if names := survey.names:
             before = folder.open
             pairs = zip(before, self._naming.outputs(before), strict=True)
@@ -269,7 +279,7 @@ class Backlog:
                 "it beside another result.\nRename that input."
             )
 
-    def _take_back(self, folder: _Folder, survey: Survey) -> None:
+    def _take_back(self, folder: Folder, survey: Survey) -> None:
         """Reopen this run's items that failed on a smaller GPU than one that lives now."""
         if (gpus := self._gpus) and (failed := survey.failures.intersection(survey.size_marks)):
             chosen = self._chosen_in(folder)
@@ -278,7 +288,7 @@ class Backlog:
             are_open = self._storage.map(lambda stem: gpus.take_back(ours[stem], survey.size_marks[stem]), ours)
             survey.failures.difference_update(itertools.compress(ours, are_open))
 
-    def _sort_out(self, folder: _Folder, survey: Survey, held: set[str]) -> list[list[str]]:
+    def _sort_out(self, folder: Folder, survey: Survey, held: set[str]) -> list[list[str]]:
         """Note which open items are failed or claimed, and return the stretches of free ones between them."""
         self.failed -= folder.failed
         folder.failed, folder.claimed, folder.strange_failures = 0, [], ()

@@ -7,7 +7,7 @@ and at its first collision jumps to a random place.
 import itertools
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -20,8 +20,10 @@ _FEW_STRETCHES = 64
 @dataclass(slots=True, eq=False)
 class Stretch(Generic[F]):
     folder: F
-    names: list[str]
-    """Last first, so that the next one is cheap to pop."""
+    names: Sequence[str]
+    """They are not copied, and so never changed."""
+    left: Sequence[int] = ()
+    """The places in `names` of those that are still on offer."""
 
 
 class ClaimOrder(Generic[F]):
@@ -31,32 +33,34 @@ class ClaimOrder(Generic[F]):
         self._of: dict[F, list[Stretch[F]]] = {}
 
     def __bool__(self) -> bool:
-        while self._stretches and not self._stretches[0].names:
+        while self._stretches and not self._stretches[0].left:
             self._stretches.popleft()
         return bool(self._stretches)
 
     def __iter__(self) -> Iterator[Stretch[F]]:
-        return (stretch for stretch in self._stretches if stretch.names)
+        return (stretch for stretch in self._stretches if stretch.left)
 
     def few(self) -> int | None:
         """Count the items, unless there are so many that the count does not matter."""
-        lengths = [len(stretch.names) for stretch in itertools.islice(self, _FEW_STRETCHES)]
+        lengths = [len(stretch.left) for stretch in itertools.islice(self, _FEW_STRETCHES)]
         return sum(lengths) if len(lengths) < _FEW_STRETCHES else None
 
-    def replace(self, folder: F, stretches: Iterable[list[str]], first: bool = False) -> None:
+    def clear(self) -> None:
+        self._stretches, self._of = deque(), {}
+
+    def replace(self, folder: F, stretches: Iterable[Sequence[str]], first: bool = False) -> None:
         """Make these the folder's only stretches."""
         old = self._of.pop(folder, [])
         for stretch in old:
-            stretch.names = []
+            stretch.left = ()
         if len(old) > 8:
             self._stretches = deque(self)
-        made = [
-            Stretch(folder, names[at : at + _LENGTH][::-1])
-            for names in stretches
-            for at in range(0, len(names), _LENGTH)
-        ]
-        if made:
-            self._of[folder] = made
+        for names in list(stretches)[:: -1 if first else 1]:
+            self.add(folder, names, range(len(names)), first)
+
+    def add(self, folder: F, names: Sequence[str], places: range, first: bool = False) -> None:
+        made = [Stretch(folder, names, places[at : at + _LENGTH]) for at in range(0, len(places), _LENGTH)]
+        self._of.setdefault(folder, []).extend(made)
         if first:
             self._stretches.extendleft(reversed(made))
         else:
@@ -66,19 +70,20 @@ class ClaimOrder(Generic[F]):
         taken: list[tuple[Stretch[F], str]] = []
         while len(taken) < count and self:
             stretch, wanted = self._stretches[0], count - len(taken)
-            taken += zip(itertools.repeat(stretch), reversed(stretch.names[-wanted:]))
-            del stretch.names[-wanted:]
+            taken += [(stretch, stretch.names[at]) for at in stretch.left[:wanted]]
+            stretch.left = stretch.left[wanted:]
         return taken
 
     def pop_spread(self, count: int) -> list[tuple[Stretch[F], str]]:
         """Take items at even distances over the whole list, the last one among them."""
-        total = sum(len(stretch.names) for stretch in self)
+        total = sum(len(stretch.left) for stretch in self)
         wanted = deque(sorted({total - 1 - step * total // count for step in range(count)} if total else ()))
         taken, passed = [], 0
         for stretch in self:
-            passed += len(stretch.names)
+            passed += len(stretch.left)
             while wanted and wanted[0] < passed:
-                taken.append((stretch, stretch.names.pop(passed - 1 - wanted.popleft())))
+                stretch.left = left = list(stretch.left)
+                taken.append((stretch, stretch.names[left.pop(wanted.popleft() - passed)]))
         return taken
 
     def jump(self, place: float | None = None) -> None:
@@ -89,9 +94,9 @@ class ClaimOrder(Generic[F]):
         self._stretches.rotate(-int(position))
         if self:
             stretch = self._stretches[0]
-            if skipped := int(position % 1 * len(stretch.names)):
-                head = Stretch(stretch.folder, stretch.names[-skipped:])
-                del stretch.names[-skipped:]
+            if skipped := int(position % 1 * len(stretch.left)):
+                head = Stretch(stretch.folder, stretch.names, stretch.left[:skipped])
+                stretch.left = stretch.left[skipped:]
                 self._stretches.append(head)
                 self._of[stretch.folder].append(head)
 
