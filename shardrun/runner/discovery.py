@@ -16,6 +16,7 @@ from shardrun.inputs.globs import Globs
 from shardrun.inputs.root import open_root
 from shardrun.inputs.scan import Group, Scan
 from shardrun.job.kind import Job, shape_of
+from shardrun.job.ops.larger_gpu import retry_rows_that_may_fit
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.completion import Completion
 from shardrun.job.protocol.layout import Naming
@@ -95,14 +96,18 @@ class Discovery:
             self.flags.require_work(self.location)
         return ended or self.flags.may_have_work
 
-    def items(self, job: Job, reuse: Sequence[tuple[RetryingStorage, Manifest]]) -> Iterator[Discovered]:
+    def items(
+        self, job: Job, reuse: Sequence[tuple[RetryingStorage, Manifest]], gpu_gib: Callable[[], int]
+    ) -> Iterator[Discovered]:
         """Return this job's items. Iterating takes as long as the scan does."""
         self._job, self._left_out = job, Counter()
         self._run.manifest, self._run.reuse = job.manifest, reuse
         self._planner = planner = job.source.planner(self._run, job.sink)
         narrow = partial(self._narrow, self._scan.file_types(job.source.file_types()), planner)
         return (
-            self._follow(narrow, planner, job.source.naming) if self._settings.follow else self._find(narrow, planner)
+            self._follow(narrow, planner, job.source.naming)
+            if self._settings.follow
+            else self._find(narrow, planner, gpu_gib)
         )
 
     def _filter(self) -> Filter:
@@ -113,12 +118,16 @@ class Discovery:
         globs = sorted(settings.include), sorted(settings.exclude)
         return Filter(self.location, self._root.only, *globs, files, listed, settings.follow)
 
-    def _find(self, narrow: Callable[[Group], Group], planner: Planner) -> Iterator[Discovered]:
+    def _find(
+        self, narrow: Callable[[Group], Group], planner: Planner, gpu_gib: Callable[[], int]
+    ) -> Iterator[Discovered]:
         scanned: Iterable[Group] = self._early or self._scan
         self._early = None
         if self._shares_scan:
             about = self._settings.folders, self._job.source.file_globs(self._root, self._settings.include)
             scanned = shared_scan(self._scan, self._root, self._run.session, self._run.stopped, about)
+        with self._run.planning:
+            retry_rows_that_may_fit(self._run, self.completion.filter, gpu_gib)
         groups = planner.items(map(narrow, scanned))
         if size := self._settings.sample:
             groups = list(groups)

@@ -172,7 +172,7 @@ class Runner:
         if self._claimer:
             self._claimer.stop(wait=math.inf)
         job = Job(self._storage, manifest, self._session.id, stale_after=self._settings.stale_after)
-        found = self._discovery.items(job, self._reusable)
+        found = self._discovery.items(job, self._reusable, self._gpu_gib)
 
         def items() -> Iterator[Discovered]:
             if register_first:  # a job that takes a new manifest drops its failures and plans, so list only after

@@ -148,3 +148,33 @@ def test_a_command_that_says_so_waits_too(lab, words, script):
     lab.open_gate()
     assert "dropped" not in run.wait().stderr
     assert len(lab.files()) == len(long + short)
+
+
+CUT = """
+def words(item):
+    for at, needs in enumerate(item.path.read_text().split()):
+        yield {"word": at}, f"{at}:{needs}".encode()
+"""
+PARTS = FOLD.replace("fold(one.name, int(one.read_text()))", "str(fold(*one.read_text().split(':')))").replace(
+    "if needs >", "if int(needs) >"
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [None, [], ["--suffix", ".txt"], ["--suffix", ".txt", "--split", 2]])
+def test_a_later_run_with_a_larger_gpu_takes_up_only_the_rows_or_parts_that_did_not_fit(lab, options):
+    needs = [1, 60, 1, 1, 60, 1]
+    if options is None:
+        table(lab, needs)
+    else:
+        lab.inputs({"a.words": " ".join(map(str, needs))})
+        lab.handler(CUT + PARTS)
+    options = ["--retries", 0, *(["--split", 3] if options is None else ["--cut", "handler.py:words", *options])]
+    lab.open_gate()
+    lab.run("--gpus", 0, *options, code=1)
+    assert all("with 15 GiB" in each["error"] for each in lab.status()["failures"])
+    before = lab.notes()
+    lab.run("--gpus", 0, *options, code=1)
+    lab.run("--gpus", 1, *options)
+    assert sorted(lab.notes()[len(before) :]) == ["1 80", "4 80"]
+    assert (lab.status()["failures"], lab.status()["complete"]) == ([], True)

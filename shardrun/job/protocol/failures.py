@@ -1,6 +1,7 @@
 """The failure record, written in place of a failed item's output."""
 
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ from shardrun.job.protocol import layout
 from shardrun.storage import RetryingStorage
 
 _PARTICULARS = re.compile(r"""(?<!\w)/[^\s'"]+|0x[0-9a-f]+|\d+(\.\d+)?""")
+_TRIED_WITH = re.compile(r"Out of memory[a-z, ]* with (\d+) GiB")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class Failure:
         """Read a record. A damaged one still counts as a failure, under its output's name."""
         record = {"item": output, "error": "its failure record cannot be read"} | (layout.parse(data) or {})
         return cls(**{each.name: record[each.name] for each in fields(cls) if each.name in record})  # type: ignore[arg-type]
+
+
+def may_fit(line: dict[str, Any], gpu_gib: Callable[[], int]) -> bool:
+    """Whether a piece's line is an error for lack of GPU memory, with less than this. Only its words can tell."""
+    return bool((tried := _TRIED_WITH.match(str(line.get("error")))) and int(tried[1]) < gpu_gib())
 
 
 def by_cause(failures: list[dict[str, Any]]) -> list[tuple[str, list[dict[str, Any]]]]:

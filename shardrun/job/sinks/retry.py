@@ -31,11 +31,12 @@ class RowRetry:
         piece_of: Callable[[str], Piece | None],
         folders: Iterable[tuple[str, Survey]],
         match: Globs,
+        is_chosen: Callable[[Line], bool] = lambda error: True,
     ) -> None:
         self._storage = storage
         self._outputs = outputs
         self._piece_of = piece_of
-        self._match = match
+        self._match, self._is_chosen = match, is_chosen
         self._key_files = KeyFiles(storage)
         self._checkpoints: dict[str, list[int]] = {}
         self.unfinished: list[str] = []
@@ -59,7 +60,7 @@ class RowRetry:
         entry = self._piece_of(note.output)
         unlisted = entry.inputs if entry and note.count > len(note.lines) else []
         listed = (name for line in note.lines for name in (line["item"], describe_part(line | {"keep": {}})))
-        return self._matches(note.output, *listed, *unlisted)
+        return any(map(self._is_chosen, note.lines)) and self._matches(note.output, *listed, *unlisted)
 
     def _matches(self, piece: str, *parts: str) -> bool:
         """Whether the piece, its table or archive, or one of these parts is chosen."""
@@ -83,7 +84,7 @@ class RowRetry:
             bases = self._key_files.bases(names, note.file)
             with contextlib.suppress(ItemError):  # of a damaged piece, what can be read
                 for part, line in enumerate(self._outputs.lines(note.file)):
-                    if "error" in line and self._matches(note.output, splitter.name_of(line)):
+                    if "error" in line and self._is_chosen(line) and self._matches(note.output, splitter.name_of(line)):
                         records.add(encode_retry(part))
                         next(bases, None)
                         continue
@@ -111,7 +112,11 @@ class RowRetry:
         plan = entry.plan or self._outputs.checkpoints.plan_of(output, max(self._checkpoints[output]))
         saved, splitter = self._outputs.checkpoints.read(output, plan), entry.splitter
         errors = {part: line for part, line in saved.lines.items() if "error" in line}
-        again = {part for part, line in errors.items() if self._matches(output, splitter.name_of(line))}
+        again = {
+            part
+            for part, line in errors.items()
+            if self._is_chosen(line) and self._matches(output, splitter.name_of(line))
+        }
         if again:
             left = tuple(entry.describe_error(line) for part, line in errors.items() if part not in again)
             tally, records = Tally().plus(len(saved.lines) - len(errors), left), map(encode_retry, sorted(again))

@@ -20,7 +20,7 @@ from shardrun.inputs.split.splitter import Part
 from shardrun.inputs.version import Version
 from shardrun.item import Item
 from shardrun.job.content.keys import Basis
-from shardrun.job.protocol.failures import Failure
+from shardrun.job.protocol.failures import Failure, may_fit
 from shardrun.job.sinks.checkpoints import SavedLines, Tally
 from shardrun.job.sinks.outputs import PieceOutputs
 from shardrun.job.sinks.part_files import file_in
@@ -103,7 +103,9 @@ class PieceWork(Work):
             else:
                 del saved.lines[part]
                 saved.bases.pop(part, None)
-        for part in self._with_lost_files(saved):
+        gib = self.context.config.gpu_gib
+        too_large = [part for part, line in saved.lines.items() if may_fit(line, lambda: gib)] if gib else []
+        for part in too_large + self._with_lost_files(saved):
             del saved.lines[part]
         return saved
 
