@@ -1,7 +1,8 @@
 """The real supervisor, ticket queue and failure policy, between scripted workers and a claimer that keeps accounts.
 
 An item's name says what it does: `good`, `bad` (raises), `crash`, `hang`, `sticky` (a CUDA error that says so),
-`poison` (every later call in its process fails, without saying why) or `changing` (is put off once).
+`poison` (every later call in its process fails, without saying why), `changing` (is put off once) or
+`long` (runs out of memory in less than 80 GiB).
 """
 
 import contextlib
@@ -139,6 +140,8 @@ class ScriptedWorker:
             return Returned(ticket.id)
         if nature(ticket) == "changing" and not (ticket.changes or ticket.canary):
             return Returned(ticket.id, (1, 1.0), 1)
+        if (nature(ticket) == "long" or machine == "full") and (gib := self.pool.sizes[self.pin]) < 80:
+            return Failed(ticket.id, Failure(item, "RuntimeError: out of memory", "predict", gpu_gib=gib), now)
         self.poisoned |= nature(ticket) == "poison"
         if self.poisoned or machine == "raises" or nature(ticket) == "bad":
             return Failed(ticket.id, Failure(item, f"RuntimeError: {machine or nature(ticket)}", "predict"), now)
@@ -154,11 +157,11 @@ class Pool(contextlib.ExitStack):
     worker_class = ScriptedWorker
 
     def __init__(self, items, gpus=1, per_gpu=1, done_before=(), policy=FailurePolicy, scale=None, **settings):
-        """With a `scale`, it runs on a CPU of 8 cores."""
+        """`gpus` is their number, or the GiB of each. With a `scale`, it runs on a CPU of 8 cores."""
         super().__init__()
         self.free, self.held, self.done, self.failures = deque(items), set(), [], {}
         self.outputs, self.deleted, self.died_alone, self.runs = list(done_before), set(), set(), Counter()
-        self.too_small = {}
+        self.too_small, self.gib_elsewhere, self.elsewhere = {}, 0, []
         self.workers, self.machines, self.events, self.error = [], {}, deque(), None
         self._ticks, self._skipped, self._wanted = itertools.count(1), 0.0, 0
         for module in (slot, supervisor, ticket_queue):
@@ -175,7 +178,8 @@ class Pool(contextlib.ExitStack):
             self.events.append,
             scale or no_more,
         )
-        devices = [Device(f"gpu {number}", f"gpu{number}", "Scripted") for number in range(gpus)]
+        self.sizes = {f"gpu{at}": gib for at, gib in enumerate([0] * gpus if isinstance(gpus, int) else gpus)}
+        devices = [Device(f"gpu {pin[3:]}", pin, "Scripted", gib << 30 or None) for pin, gib in self.sizes.items()]
         self.supervisor.start(plan_places([CPU] if scale else devices, per_gpu, 8, None))
 
     def _make_queue(self):
@@ -245,6 +249,11 @@ class Pool(contextlib.ExitStack):
             self._settle(claim)
             self.free.append(claim.item)
 
+    def hand_on(self, claim, gib):
+        self._settle(claim)
+        self.too_small[claim.output] = gib
+        (self.elsewhere if self.gib_elsewhere else self.free).append(claim.item)
+
     def fail(self, claim, failure):
         self._settle(claim)
         if not failure.error.startswith("RuntimeError"):
@@ -267,7 +276,7 @@ class Pool(contextlib.ExitStack):
     def _dispatch(self):
         if not self.error:
             with self._until_the_run_ends():
-                self._wanted = self.supervisor.dispatch(None, not self.free)
+                self._wanted = self.supervisor.dispatch(None, not self.free, self.gib_elsewhere)
 
     @contextlib.contextmanager
     def _until_the_run_ends(self):
