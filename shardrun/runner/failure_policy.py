@@ -218,10 +218,13 @@ class FailurePolicy:
 
     def _on_canary(self, slot: int, canary: Ticket, outcome: Outcome) -> list[Action]:
         evidence = self._slots[slot]
-        if isinstance(outcome, Failed) and outcome.failure.gpu_gib and canary.claim.item != evidence.passed:
+        if isinstance(outcome, Failed) and (gib := outcome.failure.gpu_gib) and canary.claim.item != evidence.passed:
             evidence.too_large.add(canary.claim.item)
             if self._canary_for(evidence):
                 return []
+            if gib < self.largest_gpu:  # nothing can test this slot, so the larger GPU judges its failures
+                evidence.fatal_rows = 0
+                return [actions.HandOn(ticket, outcome) for ticket, _ in evidence.take_all()]
         match outcome, evidence.health:
             case _, Health.RETIRED:
                 return []

@@ -12,6 +12,12 @@ class Fail(Exception):
     __module__ = "onnxruntime.capi.onnxruntime_pybind11_state"
 
 
+def test_the_machines_memory_is_told_from_the_gpus():
+    host = MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")
+    gpus = torch.OutOfMemoryError("CUDA out of memory"), Fail("Failed to allocate memory for requested buffer")
+    assert list(map(faults.is_about_host, host + gpus)) == [True, True, False, False]
+
+
 class Unspeakable(RuntimeError):
     def __str__(self):
         return self.message

@@ -32,6 +32,12 @@ def test_a_canary_that_a_larger_gpu_has_made_does_not_condemn_a_small_one():
         assert (pool.run().error, len(pool.failures)) == (None, 25)
 
 
+def test_where_no_canary_fits_the_larger_gpu_judges_the_failures():
+    with Pool(named(bad=25), [15], done_before=named(long=5)) as pool:
+        pool.gib_elsewhere = 80
+        assert (pool.run().error, pool.failures, len(pool.elsewhere)) == (None, {}, 25)
+
+
 def test_a_full_gpu_with_none_larger_is_still_dropped_and_no_item_is_blamed():
     with Pool(named(good=90), [15]) as pool:
         pool.run(until=lambda: len(pool.done) > 10).machines["gpu0"] = "full"
