@@ -1,4 +1,6 @@
 import errno
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -193,3 +195,8 @@ def test_two_runners_can_finalise_at_once(protocol):
     first.before("publish", layout.COMPLETE, clear)
     Completion(first.storage, first.peers, first.name, Filter()).finish(Selection(total=3), [], first.outputs)
     assert (protocol.path / layout.COMPLETE).read_text() == "3\n"
+
+
+def test_forked_workers_of_one_runner_never_share_a_draft():
+    code = "import os; from shardrun.job.protocol import layout; os.fork(); print(layout.draft('r', 'k') + ' ')"
+    assert len(set(subprocess.check_output([sys.executable, "-c", code]).split())) == 2

@@ -54,6 +54,7 @@ CHECKPOINT = re.compile(r"\.(?P<stem>.+)\.checkpoint(?P<number>[1-9][0-9]*)", re
 
 _LONGEST_STEM = 243  # with its dot and ".claim99999", the 255 bytes that a name may have
 _chance = random.Random()  # not the shared one, which a handler may seed alike in every worker
+os.register_at_fork(after_in_child=_chance.seed)  # two processes with one draft would publish each other's records
 
 
 def digest(text: str) -> str:
