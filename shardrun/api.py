@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardrun.console import messages
 from shardrun.console.closing import summarise
-from shardrun.errors import ShardrunError, UsageError
+from shardrun.errors import NoJobError, ShardrunError, UsageError
 from shardrun.summary import Summary
 from shardrun.util.logs import log
 
@@ -36,10 +36,18 @@ def unless_signalled(summary: Summary) -> Summary:
 
 def status(output: Location) -> dict[str, Any]:
     """Return what `shardrun status --json` prints. Nothing is written."""
-    from shardrun.job.ops.status import read_status
+    from shardrun.cluster.task_states import read_submissions
+    from shardrun.job.ops.status import before_any_run, read_status
     from shardrun.storage import open_output
 
-    return read_status(open_output(os.fspath(output)))
+    storage = open_output(os.fspath(output))
+    try:
+        now = read_status(storage)
+    except NoJobError:
+        if submissions := read_submissions(storage, []):
+            return before_any_run() | {"submissions": submissions}
+        raise
+    return now | {"submissions": read_submissions(storage, now["runners"])}
 
 
 def results(
@@ -106,6 +114,7 @@ def execute(source: str, out: str, settings: "Settings", owns_process: bool, inv
             summary = runner.run()
             console.close_bar()
             summarise(summary, scrub(out))
+            summary = runner.on_end(summary)
         except ShardrunError as error:
             log.error("%s", error, extra={"file_only": True})
             raise

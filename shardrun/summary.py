@@ -161,3 +161,5 @@ class Summary:
     """How many of `done` were in place when it began."""
     estimate: Estimate | None = None
     """It is given when `--sample` or `--limit` has ended the run."""
+    complete: bool = False
+    """Whether the whole job had nothing left to do, for this run's items or any other's."""

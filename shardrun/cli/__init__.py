@@ -1,5 +1,6 @@
 """The `shardrun` command. Each subcommand has a file of its own."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -10,10 +11,9 @@ from click.shell_completion import CompletionItem
 
 from shardrun._version import __version__
 from shardrun.console import messages
-from shardrun.errors import ShardrunError, indented, suggest
+from shardrun.errors import ShardrunError, suggest
 
-COMMANDS = ("run", "status", "retry", "redo", "clean", "collect", "report", "doctor", "submit")
-_HINT = "shardrun.hint"
+COMMANDS = ("run", "status", "retry", "redo", "clean", "collect", "report", "doctor", "submit", "cancel")
 
 
 class _Commands(click.Group):
@@ -27,8 +27,8 @@ class _Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args and args[0] not in (*COMMANDS, "-h", "--help", "--version"):
-            if args[0].isalpha() and not os.path.lexists(args[0]):  # no IN, so perhaps a mistyped command
-                ctx.meta[_HINT] = suggest(args[0], COMMANDS)
+            if not ctx.resilient_parsing:
+                _refuse_a_mistyped_command(args)
             args = ["run", *args]
         return super().parse_args(ctx, args)
 
@@ -50,22 +50,36 @@ class _Commands(click.Group):
         return super().shell_complete(ctx, incomplete) or [CompletionItem(incomplete, type="file")]
 
     def invoke(self, ctx: click.Context) -> Any:
-        hint = ctx.meta.get(_HINT, "")
         try:
             with messages():
                 return super().invoke(ctx)
         except ShardrunError as error:
-            _fail(f"{error}{hint if error.exit_code == 2 else ''}", error.exit_code)
+            _fail(str(error), error.exit_code)
         except click.UsageError as error:
             name = error.ctx.command.name if error.ctx else None
             command = f"shardrun {name}" if name in COMMANDS[1:] else "shardrun"
-            _fail(f"{error.format_message()}{hint}\nSee {command} --help.", 2)
+            _fail(f"{error.format_message()}\nSee {command} --help.", 2)
         except KeyboardInterrupt:
             sys.exit(130)
 
 
+def _refuse_a_mistyped_command(args: list[str]) -> None:
+    """With --follow, which a settings file may hold too, an IN that does not exist is waited for."""
+    if not args[0].isalpha() or os.path.lexists(args[0]) or any(w.startswith(("--follow", "--config")) for w in args):
+        return
+    from shardrun.config.loading import gather
+
+    with contextlib.suppress(ShardrunError):
+        if gather({})[0].follow:
+            return
+    hint = suggest(args[0], COMMANDS) or f"\nThe commands are {', '.join(COMMANDS)}."
+    _fail(f"There is no command {args[0]!r}, and no IN of that name.{hint}", 2)
+
+
 def _fail(message: str, code: int) -> NoReturn:
-    click.echo(f"Error: {indented(message)}", err=True)
+    from shardrun.cli.options import show_error
+
+    show_error(message)
     sys.exit(code)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from shardrun.config.settings import OPTIONS
-from shardrun.errors import UsageError
+from shardrun.errors import UsageError, indented
 
 COMMAND = "shardrun.command"
 
@@ -88,6 +88,10 @@ def _declare(name: str) -> GroupedOption:
     return GroupedOption(
         names, group=about.group, help=about.help, metavar=about.metavar, multiple=about.repeatable, type=kind
     )
+
+
+def show_error(message: str) -> None:
+    click.echo(f"Error: {indented(message)}", err=True)
 
 
 def confirm(question: str, yes: bool) -> None:

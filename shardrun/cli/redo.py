@@ -56,6 +56,7 @@ def _remove(reset: "Reset", match: Globs, changed: bool, location: str | None, y
         outputs = sorted(set(older).intersection(outputs)) if match else older
     if not outputs:
         hint = " A GLOB starts below OUT or IN, as in sub/a.jpg." if match else ""
+        hint += " --changed skips tables and archives, whose changes a run finds by itself." if changed else ""
         return f"There is no such output to remove.{hint}"
     _confirm(outputs, yes)
     reset.remove(outputs)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -10,12 +11,16 @@ from typing import Any
 import click
 
 from shardrun import api
+from shardrun.cli.watch import Watch
 from shardrun.errors import NoJobError, printable
+from shardrun.storage import is_url, open_output
 from shardrun.util import humanize
 
 Status = dict[str, Any]
 
 _CAUSES, _RUNNERS, _PAST_RUNNERS, _NAMES = 5, 30, 3, 10
+_START_UP, _NFS_CACHE = 3.0, 65.0
+_TASK_STATES = ("queued", "running", "ended", "failed")
 _STATES = {
     "done": "done",
     "failed": "failed",
@@ -28,12 +33,15 @@ _STATES = {
 @click.command()
 @click.argument("out", type=click.Path(readable=False))
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, a line each time.")
-@click.option("--watch", is_flag=True, help="Keep it up to date until the job is complete.")
+@click.option(
+    "--watch", is_flag=True, help="Keep it up to date until nothing more can happen, and exit as a run would."
+)
 @click.option("--failed", is_flag=True, help="List every failure, with its traceback.")
 def status(out: str, as_json: bool, watch: bool, failed: bool) -> None:
     """Show how far a job has come. Nothing is written."""
     if watch:
         _wait_for_a_job(out)
+    ending = Watch(_NFS_CACHE if not is_url(out) and open_output(out).raw.parallel > 1 else _START_UP)
     while True:
         started = time.monotonic()
         now = api.status(out)
@@ -45,8 +53,10 @@ def status(out: str, as_json: bool, watch: bool, failed: bool) -> None:
             if watch and sys.stdout.isatty():
                 click.clear()
             click.echo(text + "\n" if watch else text)
-        if not watch or now["complete"]:
+        if not watch:
             return
+        if (code := ending.exit_code(now, started)) is not None:
+            sys.exit(code)
         time.sleep(max(1.0, 5 * took))
 
 
@@ -62,6 +72,46 @@ def _wait_for_a_job(out: str) -> None:
 
 
 def _overview(now: Status) -> Iterator[str]:
+    alive = [each for each in now["runners"] if each["state"] in ("running", "waiting")]
+    if now["model"]:
+        yield from _progress(now, is_busy=bool(alive) or any(each["active"] for each in now["submissions"]))
+    else:
+        yield "No task has started its work."
+    yield from _submissions(now)
+    yield from _runners(now["runners"], alive, now["unit"])
+    yield from _causes(now["failures"])
+
+
+def _submissions(now: Status) -> Iterator[str]:
+    from shardrun.cluster.schedulers import SCHEDULERS
+
+    for each in now["submissions"]:
+        if not (each["active"] or each is now["submissions"][-1]):
+            continue
+        first, *later = each["jobs"] or ["unknown"]
+        rounds = f" and {humanize.counted(len(later), 'further round')}" if later else ""
+        counts = ", ".join(f"{each[state]:,} {state}" for state in _TASK_STATES if each[state])
+        yield ""
+        yield f"Tasks of {SCHEDULERS[each['scheduler']].title} job {first}{rounds}: {counts or 'none'}"
+        if each["active"] and not each["confirmed"]:
+            yield f"  The scheduler could not be asked from here, so a lost task may be counted. Try on {each['host']}."
+        if each["outcome"] == "cancelled" or (each["reason"] and not now["complete"]):
+            yield f"  Given up, since {each['reason']}." if each["reason"] else "  Cancelled."
+        yield from _failed_tasks(each["failures"])
+
+
+def _failed_tasks(failures: list[Status]) -> Iterator[str]:
+    alike: dict[str, list[Status]] = {}
+    for failure in failures:
+        alike.setdefault(re.sub(r"\S*\d\S*", "", failure["error"]), []).append(failure)
+    for first, *others in sorted(alike.values(), key=len, reverse=True)[:_CAUSES]:
+        yield f"  Task {first['job']}.{first['task']}{f' and {len(others):,} more' if others else ''} failed:"
+        lines = first["error"].splitlines()
+        yield from (f"    {line}" for line in (lines if len(lines) <= 8 else [*lines[:2], "...", *lines[-5:]]))
+        yield f"    Log: {first['log']}"
+
+
+def _progress(now: Status, is_busy: bool) -> Iterator[str]:
     rows, unit = now["rows"], now["unit"]
     measure = rows if rows and rows["total"] else now
     total, settled = measure["total"], measure["done"] + measure["failed"]
@@ -85,11 +135,10 @@ def _overview(now: Status) -> Iterator[str]:
     if budget := now.get("budget"):
         spent, limit = (humanize.amount(budget[name], budget["is_money"]) for name in ("spent", "limit"))
         yield f"Spent or reserved: {spent} of a budget of {limit}"
-    alive = [each for each in now["runners"] if each["state"] in ("running", "waiting")]
     if rate := now["rows_per_second" if rows else "items_per_second"]:
         left = f", {humanize.duration(now['eta_seconds'])} left" if (now["eta_seconds"] or 0) >= 1 else ""
         yield humanize.rate(rate, unit) + left
-    elif not (now["complete"] or alive):
+    elif not (now["complete"] or is_busy):
         yield "The job is not finished, and nothing is running it. Run the same command again to go on."
     yield from filter(None, [now["mix"], *now["unfinished_runs"][:_CAUSES]])
     yield from now["changed_tables"][:_CAUSES]
@@ -99,8 +148,6 @@ def _overview(now: Status) -> Iterator[str]:
     yield from (f"Precision: {precision}, since {evidence}." for precision, evidence in sorted(chosen.items()))
     if now["advice"]:
         yield f"Bottleneck: {now['advice']}."
-    yield from _runners(now["runners"], alive, unit)
-    yield from _causes(now["failures"])
 
 
 def _runners(everyone: list[Status], alive: list[Status], unit: str) -> Iterator[str]:

@@ -19,6 +19,14 @@ _resource = partial(option, "Resources of each task")
 @_array("--array", metavar="N", required=True, help="How many tasks to queue. Any number can finish the job.")
 @_array("--scheduler", type=click.Choice(["torque", "pbs", "slurm", "sge"]), help="Default: the one that is found.")
 @_array("--dry-run", is_flag=True, help="Print the job script. Nothing is queued, written or downloaded.")
+@_array(
+    "--until-done", is_flag=True, help="Queue the array again and again, while work is left and each round does some."
+)
+@_array(
+    "--rounds",
+    metavar="N",
+    help="With --until-done, how many to queue now. Default: 2, or 10 where it seems that nodes cannot submit.",
+)
 @_array("--after", metavar="JOB", multiple=True, help="Start once this job has ended, whether well or not.")
 @_array("--setup", metavar="COMMAND", multiple=True, help="Shell code for each task to run first: 'module load cuda'.")
 @_array("--directive", metavar="TEXT", multiple=True, help="One more #SBATCH, #PBS or #$ line.")

@@ -7,6 +7,7 @@ from functools import partial
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 
+from shardrun.cluster.activation import refuse_another_python
 from shardrun.cluster.resources import Resources
 from shardrun.config.model import read_model
 from shardrun.config.settings import DEFAULT_STALE_AFTER, Settings
@@ -61,7 +62,13 @@ def check_job(source: str, storage: RetryingStorage, settings: Settings, resourc
         raise UsageError("--debug needs a terminal, and a task has none. Run it in an interactive job.")
     if settings.files and (settings.files == "-" or settings.files.startswith(_STREAMS)):
         raise UsageError(f"--files {settings.files} is a stream, which no task can read. Save the list as a file.")
+    if resources.rounds and not resources.until_done:
+        raise UsageError("--rounds needs --until-done.")
+    if resources.until_done and (settings.sample or settings.limit):
+        raise UsageError("--until-done does the whole job, so it does not go with --sample or --limit.")
     Job(storage, Manifest(shape_of(settings, "", None), {}))  # it refuses what this storage cannot do
+    if not (settings.command or str(settings.model).startswith("llm:")):  # those may have a Python of their own
+        refuse_another_python(resources.setup)
     spec = _model(settings, resources)
     session = Session(
         storage,

@@ -1,10 +1,10 @@
-"""Find this machine's scheduler, and submit a script to it."""
+"""Find this machine's scheduler, submit a script to it, and take jobs back."""
 
 import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from shardrun.cluster.resources import Resources
 from shardrun.cluster.schedulers import SCHEDULERS, Scheduler, query
@@ -19,6 +19,11 @@ _VERSION_REPLIES = {"pbs": r"^pbs_version\b", "torque": r"^[Vv]ersion: ", "sge":
 _CURRENT_JOB_VARIABLES = re.compile(
     r"CUDA_VISIBLE_DEVICES|JOB_ID|JOB_COMPLETION_INDEX|NSLOTS|NCPUS|LSB_JOB\w+|SGE_(TASK|HGR)_\w+"
     r"|PBS_(JOBID|ARRAY\w+|GPUFILE|NUM_\w+|VERSION)|SLURM_(JOB|STEP|ARRAY|CPU|GPU|MEM|TRES|NTASKS|NPROCS|NNODES)\w*"
+    r"|SLURM_RESTART_COUNT|GPU_DEVICE_ORDINAL|ROCR_VISIBLE_DEVICES|SHARDRUN_(EXIT|OUT)"
+)
+_NO_COMPLAINT = re.compile(
+    r"(?i)has (deleted|registered)|does not exist|already"
+    r"|(unknown|invalid|nonexistent) job|has finished|invalid for state"
 )
 
 
@@ -27,9 +32,9 @@ def _find_scheduler() -> Scheduler | None:
     if shutil.which("qsub"):
         if os.environ.get("SGE_ROOT"):
             return SCHEDULERS["sge"]
-        reply = "\n".join(query("qsub", "--version"))
+        reply = query("qsub", "--version")
         for name, pattern in _VERSION_REPLIES.items():
-            if re.search(pattern, reply, re.MULTILINE):
+            if re.search(pattern, f"{reply.stdout}\n{reply.stderr}", re.MULTILINE):
                 return SCHEDULERS[name]
     return SCHEDULERS["slurm"] if shutil.which("sbatch") else None
 
@@ -53,23 +58,35 @@ def choose_scheduler(name: str | None, dry_run: bool) -> Scheduler:
     return scheduler
 
 
-def submit_script(scheduler: Scheduler, resources: Resources, script: bytes, secrets: Mapping[str, str]) -> list[str]:
-    """Queue the script with this environment, and return the lines of the scheduler's reply."""
-    left_out = scheduler.overriding(resources) | set(filter(_CURRENT_JOB_VARIABLES.fullmatch, os.environ))
-    environment = {name: value for name, value in os.environ.items() if name not in left_out}
+class NotQueuedError(UsageError):
+    """The scheduler has certainly not queued the job."""
+
+
+def submit_script(scheduler: Scheduler, script: bytes, environ: Mapping[str, str], after: str | None = None) -> str:
+    """Queue the script with this environment, and return the job's id. `after` overrides the script's dependency."""
+    environment = {name: value for name, value in environ.items() if not _CURRENT_JOB_VARIABLES.fullmatch(name)}
+    command = [*scheduler.command, *(scheduler.dependency([after]).split() if after else ())]
     try:
-        reply = subprocess.run(scheduler.command, input=script, env={**environment, **secrets}, capture_output=True)
+        reply = subprocess.run(command, input=script, env=environment, capture_output=True)
     except OSError as error:
-        raise UsageError(f"Cannot run {scheduler.command[0]}: {error.strerror}.") from None
+        raise NotQueuedError(f"Cannot run {scheduler.command[0]}: {error.strerror}.") from None
     lines = [line.strip() for line in (reply.stderr + b"\n" + reply.stdout).decode(errors="replace").splitlines()]
     output = [line for line in lines if line]
     if reply.returncode:
         reason = "\n".join(output) or f"{scheduler.command[0]} exited with status {reply.returncode}"
-        raise UsageError(f"{scheduler.title} refused the job: {reason}\n{_fix(reason, resources)}")
-    return output
+        raise NotQueuedError(f"{scheduler.title} refused the job: {reason}")
+    return _job_id(scheduler, output)
 
 
-def job_id(scheduler: Scheduler, output: list[str]) -> str:
+def dequeue(scheduler: Scheduler, ids: Sequence[str]) -> str:
+    """Cancel these jobs and tasks. Return the scheduler's complaint, unless it is only that some have ended."""
+    if not ids or not (reply := query(scheduler.cancel, *ids)).returncode:
+        return ""
+    lines = f"{reply.stdout}\n{reply.stderr}".strip().splitlines() or [f"{scheduler.cancel} has failed."]
+    return next((line for line in lines if line and not _NO_COMPLAINT.search(line)), "")
+
+
+def _job_id(scheduler: Scheduler, output: list[str]) -> str:
     """Return the id in a scheduler's reply, and show the user any notices that the site has put around it."""
     ids = [found for line in output if (found := re.fullmatch(scheduler.reply, line))]
     for line in output:
@@ -78,12 +95,12 @@ def job_id(scheduler: Scheduler, output: list[str]) -> str:
     if not ids:
         raise UsageError(
             f"{scheduler.command[0]} reported no error, and no job's id either.\n"
-            f"The job may be queued: look with {scheduler.watch.split()[0]} before you submit it again."
+            f"The job may be queued: look with {scheduler.watch} before you submit it again."
         )
     return str(ids[-1][1])
 
 
-def _fix(reason: str, resources: Resources) -> str:
+def advice(reason: str, resources: Resources) -> str:
     counts = ((resources.gpus_per_task, "GPU"), (resources.cpus_per_task, "CPU"))
     asked = " and ".join(counted(count, what) for count, what in counts if count)
     if asked and "cannot locate feasible nodes" in reason:  # Torque does not say what is lacking

@@ -26,11 +26,14 @@ class Resources:
     after: tuple[str, ...] = ()
     setup: tuple[str, ...] = ()
     directive: tuple[str, ...] = ()
+    until_done: bool = False
+    rounds: int | None = None
+    """How many are queued at first."""
 
     @classmethod
     def read(cls, typed: Mapping[str, Any]) -> Self:
         """Read the flags' values, leaving out those that were not typed."""
-        return cls(**{name: _read(name, value) for name, value in typed.items() if value not in (None, ())})
+        return cls(**{name: _read(name, value) for name, value in typed.items() if value not in (None, False, ())})
 
     @property
     def clock(self) -> str | None:
@@ -94,4 +97,6 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "after": _job,
     "setup": parsers.text,
     "directive": _line,
+    "until_done": bool,
+    "rounds": partial(parsers.count, least=2),
 }

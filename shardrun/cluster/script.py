@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardrun._version import __version__
-from shardrun.cluster import arguments
+from shardrun.cluster import NOT_NEEDED, SUBMISSION_VARIABLE, arguments
 from shardrun.cluster.resources import Resources
 from shardrun.cluster.schedulers import Request, Scheduler
 from shardrun.cluster.shell import Words, quote
@@ -28,19 +28,22 @@ class Script:
 
 
 def write_script(
-    scheduler: Scheduler, resources: Resources, settings: Settings, source: str, out: str, logs: str
+    scheduler: Scheduler, resources: Resources, settings: Settings, source: str, out: str, logs: str, name: str
 ) -> Script:
+    """`name` is the submission's."""
     words = Words()
     shares_gpus = (settings.workers_per_gpu or 1) > 1
     request = Request(resources, logs if re.fullmatch(r"[\w./+-]+", logs) else None, shares_gpus)
     parts = (
         _header(scheduler, request),
         _log(scheduler, logs),
-        _environment(resources, words),
+        _environment(),
+        _record(out, name, settings, words),
+        _setup(resources, words),
         _gpus(scheduler, resources, settings),
         _waiting(scheduler, resources),
         _time_left(resources, settings),
-        _runner(replace(settings, max_time=None) if resources.walltime else settings, source, out, words),
+        _runner(replace(settings, max_time=None) if resources.walltime else settings, source, out, name, words),
     )
     return Script("\n\n".join(filter(None, map("\n".join, parts))) + "\n", words.secrets)
 
@@ -49,7 +52,8 @@ def _header(scheduler: Scheduler, request: Request) -> Iterator[str]:
     yield "#!/bin/bash"
     # The user's directives come last, so that they override ours.
     own = (line.removeprefix(scheduler.prefix).lstrip() for line in request.resources.directive)
-    yield from (f"{scheduler.prefix} {line}" for line in (*scheduler.directives(request), *own))
+    after = [scheduler.dependency(request.resources.after)] if request.resources.after else []
+    yield from (f"{scheduler.prefix} {line}" for line in (*scheduler.directives(request), *after, *own))
     yield f"# Written by shardrun {__version__}."
 
 
@@ -63,18 +67,33 @@ def _log(scheduler: Scheduler, logs: str) -> Iterator[str]:
     yield f'exec >>{quote(logs)}/"{scheduler.name}-{job}.{task}.log" 2>&1'
 
 
-def _environment(resources: Resources, words: Words) -> Iterator[str]:
+def _environment() -> Iterator[str]:
     yield from (f"export {name}={quote(os.environ[name])}" for name in _SEARCH_PATHS if name in os.environ)
     if user_sets_threads():  # OpenPBS overwrites it
         yield f"export OMP_NUM_THREADS={quote(os.environ['OMP_NUM_THREADS'])}"
     yield "# The settings are all below, as they were when this was submitted."
     yield 'unset "${!SHARDRUN_@}"'
-    yield (enter := f"cd {quote(os.getcwd())} || exit 2")
+    yield _enter()
+
+
+def _enter() -> str:
+    return f"cd {quote(os.getcwd())} || exit 2"
+
+
+def _record(out: str, name: str, settings: Settings, words: Words) -> Iterator[str]:
+    """This comes before --setup, since the next round is queued with the environment that this task was given."""
+    yield "# Record this task for `shardrun status`, and leave if it is not needed. The runner records its own end."
+    yield f"record=({_python()} -m shardrun.cli.task {words(out, name, settings.on_end or '')})"
+    yield f'"${{record[@]}}" begin; [ $? != {NOT_NEEDED} ] || exit 0'
+    yield """trap 'exec "${record[@]}" $?' EXIT"""
+
+
+def _setup(resources: Resources, words: Words) -> Iterator[str]:
     for command in resources.setup:
         # Never the command's own status: to Grid Engine, 99 and 100 mean "run it again".
         yield f'eval {words(command)} || {{ echo "Error: --setup ended with status $?."; exit 2; }}'
     if resources.setup:
-        yield enter
+        yield _enter()
 
 
 def _gpus(scheduler: Scheduler, resources: Resources, settings: Settings) -> Iterator[str]:
@@ -100,11 +119,15 @@ def _time_left(resources: Resources, settings: Settings) -> Iterator[str]:
             yield f'[ "$SHARDRUN_MAX_TIME" -le {int(settings.max_time)} ] || SHARDRUN_MAX_TIME={settings.max_time}'
 
 
-def _runner(settings: Settings, source: str, out: str, words: Words) -> Iterator[str]:
-    """`exec`, because a scheduler's warning signal goes to the script's own process, and would kill a shell."""
-    # -P keeps the user's own files, a random.py say, from shadowing modules.
+def _python() -> str:
+    """-P keeps the user's own files, a random.py say, from shadowing modules."""
     from_here = Path(__file__).parents[2] == Path.cwd()
-    lines = [f"exec {quote(sys.executable)} {'' if from_here else '-P '}-m shardrun run"]
+    return quote(sys.executable) + ("" if from_here else " -P")
+
+
+def _runner(settings: Settings, source: str, out: str, name: str, words: Words) -> Iterator[str]:
+    """`exec`, because a scheduler's warning signal goes to the script's own process, and would kill a shell."""
+    lines = [f"{SUBMISSION_VARIABLE}={name} exec {_python()} -m shardrun run"]
     # Naming a file, even an empty one, keeps the task from reading a shardrun.toml that has changed since.
     table = arguments.toml_options(settings)
     lines.append(f"--config=/dev/stdin <<<{words(table)}" if table else "--config=/dev/null")

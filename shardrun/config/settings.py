@@ -262,6 +262,11 @@ class Settings:
         "Failure", None, parsers.duration, "TIME", "Stop cleanly after this long, with exit code 75 if work is left."
     )
     no_wait: bool = _switch("Failure", "Leave when nothing is left to claim, without waiting for other runners.")
+    on_end: str | None = _option(
+        "Failure", None, parsers.text, "COMMAND",
+        "Shell code that one runner runs when the job is complete, or a submitted one is given up. "
+        "It gets SHARDRUN_EXIT and SHARDRUN_OUT.",
+    )  # fmt: skip
     placeholder: str = _option(
         "Failure", "hidden", parsers.one_of("hidden", "empty"), "KIND",
         "hidden (the default), or empty to share OUT with a script that claims by creating empty outputs.",

@@ -128,6 +128,13 @@ class Runner:
             finally:
                 self._clean_up()
 
+    def on_end(self, summary: Summary) -> Summary:
+        if not (summary.complete and self._settings.on_end):
+            return summary
+        from shardrun.runner.on_end import OnEnd
+
+        return OnEnd(self._session, self._settings, self._deadline, self._signals).after(summary)
+
     def leave(self) -> None:
         """Mark the heartbeat ended and write the log, once the caller has logged its last line."""
         self._session.leave()
@@ -373,13 +380,14 @@ class Runner:
         job, tickets, unreadable = self._job_state, self._tickets, len(self._discovery.unreadable)
         if self._claimer:
             self._claimer.stop(wait=0.3 if self._signals.received or reason.is_urgent else math.inf)
-        rows, stopped_by = None, reason.value
+        rows, stopped_by, complete = None, reason.value, False
         if not reason.is_urgent:
             if not (self._claimer and job.total):
                 raise self._discovery.nothing_to_do()
             self._session.release()  # which saves the lines of unfinished pieces, so that they are counted
             settled = reason is StopReason.FINISHED and not unreadable
             chosen, left = self._claimer.finalise(settled, self._recorded is None)
+            complete = reason is StopReason.FINISHED and not left
             for record in left[:3]:
                 log.warning("The job is not complete yet. %s", record.explain(self._storage.location))
             if counter := self._reporter.rows:
@@ -399,7 +407,7 @@ class Runner:
         summary = self._reporter.summary(job, rows, code, unreadable, stopped_by, self._discovery.reused)
         if reason in (StopReason.SAMPLE, StopReason.LIMIT) and (population := self._discovery.population()):
             return replace(summary, estimate=self._reporter.estimate(*population, self._storage))
-        return summary
+        return replace(summary, complete=complete)
 
     def _clean_up(self) -> None:
         if self._supervisor.has_workers:

@@ -47,19 +47,19 @@ sys.stdout.write(out), sys.stderr.write(err), sys.exit(code)
 """
 
 
-def variables(scheduler, index, cpus="1"):
-    """Those that a task of job 21 is given."""
+def variables(scheduler, index, cpus="1", job="21"):
+    """Those that a task is given."""
     return {
-        "torque": {"PBS_JOBID": f"21[{index}].head.example", "PBS_ARRAYID": index, "PBS_NUM_PPN": cpus},
+        "torque": {"PBS_JOBID": f"{job}[{index}].head.example", "PBS_ARRAYID": index, "PBS_NUM_PPN": cpus},
         "pbs": {
-            "PBS_JOBID": f"21[{index}].head.example",
-            "PBS_ARRAY_ID": "21[].head.example",
+            "PBS_JOBID": f"{job}[{index}].head.example",
+            "PBS_ARRAY_ID": f"{job}[].head.example",
             "PBS_ARRAY_INDEX": index,
             "NCPUS": cpus,
             "OMP_NUM_THREADS": cpus,
         },
-        "sge": {"JOB_ID": "21", "SGE_TASK_ID": index, "SGE_ROOT": "/sge"},
-        "slurm": {"SLURM_JOB_ID": "30", "SLURM_ARRAY_JOB_ID": "21", "SLURM_ARRAY_TASK_ID": index},
+        "sge": {"JOB_ID": job, "SGE_TASK_ID": index, "SGE_ROOT": "/sge"},
+        "slurm": {"SLURM_JOB_ID": "30", "SLURM_ARRAY_JOB_ID": job, "SLURM_ARRAY_TASK_ID": index},
     }[scheduler]
 
 
@@ -67,7 +67,7 @@ class Site:
     """A login node whose PATH holds nothing else, so that no test can reach a real scheduler."""
 
     def __init__(self, lab):
-        self.lab = lab
+        self.lab, self.job = lab, None
         self.bin, self._record = lab.path / "bin", lab.path / "queued"
         self.bin.mkdir()
         self.configure_node()
@@ -96,11 +96,12 @@ class Site:
 
     @property
     def queued(self):
-        return json.loads(self._record.read_text()) if self._record.exists() else None
+        """The job that `start_task` plays: the latest, unless a `BatchServer` has chosen one."""
+        return self.job or (json.loads(self._record.read_text()) if self._record.exists() else None)
 
     def start_task(self, index=1, given=None, env=None):
         """Start the queued script elsewhere, with the submitted environment but for what schedulers reset."""
-        script = self.lab.path / "spooled"
+        script = self.lab.path / f"spooled-{os.urandom(4).hex()}"
         script.write_bytes(os.fsencode(self.queued["script"]))
         script.chmod(0o700)
         start = self._pbs_start if self.scheduler in ("torque", "pbs") else self._plain_start

@@ -69,7 +69,7 @@ def test_torque_shares_a_gpu_only_among_several_workers():
     ],
 )
 def test_after_waits_for_whole_arrays_however_they_end(scheduler, jobs, line):
-    assert line in directives(scheduler, after=jobs)
+    assert SCHEDULERS[scheduler].dependency(Resources.read({"array": "1", "after": jobs}).after) == line
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ CASES = [
     {"frames": "all", "recompute": True, "reuse": ["first run", "s3://bucket/second"]},
     {"pages": True, "dpi": 72, "cut": "my cuts.py:boxes", "join": "tools.tiles:stitch"},
     {"endpoint": "http://127.0.0.1:8000/v1"},
-    {"split": 9, "sheet": "Q1 2024"},
+    {"split": 9, "sheet": "Q1 2024", "on_end": "echo \"$SHARDRUN_EXIT\" | mail -s 'done' ada"},
     {"sample": 50, "price": (0.00001, 0.6), "budget": 12.5, "rate": "500/min"},
     {"budget": "1.5M", "rate": "0.5/s"},
     {"placeholder": "empty", "option": {"n": 5, "x": 1e-9, "on": True, "text": "a = 'b'\n", "zeros": "007"}},

@@ -170,7 +170,8 @@ def test_an_item_that_raises_is_recorded_and_its_neighbours_finish(lab):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["nowhere", "out"], "IN does not exist: nowhere"),
+        (["nowhere/", "out"], "IN does not exist: nowhere"),
+        (["nowhere", "out"], "no command 'nowhere', and no IN"),
         (["empty", "out"], "no files"),
         (["in", "in"], "same folder"),
         (["in", "."], "IN lies inside OUT"),
@@ -184,7 +185,7 @@ def test_an_item_that_raises_is_recorded_and_its_neighbours_finish(lab):
         (["in", "out", "--include", "*.jpg"], "leave none of the 2 files"),
         (["in", "out", "-o", "size=3"], "work has no option 'size'"),
         (["in", "out", "--workers-per-gpus", "2"], "--workers-per-gpu"),
-        (["stauts", "--json"], "--json"),
+        (["stauts", "--json"], "Did you mean 'status'?"),
     ],
 )
 def test_a_mistake_is_named_briefly_and_binds_no_one(lab, words, cause):

@@ -1,8 +1,11 @@
 """Arrays on a real Slurm and a real Grid Engine, which these tests start and stop."""
 
+import json
 import os
+import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -21,6 +24,20 @@ def work(path):
     hold()
     return {"text": path.read_text(), "password": os.environ.get("DB_PASSWORD")}
 """
+TWO_FOR_EACH_TASK = """
+made = []
+
+def work(path):
+    if len(made) == 2:
+        hold()  # until the walltime
+    made.append(note(path.name))
+    return {"text": path.read_text()}
+"""
+NOT_FROM_NODES = """#!/bin/bash
+[ -z "$SLURMD_NODENAME$SGE_JOB_SPOOL_DIR" ] || { echo "This host may not submit." >&2; exit 1; }
+PATH=${PATH#*/bin:} exec "${0##*/}" "$@"
+"""
+UNTIL_DONE = ("--array", 2, "--until-done", "--walltime", "20s", "--on-end", "echo $SHARDRUN_EXIT >> ended")
 only_slurm = pytest.mark.parametrize("server", ["slurm"], indirect=True)
 
 
@@ -123,6 +140,55 @@ def test_an_array_after_one_that_met_its_walltime_finishes_the_job(cluster, tmp_
     assert "4 of 4 items done" in cluster.log(second, 1)
     assert len(list((lab.out / ".shardrun/logs").glob(f"{cluster.name}-*"))) == 4
     lab.assert_complete(names)
+
+
+@pytest.mark.parametrize("nodes_may", [True, False])
+def test_a_job_of_three_walltimes_ends_by_itself(cluster, nodes_may):
+    lab = cluster.lab
+    names = lab.inputs(10)
+    lab.handler(TWO_FOR_EACH_TASK)
+    if not nodes_may:
+        (wrapper := lab.path / "bin" / ("sbatch" if cluster.name == "slurm" else "qsub")).parent.mkdir()
+        wrapper.write_text(NOT_FROM_NODES)
+        wrapper.chmod(0o755)
+    cluster.run("bash", "-c", 'PATH=$PWD/bin:$PATH exec "$@"', "-", "shardrun", "submit", "in", "out", *UNTIL_DONE)
+    rounds = set()
+
+    def is_empty():
+        queue = cluster.queue()
+        rounds.add(len(set(re.findall(r"(?m)^ *(\d+)", queue))))
+        for task in re.findall(r"(?m)^ *(\S+).*BeginTime", queue):  # a requeued task would wait two minutes
+            cluster.run("scontrol", "update", f"JobId={task}", "StartTime=now", code=None)
+        time.sleep(0.5)
+        return not queue
+
+    until(is_empty, "an empty queue", patience=240)
+    lab.assert_complete(names)
+    assert (sorted(lab.notes()), (lab.path / "ended").read_text(), max(rounds)) == (names, "0\n", 2)
+    (submission,) = json.loads(cluster.run("shardrun", "status", "out", "--json").stdout)["submissions"]
+    assert (submission["outcome"], submission["failed"], submission["queued"]) == ("complete", 0, 0)
+    assert len(submission["jobs"]) == (4 if nodes_may else 2)
+    if cluster.name == "slurm":
+        states = cluster.run("squeue", "-h", "-t", "all", "-j", ",".join(submission["jobs"]), "-o", "%T").stdout
+        assert "COMPLETED" in states and "FAILED" not in states
+
+
+def test_tasks_that_all_crash_stop_after_a_round_and_cancel_empties_the_queue(cluster):
+    lab = cluster.lab
+    lab.inputs(4)
+    lab.handler("import nowhere\ndef work(path): pass")
+    cluster.submit(*UNTIL_DONE)
+    said = cluster.run("shardrun", "status", "out", "--watch", code=75).stdout
+    assert "2 ended, 2 failed\n  Given up" in said and "No module named 'nowhere'" in said
+    assert (cluster.queue(), (lab.path / "ended").read_text()) == ("", "75\n")
+
+    lab.handler(HELD)
+    cluster.submit("--array", 2, "--until-done")
+    until(lambda: len(lab.notes()) == 2, "two tasks at work")
+    assert "2 queued, 2 running" in cluster.run("shardrun", "status", "out").stdout
+    cluster.run("shardrun", "cancel", "out")
+    cluster.drain()
+    assert "4 ended\n  Cancelled" in cluster.run("shardrun", "status", "out").stdout
 
 
 def test_the_schedulers_refusal_is_passed_on(cluster):

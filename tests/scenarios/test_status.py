@@ -101,7 +101,7 @@ def test_watch_ends_with_the_job_and_failures_are_grouped_by_cause(lab):
     until(lambda: "0 done" in watch.stdout)
     lab.open_gate()
     run.wait(1)
-    last = watch.wait().stdout.rpartition("100 %")[2]
+    last = watch.wait(1).stdout.rpartition("100 %")[2]
     assert "4 done, 5 failed" in last
     assert "4  ValueError" in last
     assert "1  ZeroDivisionError" in last
@@ -125,9 +125,9 @@ def test_a_job_that_no_run_has_closed_says_so_although_every_item_is_done(lab):
 
 
 @pytest.mark.parametrize("words", ["statsu", "statsu out", "stats out --watch"])
-def test_a_mistyped_command_is_guessed(lab, words):
-    lab.handler()
-    assert "Did you mean 'status'?" in lab.command(*words.split(), code=2).error
+def test_a_mistyped_command_is_guessed_and_not_taken_for_in(lab, words):
+    said = lab.command(*words.split(), code=2).stderr
+    assert said == f"Error: There is no command {words.split()[0]!r}, and no IN of that name. Did you mean 'status'?\n"
 
 
 def test_a_folder_without_a_job_is_refused(lab):

@@ -102,6 +102,22 @@ def read_status(storage: RetryingStorage, in_flat_memory: bool = False) -> dict[
     }
 
 
+def before_any_run() -> dict[str, Any]:
+    """Return the status of a job that has been submitted, and none of whose tasks has loaded its model yet."""
+    numbers = ("total", "done", "failed", "running", "stale", "pending", "failed_rows", "items_per_second")
+    unknown = ("model", "mix", "rows", "rows_per_second", "eta_seconds", "bottleneck", "advice", "oldest_claim")
+    return {
+        **dict.fromkeys(numbers, 0),
+        **dict.fromkeys(unknown),
+        **{name: [] for name in ("models", "unfinished_runs", "changed_tables", "runners", "failures")},
+        "unit": "item",
+        "claimed_unit": "item",
+        "cut_off": {"count": 0, "names": []},
+        "scanning": False,
+        "complete": False,
+    }
+
+
 def _spending(storage: RetryingStorage, beats: list[Beat]) -> dict[str, Any]:
     """Runs without a price count at the latest one. The budget is the latest run's."""
     used = Tokens.total(beat.tokens for beat in beats)

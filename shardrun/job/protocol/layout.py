@@ -44,6 +44,9 @@ BUDGET = f"{HOME}/budget"
 RATE = f"{HOME}/rate"
 SAMPLES = f"{HOME}/samples"
 GPUS = f"{HOME}/gpus"
+SCRIPTS = f"{HOME}/scripts"
+SUBMISSIONS = f"{HOME}/submissions"
+ON_END = f"{HOME}/on-end"
 
 MARKER = re.compile(
     r"\.(?P<stem>.+)\.(?:claim(?P<number>[1-9][0-9]*)?|over(?P<gib>[1-9][0-9]*)|(?P<kind>failed|side|cut-off))",
