@@ -20,7 +20,7 @@ from shardrun.storage import join, split
 
 _MOST_LOST = 8
 """After so many collisions in a row, a newer review is cheaper than trying on."""
-_ASK_EVERY = 0.5
+_ASK_EVERY = 1.0
 _WATCHED = 4
 
 
@@ -42,7 +42,7 @@ class SharedBacklog(Backlog):
         super().__init__(session.storage, outputs, claims, naming, place, clock, chance, gpus)
         self._session, self._follows = session, follows
         self._may_share, self._awaits_listing = session.peers.is_crowded, False
-        self._lost_in_a_row, self._ask_at = 0, 0.0
+        self._lost_in_a_row, self._ask_at, self._is_reviewer = 0, 0.0, False
 
     @property
     def is_shared(self) -> bool:
@@ -108,7 +108,7 @@ class SharedBacklog(Backlog):
                     claimed.append(Stale("", join(path, output), survey.claims[stem]))
             folders[path] = _runs(folder.names, free), others, marks, folder.strangers
         owners = {each.output: holder.owner for each, holder in self._read_holders(claimed) if holder.number}
-        self._session.peers.watch(self._session.peers.neighbours(set(owners.values())))
+        self._is_reviewer = True
         return pack([folders, self.examples, owners])
 
     def _take_review(self, text: str) -> None:
@@ -130,8 +130,10 @@ class SharedBacklog(Backlog):
                 self.done -= stop - start
         if not self._place:
             self._order.jump()
-        # Each runner judges a few holders, and those that it knows to be gone. Together they judge them all.
+        # The reviewer judges every holder. The others each judge a few, and those that they know to be gone.
         peers, holders = self._session.peers, set(owners.values())
+        peers.watch(peers.neighbours(holders) if self._is_reviewer else [])
+        self._is_reviewer = False
         watched = {*peers.neighbours(holders)[:_WATCHED], *filter(peers.was_gone, holders), self._session.id, ""}
         chosen = {split(output)[0] for output, owner in owners.items() if owner in watched}
         claimed = self._claimed_in([self._folders[path] for path in sorted(chosen)])

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import heapq
 import io
+import json
 import math
 import random
 from collections import Counter, defaultdict
@@ -22,6 +23,7 @@ from shardrun.config.settings import DEFAULT_STALE_AFTER, Settings
 from shardrun.inputs import scan
 from shardrun.inputs.root import InputRoot
 from shardrun.job import shared_backlog, shared_listings
+from shardrun.job.content import records
 from shardrun.job.kind import Job, shape_of
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.claim_order import place_of
@@ -100,13 +102,13 @@ class FileServer:
         self.world, self.operations = world, Counter()
         self._free_at = 0.0
 
-    def serve(self, purpose, count=1, at_once=1):
+    def serve(self, purpose, count=1):
+        """The caller waits for so many operations, one after another."""
         world = self.world
         self.operations[purpose] += count
-        while count > 0:
-            self._free_at = max(self._free_at, world.now) + min(count, at_once) / OPERATIONS_PER_SECOND
+        for _ in range(count):
+            self._free_at = max(self._free_at, world.now) + 1 / OPERATIONS_PER_SECOND
             world.sleep_until(self._free_at + LATENCY)
-            count -= at_once
 
 
 class Folder(Storage):
@@ -150,7 +152,7 @@ class Folder(Storage):
         return (file := self.get(key)) and Info(len(file[0]), file[1], changed=file[1])
 
     def stamps(self, folder, names):
-        self._serve("items" if len(names) == 1 else "checks", len(names), THREADS)
+        self._server.world.map(lambda _: self._serve("items" if len(names) == 1 else "checks"), names)
         return [f"{len(file[0])} 1 {file[1]} 1" if (file := self.files[folder].get(name)) else "" for name in names]
 
     def open(self, key):
@@ -162,7 +164,7 @@ class Folder(Storage):
         self._serve(purpose := self._purpose(key))
         if file := self.get(key):
             self._serve(purpose, 1 + len(file[0]) // BYTES_PER_OPERATION)
-        return file and file[0]
+        return file and bytes(file[0])
 
     def create(self, key, data):
         self._serve(purpose := self._purpose(key))
@@ -206,6 +208,23 @@ class Folder(Storage):
 
     def local(self, key, spare):
         return Path(self.location, key)
+
+
+class Unwritten:
+    """A batch of records, which becomes JSON only if it is read. Most are replaced before that."""
+
+    def __init__(self, columns):
+        self._columns = columns
+        self._size = len(columns["item"]) * len(json.dumps([column[0] for column in columns.values()]))
+
+    def encode(self):
+        return self
+
+    def __len__(self):
+        return self._size
+
+    def __bytes__(self):
+        return json.dumps(self._columns).encode()
 
 
 class Mount(RetryingStorage):
@@ -269,7 +288,7 @@ class Task:
         self._job_state, self._check_state, self._received = JobState(), "due", 0
         arguments = job.sink.outputs, job.source.naming, place_of(self._number), self._events.put
         self._claimer = self._tickets.claimer = Claimer(self._session, found.completion, *arguments)
-        self._claimer.start(found.items(job, ()))
+        self._claimer.start(found.items(job, (), lambda: 0))
 
     def _check(self, recorder):
         recorder.writer.flush()
@@ -362,6 +381,7 @@ class Crowd:
         patch.setattr(discovery, "queue", SimpleNamespace(SimpleQueue=partial(stand_ins.Queue, world)))
         locks = SimpleNamespace(Event=partial(stand_ins.Event, world), Lock=partial(stand_ins.Lock, world))
         patch.setattr(discovery, "threading", locks)
+        patch.setattr(records, "json", SimpleNamespace(dumps=Unwritten))
         # What many runners read is parsed once, and held in memory once.
         patch.setattr(Beat, "decode", functools.lru_cache(4096)(Beat.decode))
         for module in (shared_backlog, shared_listings):

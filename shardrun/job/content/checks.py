@@ -1,5 +1,6 @@
 """Checking IN, and planning, are claimed work: one runner does it for all who wait, and is taken over if it dies."""
 
+import itertools
 import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +21,7 @@ R = TypeVar("R")
 FEW_FILES = 2000
 """So many are looked at without a claim, so that a run with nothing to do writes nothing."""
 _STEP, _READERS = 256, 4
-_LONGEST_PAUSE = 2.0
+_LONGEST_PAUSE = 10.0
 _ASKED_IN_A_CROWD = 32
 
 
@@ -37,6 +38,7 @@ class Checks:
     def __init__(self, session: Session, stopped: threading.Event, folder: str = layout.CHECKS) -> None:
         self._folder = folder
         self._unread: int | None = None
+        self._waits = itertools.count(1)
         self._session, self._storage, self._stopped = session, session.storage, stopped
         self._outputs = Outputs(session.storage, session.id)
         self._claims = session.claims_on(self._outputs)
@@ -46,7 +48,8 @@ class Checks:
         """Whether a runner with our items and our model has got past its first check. A mistake only costs time."""
         own, peers = self._session.beat, self._session.peers
         some = peers.neighbours(peers.listed())[: _ASKED_IN_A_CROWD if peers.is_crowded else None]
-        beats = (each.beat for each in read_runners(self._storage, only=some) if each.is_alive)
+        seen = (each for at in range(0, len(some), 4) for each in read_runners(self._storage, only=some[at : at + 4]))
+        beats = (each.beat for each in seen if each.is_alive)
         return any((beat.filter, beat.model) == (own.filter, own.model) and (beat.held or beat.done) for beat in beats)
 
     def share(self, about: object, check: Callable[[], R]) -> R:
@@ -57,12 +60,11 @@ class Checks:
             if self._session.has_heartbeat or isinstance(error, UnfinishedError):
                 raise
             return check()  # rerunning a finished job needs no write access
-        self._unread, pause = None, 0.0
+        self._unread, pause, step = None, 0.0, 0.3 if self._session.peers.is_crowded else 0.02
         while (found := self.poll(about, check)) is None:
             if pause and self._folder == layout.CHECKS:
                 log.info("Another runner is checking the inputs. Waiting for it.", extra={"once": True})
-            pause = min(pause + (0.5 if self._session.peers.is_crowded else 0.02), _LONGEST_PAUSE)
-            self.pause(pause)
+            self.pause(pause := min(pause + step, 100 * step, _LONGEST_PAUSE))
         return found
 
     def poll(self, about: object, check: Callable[[], R]) -> R | None:
@@ -77,6 +79,8 @@ class Checks:
         for at in [at for at in reversed(numbers) if at >= unread]:
             if (record := layout.parse(self._storage.read(self._key(at))) or {}).get("about") == topic:
                 return cast(R, record["open"])
+        if placeholders and self._session.peers.is_crowded and next(self._waits) % 4:
+            return None  # with so many asking, each need judge the holder only now and then
         if (found := self._try(self._key(number), placeholders, topic, check)) is not None:
             self._unread = number + 1
             if self._folder != layout.CHECKS:

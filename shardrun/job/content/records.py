@@ -85,7 +85,7 @@ class Records:
 
     def merge(self) -> None:
         """Put small batches together, if there are many. It is safe beside any other reader, writer or merger."""
-        small = [name for name in self.names() if not name.startswith(f"{_FULL_BATCH}-")]
+        small = [name for name in self.names() if name.find("-") < 3]  # fewer than 100 records
         if len(small) > _MOST_SMALL:
             self.add(record for batch in self._read(small) if batch for record in map(Record, *batch))
             self.remove(small)

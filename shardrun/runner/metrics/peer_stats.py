@@ -29,7 +29,7 @@ class PeerWatcher:
     def __init__(self, peers: Peers) -> None:
         self.work = PeerStats()
         self._peers = peers
-        self._due = 0.0
+        self._due = time.monotonic() + _LONGEST_PAUSE * peers.is_crowded  # an array's start is busy enough
         self._counting = False
         self._ring: list[str] = []
         self._unread: list[str] = []
