@@ -98,6 +98,7 @@ class SharedBacklog(Backlog):
         for path, survey in self._outputs.survey_each([at for at, one in self._folders.items() if one.total], True):
             self._outputs.sweep(path, survey)
             self._count(folder := replace(self._folders[path], open=self._folders[path].names), survey)
+            self._take_back(folder, survey)  # once here, and not by every runner that takes this review
             if folder.open and self._outputs.must_wait(folder.open[-1], survey):
                 survey.foreign.add(self._naming.output(folder.open[-1]))
             marks = [survey.claims, list(survey.failures), list(survey.foreign), survey.size_marks]
