@@ -87,8 +87,8 @@ class Storage(ABC):
         word may be a time in nanoseconds, which is 0 if nothing tells one version from another.
         """
 
-    def _stamp_each(self, stamp: Callable[[str], str], names: Sequence[str]) -> Stamps:
-        if (count := min(self.parallel, len(names))) < 2:
+    def _stamp_each(self, stamp: Callable[[str], str], names: Sequence[str], at_once: int = 0) -> Stamps:
+        if (count := min(at_once or self.parallel, len(names))) < 2:
             return list(map(stamp, names))
         found = [""] * len(names)
         with ThreadPoolExecutor(count, "stamps") as threads:

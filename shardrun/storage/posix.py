@@ -24,6 +24,8 @@ _UNSUPPORTED = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errn
 _EXCLUSIVE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _NUDGE = ".shardrun-refresh"
 _PAGE_LENGTH = 1000
+STAMPS_AT_ONCE = 32
+"""On a network. One runner looks at every input while all the others wait, so it may keep the server busy."""
 
 
 class PosixStorage(Storage):
@@ -91,7 +93,7 @@ class PosixStorage(Storage):
         if fd is None:
             return [stamp(self._root + join(folder, name)) for name in names]
         try:
-            return self._stamp_each(stamp, names)
+            return self._stamp_each(stamp, names, STAMPS_AT_ONCE if self.parallel > 1 else 1)
         finally:
             os.close(fd)
 

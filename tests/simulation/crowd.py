@@ -40,6 +40,7 @@ from shardrun.runner.recorder import Recorder
 from shardrun.runner.runner import Runner
 from shardrun.runner.ticket_queue import TicketQueue
 from shardrun.storage import Info, Listing, RetryingStorage, Storage, join, split
+from shardrun.storage.posix import STAMPS_AT_ONCE
 from shardrun.worker.messages import WorkerConfig
 from shardrun.worker.work.base import Context
 from shardrun.worker.work.file import FileWork
@@ -53,6 +54,7 @@ THREADS = 16
 SHORTEST_POLL = 1.0
 """Threads that would wake ten times a second to find nothing are left asleep this long, unless they are called."""
 MODEL, SUFFIX = ModelSpec("file", "simulated"), ".txt"
+_LONG_AGO = -1000.0
 _RECORD_DRAFT = layout.digest(layout.SELECTION)
 
 
@@ -84,13 +86,13 @@ class QuickWorld(World):
         heapq.heappush(self._due, (when, next(self._order), task, task.turn))
         self._loop.switch()
 
-    def map(self, call, values):
+    def map(self, call, values, threads=THREADS):
         values, results = list(values), {}
         if len(values) < 2:
             return list(map(call, values))
         waiting = enumerate(values)
         work = lambda: results.update((at, call(value)) for at, value in waiting)  # noqa: E731
-        for thread in [stand_ins.start_thread(self, "storage", work) for _ in values[:THREADS]]:
+        for thread in [stand_ins.start_thread(self, "storage", work) for _ in values[:threads]]:
             thread.join()
         return [results[at] for at in range(len(values))]
 
@@ -147,12 +149,13 @@ class Folder(Storage):
     def info(self, key):
         if (path := key.partition("..")[0]) in self._folders or self.files.get(path):
             self._serve(f"listing {self.location}")
-            return Info(0, 0.0, is_folder=True, identity=(self.location, path))
+            return Info(0, _LONG_AGO, True, (self.location, path), _LONG_AGO)
         self._serve(self._purpose(key))
         return (file := self.get(key)) and Info(len(file[0]), file[1], changed=file[1])
 
     def stamps(self, folder, names):
-        self._server.world.map(lambda _: self._serve("items" if len(names) == 1 else "checks"), names)
+        purpose = "items" if len(names) == 1 else "checks"
+        self._server.world.map(lambda _: self._serve(purpose), names, STAMPS_AT_ONCE)
         return [f"{len(file[0])} 1 {file[1]} 1" if (file := self.files[folder].get(name)) else "" for name in names]
 
     def open(self, key):
@@ -183,6 +186,12 @@ class Folder(Storage):
         self.files[folder].pop(name, None)
 
     remove_tree = remove
+
+    def move(self, key, to):
+        self._serve("checks", 2)
+        if file := self.files[split(key)[0]].pop(split(key)[1], None):
+            self.set(to, file[0])
+        return bool(file)
 
     def write_draft(self, draft, data):
         self._serve(self._purpose_of_draft(draft), 3 + len(data) // BYTES_PER_OPERATION)
@@ -331,7 +340,7 @@ class Outcome:
     complete: float = math.inf
     last_exit: float = 0.0
     slowest_takeover: float = 0.0
-    """From the death, or from when the first runner had nothing else to do, if that was later."""
+    """Seconds from a death until its item was begun again."""
     takeovers: int = 0
     operations: Counter | None = None
 
@@ -352,8 +361,10 @@ class Crowd:
         self.world = QuickWorld(self.chance)
         self.server = FileServer(self.world)
         self.root, self.out = InputRoot(Folder(self.server, "/in")), Folder(self.server, "/out")
+        self.world.now = _LONG_AGO
         for at in range(items):
             self.root.storage.set(join(f"{at // per_folder:04}" * (per_folder < items), f"{at:07}.in"), b"input")
+        self.world.now = 0.0
         self.manifest = Manifest(shape_of(Settings(), SUFFIX, None), {"model": {"text": "simulated"}}, input="/in")
         self._runners, self._items, self._deaths, self._start = runners, items, deaths, start
 
