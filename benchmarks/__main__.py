@@ -15,11 +15,12 @@ from benchmarks.llm import llm_contest, llm_limits, shared_rate
 from benchmarks.mapping import unchanged_call
 from benchmarks.parts import joins_and_files, shared_film
 from benchmarks.rows import flat_rows, free_rows
+from benchmarks.scale import thousand_runners
 
 ALL_CONTESTS = CONTESTS | {"llm": llm_contest} | published.CONTESTS | speech.CONTESTS
 FIGURES = LIMITS | {"rows": free_rows, "flat": flat_rows, "engine": llm_limits, "long": published.long_files}
 FIGURES |= {"changed": changed_table, "keys": keys_of_photos, "film": shared_film, "joins": joins_and_files}
-FIGURES |= {"recording": speech.long_recording, "map": unchanged_call, "rate": shared_rate}
+FIGURES |= {"recording": speech.long_recording, "map": unchanged_call, "rate": shared_rate, "scale": thousand_runners}
 
 
 @click.command()
