@@ -22,6 +22,8 @@ _MOST_LOST = 8
 """After so many collisions in a row, a newer review is cheaper than trying on."""
 _ASK_EVERY = 1.0
 _WATCHED = 4
+_UNKNOWN = ("",)
+"""Blockers that are never seen to beat, so that --no-wait does not leave the rest to runners that may be dead."""
 
 
 class SharedBacklog(Backlog):
@@ -73,6 +75,8 @@ class SharedBacklog(Backlog):
             super().review()
         elif found := self._reviews.poll("", self._make_review):
             self._take_review(found)
+        else:
+            self.blockers = set(_UNKNOWN)
 
     @cached_property
     def _reviews(self) -> Checks:
@@ -141,6 +145,7 @@ class SharedBacklog(Backlog):
         found = self._read_holders([each for each in claimed if owners.get(each.output) in watched])
         # A placeholder that has gone since is most likely a finished item's, and no reason to load a model.
         self._judge([(each, holder) for each, holder in found if holder.number])
+        self.blockers.update(_UNKNOWN if owners and not self.blockers else ())
 
 
 def _runs(names: Sequence[str], chosen: set[str]) -> list[tuple[int, int]]:

@@ -27,6 +27,8 @@ def test_they_take_over_count_failures_and_see_what_has_changed(lab):
     doomed = task(lab, 8)
     until(lambda: "00007.txt" in lab.notes())
     assert list(lab.out.glob(".shardrun/scans/*/00000")) and list(lab.out.glob(".shardrun/reviews/*/00000"))
+    task(lab, 11, "--no-wait").wait(None)
+    assert doomed.is_running and len(lab.outputs()) + len(lab.placeholders()) >= len(names) - 1
     doomed.kill()
     lab.open_gate()
     for run in [task(lab, 9), task(lab, 10)]:
