@@ -21,7 +21,7 @@ from shardrun.job.sources import files
 from shardrun.job.sources.planner import PiecePlanner
 from tests.simulation.checking_runner import MOMENTS, PUBLISHING, RESTORING, SETTING_ASIDE
 from tests.simulation.current import FileSchedule, TableSchedule
-from tests.simulation.world import Broken
+from tests.simulation.world import Broken, play_for
 
 
 def play(kind, seeds, how=FileSchedule.play):
@@ -77,15 +77,6 @@ def test_a_seed_repeats_its_schedule(kind):
     for seed in range(2):
         first, second = kind(seed).play(), kind(seed).play()
         assert (first.world.now, first.chance.getstate()) == (second.world.now, second.chance.getstate())
-
-
-def play_for(promise, play, *arguments):
-    """A sabotage may break other promises too, in other schedules."""
-    try:
-        play(*arguments)
-    except Broken as error:
-        if str(error).startswith(promise):
-            raise
 
 
 def no_blank_record(patch):

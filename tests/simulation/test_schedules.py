@@ -13,7 +13,7 @@ from shardrun.job.protocol.session import Session
 from shardrun.runner.claimer import Claimer
 from tests.simulation.memory import Weather
 from tests.simulation.runners import CUT_OFF, STOPPED, Protocol, Schedule
-from tests.simulation.world import Broken
+from tests.simulation.world import Broken, play_for
 
 
 def play(seeds, **options):
@@ -182,7 +182,7 @@ class TakingFailuresAsFinal(Completion):
 def test_a_sabotaged_protocol_is_caught(part, sabotaged, promise):
     with pytest.raises(Broken, match=f"^{promise}: "):
         for seed in range(10000):
-            Schedule(seed, Protocol(**{part: sabotaged})).play()
+            play_for(promise, Schedule(seed, Protocol(**{part: sabotaged})).play)
 
 
 def test_a_takeover_without_a_re_read_is_caught():

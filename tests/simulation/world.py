@@ -12,6 +12,15 @@ class Broken(AssertionError):
     """A promise was not kept. The message starts with its name."""
 
 
+def play_for(promise, play, *arguments):
+    """A sabotage may break other promises too, in other schedules."""
+    try:
+        play(*arguments)
+    except Broken as error:
+        if str(error).startswith(promise):
+            raise
+
+
 @dataclass(eq=False)
 class Process:
     """Tasks that share a machine and its clock, and are frozen and killed together."""
