@@ -80,7 +80,7 @@ def main(rehearse: bool, only: tuple[str, ...], photos: Path | None, scratch: st
     _introduce(rig, stages)
     stages.run("photos and models", lambda rig: _prepare(rig, photos), 60)
     if "checks" in (only or _PARTS):
-        stages.run_together(AGREEMENT | checks.CHECKS, each=110, in_all=170, at_once=max(2, min(6, rig.cores // 3)))
+        stages.run_together(AGREEMENT | checks.CHECKS, each=140, in_all=190, at_once=max(2, min(6, rig.cores // 3)))
         stages.run("out of memory", checks.out_of_memory, 30)  # by itself, since it fills the GPU
     timed = ("images", rig.architecture, speed.IMAGES), ("texts", "MiniLM", speed.TEXTS), ("speech", "Whisper", SPEECH)
     for part, title, entrants in timed:
