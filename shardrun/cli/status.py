@@ -95,8 +95,16 @@ def _submissions(now: Status) -> Iterator[str]:
         yield f"Tasks of {SCHEDULERS[each['scheduler']].title} job {first}{rounds}: {counts or 'none'}"
         if each["active"] and not each["confirmed"]:
             yield f"  The scheduler could not be asked from here, so a lost task may be counted. Try on {each['host']}."
-        if each["outcome"] == "cancelled" or (each["reason"] and not now["complete"]):
-            yield f"  Given up, since {each['reason']}." if each["reason"] else "  Cancelled."
+        if each["outcome"] == "cancelled":
+            yield "  Cancelled."
+        elif each["reason"] and each["outcome"] == "complete":
+            yield f"  The job is complete, but {each['reason']}."
+        elif each["reason"] and not each["checked"]:
+            yield f"  Given up, since {each['reason']}."
+        elif each["queued"] and not (each["active"] or each["outcome"]):
+            yield "  The queued tasks wait for those that cannot start. Cancel the job, and submit it again."
+        if now["complete"] and not each["checked"]:
+            yield "  The job was complete before this was submitted, and no task has looked for new inputs."
         yield from _failed_tasks(each["failures"])
 
 
@@ -139,7 +147,8 @@ def _progress(now: Status, is_busy: bool) -> Iterator[str]:
         left = f", {humanize.duration(now['eta_seconds'])} left" if (now["eta_seconds"] or 0) >= 1 else ""
         yield humanize.rate(rate, unit) + left
     elif not (now["complete"] or is_busy):
-        yield "The job is not finished, and nothing is running it. Run the same command again to go on."
+        again = "Submit it" if now["submissions"] else "Run the same command"
+        yield f"The job is not finished, and nothing is running it. {again} again to go on."
     yield from filter(None, [now["mix"], *now["unfinished_runs"][:_CAUSES]])
     yield from now["changed_tables"][:_CAUSES]
     if oldest := now["oldest_claim"]:

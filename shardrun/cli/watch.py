@@ -13,17 +13,12 @@ class Watch:
         self._patience = patience
         self._quiet_since: float | None = None
         self._silences: dict[str, float] = {}
-        self._awaited: set[float] = set()
-        self._was_incomplete = False
 
     def exit_code(self, status: dict[str, Any], now: float) -> int | None:
         """Return None while more can happen."""
         submissions = status["submissions"]
-        self._awaited |= {each["submitted"] for each in submissions if each["active"]}
-        self._was_incomplete |= not status["complete"]
         # A job that was complete before a submission may have new inputs, which only its tasks will see.
-        unchecked = any(each["submitted"] in self._awaited and each["outcome"] != "complete" for each in submissions)
-        if status["complete"] and (self._was_incomplete or not unchecked):
+        if status["complete"] and (not submissions or submissions[-1]["checked"]):
             return int(bool(status["failed"] or status["failed_rows"]))
         # A runner that only seems stale, since this machine's clock is wrong, still beats.
         silences = {each["id"]: each["silent_seconds"] for each in status["runners"] if each["state"] == "stale"}

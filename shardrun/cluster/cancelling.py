@@ -23,9 +23,17 @@ def cancel_all(storage: RetryingStorage) -> int:
                 running = counted(before["running"], "running task")
                 job = f"{submission.scheduler.title} job {before['jobs'][0]}"
                 log.info("Cancelled %s: %s, and %s queued.", job, running, f"{before['queued']:,}")
+        elif stopped := _stopped_by_signals(submission):  # a scheduler that preempts a task may have queued it again
+            queueing.dequeue(submission.scheduler, stopped)
     if problems:
         raise UsageError("\n".join([*problems, "Queued tasks will leave when they start, but running ones go on."]))
     return count
+
+
+def _stopped_by_signals(submission: Submission) -> list[str]:
+    history = submission.look()
+    records = filter(None, map(history.record, submission.tasks_of(job := "".join(history.rounds[-1:]))))
+    return [job] if any((each.exit_code or 0) > 128 for each in records) and can_ask(submission.order) else []
 
 
 def _cancel(submission: Submission) -> str:
@@ -35,8 +43,11 @@ def _cancel(submission: Submission) -> str:
     history = submission.look(fresh=True)
     if not can_ask(order):
         return f"{title} cannot be reached from here. Run this again as {order.user} on {order.host}."
-    jobs = [job for job in history.rounds if not all(map(history.is_over, submission.tasks_of(job)))]
-    if complaint := queueing.dequeue(submission.scheduler, jobs[::-1]):
+    unfinished = [
+        at for at, job in enumerate(history.rounds) if not all(map(history.is_over, submission.tasks_of(job)))
+    ]
+    first = max(0, min(unfinished, default=0) - 1)  # the round before may have a task that was preempted
+    if complaint := queueing.dequeue(submission.scheduler, history.rounds[first:][::-1]):
         return f"{title} did not cancel the tasks: {complaint}"
     submission.end(replace(history.ending or Ending("cancelled"), is_dequeued=True), replace=True)
     return ""

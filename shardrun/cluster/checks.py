@@ -66,6 +66,11 @@ def check_job(source: str, storage: RetryingStorage, settings: Settings, resourc
         raise UsageError("--rounds needs --until-done.")
     if resources.until_done and (settings.sample or settings.limit):
         raise UsageError("--until-done does the whole job, so it does not go with --sample or --limit.")
+    if resources.until_done and settings.follow:
+        raise UsageError(
+            "--until-done does not go with --follow, since a round that only waits for inputs would end it.\n"
+            "Submit this stage from the --on-end of the one before."
+        )
     Job(storage, Manifest(shape_of(settings, "", None), {}))  # it refuses what this storage cannot do
     if not (settings.command or str(settings.model).startswith("llm:")):  # those may have a Python of their own
         refuse_another_python(resources.setup)

@@ -13,7 +13,7 @@ from shardrun.cluster.schedulers import JOB_ID, SCHEDULERS, TaskId, job_number
 from shardrun.job.protocol import layout
 from shardrun.storage import RetryingStorage, is_url
 
-_TASK = re.compile(r"task-(\d+)\.(\d+)")
+_TASK = re.compile(r"(?:task|ended)-(\d+)\.(\d+)")
 _FIRST = "0"
 """The number of the round before the first."""
 _LOG_LINES, _LOG_BYTES = 5, 2000
@@ -52,10 +52,6 @@ class TaskRecord(_Record):
     exit_code: int | None = None
     error: str = ""
 
-    @property
-    def is_over(self) -> bool:
-        return self.state in ("ended", "failed")
-
 
 @dataclass(frozen=True)
 class Ending(_Record):
@@ -66,6 +62,10 @@ class Ending(_Record):
     reason: str = ""
     is_dequeued: bool = False
     """Whether the scheduler has removed those tasks."""
+
+
+def _name(kind: str, task: TaskId) -> str:
+    return f"{kind}-{task.job}.{task.number}"
 
 
 def new_name() -> str:
@@ -109,6 +109,11 @@ class Submission:
         data, unsealed = self.storage.read(self.script_key), self.name.rpartition("-")[0]
         return data if seal(unsealed, os.fsdecode(data or b"").replace(self.name, unsealed)) == self.name else None
 
+    def has_been_completed(self) -> bool:
+        """Whether the job has been marked complete since this was submitted, by the clock of OUT."""
+        mark, order = self.storage.info(layout.COMPLETE), self.storage.info(f"{self._folder}/order")
+        return bool(mark and order and mark.modified >= order.modified)
+
     def look(self, fresh: bool = False) -> "History":
         return History(self, self.storage.list(self._folder, fresh).files)
 
@@ -122,7 +127,11 @@ class Submission:
         return self._write(f"after-{after or _FIRST}", {"job": job})
 
     def note(self, task: TaskId, record: TaskRecord) -> None:
-        self._write(f"task-{task.job}.{task.number}", asdict(record), replace=True)
+        """The record's name tells whether the task is over, so that one listing shows which are."""
+        ended = _name("ended", task)
+        self._write(ended if record.state in ("ended", "failed") else _name("task", task), asdict(record), replace=True)
+        if record.state == "running":  # a scheduler may start a task again
+            self.storage.remove(f"{self._folder}/{ended}")
 
     def end(self, ending: Ending, replace: bool = False) -> bool:
         """Return whether this is the first ending."""
@@ -170,11 +179,11 @@ class History:
         return f"after-{job}" in self._names
 
     def record(self, task: TaskId) -> TaskRecord | None:
-        name = f"task-{task.job}.{task.number}"
+        name = _name("ended" if self.is_over(task) else "task", task)
         return TaskRecord.decode(self._submission.read(name)) if name in self._names else None
 
     def is_over(self, task: TaskId) -> bool:
-        return bool((record := self.record(task)) and record.is_over)
+        return _name("ended", task) in self._names
 
     def has_begun(self, task: TaskId) -> bool:
         return bool((record := self.record(task)) and record.state != "queued")

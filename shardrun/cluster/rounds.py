@@ -23,6 +23,7 @@ from shardrun.summary import Summary
 from shardrun.util.logs import log
 
 _NOTHING = "a round finished nothing"
+_FEW = 32
 
 
 def queue_round(submission: Submission, after: str, environ: Mapping[str, str]) -> str:
@@ -72,6 +73,9 @@ class SubmittedTask:
 
     def end(self, code: int, summary: Summary | None, error: str | None = None) -> int:
         """Return the status to exit with. Without a summary the task has failed, and by default its log says why."""
+        if code > 128 and self._scheduler.will_restart(self._id):
+            self._note("queued", code)
+            return code
         if summary is None:
             self._note("failed", code, (error or self._submission.last_words(self._id)) + _other_python(error or ""))
         elif (status := self._requeue(summary)) is not None:
@@ -80,6 +84,8 @@ class SubmittedTask:
             self._note("ended", code)
         if summary and summary.complete and not summary.stopped_by:
             self._close(Ending("complete"))
+        elif self._until_done and code > 128 and self._submission.look(fresh=True).has_round_after(self._id.job):
+            pass  # it may yet be started again, so the next round is left to judge this one
         elif self._is_last(history := self._submission.look(fresh=True)):
             if not self._until_done:
                 self._give_up("its tasks ended with work left")
@@ -124,25 +130,31 @@ class SubmittedTask:
         return self._scheduler.requeue(self._id)
 
     def _is_last(self, history: History) -> bool:
-        others = [task for task in self._submission.tasks_of(self._id.job) if task != self._id]
-        left = (task for task in others if not history.is_over(task))
-        if history.ending or not (first := next(left, None)):
-            return not history.ending
-        if not self._on_end or history.has_round_after(self._id.job):
+        """Only the scheduler knows of a task that was killed or cannot start, and it is asked only near a round's end."""
+        if history.ending:
             return False
-        # A task that was killed has left no record, and no later round will notice.
-        queue = self._scheduler.queue(history.rounds[-1:], self._submission.order.user)
-        return (
-            queue is not None
-            and self._id in queue
-            and {queue.get(task, "failed") for task in (first, *left)} == {"failed"}
-        )
+        left = {task for task in self._submission.tasks_of(self._id.job) if not history.is_over(task)}
+        running = left & history.started
+        hook_is_ours = self._on_end and not history.has_round_after(self._id.job)
+        if not left or len(running) > (_FEW if hook_is_ours else 0):
+            return not left
+        own = [job for job in history.rounds if job_number(job) == self._id.job]
+        if self._id not in (queue := (own and self._scheduler.queue(own, self._submission.order.user)) or {}):
+            return False
+        if self._until_done:  # the next round would wait for these for ever
+            stuck = [self._scheduler.task_id(own[0], task.number) for task in left if queue.get(task) == "failed"]
+            queueing.dequeue(self._scheduler, stuck)
+        return all(queue.get(task, "failed") == "failed" for task in left)
 
     def _give_up(self, reason: str) -> None:
-        if self._close(Ending("given up", reason)):
+        storage = self._submission.storage
+        if self._submission.has_been_completed():
+            self._close(Ending("complete", "none of its tasks saw --on-end run to its end" if self._on_end else ""))
+        elif self._close(Ending("given up", reason)):
             log.warning("No further task will run, since %s.", reason)
-            if self._on_end and not is_busy(self._submission.storage):
-                run_command(self._on_end, UnfinishedError.exit_code, self._submission.storage.location)
+            # Of submissions that give up together, one says so.
+            if self._on_end and not is_busy(storage) and Submission.all(storage)[-1].claim("on-end"):
+                run_command(self._on_end, UnfinishedError.exit_code, storage.location)
 
     def _close(self, ending: Ending) -> bool:
         """End the submission, and take back the tasks that have not started. Return False if it had ended before."""

@@ -81,6 +81,10 @@ class Scheduler(ABC):
         """Have this running task started again. Return the status to exit with, or None if it cannot be done."""
         return None
 
+    def will_restart(self, task: TaskId) -> bool:
+        """Whether the scheduler is stopping this task only to start it again, as when it is preempted."""
+        return False
+
     def overriding(self, resources: Resources) -> set[str]:
         """Return the environment variables that would override these directives."""
         return set()
@@ -126,6 +130,10 @@ class Slurm(Scheduler):
 
     def requeue(self, task: TaskId) -> int | None:
         return None if query("scontrol", "requeue", self.task_id(*task)).returncode else 0
+
+    def will_restart(self, task: TaskId) -> bool:
+        restarts = _first(r"\bRestarts=(\d+)", query("scontrol", "show", "job", self.task_id(*task)).stdout)
+        return int(restarts or 0) > int(os.environ.get("SLURM_RESTART_COUNT") or 0)
 
     def overriding(self, resources: Resources) -> set[str]:
         return {"SBATCH_ARRAY_INX", "SBATCH_EXPORT", "SBATCH_OUTPUT", "SBATCH_OPEN_MODE"}.union(

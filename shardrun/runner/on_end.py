@@ -20,6 +20,8 @@ from shardrun.util.processes import describe_exit
 
 _OF_THIS_RUN = ("SHARDRUN_ON_END", "SHARDRUN_MAX_TIME", "SHARDRUN_NO_WAIT")
 """The command may start the next stage, which must not inherit these."""
+_INSIDE = "_SHARDRUN_INSIDE_ON_END"
+"""The digest of the command that started this run. A stage that reads the same shardrun.toml must not run it again."""
 _LONGEST_PAUSE = 2.0
 
 
@@ -31,8 +33,12 @@ def has_worked(beat: Beat) -> bool:
 
 def run_command(command: str, code: int, out: str, is_stopped: Callable[[], object] = lambda: False) -> int:
     """Run the user's shell code, and return its status. OUT reaches it as a variable, never as code."""
+    if os.environ.get(_INSIDE) == layout.digest(command):
+        return 0
     env = {name: value for name, value in os.environ.items() if name not in _OF_THIS_RUN}
-    env |= {"SHARDRUN_EXIT": str(code), "SHARDRUN_OUT": out}
+    env |= {"SHARDRUN_EXIT": str(code), "SHARDRUN_OUT": out, _INSIDE: layout.digest(command)}
+    if env.get("SHARDRUN_GPUS", "").startswith("idle:"):  # a task's stand-in for its own grant
+        del env["SHARDRUN_GPUS"]
     log.info("Running --on-end.")
     with subprocess.Popen(["/bin/bash", "-c", command], stdin=subprocess.DEVNULL, env=env) as shell:
         while shell.poll() is None:
@@ -56,6 +62,8 @@ class OnEnd:
 
     def after(self, summary: Summary) -> Summary:
         """Run it, or wait for the runner that does, in case that one dies. The summary tells if this was cut short."""
+        if os.environ.get(_INSIDE) == layout.digest(self._command):
+            return summary
         claims, pause = self._session.claims_on(self._outputs), 0.0
         with self._signals.caught():
             while not (received := self._signals.received):

@@ -1,5 +1,6 @@
 """The rounds of `--until-done`, and the states of tasks, with a scheduler in this process."""
 
+import os
 import random
 import socket
 from dataclasses import replace
@@ -64,6 +65,7 @@ class Cluster:
         made = 0 if fate == "crashes" else min(most, self.left)
         self.left, self.runs = self.left - made, self.runs + 1
         beat = Beat(f"r{self.runs}", 60, state="ended", done=made, details={"scheduler": "sge", "job": task.job})
+        beat.state = "running" if fate == "is killed" else "ended"
         Heartbeat(self.submission.storage, beat).beat()
         code = None
         if fate == "crashes":
@@ -132,6 +134,25 @@ def test_the_last_task_of_a_plain_array_gives_up_although_another_was_killed(tmp
     assert cluster.hooks == [75]
 
 
+def test_a_task_that_cannot_start_does_not_hold_up_the_next_round(tmp_path, monkeypatch):
+    cluster = Cluster(tmp_path, monkeypatch, items=9, tasks=2)
+    cluster.jobs["1"] = dict.fromkeys(cluster.jobs["1"], "failed")
+    assert (cluster.status()["queued"], cluster.status()["active"]) == (2, False)
+    cluster.begin(TaskId("1", 2))
+    cluster.end(TaskId("1", 2), 1)
+    assert cluster.jobs["1"] == {}
+
+
+def test_only_a_job_completed_since_the_submission_counts_as_checked_and_is_never_given_up(tmp_path, monkeypatch):
+    cluster = Cluster(tmp_path, monkeypatch, items=1)
+    (mark := tmp_path / ".shardrun/complete").touch()
+    os.utime(mark, (1, 1))
+    assert not cluster.status()["checked"]
+    mark.touch()
+    cluster.play(random.Random(0), ["is killed"], most=(0, 0))
+    assert (cluster.hooks, cluster.status()["outcome"], cluster.status()["checked"]) == ([], "complete", True)
+
+
 def test_the_scheduler_is_asked_sparingly_and_only_by_the_submitter_on_its_cluster(tmp_path, monkeypatch):
     cluster = Cluster(tmp_path, monkeypatch, tasks=4, until_done=False)
     monkeypatch.setattr(task_states.time, "monotonic", lambda: 0.0)
@@ -167,13 +188,12 @@ def watched(*moments):
 
 
 def test_watch_waits_for_queued_tasks_also_of_a_job_that_was_complete_before():
-    queued = {"submitted": 1.0, "active": True, "outcome": None}
-    done, lost = queued | {"active": False, "outcome": "complete"}, queued | {"active": False}
+    queued = {"active": True, "checked": False}
+    done, lost = queued | {"checked": True}, queued | {"active": False}
     before = {"complete": True, "submissions": [queued]}
     assert watched(before, before, before | {"submissions": [done], "failed_rows": 1}) == [None, None, 1]
     assert watched(before, *[before | {"submissions": [lost]}] * 2) == [None, None, 75]
-    assert watched({"submissions": [queued]}, before) == [None, 0]
-    assert watched(before | {"submissions": [lost]}) == [0]
+    assert watched(before | {"submissions": [lost, done]}) == [0]
 
 
 def test_watch_waits_for_a_runner_that_only_seems_stale():

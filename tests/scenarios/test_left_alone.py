@@ -109,6 +109,7 @@ def test_a_plain_array_whose_walltime_leaves_work_says_so_once(site, lab):
     [
         (("--rounds", 3), "needs --until-done"),
         (("--until-done", "--sample", 3), "does the whole job"),
+        (("--until-done", "--follow"), "from the --on-end of the one before"),
         (("--setup", "module load cuda && conda activate elsewhere"), "Run `conda activate elsewhere` here first"),
     ],
 )

@@ -1,6 +1,8 @@
 """`--on-end` runs once for each time that a job is completed."""
 
+import os
 import signal
+import sys
 
 from tests.lab import until
 
@@ -50,3 +52,12 @@ def test_it_is_taken_over_from_a_runner_that_is_stopped_or_killed(lab):
     lab.open_gate()
     waiting.wait()
     assert (len(lines(lab, "started")), len(lines(lab))) == (3, 1)
+
+
+def test_it_can_collect_and_start_a_next_stage_that_reads_the_same_settings_file(lab):
+    lab.inputs(3)
+    lab.env["PATH"] = f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"
+    command = "shardrun collect out all.jsonl && shardrun out next -- cat && echo >> ended"
+    (lab.path / "shardrun.toml").write_text(f'on_end = "{command}"')
+    lab.run("--", "cat")
+    assert (len(lines(lab, "all.jsonl")), len(lines(lab))) == (3, 1)

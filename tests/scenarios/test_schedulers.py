@@ -183,9 +183,12 @@ def test_tasks_that_all_crash_stop_after_a_round_and_cancel_empties_the_queue(cl
     assert (cluster.queue(), (lab.path / "ended").read_text()) == ("", "75\n")
 
     lab.handler(HELD)
-    cluster.submit("--array", 2, "--until-done")
+    job = cluster.submit("--array", 2, "--until-done").stdout.strip()
     until(lambda: len(lab.notes()) == 2, "two tasks at work")
     assert "2 queued, 2 running" in cluster.run("shardrun", "status", "out").stdout
+    if cluster.name == "slurm":  # as when a task is preempted
+        cluster.run("scontrol", "requeue", f"{job}_0")
+        until(lambda: "3 queued, 1 running" in cluster.run("shardrun", "status", "out").stdout, "a requeued task")
     cluster.run("shardrun", "cancel", "out")
     cluster.drain()
     assert "4 ended\n  Cancelled" in cluster.run("shardrun", "status", "out").stdout

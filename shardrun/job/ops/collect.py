@@ -12,6 +12,7 @@ from shardrun.formats.piece_file import Line
 from shardrun.job.kind import Job
 from shardrun.job.ops.input_rows import InputRows
 from shardrun.job.ops.status import read_status
+from shardrun.job.protocol.completion import is_complete
 from shardrun.job.sources.listings import InputListings
 from shardrun.job.sources.piece import Orphan
 from shardrun.storage import open_output, scrub
@@ -40,6 +41,9 @@ class Collector:
         listed = (each for each in self.job.source.listed(self.job.sink) if each.output not in users_files)
         records = self.job.sink.records(listed)
         now = read_status(self.job.storage, in_flat_memory=True)
+        # A task that starts late scans IN again, perhaps while --on-end collects. It reopens the job if it finds work.
+        if now["scanning"] and now["done"] + now["failed"] == now["total"]:
+            now["complete"] = is_complete(self.job.storage, self.job.sink.outputs)
         if not (partial or now["complete"]):
             raise _unfinished(now)
         self.failed = (now["rows"] or now)["failed"]
