@@ -10,6 +10,7 @@ from functools import cached_property
 from shardrun.job.content.checks import Checks
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.backlog import Backlog, Folder, Stale
+from shardrun.job.protocol.claim_order import ClaimOrder, Stretch
 from shardrun.job.protocol.claims import Claim, Claims
 from shardrun.job.protocol.gpu_offers import GpuOffers
 from shardrun.job.protocol.layout import Naming
@@ -87,6 +88,11 @@ class SharedBacklog(Backlog):
             super()._list(folders, fresh, first)
         elif not first:  # the folders are new, and `end_scan` will ask about them all
             self._awaits_listing = True
+
+    def _claim(self, picks: list[tuple[Stretch[Folder], str]], order: ClaimOrder[Folder] | None = None) -> list[Claim]:
+        """A review may be older than our own claims. After an error, creating one of those again would seem to win."""
+        held, output = self._claims.held, self._naming.output
+        return super()._claim([one for one in picks if output(join(one[0].folder.path, one[1])) not in held], order)
 
     def _on_collision(self, folders: list[Folder]) -> None:
         if not self.is_shared:

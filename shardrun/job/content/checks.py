@@ -38,7 +38,7 @@ class Checks:
     def __init__(self, session: Session, stopped: threading.Event, folder: str = layout.CHECKS) -> None:
         self._folder = folder
         self._unread: int | None = None
-        self._waits = itertools.count(1)
+        self._waits = itertools.count()
         self._session, self._storage, self._stopped = session, session.storage, stopped
         self._outputs = Outputs(session.storage, session.id)
         self._claims = session.claims_on(self._outputs)
