@@ -43,10 +43,8 @@ def _cancel(submission: Submission) -> str:
     history = submission.look(fresh=True)
     if not can_ask(order):
         return f"{title} cannot be reached from here. Run this again as {order.user} on {order.host}."
-    unfinished = [
-        at for at, job in enumerate(history.rounds) if not all(map(history.is_over, submission.tasks_of(job)))
-    ]
-    first = max(0, min(unfinished, default=0) - 1)  # the round before may have a task that was preempted
+    left = [at for at, job in enumerate(history.rounds) if not all(map(history.is_over, submission.tasks_of(job)))]
+    first = max(0, min(left, default=0) - 1)  # the round before may have a task that was preempted
     if complaint := queueing.dequeue(submission.scheduler, history.rounds[first:][::-1]):
         return f"{title} did not cancel the tasks: {complaint}"
     submission.end(replace(history.ending or Ending("cancelled"), is_dequeued=True), replace=True)

@@ -76,17 +76,17 @@ class SubmittedTask:
         if code > 128 and self._scheduler.will_restart(self._id):
             self._note("queued", code)
             return code
+        if summary and summary.complete and not summary.stopped_by:
+            self._close(Ending("complete"))  # before this task's record lets another take itself for the last
         if summary is None:
             self._note("failed", code, (error or self._submission.last_words(self._id)) + _other_python(error or ""))
         elif (status := self._requeue(summary)) is not None:
             return status
         else:
             self._note("ended", code)
-        if summary and summary.complete and not summary.stopped_by:
-            self._close(Ending("complete"))
-        elif self._until_done and code > 128 and self._submission.look(fresh=True).has_round_after(self._id.job):
-            pass  # it may yet be started again, so the next round is left to judge this one
-        elif self._is_last(history := self._submission.look(fresh=True)):
+        history = self._submission.look(fresh=True)
+        # After a signal it may yet be started again, so any next round is left to judge this one.
+        if not (code > 128 and history.has_round_after(self._id.job)) and self._is_last(history):
             if not self._until_done:
                 self._give_up("its tasks ended with work left")
             elif not self._has_advanced(self._id.job):
@@ -130,7 +130,7 @@ class SubmittedTask:
         return self._scheduler.requeue(self._id)
 
     def _is_last(self, history: History) -> bool:
-        """Only the scheduler knows of a task that was killed or cannot start, and it is asked only near a round's end."""
+        """Only the scheduler knows of a task that was killed or cannot start. It is asked near a round's end."""
         if history.ending:
             return False
         left = {task for task in self._submission.tasks_of(self._id.job) if not history.is_over(task)}
