@@ -157,9 +157,10 @@ def test_a_job_of_three_walltimes_ends_by_itself(cluster, nodes_may):
     def is_empty():
         queue = cluster.queue()
         rounds.add(len(set(re.findall(r"(?m)^ *(\d+)", queue))))
-        for task in re.findall(r"(?m)^ *(\S+).*BeginTime", queue):  # a requeued task would wait two minutes
+        requeued = re.findall(r"(?m)^ *(\S+).*BeginTime", queue)
+        time.sleep(2.5 if requeued else 0.5)  # it would wait two minutes, and a node refuses it within the same second
+        for task in requeued:
             cluster.run("scontrol", "update", f"JobId={task}", "StartTime=now", code=None)
-        time.sleep(0.5)
         return not queue
 
     until(is_empty, "an empty queue", patience=240)
