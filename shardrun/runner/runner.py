@@ -14,21 +14,20 @@ from shardrun.config.model import read_model
 from shardrun.config.settings import DEFAULT_STALE_AFTER, LONGEST_DRAIN, Settings
 from shardrun.devices import Grant
 from shardrun.errors import EverythingFailedError, UnfinishedError, UsageError
-from shardrun.inputs.decode.images import IMAGE_GLOBS
 from shardrun.job.kind import Job, has_results
 from shardrun.job.protocol.claim_order import place_of
 from shardrun.job.protocol.heartbeat import new_runner_id
-from shardrun.job.protocol.in_place import notice_foreign_placeholders
 from shardrun.job.protocol.ledger import read_accounts
 from shardrun.job.protocol.manifest import Manifest
 from shardrun.job.protocol.peers import CROWD
 from shardrun.job.protocol.session import Session
-from shardrun.runner import events, run_manifest
+from shardrun.runner import events
 from shardrun.runner.claimer import Claimer
 from shardrun.runner.discovery import Discovered, Discovery
 from shardrun.runner.events import Event, JobState, StopReason
 from shardrun.runner.failure_policy import FailurePolicy
 from shardrun.runner.hardware import Hardware
+from shardrun.runner.manifest_agreement import ManifestAgreement
 from shardrun.runner.metrics.reporter import Reporter, estimate
 from shardrun.runner.metrics.row_counter import RowCounter
 from shardrun.runner.piece_tracker import PieceTracker
@@ -41,7 +40,7 @@ from shardrun.runner.worker_process import WorkerProcess
 from shardrun.storage import open_output
 from shardrun.summary import Progress, Summary
 from shardrun.util.logs import log, start_thread
-from shardrun.worker.messages import Ready, WorkerConfig
+from shardrun.worker.messages import WorkerConfig
 from shardrun.worker.work.base import spare_folder
 
 _TICK = 0.1
@@ -104,14 +103,15 @@ class Runner:
         self._reporter = Reporter(
             self._session.beat, tickets, self._supervisor, hardware, settings, task, show, flushes
         )
-        self._recorded: Manifest | None = None
-        self._own: Manifest
+        self._agreement: ManifestAgreement
         self._job: Job
         self._busy_at = time.monotonic()
         self._finishing = False
 
     def run(self) -> Summary:
-        self._compare_with_manifest()
+        source = self._discovery.location
+        self._agreement = ManifestAgreement(self._session, self._settings, self._spec, source, self._start_claiming)
+        self._agreement.before_loading()
         # Under --debug a Ctrl-C must reach pdb, or break into the handler, as an ordinary KeyboardInterrupt.
         with contextlib.nullcontext() if self._settings.debug else self._signals.caught():
             try:
@@ -139,47 +139,12 @@ class Runner:
         """Mark the heartbeat ended and write the log, once the caller has logged its last line."""
         self._session.leave()
 
-    def _compare_with_manifest(self) -> None:
-        """If this run matches the job's manifest, the items can be found without loading the model."""
-        settings, spec, session = self._settings, self._spec, self._session
-        self._recorded = recorded = Manifest.read(self._storage)
-        source, out = self._discovery.location, self._storage.location
-        self._own = own = run_manifest.before_loading(settings, spec, source, recorded, out)
-        self._reusable = run_manifest.reusable(settings, spec, own, self._storage)
-        known = [] if recorded else [job for _, job in self._reusable]
-        if recorded and session.registration.agrees(recorded, own):
-            session.beat.model, known = recorded.digest, [recorded]
-        if assumed := next(filter(None, (run_manifest.assuming(own, settings, spec, job) for job in known)), None):
-            self._own, session.assumed, session.joined = assumed, assumed, recorded
-            self._start_claiming(assumed, register_first=bool(recorded and session.registration.ends_a_mix(recorded)))
-        if outline := self._spec.outline:
-            self._on_model_known(Ready(outline.suffix, outline.include, None, None, "", 1, False))
-        elif self._spec.reads_only_files and Job(self._storage, own).gives_rows:
-            self._on_model_known(Ready(".json", IMAGE_GLOBS, None, None, "", 1, False))  # planning will refuse it
-
-    def _on_model_known(self, ready: Ready) -> None:
-        assumed, self._own = self._own, run_manifest.after_loading(self._own, self._settings, ready)
-        session = self._session
-        before = self._recorded or session.assumed
-        agrees = before is None or session.registration.agrees(before, self._own)
-        rewrites = not agrees or bool(before and not session.assumed and session.registration.ends_a_mix(before))
-        session.joined = (session.joined or self._recorded) if agrees else None
-        if not self._recorded and self._settings.placeholder != "empty" and self._storage.raw.holds_empty_placeholders:
-            notice_foreign_placeholders(self._storage, Job(self._storage, self._own).source.naming.suffix)
-        session.manifest = self._own
-        if (
-            rewrites
-            or self._claimer is None
-            or (assumed.include, assumed.shape) != (self._own.include, self._own.shape)
-        ):
-            self._start_claiming(self._own, register_first=rewrites)
-
     def _start_claiming(self, manifest: Manifest, register_first: bool = False) -> None:
         """A job's kind may be known only from its handler. No ticket is issued before that has loaded."""
         if self._claimer:
             self._claimer.stop(wait=math.inf)
         job = Job(self._storage, manifest, self._session.id, stale_after=self._settings.stale_after)
-        found = self._discovery.items(job, self._reusable, self._gpu_gib)
+        found = self._discovery.items(job, self._agreement.reusable, self._gpu_gib)
 
         def items() -> Iterator[Discovered]:
             if register_first:  # a job that takes a new manifest drops its failures and plans, so list only after
@@ -267,7 +232,7 @@ class Runner:
             case events.WorkerMessage(slot, message):
                 self._supervisor.on_message(slot, message)
                 if self._supervisor.model and not self._session.manifest:
-                    self._on_model_known(self._supervisor.model)
+                    self._agreement.after_loading(self._supervisor.model)
             case events.ClaimerUpdate(claimer, claims, job_state):
                 if claimer is self._claimer:
                     self._job_state, self._received = job_state, self._received + len(claims)
@@ -312,9 +277,8 @@ class Runner:
             return not self._job_state.settled
         if self._session.manifest:
             return False
-        edited = self._recorded is not None and self._recorded.source != self._own.source
         return (self._claimer is None and self._discovery.has_candidates()) or (
-            edited and self._discovery.left_out_by_type > 0
+            self._agreement.handler_was_edited and self._discovery.left_out_by_type > 0
         )
 
     def _manage_workers(self, now: float) -> None:
@@ -386,7 +350,7 @@ class Runner:
                 raise self._discovery.nothing_to_do()
             self._session.release()  # which saves the lines of unfinished pieces, so that they are counted
             settled = reason is StopReason.FINISHED and not unreadable
-            chosen, left = self._claimer.finalise(settled, self._recorded is None)
+            chosen, left = self._claimer.finalise(settled, self._agreement.recorded is None)
             complete = reason is StopReason.FINISHED and not left
             for record in left[:3]:
                 log.warning("The job is not complete yet. %s", record.explain(self._storage.location))
