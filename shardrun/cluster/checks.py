@@ -9,6 +9,7 @@ from importlib.util import find_spec
 
 from shardrun.cluster.activation import refuse_another_python
 from shardrun.cluster.resources import Resources
+from shardrun.cluster.shell import check_syntax
 from shardrun.config.model import read_model
 from shardrun.config.settings import DEFAULT_STALE_AFTER, Settings
 from shardrun.devices import parse_gpus
@@ -62,6 +63,9 @@ def check_job(source: str, storage: RetryingStorage, settings: Settings, resourc
         raise UsageError("--debug needs a terminal, and a task has none. Run it in an interactive job.")
     if settings.files and (settings.files == "-" or settings.files.startswith(_STREAMS)):
         raise UsageError(f"--files {settings.files} is a stream, which no task can read. Save the list as a file.")
+    for flag, code in (("--on-end", settings.on_end), *(("--setup", each) for each in resources.setup)):
+        if code:
+            check_syntax(flag, code)
     if resources.rounds and not resources.until_done:
         raise UsageError("--rounds needs --until-done.")
     if resources.until_done and (settings.sample or settings.limit):

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from shardrun.cluster.schedulers import JOB_ID, SCHEDULERS, TaskId, job_number
 from shardrun.job.protocol import layout
-from shardrun.storage import RetryingStorage, is_url
+from shardrun.storage import RetryingStorage, is_url, without_secrets
 
 _TASK = re.compile(r"(?:task|ended)-(\d+)\.(\d+)")
 _FIRST = "0"
@@ -150,7 +150,8 @@ class Submission:
         try:
             with Path(self.log(task)).open("rb") as file:
                 file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_BYTES))
-                return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-_LOG_LINES:])
+                lines = file.read().decode(errors="replace").strip().splitlines()[-_LOG_LINES:]
+                return "\n".join(without_secrets(lines))  # OUT may be more public than a log
         except OSError:
             return ""
 

@@ -1,8 +1,10 @@
-"""Quote words for bash, each on one line and with secrets moved into variables."""
+"""Words and code for bash: each word is quoted on one line, with secrets moved into variables."""
 
 import os
 import shlex
+import subprocess
 
+from shardrun.errors import UsageError
 from shardrun.storage import without_secrets
 
 
@@ -11,6 +13,14 @@ def quote(word: str) -> str:
     if word.isprintable():
         return shlex.quote(word)
     return "$'" + "".join(map(_escape, word)) + "'"
+
+
+def check_syntax(flag: str, code: str) -> None:
+    """In a task, bash would quote the faulty line, with any secret in it, in a log that others may read."""
+    parsed = subprocess.run(["/bin/bash", "-n", "-O", "extglob"], input=os.fsencode(code), capture_output=True)
+    if parsed.returncode:
+        complaint = parsed.stderr.decode(errors="replace").partition("\n")[0].partition(": ")[2]
+        raise UsageError(f"{flag} is not valid shell code: {complaint}")
 
 
 def _escape(char: str) -> str:

@@ -145,6 +145,15 @@ def test_where_grid_engine_names_no_gpu_a_task_takes_an_idle_one(site, lab, fake
     assert "Warning" not in site.log()
 
 
+def test_a_faulty_setup_shows_no_secret(site, lab):
+    refused = site.submit("--setup", "export DB_PASSWORD=hunter3 )", code=2).stderr
+    assert "--setup is not valid shell code: line 1: syntax error" in refused and "hunter" not in refused
+    site.submit("--setup", "echo DB_PASSWORD=hunter3; false")
+    site.start_task().wait(2)
+    (failure,) = lab.status()["submissions"][0]["failures"]
+    assert "--setup ended with status 1" in failure["error"] and "hunter" not in failure["error"]
+
+
 def test_gpus_given_as_a_count_gets_a_warning(site):
     assert "not how many" in site.submit("--dry-run", "--gpus", "2").stderr
     assert "Warning" not in site.submit("--dry-run", "--gpus", "2", "--gpus-per-task", "0").stderr
