@@ -21,6 +21,8 @@ from shardrun.storage import join, split
 
 _MOST_LOST = 8
 """After so many collisions in a row, a newer review is cheaper than trying on."""
+_COSTLY = 80_000
+"""Items times runners. Below that, a runner's own listings are cheap, and spare collisions by being newer."""
 _ASK_EVERY = 1.0
 _WATCHED = 4
 _UNKNOWN = ("",)
@@ -44,13 +46,15 @@ class SharedBacklog(Backlog):
     ) -> None:
         super().__init__(session.storage, outputs, claims, naming, place, clock, chance, gpus)
         self._session, self._follows = session, follows
-        self._may_share, self._awaits_listing = session.peers.is_crowded, False
+        self._began_in_a_crowd, self._has_scanned, self._awaits_listing = session.peers.is_crowded, False, False
         self._lost_in_a_row, self._ask_at, self._is_reviewer = 0, 0.0, False
 
     @property
     def is_shared(self) -> bool:
-        """A runner that learns of a crowd during its scan goes on by itself until the scan has ended."""
-        return self._may_share and self._session.peers.is_crowded and not self._follows and self._sample is None
+        """A runner that learns of a crowd later joins it after its scan, and only if listing for itself is costly."""
+        peers = self._session.peers
+        joins = self._has_scanned and peers.is_crowded and self.total * len(peers.known) >= _COSTLY
+        return (self._began_in_a_crowd or joins) and not self._follows and self._sample is None
 
     @property
     def claimable(self) -> bool:
@@ -61,7 +65,7 @@ class SharedBacklog(Backlog):
         return self._awaits_listing or super().settled
 
     def end_scan(self) -> None:
-        self._may_share = True
+        self._has_scanned = True
         if self._awaits_listing:
             self._take_review(self._reviews.share("", self._make_review))
 
