@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from shardrun.errors import UsageError
 from shardrun.job.content.checks import Checks
 from shardrun.job.protocol import layout
 from shardrun.job.protocol.backlog import Backlog, Folder, Stale
@@ -16,7 +17,7 @@ from shardrun.job.protocol.gpu_offers import GpuOffers
 from shardrun.job.protocol.layout import Naming
 from shardrun.job.protocol.outputs import Outputs, Survey
 from shardrun.job.protocol.session import Session
-from shardrun.job.shared_listings import pack, turns, unpack
+from shardrun.job.shared_listings import are_names, pack, turns, unpack
 from shardrun.storage import join, split
 
 _MOST_LOST = 8
@@ -130,9 +131,14 @@ class SharedBacklog(Backlog):
         folders, examples, owners = unpack(text)
         self._order.clear()
         self._lost_in_a_row, self._awaits_listing = 0, False
-        self.done, self.examples, held = 0, self.examples or tuple(examples), set(self._claims.held)
+        self.done, held = 0, set(self._claims.held)
+        self.examples = self.examples or tuple(filter(layout.is_inside, examples))
         for path, (runs, marked, (claims, failures, foreign, sizes), strangers) in folders.items():
             folder = self._folders[path]
+            if not are_names(marked):
+                raise UsageError(
+                    f"{self._storage.location}/{layout.REVIEWS} is damaged. Remove it, and run this again."
+                )
             # From now on the plainly free ones are only in the order: none is, by the time that `open` is asked for.
             had_marks, folder.open, folder.strangers = bool(folder.open or folder.strange_failures), marked, strangers
             if had_marks or marked or failures:
@@ -155,7 +161,8 @@ class SharedBacklog(Backlog):
         found = self._read_holders([each for each in claimed if owners.get(each.output) in watched])
         # A placeholder that has gone since is most likely a finished item's, and no reason to load a model.
         self._judge([(each, holder) for each, holder in found if holder.number])
-        self.blockers.update(_UNKNOWN if owners and not self.blockers else ())
+        if owners and not self.blockers and any(folder.claimed for folder in self._folders.values()):
+            self.blockers.update(_UNKNOWN)
 
 
 def _runs(names: Sequence[str], chosen: set[str]) -> list[tuple[int, int]]:

@@ -22,7 +22,7 @@ from shardrun.job.protocol.peers import CROWD
 from shardrun.job.protocol.selection import Selection
 from shardrun.job.protocol.session import Session
 from shardrun.job.shared_backlog import SharedBacklog
-from shardrun.job.shared_listings import turns
+from shardrun.job.shared_listings import empty_scans, turns
 from shardrun.job.sources.sample import RandomSample
 from shardrun.runner.discovery import Discovered, ScanEvent
 from shardrun.runner.events import ClaimerUpdate, Event, JobState, ProbesClaimed, ThreadFailed
@@ -151,12 +151,13 @@ class Claimer:
 
         def tidy() -> int:
             clear_void_drafts(session.storage, self._outputs, session.id, folders)
-            return session.storage.remove_if_allowed(layout.SCANS, tree=True)
+            empty_scans(session)
+            return 0
 
         if session.peers.is_crowded and session.has_heartbeat:
             turns(session, session.left, layout.REVIEWS, "drafts").poll("", tidy)
         else:
-            clear_void_drafts(session.storage, self._outputs, session.id, folders)
+            tidy()
 
     def _selection(self) -> Selection:
         return replace(self._backlog.selection(self._completion.filter, self._more_may_come), sizes=self._piece_sizes())

@@ -33,7 +33,7 @@ def test_they_take_over_count_failures_and_see_what_has_changed(lab):
     lab.open_gate()
     for run in [task(lab, 9), task(lab, 10)]:
         assert "20 of 21 items done" in run.wait(1).stderr
-    assert lab.status()["complete"] and not (lab.out / ".shardrun/scans").exists()
+    assert lab.status()["complete"] and [each.read_text() for each in lab.out.glob(".shardrun/scans/*/0*")] == ["{}"]
     lab.inputs({"00001.txt": "edited", "new.txt": "new"})
     (lab.inp / "00003.txt").unlink()
     before = len(lab.notes())

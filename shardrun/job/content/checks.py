@@ -61,13 +61,13 @@ class Checks:
                 raise
             return check()  # rerunning a finished job needs no write access
         self._unread, pause, step = None, 0.0, 0.3 if self._session.peers.is_crowded else 0.02
-        while (found := self.poll(about, check)) is None:
+        while (found := self.poll(about, check, is_rare=pause > 2)) is None:
             if pause and self._folder == layout.CHECKS:
                 log.info("Another runner is checking the inputs. Waiting for it.", extra={"once": True})
             self.pause(pause := min(pause + step, 100 * step, _LONGEST_PAUSE))
         return found
 
-    def poll(self, about: object, check: Callable[[], R]) -> R | None:
+    def poll(self, about: object, check: Callable[[], R], is_rare: bool = False) -> R | None:
         """Return a result that is new, and was begun after the first call. Return None if another runner is at it."""
         topic = layout.digest(json.dumps([self._session.beat.filter, about]))
         survey = self._outputs.survey(self._folder, fresh=True)
@@ -79,7 +79,7 @@ class Checks:
         for at in [at for at in reversed(numbers) if at >= unread]:
             if (record := layout.parse(self._storage.read(self._key(at))) or {}).get("about") == topic:
                 return cast(R, record["open"])
-        if placeholders and self._session.peers.is_crowded and next(self._waits) % 4:
+        if placeholders and self._session.peers.is_crowded and not is_rare and next(self._waits) % 4:
             return None  # with so many asking, each need judge the holder only now and then
         if (found := self._try(self._key(number), placeholders, topic, check)) is not None:
             self._unread = number + 1

@@ -29,7 +29,7 @@ class Cleaning(Reset):
             needed = {name for digest in key_files.by_output for name in key_files.in_place(digest)}
             key_files.remove([name for name in key_files if name not in needed and name.result != VOID])
             self._storage.map(self._storage.remove_tree, self._keys)
-            self._storage.remove_tree(layout.CHECKS)
+            self._storage.map(self._storage.remove_tree, (layout.CHECKS, layout.SCANS, layout.REVIEWS))
             batches, histories = records.names(), groupby(external_sort(records, _output), _output)
             unique = (list(dict.fromkeys(history)) for _, history in histories)
             # A history with no last word stays whole, since only the output itself can tell which record is its own.
