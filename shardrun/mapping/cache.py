@@ -4,11 +4,9 @@ import contextlib
 import os
 import re
 import shutil
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -42,7 +40,7 @@ def cached_job(settings: Settings, spec: ModelSpec, table: Path) -> Iterator[tup
     own = before_loading(settings, spec, str(root), None, str(root))
     unseen = _Unseen(Sources([]))
     unseen.describe(live_objects(settings))
-    model, digest = root / _name_of(own, spec, [*unseen.pickles, *sorted(unseen.marks)]), result_digest_at(table)
+    model, digest = root / _name_of(own, spec, unseen.pickles), result_digest_at(table)
     folder = model / layout.digest(own.digest + digest)[:16]
     job, is_new = JobFolder(str(folder), table, digest, is_found_again=not unseen.pickles), not folder.exists()
     try:
@@ -85,20 +83,6 @@ class _Unseen(LiveObjects):
         super().__init__(sources)
         self.pickles: list[str] = []
         """A digest of each object that a job knows only by its class."""
-        self.marks: list[str] = []
-        """The order of each dict that may have been typed, and the code that a reload of its module has replaced."""
-
-    def _describe(self, value: Any) -> Any:
-        if type(value).__name__.endswith("Namespace"):  # a script's other arguments do not count
-            before, described = list(self.marks), super()._describe(value)
-            self.marks = before
-            return described
-        if isinstance(value, dict) and len(value) <= 100:
-            self.marks.append(self._text(list(value)))
-        elif isinstance(value, FunctionType | type) and value.__module__ != "__main__":
-            now = vars(sys.modules.get(value.__module__, sys)).get(value.__qualname__, value)
-            self.marks += [value.__qualname__] * (now is not value)
-        return super()._describe(value)
 
     def _content(self, value: Any) -> Any:
         content = None

@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import json
 import os
+import pickle
 import re
 import shlex
 import shutil
@@ -57,7 +58,10 @@ def fingerprint(spec: ModelSpec, given: Any = None, serve: str | None = None, so
         if spec.kind == "object":
             objects.describe(given)
             objects.add_variables(_bound_values(given.func) if isinstance(given, partial) else bound)
-        for key, value in (options | spec.options).items():
+        options |= spec.options
+        if not spec.is_built_in:  # an option's own fact leaves out the order of its dicts
+            objects.add_variables(options)
+        for key, value in options.items():
             if not (spec.is_built_in and is_fast_path(key, value)):
                 text = _as_text(objects.describe(value))
                 folder = key in spec.options and not spec.is_built_in and folder_fact(key, text)
@@ -76,6 +80,13 @@ def add_function(facts: Facts, flag: str, spec: ModelSpec, given: Any) -> None:
     for label, fact in fingerprint(spec, given).items():
         is_shared = label.startswith((CODE, FILE, VARIABLE))
         _add(facts, flag if label == "model" else label if is_shared else f"{VARIABLE}{label[3:]} of {flag}", fact)
+
+
+def own_files(spec: ModelSpec) -> set[tuple[str, str]]:
+    """Return the name and the path of each of the user's modules that the model, --cut and --join import."""
+    sources = _sources_of(spec)
+    LiveObjects(sources).describe([spec.pickled and pickle.loads(spec.pickled), spec.options])
+    return sources.files.union(*map(own_files, filter(None, (spec.cut_code, spec.join_code))))
 
 
 def is_fast_path(key: str, value: Any) -> bool:

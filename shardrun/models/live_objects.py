@@ -11,6 +11,7 @@ import linecache
 import os
 import re
 import sys
+import warnings
 from collections import deque
 from collections.abc import Iterator, Mapping
 from enum import Enum
@@ -58,11 +59,13 @@ class LiveObjects:
                 self._inside.remove(id(value))
         return f"<{type(value).__name__}>"
 
-    def add_variables(self, values: Mapping[str, Any]) -> None:
+    def add_variables(self, values: Mapping[str, Any], code: ast.AST | None = None) -> None:
+        """A dict's order counts unless `code` only looks keys up in it, since one made from a set has any order."""
+        depths = _lookup_depths(code) if code else {}
         for name, value in sorted(values.items(), key=lambda each: (not inspect.isfunction(each[1]), each[0])):
             described = f"<{name}>" if name in self._filled else self.describe(value)
             if not (isinstance(value, ModuleType) or described == f"<{name}>"):
-                self.variables.append((name, described))
+                self.variables.append((name, _with_order(described, depths.get(name, 0))))
 
     def _describe(self, value: Any) -> Any:
         kind, describe = type(value), self.describe
@@ -138,6 +141,9 @@ class LiveObjects:
             self._sources.add_modules([value.__name__, *(f"{value.__name__}.{name}" for name in self._attributes)])
         elif value.__module__ != "__main__" and "<" not in value.__qualname__ and _file_of(value):
             self._sources.add_modules([value.__module__])  # a worker imports it afresh, so only its files count
+            now = vars(sys.modules[value.__module__]).get(value.__qualname__, value)
+            if inspect.unwrap(now) is not inspect.unwrap(value):  # as after a reload: then workers get the old code
+                self.variables.append((value.__qualname__, "replaced in its module"))
         elif isinstance(value, FunctionType):
             self._add_function(value)
         else:
@@ -163,7 +169,7 @@ class LiveObjects:
         if node := _definition(function):
             self.code.append((code.co_qualname, digest_of(node)))
             self._sources.add_function(node)
-        else:  # it was typed at a prompt, so only the same Python will agree
+        else:  # it was typed at a prompt or its file has been edited, so only the same Python will agree
             done = [(step.opname, None if step.opcode in dis.hasjrel else step.argval) for step in steps]
             text = self._text([[each for each in done if each[0] != "NOP"], function.__doc__])
             self.code.append((code.co_qualname, hashlib.sha256(text.encode()).hexdigest()[:32]))
@@ -180,7 +186,39 @@ class LiveObjects:
                 values[name] = cell.cell_contents
         arguments = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(arguments, reversed(function.__defaults__ or ()), strict=False))
-        self.add_variables(values | defaults | (function.__kwdefaults__ or {}))
+        self.add_variables(values | defaults | (function.__kwdefaults__ or {}), node)
+
+
+def _lookup_depths(code: ast.AST) -> dict[str, int]:
+    """Return, for each name, through how many levels of dicts every use of it only looks up keys."""
+    looked_in: dict[ast.AST, ast.AST] = {}
+    for node in ast.walk(code):
+        match node:
+            case (
+                ast.Subscript(within)
+                | ast.Call(ast.Attribute(within, "get"))
+                | ast.Call(ast.Name("len"), [within])
+                | ast.Compare(_, [ast.In() | ast.NotIn()], [within])
+            ):
+                looked_in[within] = node
+
+    def depth(node: ast.AST) -> int:
+        return 1 + depth(looked_in[node]) if node in looked_in else 0
+
+    uses = sorted(((depth(node), node.id) for node in ast.walk(code) if isinstance(node, ast.Name)), reverse=True)
+    return {name: least for least, name in uses}
+
+
+def _with_order(described: Any, skipped: int) -> Any:
+    """Add the order of each dict below the first `skipped` levels, since `as_json` sorts the keys."""
+    if callable(described):
+        return lambda: _with_order(described(), 1)
+    if isinstance(described, list):
+        return [_with_order(part, skipped - 1) for part in described]
+    if not isinstance(described, dict):
+        return described
+    parts = {key: _with_order(part, skipped - 1) for key, part in described.items()}
+    return parts if skipped > 0 or list(parts) == sorted(parts) else ["in order", list(parts), parts]
 
 
 def _file_of(value: Any) -> str | None:
@@ -202,11 +240,19 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(each)
 
 
+def _compiles_to(tree: ast.Module, code: CodeType) -> bool:
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(SyntaxError):
+        return code in _nested(compile(tree, code.co_filename, "exec", dont_inherit=True))
+    return False
+
+
 def _definition(function: FunctionType) -> ast.AST | None:
     """Find a function in its file or notebook cell. `inspect` would give the whole line that a lambda is in."""
     code = function.__code__
     linecache.checkcache(code.co_filename)
-    tree = parse("".join(linecache.getlines(code.co_filename))) or ast.Pass()
+    tree = parse("".join(linecache.getlines(code.co_filename)))
+    if not tree or (os.path.isfile(code.co_filename) and not _compiles_to(tree, code)):
+        return None
     is_lambda = code.co_name == "<lambda>"  # a line may have several
     ends = [(line, column) for _, line, _, column in code.co_positions() if is_lambda and line and column]
     found = [

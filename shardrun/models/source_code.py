@@ -22,17 +22,18 @@ class Sources:
         """The paths of the weights that the code names."""
         self.attributes: set[object] = set()
         """The names of the attributes that the code may read, of any object."""
+        self.files: set[tuple[str, str]] = set()
+        """Each file's name, as in `digests`, and its real path."""
         self._search_path = list(dict.fromkeys(search_path))
-        self._files: set[tuple[str, str]] = set()
         self._imported: set[str] = set()
 
     def add_file(self, name: str, path: str, is_main: bool = False) -> None:
         """Add a file and what it imports. `if __name__ == "__main__"` counts only in a file that is run."""
         waiting = [(name, path)]
         for at, (name, path) in enumerate(waiting):
-            if (file := (name, os.path.realpath(path))) in self._files:
+            if (file := (name, os.path.realpath(path))) in self.files:
                 continue
-            self._files.add(file)
+            self.files.add(file)
             if (tree := parse(data := Path(path).read_bytes())) is None:
                 self.digests.append((name, hashlib.sha256(data).hexdigest()[:32]))
                 continue

@@ -1,10 +1,16 @@
 """`--debug`: a worker in the runner's own process and thread, so that `pdb` works and an error comes straight out."""
 
 import os
+import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import psutil
 
 from shardrun.errors import HalfPrecisionError
+from shardrun.models.fingerprint import own_files
+from shardrun.models.spec import ModelSpec
 from shardrun.runner.worker_process import Post
 from shardrun.worker.activity import ActivityBoard
 from shardrun.worker.calls import close, predict
@@ -21,13 +27,11 @@ class InlineWorker:
         self._post = post
         self._open = True
         self._counted: Counter[str] = Counter()
-        self._environment_before = {name: os.environ.get(name) for name in environment}
-        os.environ.update(environment)
-        try:
+        with ExitStack() as changes:
+            changes.enter_context(_with_variables(environment))
+            changes.enter_context(_without_edited_modules(config.model))
             self._context, suffix = set_up(config, post, self.board)
-        except BaseException:
-            self._restore_environment()
-            raise
+            self._changes = changes.pop_all()
         self._fallbacks = FallbackModels(config)
         self._saver = Saver(self._context, self.board, self._report, _reraise)
         post(describe(self._context, suffix))
@@ -70,14 +74,43 @@ class InlineWorker:
     def kill(self) -> None:
         if self._open:
             self._open = False
-            self._restore_environment()
+            self._changes.close()
             self._post(Exited(0))
 
-    def _restore_environment(self) -> None:
-        for name, value in self._environment_before.items():
+
+@contextmanager
+def _with_variables(environment: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in environment}
+    os.environ.update(environment)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
             del os.environ[name]
             if value is not None:
                 os.environ[name] = value
+
+
+@contextmanager
+def _without_edited_modules(model: ModelSpec) -> Iterator[None]:
+    """A job's identity comes from the files, so they are imported afresh if one may have changed since its import."""
+    paths = {
+        name.removesuffix(".py").removesuffix("/__init__").replace("/", "."): path for name, path in own_files(model)
+    }
+    loaded = [
+        name
+        for name, path in paths.items()
+        if os.path.realpath(getattr(sys.modules.get(name), "__file__", None) or "") == path
+    ]
+    began, hidden = psutil.Process().create_time(), {}
+    if any(os.path.getctime(paths[name]) >= began for name in loaded):
+        # Their packages go too, even those with no file, since a package holds its modules as attributes.
+        names = {name.rsplit(".", up)[0] for name in loaded for up in range(name.count(".") + 1)}
+        hidden = {name: sys.modules.pop(name) for name in names & sys.modules.keys()}
+    try:
+        yield
+    finally:
+        sys.modules.update(hidden)  # or the caller could no longer reload them
 
 
 def _reraise(entries: list[Entry], stage: str, error: BaseException) -> None:

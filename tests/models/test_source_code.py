@@ -1,11 +1,14 @@
 """What counts as a change in the user's code, in the folders that it reads and in the weights that are served."""
 
 import ast
+import linecache
 import os
 import random
 import shutil
 import subprocess
 import sys
+from argparse import Namespace
+from functools import partial
 from importlib.util import spec_from_file_location
 from pathlib import Path
 
@@ -352,3 +355,59 @@ def test_a_notebooks_function_counts_with_all_that_it_reads_and_nothing_else():
         assert run(old, new) != before, old
     write({"helpers.py": "def g(): return 2"})
     assert run() != before
+
+
+def facts_of(model, **options):
+    return fingerprint(parse_model(model, None, options), model)
+
+
+def function_with(expression, labels, monkeypatch):
+    write({"script.py": (source := f"def f(at): return {expression}")})
+    exec(compile(source, os.path.abspath("script.py"), "exec"), names := {"__name__": "__main__", "LABELS": labels})
+    monkeypatch.setattr(linecache, "cache", {})
+    return names["f"]
+
+
+@pytest.mark.parametrize(
+    ("expression", "outer_counts", "inner_counts"),
+    [
+        ("list(LABELS)[at]", True, True),
+        ("[LABELS[key] for key in LABELS]", True, True),
+        ("max(LABELS, key=LABELS.get)", True, True),
+        ("', '.join(LABELS['pets'])", False, True),
+        ("LABELS.get(at)", False, True),
+        ("LABELS[at].get(at) if at in LABELS[at] else len(LABELS[at])", False, False),
+    ],
+)
+def test_a_dicts_order_counts_where_the_code_can_see_it(expression, outer_counts, inner_counts, monkeypatch):
+    pets, turned = {"cat": 1, "dog": 2}, {"dog": 2, "cat": 1}
+    tables = {"pets": pets, "wild": {}}, {"wild": {}, "pets": pets}, {"pets": turned, "wild": {}}
+    first, outer, inner = (facts_of(function_with(expression, each, monkeypatch)) for each in tables)
+    assert (outer != first, inner != first) == (outer_counts, inner_counts)
+
+
+class Labeller:
+    def __init__(self, labels):
+        self.labels = labels
+
+    def __call__(self, at):
+        return list(self.labels)[at]
+
+
+def label(at, labels):
+    return list(labels)[at]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        lambda labels: facts_of(Labeller(labels)),
+        lambda labels: facts_of(partial(label, labels=labels)),
+        lambda labels: facts_of(lambda at: list(labels)[at]),
+        lambda labels: facts_of(partial(label, labels=Namespace(labels=labels))),
+        lambda labels: facts_of(label, labels=labels),
+        lambda labels: facts_of(f"{__file__}:label", labels=[labels]),
+    ],
+)
+def test_a_dicts_order_counts_however_the_code_gets_it(given):
+    assert given({"b": 1, "a": 0}) == given({"b": 1, "a": 0}) != given({"a": 0, "b": 1})
