@@ -32,6 +32,8 @@ import json, os, re, sys
 version_out, version_err, out, err, code, most = {answers!r}
 if sys.argv[1:] == ["--version"]:
     sys.stdout.write(version_out), sys.stderr.write(version_err), sys.exit()
+if re.search("depend|hold_jid", " ".join(sys.argv[1:])):  # a later round of --until-done, which no test plays
+    sys.stdin.buffer.read(), sys.stdout.write(out.replace("21", "22", 1)), sys.exit()
 files = [word for word in sys.argv[1:] if not word.startswith("-")]
 script = os.fsdecode(open(files[0] if files else 0, "rb").read())
 request = "".join(re.findall("(?m)^#PBS -l .*", script))
@@ -82,6 +84,11 @@ class Site:
         answers = (*version, reply if out is None else out, err, code, most)
         for name in ("qsub", "sbatch") if scheduler == "slurm" else ("qsub",):
             self.program(name, _COMMAND.format(python=sys.executable, answers=answers, record=str(self._record)))
+
+    def hide_real_commands(self):
+        """For a test whose PATH has the system's programs too."""
+        for name in ("squeue", "scancel", "scontrol", "qstat", "qdel", "qconf"):
+            self.program(name, "#!/bin/sh\nexit 1\n")
 
     def configure_node(self, fake_gpus=None, cgroups=False, exec_with_exec=False):
         """Set up Torque's compute node. With `fake_gpus` it has GPUs, of which a task gets the last ones."""

@@ -42,6 +42,7 @@ def test_marked_examples_run(lab, engine, page):
     (lab.path / "examples").symlink_to(ROOT / "examples")
     site = Site(lab)
     site.install("torque")
+    site.hide_real_commands()
     lab.env["PATH"] = os.pathsep.join((str(site.bin), os.path.dirname(sys.executable), os.environ["PATH"]))
     lab.env["SHARDRUN_GPUS"] = "none"
     for _, language, code in (block for block in BLOCK.findall(page.read_text()) if block[0]):

@@ -92,6 +92,7 @@ def test_each_job_works_as_typed(lab):
     shutil.copytree(ROOT / "examples", lab.path / "examples")
     site = Site(lab)
     site.install("slurm")
+    site.hide_real_commands()
     # No other Python's programs are on the PATH, or they would be found as the engine.
     lab.env |= QUICK | {"PATH": f"{lab.path}/venv/bin:{site.bin}:/usr/bin:/bin", "SHARDRUN_GPUS": "none"}
     do(f"'{sys.executable}' -m build --wheel --outdir dist '{ROOT}' && '{sys.executable}' -m venv venv")
