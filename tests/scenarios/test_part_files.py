@@ -128,3 +128,36 @@ def test_a_runner_that_was_taken_for_dead_displaces_no_file_of_its_successor(lab
     lab.open_gate(), frozen.signal(signal.SIGCONT)
     frozen.wait(None)
     assert held(lab) == ["W", "X", "Y", "Z"]
+
+
+@pytest.mark.parametrize("split", [(), ("--split", 3), ("--split", 10)])
+def test_the_files_that_a_killed_runner_saved_no_line_for_go_when_their_parts_fail_or_are_gone(lab, split):
+    lab.inputs({"a.txt": "a b c d e stop"})
+    killed = lab.start(*FILES, *split, "--loaders", 1)
+    until(lambda: len(texts(lab, ".bin")) == 5)
+    killed.kill()
+    (lab.out / "a.txt/20240101.md").write_text("the user's")
+    lab.inputs({"a.txt": "w x y bad"})
+    lab.run(*FILES, *split, code=1)
+    assert held(lab) == ["W", "X", "Y"]
+    assert (lab.out / "a.txt/20240101.md").exists()
+
+
+@pytest.mark.parametrize("cut", [(), (*CUT, "--from", "text")])
+def test_the_files_that_no_line_names_go_from_a_tables_folder(lab, cut):
+    options = (*cut, "--split", 2, "--suffix", ".bin")
+    lab.handler(WORDS if cut else SPEAK)
+    lab.inputs(table("a.dat", "b.dat") | {"a.dat": "a", "b.dat": "b"})
+    lab.run(*options)
+    before = held(lab)
+    lab.inputs(table("a.dat", "b.dat", "a.dat"))
+    for name in ("000002/000001", "000003/000000") if cut else ("000003", "000017"):
+        (left := lab.out / f"t.csv/{name}.bin").parent.mkdir(exist_ok=True)
+        left.write_text("of a longer table")
+    lab.run(*options)
+    assert held(lab) == [*before, before[0]]
+    left.parent.mkdir(exist_ok=True), left.write_text("from a runner that had not noticed the change")
+    lab.run(*options)
+    assert held(lab) == [*before, before[0]]
+    lab.inputs(table("b.dat")), lab.run(*options)
+    assert (held(lab), len(list((lab.out / "t.csv").iterdir()))) == (before[1:], 2)

@@ -35,6 +35,11 @@ class Rows(Splitter):
         return self.table.pieces[0].rows
 
     @property
+    def numbers(self) -> range:
+        first = self.table.pieces[0].first_row
+        return range(first, first + self.size)
+
+    @property
     def kept_types(self) -> str:
         return self.table.kept_types
 
@@ -53,8 +58,7 @@ class Rows(Splitter):
             return tables.is_intact(file, self.table, self.table.pieces[0])
 
     def outline(self) -> Iterator[Line]:
-        first = self.table.pieces[0].first_row
-        return ({"row": row} for row in range(first, first + self.size))
+        return ({"row": row} for row in self.numbers)
 
     def number_of(self, line: Line) -> int:
         return int(line["row"]) - self.table.pieces[0].first_row

@@ -46,6 +46,11 @@ class Splitter(ABC):
         return None
 
     @property
+    def numbers(self) -> range | None:
+        """Which of a table's rows or a file's parts it gives, if other pieces give the rest."""
+        return None
+
+    @property
     def is_all(self) -> bool:
         """Whether the piece has all the parts of its rows or files."""
         return True

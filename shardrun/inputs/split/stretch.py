@@ -19,6 +19,10 @@ class FileStretch(OneFile):
     is_last: bool
 
     @property
+    def numbers(self) -> range | None:
+        return None if self.count is None else range(self.first, self.first + self.count)
+
+    @property
     def is_all(self) -> bool:
         return self.is_last and not self.first
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ from shardrun.job.content.key_files import KeyFiles
 from shardrun.job.content.keys import Basis, Given
 from shardrun.job.content.wholes import read_files, whole_of, wholes_of
 from shardrun.job.protocol import layout
+from shardrun.job.sinks.notes import FORMATS
 from shardrun.job.sinks.outputs import PieceOutputs
 from shardrun.job.sources.piece import Piece
 from shardrun.job.sources.plans import Planned
@@ -29,6 +31,8 @@ class Findings:
     unkeyed: list[str] = field(default_factory=list)
     """Those of an earlier format."""
     stale: list[str] = field(default_factory=list)
+    surplus: list[str] = field(default_factory=list)
+    """The results of rows or parts past the end of an input, which a runner made while that was longer."""
     open: list[str] = field(default_factory=list)
     changed_files: list[str] = field(default_factory=list)
     gone_sizes: set[int] = field(default_factory=set)
@@ -63,11 +67,20 @@ class PieceCheck:
             if name not in surveys[folder].names and name not in surveys[folder].failures:
                 found.open.append(output)
         for entry in entries:
+            found.surplus += self._surplus(entry, surveys[entry.folder].numbered)
             if entry.stretches and entry.join in found.published:
                 has_all = all(map(found.published.__contains__, entry.pieces))
                 if not (has_all and self._storage.info(entry.stretches.joined)):
                     found.stale.append(entry.join)
         return found
+
+    def _surplus(self, entry: Planned, names: list[str]) -> list[str]:
+        if not (names and entry.folder and entry.count is not None and self._outputs.files.are_used):
+            return []
+        are_folders = len(self._cutters.splitting) + bool(entry.table) > 1
+        suffix = "" if are_folders else self._run.manifest.shape["suffix"]
+        is_result = re.compile("([0-9]+)" + (".*" if suffix in FORMATS else re.escape(suffix))).fullmatch
+        return [join(entry.folder, each[0]) for each in map(is_result, names) if each and int(each[1]) >= entry.count]
 
     def _keys_of(self, output: str, plan: str | None) -> list[Shelved]:
         names = self.key_files.in_place(layout.digest(output))

@@ -22,6 +22,8 @@ class Survey:
     """Outputs that another program has claimed in place."""
     checkpoints: dict[str, list[int]] = field(default_factory=dict)
     """Of pieces, with their numbers."""
+    numbered: list[str] = field(default_factory=list)
+    """The files and folders beside pieces that may be the results of rows or parts."""
     sides: set[str] = field(default_factory=set)
     cut_marks: set[str] = field(default_factory=set)
     size_marks: dict[str, list[int]] = field(default_factory=dict)

@@ -49,11 +49,12 @@ class PieceOutputs(ResumableOutputs):
 
     def survey_of(self, folder: str, listing: Listing) -> Survey:
         survey = super().survey_of(folder, listing)
+        survey.numbered = list(filter(NUMBERED.match, survey.names)) if self._name is PLANNED_PIECE else []
         survey.names = {found[1] for found in map(self._name.fullmatch, survey.names - set(survey.folders)) if found}
         if survey.folders and (own := survey.names.union(survey.checkpoints, survey.claims, survey.failures)):
             # These hold results, or are results, and mirror no folder of IN.
-            numbered = set(filter(NUMBERED.match, survey.folders)) if self._name is PLANNED_PIECE else ()
-            survey.folders = [name for name in survey.folders if name not in own and name not in numbered]
+            own.update(survey.numbered)
+            survey.folders = [name for name in survey.folders if name not in own]
         return survey
 
     def must_wait(self, name: str, survey: Survey) -> bool:

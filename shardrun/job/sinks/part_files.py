@@ -7,6 +7,7 @@ found again by it.
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 
 from shardrun.formats.piece_file import DIGEST_FIELD, Line
 from shardrun.job.content.aside import Shelved, copy_to_draft, stored_digest
@@ -79,12 +80,28 @@ class PartFiles:
         return line | {"result": path}
 
     def set_aside(self, lines: Iterable[Line]) -> None:
-        self._storage.map(self._shelve, filter(None, map(file_in, lines)))
+        self.set_aside_paths(filter(None, map(file_in, lines)))
 
-    def set_aside_others(self, folder: str, levels: int, suffix: str, lines: Iterable[Line]) -> None:
-        """Set aside the numbered files of a folder that these lines do not name, such as those of a longer video."""
+    def set_aside_others(
+        self, folder: str, levels: int, suffix: str, lines: Iterable[Line], numbers: range | None
+    ) -> None:
+        """Set aside the files with a piece's `numbers`, or with any, that its lines do not name.
+
+        A runner that was killed may have made them from another version of the input, and saved no line for them.
+        """
+        found: Iterable[str]
+        if numbers is None:
+            found = self._numbered(folder, levels, suffix)
+        elif levels == 1:  # the folder may hold a million files of other pieces, so it is not listed
+            found = (path_of(folder, {}, [number], suffix) for number in numbers)
+        else:
+            inner = [path_of(folder, {}, [number], "") for number in numbers]
+            found = chain(*self._storage.map(lambda each: list(self._numbered(each, levels - 1, suffix)), inner))
         own = set(map(file_in, lines))
-        self._storage.map(self._shelve, [path for path in self._numbered(folder, levels, suffix) if path not in own])
+        self.set_aside_paths([path for path in found if path not in own])
+
+    def set_aside_paths(self, paths: Iterable[str]) -> None:
+        self._storage.map(self._shelve, paths)
 
     def remove(self, lines: Iterable[Line]) -> None:
         def remove(path: str) -> None:

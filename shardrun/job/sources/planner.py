@@ -181,7 +181,8 @@ class PiecePlanner(Planner):
 
     def _needs_mending(self, entries: list[Planned], check: PieceCheck) -> bool:
         found, is_open = check.found, set(check.found.open).intersection
-        return bool(found.stale or found.unkeyed) or any(self._unseen(one, check.key_files, is_open) for one in entries)
+        is_wrong = bool(found.stale or found.unkeyed or found.surplus)
+        return is_wrong or any(self._unseen(one, check.key_files, is_open) for one in entries)
 
     def _reads_files(self, entries: list[Planned]) -> bool:
         return any(entry.version is None or (self._cutters.file_column and not entry.holds_urls) for entry in entries)
@@ -225,6 +226,8 @@ class PiecePlanner(Planner):
             self._checks.require_turn()
             self._plans.add([replace(entry, epoch=self._run.manifest.epoch) for entry in changes.values()])
         found = self._look(selected).found
+        for some in self._checks.steps(found.surplus):
+            self._outputs.files.set_aside_paths(some)
         return len(found.open) + len(found.stale)  # a worker may have published by the old plan meanwhile
 
     def _for_new_model(self, entry: Planned) -> Planned:

@@ -55,14 +55,6 @@ class CutFileWork(PieceWork):
     def _may_replace(self) -> bool:
         return not self._look().replaces(self._version) and super()._may_replace()
 
-    def _publish(self) -> Outcome:
-        if self._outputs.files.are_used and self._may_replace():
-            levels = len(self._cutting.job.cutters.splitting)
-            self._outputs.files.set_aside_others(
-                self._piece.folder, levels, self._cutting.file_suffix, self._lines.scan()
-            )
-        return super()._publish()
-
     def _require_current(self) -> str:
         return self._plan
 
