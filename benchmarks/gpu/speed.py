@@ -145,7 +145,7 @@ def our_texts(rig: Rig, *options: str) -> Speed:
 
 def peers_texts(rig: Rig, precision: str) -> Speed:
     require("sentence_transformers")
-    (source := rig.folder / "texts.txt").write_text("\n".join(_texts(rig)))
+    (source := rig.folder / "texts.txt").write_text("\n".join(_texts(rig, 10 if rig.is_rehearsal else 0)))
     return _peer(rig, "sentence-transformers", precision, rig.made("minilm"), source)
 
 

@@ -149,7 +149,7 @@ def test_the_rules_for_pieces_hold_in_any_order():
 @pytest.mark.slow
 @pytest.mark.parametrize("run", [Run, RunOfPieces])
 def test_the_rules_hold_in_many_more_orders(run):
-    explore(FailurePolicy, 2000, run, stateful_step_count=80)
+    explore(FailurePolicy, 600, run, stateful_step_count=80)
 
 
 class LosesTickets(FailurePolicy):

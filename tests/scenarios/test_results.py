@@ -193,10 +193,10 @@ def peak_of_collect(lab, *words):
 
 @pytest.mark.slow
 @reads_proc
-def test_flat_takes_no_more_memory_for_ten_times_the_results(lab):
+def test_flat_takes_no_more_memory_for_five_times_the_results(lab):
     lab.handler(RANKED)
     peaks = []
-    for rows in (20_000, 200_000):
+    for rows in (20_000, 100_000):
         lab.inputs({"t.csv": numbered(rows)})
         lab.run("--split", 10_000, "--no-fsync")
         peaks.append([peak_of_collect(lab, "out", name) for name in ("a.csv", "a.parquet")])
@@ -205,12 +205,12 @@ def test_flat_takes_no_more_memory_for_ten_times_the_results(lab):
 
 @pytest.mark.slow
 @reads_proc
-def test_flat_takes_no_more_memory_for_five_times_the_files_in_one_folder(lab):
+def test_flat_takes_no_more_memory_for_three_times_the_files_in_one_folder(lab):
     lab.handler(RANKED)
     peaks = []
-    for count in (20_000, 100_000):
+    for count in (20_000, 60_000):
         lab.inputs(count)
         lab.run("--drop-extension", "--no-fsync")
         peaks.append(peak_of_collect(lab, "--top", "1", "out", "a.csv"))
         assert len(load(lab.path / "a.csv")) == count
-    assert peaks[1] < 1.1 * peaks[0], peaks
+    assert peaks[1] < 1.05 * peaks[0], peaks

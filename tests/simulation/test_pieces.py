@@ -12,7 +12,7 @@ from shardrun.job.sinks.outputs import PieceOutputs
 from shardrun.job.sinks.retry import RowRetry
 from tests.simulation.memory import Weather
 from tests.simulation.pieces import PieceSchedule
-from tests.simulation.world import Broken
+from tests.simulation.world import Broken, play_for
 
 
 def play(seeds):
@@ -54,14 +54,14 @@ def removing_first(self, note):
         (PieceOutputs, "vacate", Outputs.vacate, "saved"),
         (Checkpoints, "add", replacing, "saved"),
         (RowRetry, "_take_back", removing_first, "saved"),
-        pytest.param(PieceOutputs, "sweep", Outputs.sweep, "tidy", marks=pytest.mark.slow),
+        (PieceOutputs, "sweep", Outputs.sweep, "tidy"),
     ],
 )
 def test_a_sabotaged_protocol_is_caught(monkeypatch, owner, method, sabotaged, promise):
     monkeypatch.setattr(owner, method, sabotaged)
     with pytest.raises(Broken, match=f"^{promise}: "):
         for seed in range(3000):
-            PieceSchedule(seed).play()
+            play_for(promise, PieceSchedule(seed).play)
 
 
 def test_sweeping_the_checkpoint_that_retry_has_just_written_is_caught(monkeypatch):

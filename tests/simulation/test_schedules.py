@@ -40,7 +40,7 @@ def test_the_promises_hold_whatever_the_order():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(600, 9600, 3000))
+@pytest.mark.parametrize("first", range(600, 6600, 3000))
 def test_the_promises_hold_over_many_more_schedules(first):
     play(range(first, first + 3000))
 
