@@ -12,6 +12,7 @@ import uuid
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from tests.lab import until
 
@@ -66,10 +67,11 @@ class Prefix:
 def installed_program():
     """Install Azurite into the user's cache, unless it is there."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardrun-test", f"azurite-{VERSION}")
-    if not (cache / "installed").exists():
-        quietly = ["--silent", "--no-audit", "--no-fund", "--ignore-scripts"]
-        subprocess.run(["npm", "install", *quietly, "--prefix", cache, f"azurite@{VERSION}"], check=True)
-        (cache / "installed").touch()
+    with FileLock(f"{cache}.lock"):
+        if not (cache / "installed").exists():
+            quietly = ["--silent", "--no-audit", "--no-fund", "--ignore-scripts"]
+            subprocess.run(["npm", "install", *quietly, "--prefix", cache, f"azurite@{VERSION}"], check=True)
+            (cache / "installed").touch()
     return cache / "node_modules/.bin/azurite-blob"
 
 
