@@ -111,10 +111,10 @@ class Run:
         self.signal(signal.SIGKILL)
         self.process.wait()
 
-    def wait(self, code=0):
+    def wait(self, code=0, patience=PATIENCE):
         """Wait for the exit, and insist on its code unless that is None."""
         try:
-            self.code = self.process.wait(PATIENCE)
+            self.code = self.process.wait(patience)
         except subprocess.TimeoutExpired:
             raise AssertionError(f"it did not end:\n{self.stderr}") from None
         assert code in (None, self.code), f"exit {self.code}, not {code}:\n{self.stderr}"

@@ -193,13 +193,14 @@ def test_with_no_flags_half_precision_is_used_once_it_has_agreed(lab, gpus, scal
 @pytest.mark.slow
 @pytest.mark.skipif(not PHOTOS.is_dir(), reason="needs the reference photos")
 @pytest.mark.torch
+@pytest.mark.timeout(900)
 def test_the_default_model_keeps_the_promise_on_real_photos(lab, gpus):
     gpus("gpu", prepare=SMALL_GRAPHS)
     reference = json.loads((PHOTOS / "resnet50.a1_in1k.json").read_text())
     lab.inp.mkdir()
     for turn, name in itertools.product(range(2), reference):
         shutil.copyfile(PHOTOS / name, lab.inp / f"{turn}{name}")
-    lab.run("--workers-per-gpu", 2, "--batch-size", 8)
+    lab.start("--workers-per-gpu", 2, "--batch-size", 8).wait(patience=800)  # the CPU does all of ResNet-50's work
     assert precisions(lab) == ["float16"]
     pairs = [(each["result"]["predictions"][0], reference[each["item"][1:]]) for each in shardrun.results(lab.out)]
     assert [ours["index"] for ours, _ in pairs] == [expected["top5"][0] for _, expected in pairs]
