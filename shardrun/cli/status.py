@@ -20,7 +20,6 @@ Status = dict[str, Any]
 
 _CAUSES, _RUNNERS, _PAST_RUNNERS, _NAMES = 5, 30, 3, 10
 _START_UP, _NFS_CACHE = 3.0, 65.0
-_TASK_STATES = ("queued", "running", "ended", "failed")
 _STATES = {
     "done": "done",
     "failed": "failed",
@@ -84,13 +83,14 @@ def _overview(now: Status) -> Iterator[str]:
 
 def _submissions(now: Status) -> Iterator[str]:
     from shardrun.cluster.schedulers import SCHEDULERS
+    from shardrun.cluster.task_states import STATES
 
     for each in now["submissions"]:
         if not (each["active"] or each is now["submissions"][-1]):
             continue
         first, *later = each["jobs"] or ["unknown"]
         rounds = f" and {humanize.counted(len(later), 'further round')}" if later else ""
-        counts = ", ".join(f"{each[state]:,} {state}" for state in _TASK_STATES if each[state])
+        counts = ", ".join(f"{each[state]:,} {state}" for state in STATES if each[state])
         yield ""
         yield f"Tasks of {SCHEDULERS[each['scheduler']].title} job {first}{rounds}: {counts or 'none'}"
         if each["active"] and not each["confirmed"]:

@@ -31,9 +31,13 @@ def has_worked(beat: Beat) -> bool:
     return bool(beat.done or beat.failed or (beat.rows_done or 0) > unsaved)
 
 
+def _is_inside(command: str) -> bool:
+    return os.environ.get(_INSIDE) == layout.digest(command)
+
+
 def run_command(command: str, code: int, out: str, is_stopped: Callable[[], object] = lambda: False) -> int:
     """Run the user's shell code, and return its status. OUT reaches it as a variable, never as code."""
-    if os.environ.get(_INSIDE) == layout.digest(command):
+    if _is_inside(command):
         return 0
     env = {name: value for name, value in os.environ.items() if name not in _OF_THIS_RUN}
     env |= {"SHARDRUN_EXIT": str(code), "SHARDRUN_OUT": out, _INSIDE: layout.digest(command)}
@@ -62,7 +66,7 @@ class OnEnd:
 
     def after(self, summary: Summary) -> Summary:
         """Run it, or wait for the runner that does, in case that one dies. The summary tells if this was cut short."""
-        if os.environ.get(_INSIDE) == layout.digest(self._command):
+        if _is_inside(self._command):
             return summary
         claims, pause = self._session.claims_on(self._outputs), 0.0
         with self._signals.caught():
@@ -90,7 +94,7 @@ class OnEnd:
 
     def _is_due(self, latest: int, summary: Summary) -> bool:
         record = layout.parse(self._storage.read(f"{self._folder}/{latest:05}")) or {}
-        later = set(self._runners()).difference(record.get("runners", ()))
+        later = set(self._session.peers.listed(fresh=True)).difference(record.get("runners", ()))
         if self._session.id in later and (summary.reused or has_worked(self._session.beat)):
             return True
         beats = (Beat.decode(self._storage.peek(layout.heartbeat(runner))) for runner in later)
@@ -98,7 +102,7 @@ class OnEnd:
 
     def _run(self, key: str, code: int) -> bool:
         """Return False if a signal has cut it short."""
-        runners = self._runners()  # a runner has a heartbeat before it publishes anything
+        runners = self._session.peers.listed(fresh=True)  # a runner has a heartbeat before it publishes anything
         status = run_command(self._command, code, self._storage.location, lambda: self._signals.received)
         if status and self._signals.received:
             return False
@@ -106,6 +110,3 @@ class OnEnd:
         self._storage.put(layout.record_draft(self._session.id), key, record)
         self._outputs.sweep(self._folder, self._outputs.survey(self._folder, fresh=True))
         return True
-
-    def _runners(self) -> list[str]:
-        return self._storage.list(layout.RUNNERS, fresh=True).files

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from shardrun.errors import ItemError
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.globs import Globs
-from shardrun.inputs.split.splitter import describe_part
+from shardrun.inputs.split.splitter import Splitter, describe_part
 from shardrun.inputs.version import Version
 from shardrun.job.content.key_files import KeyFiles
 from shardrun.job.protocol import layout
@@ -62,6 +62,9 @@ class RowRetry:
         listed = (name for line in note.lines for name in (line["item"], describe_part(line | {"keep": {}})))
         return any(map(self._is_chosen, note.lines)) and self._matches(note.output, *listed, *unlisted)
 
+    def _retries(self, piece: str, splitter: Splitter, error: Line) -> bool:
+        return self._is_chosen(error) and self._matches(piece, splitter.name_of(error))
+
     def _matches(self, piece: str, *parts: str) -> bool:
         """Whether the piece, its table or archive, or one of these parts is chosen."""
         entry = self._piece_of(piece)
@@ -84,7 +87,7 @@ class RowRetry:
             bases = self._key_files.bases(names, note.file)
             with contextlib.suppress(ItemError):  # of a damaged piece, what can be read
                 for part, line in enumerate(self._outputs.lines(note.file)):
-                    if "error" in line and self._is_chosen(line) and self._matches(note.output, splitter.name_of(line)):
+                    if "error" in line and self._retries(note.output, splitter, line):
                         records.add(encode_retry(part))
                         next(bases, None)
                         continue
@@ -112,11 +115,7 @@ class RowRetry:
         plan = entry.plan or self._outputs.checkpoints.plan_of(output, max(self._checkpoints[output]))
         saved, splitter = self._outputs.checkpoints.read(output, plan), entry.splitter
         errors = {part: line for part, line in saved.lines.items() if "error" in line}
-        again = {
-            part
-            for part, line in errors.items()
-            if self._is_chosen(line) and self._matches(output, splitter.name_of(line))
-        }
+        again = {part for part, line in errors.items() if self._retries(output, splitter, line)}
         if again:
             left = tuple(entry.describe_error(line) for part, line in errors.items() if part not in again)
             tally, records = Tally().plus(len(saved.lines) - len(errors), left), map(encode_retry, sorted(again))

@@ -6,8 +6,10 @@ from typing import Any
 
 from shardrun.errors import ItemError, UsageError
 from shardrun.formats.piece_file import DIGEST_FIELD, Line
+from shardrun.inputs.split.rows import Rows
 from shardrun.job.sinks.notes import FORMATS
 from shardrun.job.sinks.part_files import PartFiles, path_of
+from shardrun.job.sinks.piece_lines import PieceLines
 from shardrun.job.sources.piece import Piece
 from shardrun.worker.work.base import Context, Entry
 from shardrun.worker.work.draft import Draft
@@ -26,7 +28,7 @@ class PartDrafts:
         self.size = 0
         self._context, self._piece, self._files, self._may_replace = context, piece, files, may_replace
         self._are_all_files, self._suffix = context.cutting.writes_files, context.cutting.file_suffix
-        self._is_joined = context.cutting.join is not None
+        self._is_joined, self._cutters = context.cutting.join is not None, context.cutting.job.cutters
         self._drafts: dict[int, Draft] = {}
 
     def path(self, part: int) -> Path:
@@ -60,6 +62,13 @@ class PartDrafts:
             self._context.measure(entry.name, bytes=draft.size)
         self._drafts.pop(entry.part).discard(is_published=bool(self._files) and not is_canary)
         return {DIGEST_FIELD: digest, "result": result}
+
+    def set_aside_others(self, lines: PieceLines) -> None:
+        """Set aside the files in the piece's share of its folder that these, all of its lines, do not name."""
+        cutters, splitter = self._cutters, self._piece.splitter
+        if self._files and not cutters.join and self._files.are_used and self._may_replace():
+            levels = len(cutters.splitting) + isinstance(splitter, Rows)
+            self._files.set_aside_others(self._piece.folder, levels, self._suffix, lines.scan(), splitter.numbers)
 
     def discard(self, entry: Entry, error: BaseException | None = None) -> None:
         """Raise if a fault of OUT is behind the error."""

@@ -16,7 +16,6 @@ from shardrun.formats.joined_text import text_in
 from shardrun.formats.piece_file import Line
 from shardrun.inputs.content import Content
 from shardrun.inputs.items import BytesItem, HeldItem, one_word
-from shardrun.inputs.split.rows import Rows
 from shardrun.inputs.split.splitter import Part
 from shardrun.inputs.version import Version
 from shardrun.item import Item
@@ -379,11 +378,8 @@ class PieceWork(Work):
 
     def _publish(self) -> Outcome:
         context, claim, lines, piece = self.context, self.ticket.claim, self._lines, self._piece
-        made_from, cutters = self._require_current(), self._cutting.job.cutters
-        if not cutters.join and self._outputs.files.are_used and self._may_replace():
-            levels = len(cutters.splitting) + isinstance(piece.splitter, Rows)
-            suffix, numbers = self._cutting.file_suffix, piece.splitter.numbers
-            self._outputs.files.set_aside_others(piece.folder, levels, suffix, lines.scan(), numbers)
+        made_from = self._require_current()
+        self._drafts.set_aside_others(lines)
         if files := self._source.files_cut():
             lines.note_files(files)
         lines.wholes = self._source.wholes
